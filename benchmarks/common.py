@@ -1,0 +1,49 @@
+"""What the benchmarks share: options, models, interleaved timing and tables."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+
+
+def options(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", default="cpu", type=torch.device)
+    torch.set_num_threads(2)
+    return parser.parse_args()
+
+
+def gpt2(lora: bool = False) -> nn.Module:
+    """GPT-2 124M with random weights."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(use_cache=False))
+    config = LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True)
+    return get_peft_model(model, config) if lora else model
+
+
+def small_tensors(count: int = 2000) -> nn.Module:
+    return nn.Sequential(*(nn.Linear(16, 16) for _ in range(count // 2)))
+
+
+def seconds(jobs: dict[str, Callable[[], object]], rounds: int = 15) -> dict[str, float]:
+    """Median time of each job. The jobs take turns, so that a busy moment costs all of them alike."""
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(rounds + 2):
+        for name, job in jobs.items():
+            start = time.perf_counter()
+            job()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(values[2:]) for name, values in times.items()}
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |")
+    print(flush=True)

@@ -1,0 +1,1 @@
+"""Hydra config groups, found through `pkg://lightning_kit.configs`."""

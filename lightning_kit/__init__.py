@@ -1,0 +1,83 @@
+"""PyTorch Lightning callbacks that are right together.
+
+Names are imported on first use, so reading a file or serving a model imports no Lightning.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "callbacks.ema": ["EMACallback"],
+    "callbacks.exact_resume": ["ExactResume"],
+    "callbacks.executable": ["ExecutableMetadataCallback"],
+    "callbacks.hparams": ["HparamLogger"],
+    "callbacks.posthoc": ["PostHocEMACallback"],
+    "callbacks.trainable_only": ["TrainableOnlyCheckpoint"],
+    "callbacks.watch": ["WatchCallback"],
+    "core.averages": ["use_weights"],
+    "core.ema": ["EMA"],
+    "core.log": ["get_pylogger"],
+    "core.names": ["unwrap_model"],
+    "core.state": ["get_state_dict"],
+    "errors": [
+        "BaseMismatchError",
+        "CheckpointError",
+        "ConfigError",
+        "LightningKitError",
+        "LightningKitWarning",
+    ],
+    "files.convert": ["export_weights"],
+    "files.executable": ["load_executable"],
+    "files.export": ["export_executable"],
+    "files.metadata": ["read_metadata"],
+    "files.snapshots": ["reconstruct_ema"],
+    "files.weights": ["load_from_checkpoint", "load_weights", "save_model_checkpoint"],
+    "integrations.builders": ["build_trainer", "get_optimizer", "get_scheduler"],
+    "integrations.hparams": ["log_hyperparameters"],
+    "integrations.loggers": ["close_loggers"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+if TYPE_CHECKING:
+    from lightning_kit.callbacks.ema import EMACallback as EMACallback
+    from lightning_kit.callbacks.exact_resume import ExactResume as ExactResume
+    from lightning_kit.callbacks.executable import ExecutableMetadataCallback as ExecutableMetadataCallback
+    from lightning_kit.callbacks.hparams import HparamLogger as HparamLogger
+    from lightning_kit.callbacks.posthoc import PostHocEMACallback as PostHocEMACallback
+    from lightning_kit.callbacks.trainable_only import TrainableOnlyCheckpoint as TrainableOnlyCheckpoint
+    from lightning_kit.callbacks.watch import WatchCallback as WatchCallback
+    from lightning_kit.core.averages import use_weights as use_weights
+    from lightning_kit.core.ema import EMA as EMA
+    from lightning_kit.core.log import get_pylogger as get_pylogger
+    from lightning_kit.core.names import unwrap_model as unwrap_model
+    from lightning_kit.core.state import get_state_dict as get_state_dict
+    from lightning_kit.errors import BaseMismatchError as BaseMismatchError
+    from lightning_kit.errors import CheckpointError as CheckpointError
+    from lightning_kit.errors import ConfigError as ConfigError
+    from lightning_kit.errors import LightningKitError as LightningKitError
+    from lightning_kit.errors import LightningKitWarning as LightningKitWarning
+    from lightning_kit.files.convert import export_weights as export_weights
+    from lightning_kit.files.executable import load_executable as load_executable
+    from lightning_kit.files.export import export_executable as export_executable
+    from lightning_kit.files.metadata import read_metadata as read_metadata
+    from lightning_kit.files.snapshots import reconstruct_ema as reconstruct_ema
+    from lightning_kit.files.weights import load_from_checkpoint as load_from_checkpoint
+    from lightning_kit.files.weights import load_weights as load_weights
+    from lightning_kit.files.weights import save_model_checkpoint as save_model_checkpoint
+    from lightning_kit.integrations.builders import build_trainer as build_trainer
+    from lightning_kit.integrations.builders import get_optimizer as get_optimizer
+    from lightning_kit.integrations.builders import get_scheduler as get_scheduler
+    from lightning_kit.integrations.hparams import log_hyperparameters as log_hyperparameters
+    from lightning_kit.integrations.loggers import close_loggers as close_loggers
+else:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__():
+        return [*__all__, "__version__"]

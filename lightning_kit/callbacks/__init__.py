@@ -1,0 +1,1 @@
+"""One Callback a file. A callback decides when; the layers below decide what."""

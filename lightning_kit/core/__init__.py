@@ -1,0 +1,1 @@
+"""Pure helpers on tensors and plain data. Nothing here imports Lightning."""

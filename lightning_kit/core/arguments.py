@@ -1,0 +1,81 @@
+"""Constructor arguments as people type them in YAML and on command lines."""
+
+import difflib
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from typing import Any, ParamSpec, TypeVar
+
+from lightning_kit.errors import ConfigError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """One sentence that names the valid names nearest to a wrong one, or all of them."""
+    by_lower_case = {candidate.lower(): candidate for candidate in valid}
+    near = difflib.get_close_matches(str(name).lower(), by_lower_case, n=3)
+    if near:
+        return f"Did you mean {' or '.join(repr(by_lower_case[match]) for match in near)}?"
+    return f"Valid names: {', '.join(by_lower_case.values()) or 'none'}."
+
+
+def checked(function: Callable[P, T]) -> Callable[P, T]:
+    """Name the nearest argument for a misspelt one, and read YAML's string "None" as None."""
+    names = [name for name in inspect.signature(function).parameters if name != "self"]
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        for name, value in kwargs.items():
+            if name not in names:
+                owner = function.__qualname__.removesuffix(".__init__")
+                raise ConfigError(f"{owner} has no argument {name!r}. {suggest(name, names)}")
+            if isinstance(value, str) and value in ("None", "null"):
+                kwargs[name] = None
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def number(name: str, value: Any, valid: str, accept: Callable[[float], bool]) -> float:
+    """Read a number, quoted or not, that `accept` passes. `valid` describes the range in the error."""
+    if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+        with suppress(ValueError):
+            if accept(float(value)):
+                return float(value)
+    raise ConfigError(f"{name}={value!r} is not valid: it must be {valid}.")
+
+
+def whole_number(name: str, value: Any, minimum: int) -> int:
+    """Read an integer, also when typed as `1e3` or "100"."""
+    valid = f"a whole number, {minimum} or more"
+    return int(number(name, value, valid, lambda x: x.is_integer() and x >= minimum))
+
+
+def flag(name: str, value: Any) -> bool:
+    """Read a boolean. A quoted "false" is false, where `bool` would call it true."""
+    text = str(value).lower()
+    if text not in ("true", "false", "1", "0"):
+        raise ConfigError(f"{name}={value!r} is not valid: it must be true or false.")
+    return text in ("true", "1")
+
+
+def choice(name: str, value: T, valid: Collection[Any]) -> T:
+    """Return `value` if it is one of `valid`."""
+    if value not in tuple(valid):
+        raise ConfigError(f"{name}={value!r} is not valid: it must be one of {', '.join(map(repr, valid))}.")
+    return value
+
+
+def patterns(name: str, value: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    """Read one glob pattern or several."""
+    if value is None:
+        return None
+    several = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    # YAML reads the name of a Sequential's layer as an integer.
+    if not all(type(pattern) in (str, int) for pattern in several):
+        raise ConfigError(f"{name}={value!r} is not valid: it must be a name pattern or a list of them.")
+    return tuple(map(str, several))

@@ -1,0 +1,60 @@
+"""Logging and warnings from rank zero."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Collection
+
+from lightning_kit.errors import LightningKitWarning
+
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "JSM_NAMESPACE_RANK")
+
+
+def is_rank_zero() -> bool:
+    """Ask the process group if there is one by now, else the launcher's environment."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return bool(distributed.get_rank() == 0)
+    rank = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0")
+    # Lightning's own launcher numbers processes within a node and sets no RANK.
+    return rank == "0" and ("RANK" in os.environ or os.environ.get("NODE_RANK", "0") == "0")
+
+
+class _RankZeroAdapter(logging.LoggerAdapter[logging.Logger]):
+    def isEnabledFor(self, level: int) -> bool:
+        return is_rank_zero() and super().isEnabledFor(level)
+
+
+def get_pylogger(name: str) -> logging.LoggerAdapter[logging.Logger]:
+    """Return a logger that speaks on rank zero only. The rank is looked up at each call."""
+    return _RankZeroAdapter(logging.getLogger(name))
+
+
+def warn(message: str) -> None:
+    """Issue a `LightningKitWarning` from rank zero."""
+    if is_rank_zero():
+        warnings.warn(message, LightningKitWarning, stacklevel=2)
+
+
+def first_names(names: Collection[str], limit: int = 3) -> str:
+    """Join the first few names for a message: "a, b, c and 4 more"."""
+    shown = ", ".join(list(names)[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+def format_size(size: float) -> str:
+    """Write a number of bytes in decimal units: "3.2 MB"."""
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+# The kit's few lines must show in a script that never set logging up, and only once in one that did.
+_console = logging.StreamHandler()
+_console.addFilter(lambda record: not logging.getLogger().handlers)
+_package_logger = logging.getLogger("lightning_kit")
+_package_logger.addHandler(_console)
+if _package_logger.level == logging.NOTSET:
+    _package_logger.setLevel(logging.INFO)

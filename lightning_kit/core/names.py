@@ -1,0 +1,79 @@
+"""Dotted names of modules and tensors, without the prefixes that wrappers add."""
+
+import difflib
+from collections.abc import Collection, Iterable, Iterator
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from lightning_kit.errors import ConfigError
+
+# What torch.compile and activation checkpointing call the module that they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def unwrap_model(model: nn.Module) -> nn.Module:
+    """Return the module inside any nesting of `torch.compile`, DDP and DataParallel."""
+    for name, child in model.named_children():
+        if name in _WRAPPED or isinstance(model, _PARALLEL):
+            return unwrap_model(child)
+    return model
+
+
+def clean_key(key: str) -> str:
+    """Remove `_orig_mod.` from a state-dict key, at any depth."""
+    return ".".join(part for part in key.split(".") if part not in _WRAPPED)
+
+
+def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield each module under each of its clean names, wrappers left out. The root's name is ""."""
+    names: dict[str, str] = {}
+    wrappers: set[str] = set()
+    for path, module in model.named_modules(remove_duplicate=False):
+        parent, _, leaf = path.rpartition(".")
+        prefix = names.get(parent, "")
+        names[path] = prefix if parent in wrappers else join(prefix, leaf)
+        if unwrap_model(module) is module:
+            yield names[path], module
+        else:
+            wrappers.add(path)
+
+
+def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """Yield each parameter under each of its clean names, so a tied one comes several times."""
+    for prefix, module in named_modules(model):
+        for leaf, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            yield join(prefix, leaf), parameter
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Map every clean name of a parameter or a buffer to its tensor."""
+    tensors: dict[str, Tensor] = dict(named_parameters(model))
+    for prefix, module in named_modules(model):
+        for leaf, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            tensors[join(prefix, leaf)] = buffer
+    return tensors
+
+
+def join(prefix: str, leaf: str) -> str:
+    return f"{prefix}.{leaf}" if prefix else leaf
+
+
+def select(argument: str, patterns: Iterable[str], names: Collection[str]) -> set[str]:
+    """Return the names that a pattern matches, or that lie beneath a module that it matches.
+
+    A pattern that selects nothing is an error, which calls it by the `argument` it came from.
+    """
+    selected: set[str] = set()
+    for typed in patterns:
+        pattern = clean_key(typed)
+        found = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+        if not found:
+            known = dict.fromkeys([*names, *(name.rpartition(".")[0] for name in names)])
+            near = difflib.get_close_matches(pattern, filter(None, known), n=3, cutoff=0)
+            raise ConfigError(
+                f"{argument}={typed!r} matches nothing in the model. Nearest names: {', '.join(near)}."
+            )
+        selected |= found
+    return selected

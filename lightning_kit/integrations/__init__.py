@@ -1,0 +1,1 @@
+"""Whatever imports Lightning, wandb or Hydra to serve the callbacks."""

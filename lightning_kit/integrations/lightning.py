@@ -1,0 +1,69 @@
+"""Lightning under both of its names, and the private attributes that several callbacks need.
+
+`pytorch_lightning` and `lightning.pytorch` have distinct classes, so `isinstance` fails across them.
+"""
+
+import operator
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import pytorch_lightning as pl
+
+from lightning_kit.errors import ConfigError
+
+_NAMESPACES = {"pytorch_lightning": "pytorch_lightning", "lightning": "lightning.pytorch"}
+
+if TYPE_CHECKING:
+    _Callback = pl.Callback
+else:
+    # A folder or script of the user's that happens to be called "lightning" has no such subpackage.
+    _spec = find_spec("lightning")
+    _has_unified = _spec and _spec.submodule_search_locations and find_spec("lightning.pytorch")
+    _bases = (pl.Callback, import_module("lightning.pytorch").Callback) if _has_unified else (pl.Callback,)
+    _Callback = type("_Callback", _bases, {})
+
+
+class Callback(_Callback):
+    """A callback that the Trainers of both namespaces accept."""
+
+
+def namespace(instance: object) -> ModuleType:
+    """The Lightning package that a Trainer or a module comes from."""
+    roots = (base.__module__.partition(".")[0] for base in type(instance).__mro__)
+    return import_module(next(_NAMESPACES[root] for root in roots if root in _NAMESPACES))
+
+
+def is_a(instance: object, *class_names: str) -> bool:
+    """`isinstance` for Lightning's classes, by name and in either namespace."""
+    return any(
+        base.__name__ in class_names and base.__module__.startswith(("pytorch_lightning.", "lightning"))
+        for base in type(instance).__mro__
+    )
+
+
+def private(owner: object, path: str) -> Any:
+    """Read a dotted private attribute of Lightning's, with a clear error if a release removed it."""
+    try:
+        return operator.attrgetter(path)(owner)
+    except AttributeError as error:
+        raise ConfigError(
+            f"lightning_kit needs {type(owner).__name__}.{path}, which Lightning {pl.__version__} does not "
+            "have. Upgrade lightning_kit, or install the Lightning version in its constraints.txt."
+        ) from error
+
+
+def logger_step(trainer: pl.Trainer) -> int:
+    """The x-axis value that `self.log` uses in the current batch. It is not `global_step`."""
+    return int(private(trainer, "fit_loop.epoch_loop._batches_that_stepped"))
+
+
+def refuse_opaque_strategy(trainer: pl.Trainer, callback: object) -> None:
+    """Refuse strategies that hide the module's tensors in flat buffers or on lazy devices."""
+    opaque = ("DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy", "SingleDeviceXLAStrategy")
+    if is_a(trainer.strategy, *opaque):
+        raise ConfigError(
+            f"{type(callback).__name__} cannot see the true weights under {type(trainer.strategy).__name__}. "
+            "Use strategy='ddp', or ModelParallelStrategy with fully_shard, or remove the callback."
+        )
