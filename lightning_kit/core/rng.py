@@ -1,0 +1,45 @@
+"""The global random generators of Python, NumPy, torch and one accelerator, as plain data."""
+
+import base64
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def get_rng_state(device: torch.device) -> dict[str, Any]:
+    """Return the generators' states in a form that JSON and `weights_only=True` both accept."""
+    version, words, next_gaussian = random.getstate()
+    state = {
+        "python": [version, _pack(np.array(words, dtype=np.uint32)), next_gaussian],
+        "numpy": _pack(np.random.get_state(legacy=False)),
+        "torch": _pack(torch.get_rng_state().numpy()),
+    }
+    if device.type != "cpu":
+        state[device.type] = _pack(torch.get_device_module(device).get_rng_state(device).numpy())
+    return state
+
+
+def set_rng_state(state: dict[str, Any], device: torch.device) -> None:
+    """Put back what `get_rng_state` gave. The state of another kind of accelerator is left unused."""
+    version, words, next_gaussian = state["python"]
+    random.setstate((version, tuple(_unpack(words).tolist()), next_gaussian))
+    np.random.set_state(_unpack(state["numpy"]))
+    torch.set_rng_state(torch.from_numpy(_unpack(state["torch"])))
+    if device.type in state:
+        torch.get_device_module(device).set_rng_state(torch.from_numpy(_unpack(state[device.type])), device)
+
+
+def _pack(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return {"dtype": value.dtype.str, "base64": base64.b64encode(value.tobytes()).decode()}
+    return {key: _pack(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _unpack(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if "base64" in value:
+        return np.frombuffer(base64.b64decode(value["base64"]), dtype=value["dtype"]).copy()
+    return {key: _unpack(item) for key, item in value.items()}
