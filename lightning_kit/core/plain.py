@@ -1,0 +1,184 @@
+"""Any value as plain data: what JSON, YAML and `torch.load(weights_only=True)` all accept."""
+
+import argparse
+import dataclasses
+import datetime
+import decimal
+import enum
+import functools
+import inspect
+import math
+import numbers
+import os
+import uuid
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import DictConfig, ListConfig
+
+from lightning_kit.core.log import first_names, warn
+
+MAX_VALUES = 10_000
+MAX_DEPTH = 20
+MAX_TEXT = 10_000
+MAX_ITEMS = 1_000
+MAX_ARRAY = 100
+CUT = "<cut>"
+
+_PRINTABLE = (
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+    *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID, complex, range, slice),
+)
+
+
+def to_plain(value: Any) -> Any:
+    """Copy `value` as dicts with string keys, lists, strings, numbers, booleans and None.
+
+    A cycle, and whatever lies past this module's limits, is cut with a warning. A large tensor becomes its
+    shape, and an unknown object its class's name: a `repr` could be slow, hold a secret, or differ by run.
+    """
+    converter = Converter()
+    plain = converter.convert(value)
+    converter.warn_of_cuts()
+    return plain
+
+
+class Converter:
+    """One walk, with one budget. Subclasses choose what stands for an interpolation and for a text."""
+
+    def __init__(self) -> None:
+        self._room = MAX_VALUES
+        self._ancestors: list[object] = []
+        self._cuts: list[str] = []
+
+    def interpolation(self, written: str, resolved: Any) -> Any:
+        return resolved
+
+    def text(self, text: str) -> str:
+        return text
+
+    def convert(self, value: Any, path: str = "") -> Any:
+        self._room -= 1
+        source, value = value, _simplify(value)
+        if isinstance(value, str):
+            # Clean a little more than is kept, so that the cut cannot leave half of a secret unrecognised.
+            text = self.text(value[: 2 * MAX_TEXT]).encode(errors="backslashreplace").decode()
+            if len(value) > MAX_TEXT:
+                return text[:MAX_TEXT] + self._cut(path, f"over {MAX_TEXT} characters")
+            return text
+        if not isinstance(value, Mapping | Sequence):
+            return value
+        if any(source is ancestor for ancestor in self._ancestors):
+            return self._cut(path, "it contains itself")
+        if len(self._ancestors) >= MAX_DEPTH:
+            return self._cut(path, f"over {MAX_DEPTH} levels deep")
+        self._ancestors.append(source)
+        entries = self._convert_entries(value, path)
+        self._ancestors.pop()
+        return entries if isinstance(value, Mapping) else list(entries.values())
+
+    def warn_of_cuts(self) -> None:
+        if self._cuts:
+            warn(f"Some settings are recorded only in part, up to {CUT}: {first_names(self._cuts)}.")
+
+    def _convert_entries(self, container: Any, path: str) -> dict[str, Any]:
+        entries: dict[str, Any] = {}
+        for key, child in self._children(container):
+            # One long table must not use up the room of the settings that follow it.
+            if len(entries) >= MAX_ITEMS or self._room <= 0:
+                limit = f"{MAX_ITEMS} entries" if self._room > 0 else f"{MAX_VALUES} values in all"
+                entries[CUT] = self._cut(path, f"over {limit}")
+                break
+            name = self.text(key) if type(key) is str else str(self.convert(key, path))
+            while name in entries:
+                name += f" ({type(key).__name__})"
+            entries[name] = self.convert(child, f"{path}.{name}" if path else name)
+        return entries
+
+    def _children(self, container: Any) -> Iterator[tuple[Any, Any]]:
+        if not isinstance(container, DictConfig | ListConfig):
+            yield from container.items() if isinstance(container, Mapping) else enumerate(container)
+            return
+        config: Any = container
+        for key in config if isinstance(config, DictConfig) else range(len(config)):
+            node = config._get_node(key)
+            child = node._value() if node._is_interpolation() or node._is_missing() else config[key]
+            if node._is_interpolation():
+                with suppress(Exception):  # A resolver may raise anything. The leaf then stays as written.
+                    child = self.interpolation(child, config[key])
+            yield key, child
+
+    def _cut(self, path: str, reason: str) -> str:
+        self._cuts.append(f"{path or 'the top level'} ({reason})")
+        return CUT
+
+
+def flatten(plain: Any, separator: str = ".", path: str = "") -> dict[str, Any]:
+    """Map the joined keys of each leaf to its value. A list is a leaf unless it holds a dict."""
+    if isinstance(plain, list) and any(isinstance(item, dict) for item in plain):
+        plain = dict(enumerate(plain))
+    if not isinstance(plain, dict) or (path and not plain):
+        return {path: plain}
+    leaves: dict[str, Any] = {}
+    for key, child in plain.items():
+        leaves.update(flatten(child, separator, f"{path}{separator}{key}" if path else str(key)))
+    return leaves
+
+
+def _simplify(value: Any) -> Any:
+    """Turn one level of a value into a primitive, a mapping or a sequence."""
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, numbers.Integral):
+        return int(value) if int(value).bit_length() <= 64 else hex(int(value))
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if isinstance(value, bytes | bytearray):
+        return f"<{len(value)} bytes>"
+    if isinstance(value, _PRINTABLE):
+        return str(value)
+    with suppress(Exception):  # Other people's objects run code when they are looked at.
+        return _contents(value)
+    return f"<{_name(type(value))}>"
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, type) or inspect.isroutine(value):
+        return _name(value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if isinstance(value, Mapping | list | tuple | deque | ListConfig):
+        return value
+    if isinstance(value, Set):
+        return sorted(islice(value, MAX_ITEMS + 1), key=str)
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        if math.prod(value.shape) > MAX_ARRAY or getattr(value, "is_meta", False):
+            return f"<{type(value).__name__} of shape {list(value.shape)}, {value.dtype}>"
+        return _simplify(value.tolist())
+    if isinstance(value, functools.partial):
+        return {"_target_": value.func, **({"_args_": value.args} if value.args else {}), **value.keywords}
+    if isinstance(value, argparse.Namespace | SimpleNamespace):
+        return vars(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, "???") for field in dataclasses.fields(value)}
+    if hasattr(type(value), "model_fields"):  # pydantic
+        return dict(value)
+    if hasattr(type(value), "to_dict") and not hasattr(value, "shape"):  # Hugging Face configs, but no tables
+        return dict(value.to_dict())
+    return f"<{_name(type(value))}>"
+
+
+def _name(definition: Any) -> str:
+    return f"{definition.__module__}.{definition.__qualname__}"
