@@ -1,0 +1,162 @@
+"""Histograms and norms of gradients and parameters, for every logger."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import pytorch_lightning as pl
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_kit.core.arguments import checked, choice, flag, patterns, whole_number
+from lightning_kit.core.graph import GraphRecorder
+from lightning_kit.core.log import warn
+from lightning_kit.core.watchlist import Modules, Watchlist
+from lightning_kit.errors import ConfigError
+from lightning_kit.integrations.charts import send_graph, takes_graph, takes_histograms
+from lightning_kit.integrations.lightning import Callback, refuse_opaque_strategy
+from lightning_kit.integrations.watcher import Plan, Watcher
+
+
+class WatchCallback(Callback):
+    """Log the gradients that the optimizer uses, the parameters, and the size of their updates.
+
+    Args:
+        log: "gradients", "parameters" (with the update ratios), "all", or None for neither.
+        log_freq: Watch every so many steps. A step is a batch in which an optimizer really stepped.
+        modules: Name patterns for parts of the model, or a mapping from names to networks, which may be
+            kept outside it. None watches the whole model.
+        criterion: A loss module to add to the graph.
+        log_graph: Send W&B the modules that ran in the first batch.
+        histograms: Send histograms to the loggers that take them, beside the scalars.
+        on_nonfinite: "warn" names the first NaN or inf on a watched step. "raise" checks the gradients of
+            every step, and stops before the optimizer uses bad ones.
+    """
+
+    @checked
+    def __init__(
+        self,
+        log: Literal["gradients", "parameters", "all"] | None = "gradients",
+        log_freq: int = 100,
+        *,
+        modules: Modules = None,
+        criterion: nn.Module | None = None,
+        log_graph: bool = False,
+        histograms: bool = True,
+        on_nonfinite: Literal["warn", "raise"] = "warn",
+    ) -> None:
+        # Not `self.log`: Lightning puts the module's method of that name on every callback.
+        self._kinds = choice("log", log, ("gradients", "parameters", "all", None))
+        self._log_freq = whole_number("log_freq", log_freq, minimum=1)
+        self._watchlist = Watchlist(modules)
+        self._log_graph = flag("log_graph", log_graph)
+        self._histograms = flag("histograms", histograms)
+        self._raises = choice("on_nonfinite", on_nonfinite, ("warn", "raise")) == "raise"
+        if not isinstance(criterion, nn.Module | None):
+            raise ConfigError(
+                f"criterion={criterion!r} is not valid: it must be a module, as nn.MSELoss() is."
+            )
+        if criterion is not None and not self._log_graph:
+            warn("criterion only adds to the graph, so it has no effect without log_graph=True.")
+        self._criterion = criterion
+        self._stopped = self._warned_of_no_logger = self._graph_is_due = False
+        self._watcher: Watcher | None = None
+        self._recorder: GraphRecorder | None = None
+
+    def unwatch(self, modules: str | Iterable[str] | None = None) -> None:
+        """Stop watching the parts that these patterns name, or everything. Call it on every rank."""
+        dropped = patterns("modules", modules)
+        if self._stopped:
+            warn("unwatch() changes nothing: nothing is being watched any more.")
+        elif dropped is None:
+            self._stopped = True
+        else:
+            self._watchlist.drop(dropped)
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage == "fit":
+            refuse_opaque_strategy(trainer, self)
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._stopped:
+            return
+        self._watchlist.start(pl_module)
+        self._warn_of_missing_loggers(trainer)
+        self._graph_is_due = (
+            self._log_graph and trainer.is_global_zero and any(map(takes_graph, trainer.loggers))
+        )
+        # Some scripts give loggers to rank zero alone, and all ranks must enter the same collectives.
+        has_logger, draws = trainer.strategy.broadcast(
+            (bool(trainer.loggers), any(map(takes_histograms, trainer.loggers)))
+        )
+        plan = Plan(
+            every=self._log_freq,
+            gradients=has_logger and self._kinds in ("gradients", "all"),
+            parameters=has_logger and self._kinds in ("parameters", "all"),
+            histograms=draws and self._histograms,
+            raises=self._raises,
+            sharded=self._watchlist.is_sharded(pl_module),
+        )
+        if plan.raises or (has_logger and (trainer.is_global_zero or plan.sharded)):
+            self._watcher = Watcher(trainer, self._watchlist, plan)
+
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
+        if self._stopped:
+            self._release()
+        if self._watcher:
+            self._watcher.start_batch()
+        if self._graph_is_due and not self._recorder:
+            self._recorder = GraphRecorder(self._watchlist.modules(pl_module), self._criterion)
+
+    def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
+        if self._watcher:
+            self._watcher.scaling.note_loss(loss)
+
+    def on_before_optimizer_step(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
+    ) -> None:
+        if self._watcher and not self._stopped:
+            self._watcher.before_step(optimizer)
+
+    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
+        if self._recorder:
+            nodes, self._recorder, self._graph_is_due = self._recorder.stop(), None, False
+            if nodes:
+                send_graph(trainer.loggers, nodes)
+            else:
+                warn("log_graph=True saw no watched module run. It cannot see inside torch.compile.")
+        if self._watcher and not self._stopped:
+            self._watcher.end_batch()
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._stop_recording()  # A module can cancel a batch that has started, and its epoch with it.
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._release()
+
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        self._release()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_watcher": None, "_recorder": None}
+
+    def _warn_of_missing_loggers(self, trainer: pl.Trainer) -> None:
+        if trainer.loggers:
+            if self._log_graph and not any(map(takes_graph, trainer.loggers)):
+                warn("log_graph=True has no effect: only W&B shows the graph. Add a WandbLogger.")
+        elif (self._kinds or self._log_graph or not self._raises) and not self._warned_of_no_logger:
+            self._warned_of_no_logger = True
+            effect = "only checks for NaN and inf" if self._raises else "does nothing"
+            warn(f"The Trainer has no logger, so WatchCallback {effect}. Pass one, such as CSVLogger.")
+
+    def _stop_recording(self) -> None:
+        if self._recorder:
+            self._recorder.stop()
+        self._recorder = None
+
+    def _release(self) -> None:
+        self._stop_recording()
+        if self._watcher:
+            self._watcher.close()
+        self._watcher, self._graph_is_due = None, False

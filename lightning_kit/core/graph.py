@@ -1,0 +1,55 @@
+"""The modules that run during a stretch of training, with their output shapes and parameters."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_kit.core.names import named_parameters, unwrap_model
+
+
+class Node(NamedTuple):
+    name: str
+    description: str
+    output_shapes: list[list[int]]
+    parameter_shapes: dict[str, list[int]]
+
+
+class GraphRecorder:
+    """Records from its creation until `stop`. Its one hook is global, so the model itself carries none."""
+
+    def __init__(self, modules: Mapping[str, nn.Module], criterion: nn.Module | None) -> None:
+        self._criterion = None if criterion is None else unwrap_model(criterion)
+        self._names = {} if self._criterion is None else {id(self._criterion): "criterion"}
+        self._names |= {id(module): name for name, module in reversed(list(modules.items()))}
+        self._ran: dict[int, tuple[nn.Module, list[list[int]]]] = {}
+        self._handle = nn.modules.module.register_module_forward_hook(self._record)
+
+    def stop(self) -> list[Node]:
+        """Return the modules in the order in which they first finished."""
+        self._handle.remove()
+        if self._criterion is not None:
+            self._ran.setdefault(id(self._criterion), (self._criterion, []))
+        return [_node(self._names[key], module, shapes) for key, (module, shapes) in self._ran.items()]
+
+    def _record(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        if torch.compiler.is_compiling():  # Recording would split the compiled graph.
+            return
+        module = unwrap_model(module)
+        if id(module) in self._names and id(module) not in self._ran:
+            self._ran[id(module)] = module, _shapes(output)
+
+
+def _node(name: str, module: nn.Module, output_shapes: list[list[int]]) -> Node:
+    built = {id(p): (leaf, p) for leaf, p in named_parameters(module) if not nn.parameter.is_lazy(p)}
+    parameter_shapes = {leaf: list(parameter.shape) for leaf, parameter in built.values()}
+    return Node(name, f"{type(module).__name__}({module.extra_repr()})", output_shapes, parameter_shapes)
+
+
+def _shapes(output: Any) -> list[list[int]]:
+    if isinstance(output, Tensor):
+        return [] if output.is_nested else [list(output.shape)]
+    if isinstance(output, Mapping):
+        output = list(output.values())
+    return [shape for item in output for shape in _shapes(item)] if isinstance(output, tuple | list) else []

@@ -1,0 +1,101 @@
+"""Which parameters and modules are watched, and under which names."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import TypeAlias
+
+from torch import nn
+
+from lightning_kit.core.arguments import patterns
+from lightning_kit.core.log import warn
+from lightning_kit.core.names import join, named_modules, named_parameters, select
+from lightning_kit.core.shards import is_sharded, reshard
+from lightning_kit.errors import ConfigError
+
+Modules: TypeAlias = str | Iterable[str] | Mapping[str, nn.Module] | None
+
+
+class Watchlist:
+    """Parts of a model, or networks outside it. Looked up afresh each time, as layers come and thaw late."""
+
+    def __init__(self, modules: Modules) -> None:
+        self._networks = dict(modules) if isinstance(modules, Mapping) else {}
+        if isinstance(modules, nn.Module) or not all(
+            isinstance(name, str) and isinstance(network, nn.Module)
+            for name, network in self._networks.items()
+        ):
+            raise ConfigError(
+                "modules must be a name pattern, a list of them, or a mapping from names to networks, "
+                "such as {'teacher': teacher}."
+            )
+        self._patterns = patterns("modules", modules)
+        if self._patterns == ():
+            raise ConfigError("modules is empty, so nothing would be watched. Pass None to watch everything.")
+        self._dropped: list[str] = []
+        self._unchecked: list[str] = []
+        self._names: set[str] | None = None
+
+    def start(self, model: nn.Module) -> None:
+        """Refuse a pattern that matches nothing in this model, and settle what was dropped before now."""
+        names = [name for name, _ in self._all_parameters(model)]
+        chosen = set(names) if self._patterns is None else select("modules", self._patterns, names)
+        self._names = chosen - _matches(self._dropped, chosen)
+        waiting, self._unchecked = self._unchecked, []
+        self.drop(waiting)
+
+    def drop(self, dropped: Iterable[str]) -> None:
+        for pattern in dropped:
+            if self._names is None:
+                self._unchecked.append(pattern)
+            elif found := _matches([pattern], self._names):
+                self._dropped.append(pattern)
+                self._names -= found
+            else:
+                warn(f"unwatch({pattern!r}) changes nothing: no parameter of that name is being watched.")
+
+    def parameters(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        """Each watched parameter once, under the first of its watched names."""
+        everything = dict(self._all_parameters(model))
+        watched = self._watched(everything)
+        first_names = {id(everything[name]): name for name in reversed(watched)}
+        unique = (name for name in watched if first_names[id(everything[name])] == name)
+        return {name: everything[name] for name in unique if not nn.parameter.is_lazy(everything[name])}
+
+    def is_sharded(self, model: nn.Module) -> bool:
+        """Whether reading takes every rank. After a validation, FSDP2 hides its shards until told not to."""
+        reshard(model)
+        return any(is_sharded(parameter) for _, parameter in self._all_parameters(model))
+
+    def frozen_parts(self, parameters: dict[str, nn.Parameter]) -> set[str]:
+        """The names within parts that were asked for although nothing in them trains, such as a teacher."""
+        parts = (_matches([pattern], parameters) for pattern in self._patterns or ())
+        return set().union(*(part for part in parts if not any(parameters[n].requires_grad for n in part)))
+
+    def modules(self, model: nn.Module) -> dict[str, nn.Module]:
+        everything = {
+            join(prefix, name).rstrip("."): module
+            for prefix, root in self._roots(model)
+            for name, module in named_modules(root)
+        }
+        return {name: everything[name] for name in self._watched(everything) if name}
+
+    def _roots(self, model: nn.Module) -> Iterable[tuple[str, nn.Module]]:
+        return self._networks.items() or [("", model)]
+
+    def _all_parameters(self, model: nn.Module) -> Iterable[tuple[str, nn.Parameter]]:
+        for prefix, root in self._roots(model):
+            for name, parameter in named_parameters(root):
+                yield join(prefix, name), parameter
+
+    def _watched(self, names: Mapping[str, object]) -> list[str]:
+        chosen = set(names) if self._patterns is None else _matches(self._patterns, names)
+        chosen -= _matches(self._dropped, names)
+        return [name for name in names if name in chosen]
+
+
+def _matches(wanted: Iterable[str], names: Mapping[str, object] | set[str]) -> set[str]:
+    found: set[str] = set()
+    for pattern in wanted:
+        with suppress(ConfigError):
+            found |= select("modules", [pattern], names)
+    return found
