@@ -1,0 +1,184 @@
+"""ExecutableMetadataCallback: a record in every checkpoint, and a model that runs without its source."""
+
+import os
+import uuid
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+
+from lightning_kit.core.arguments import checked, choice, flag
+from lightning_kit.core.log import warn
+from lightning_kit.core.rng import set_rng_state
+from lightning_kit.errors import CheckpointError, ConfigError
+from lightning_kit.files.export import check_export_path
+from lightning_kit.files.record import MISMATCH_POLICIES, Input, Record, compare, parse_record
+from lightning_kit.files.signature import Call
+from lightning_kit.files.storage import PathLike
+from lightning_kit.integrations.exporter import Exporter, best_tracker, find_part
+from lightning_kit.integrations.first_call import FirstCall
+from lightning_kit.integrations.lightning import refuse_opaque_strategy
+from lightning_kit.integrations.pipeline import Describer
+from lightning_kit.integrations.run_record import options_to_compare, record_of, versions
+
+
+class ExecutableMetadataCallback(Describer):
+    """Records what each checkpoint was made with, compares that on load, and exports the trained model.
+
+    Args:
+        export_path: A `.pt2` path or URL. The end of fit writes the evaluated weights there, as a program
+            that `load_executable` runs. The export is tried after the first batch, too.
+        export_module: The dotted name of the part to describe and export. By default, the whole module.
+        export_best: Export the weights of `ModelCheckpoint`'s best file, instead of the last ones.
+        dynamic_shapes: The sizes that may vary besides the batch, such as `{"input_ids": {1: "length"}}`.
+        on_mismatch: "warn", "error" or "ignore", for a checkpoint from other versions or Trainer options.
+        restore_rng: When a fit resumes, give each rank the random state that it had at the save.
+    """
+
+    section = "metadata"
+
+    @checked
+    def __init__(
+        self,
+        *,
+        export_path: PathLike | None = None,
+        export_module: str | None = None,
+        export_best: bool = False,
+        dynamic_shapes: Any = None,
+        on_mismatch: str = "warn",
+        restore_rng: bool = True,
+    ) -> None:
+        self.export_path = export_path
+        self.export_module = None if export_module is None else str(export_module)
+        self.export_best = flag("export_best", export_best)
+        self.dynamic_shapes = dynamic_shapes
+        self.on_mismatch = choice("on_mismatch", on_mismatch, MISMATCH_POLICIES)
+        self.restore_rng = flag("restore_rng", restore_rng)
+        if export_path is not None:
+            check_export_path("export_path", export_path)
+        elif self.export_best or dynamic_shapes is not None:
+            raise ConfigError("export_best and dynamic_shapes do nothing alone. Set export_path='model.pt2'.")
+        self._module_id: int | None = None
+        self._first_call: FirstCall | None = None
+        self._inputs: dict[str, Input] | None = None
+        self._example: Call | None = None
+        self._seed = 0
+        self._rng: dict[str, Any] | None = None
+        self._may_resume = self._in_first_batch = self._fit_ended = False
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit" and self.export_path is not None:
+            refuse_opaque_strategy(trainer, self)
+            if self.export_best and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+                best_tracker(trainer)
+        if stage == "fit" or id(pl_module) != self._module_id:
+            self._module_id, self._inputs, self._example = id(pl_module), None, None
+            self._seed = int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed()))
+        self._may_resume, self._fit_ended, self._rng = stage == "fit", False, None
+
+    def describe(self, trainer: pl.Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        # A load that follows a save of this run is a tuner's, which goes back to its temporary file.
+        self._may_resume = False
+        record = record_of(trainer, self._seed)
+        if self._first_call:  # A save from inside the first batch.
+            self._note(self._first_call.call())
+        record.inputs = self._inputs
+        record.purpose = "training" if "optimizer_states" in checkpoint else "inference"
+        return record.to_dict()
+
+    def review(self, trainer: pl.Trainer, saved: Any, checkpoint: dict[str, Any], path: str) -> None:
+        if saved is None:
+            return
+        record = parse_record(saved, path)
+        compare(record, path, self.on_mismatch, versions(trainer), options_to_compare(trainer))
+        if self._may_resume and self.restore_rng:
+            self._resume_rng(trainer, record, path)
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        part = find_part(pl_module, self.export_module)
+        example = getattr(part, "example_input_array", None)
+        if example is None:
+            self._first_call = FirstCall(part)
+        else:
+            call = Call.from_example(part, example)
+            self._note(call.map(lambda _, tensor: trainer.precision_plugin.convert_input(tensor)))
+        self._in_first_batch = True
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._rng:
+            set_rng_state(self._rng, trainer.strategy.root_device)
+        self._may_resume, self._rng = False, None
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any
+    ) -> None:
+        if self._in_first_batch:
+            self._in_first_batch = False
+            self._stop_watching()
+            if exporter := self._exporter():
+                exporter.rehearse(trainer, self._example, record_of(trainer, self._seed))
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._fit_ended = True
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        # Not in on_fit_end, where list order would decide whether other callbacks have had their last word.
+        self._stop_watching()
+        exporter = self._exporter()
+        if exporter and self._fit_ended and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self._export(trainer, exporter)
+
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        self._stop_watching()
+
+    def _exporter(self) -> Exporter | None:
+        if self.export_path is None:
+            return None
+        return Exporter(
+            os.fspath(self.export_path), self.export_module, self.export_best, self.dynamic_shapes
+        )
+
+    def _export(self, trainer: pl.Trainer, exporter: Exporter) -> None:
+        if self._in_first_batch and trainer.strategy.broadcast(self._example is None):
+            warn(f"{exporter.path} was not written: no batch ran, and there is no example_input_array.")
+            return
+        try:
+            exporter.export(trainer, self._example, record_of(trainer, self._seed))
+        except Exception as error:
+            # The error ends the user's script, perhaps before its own save.
+            rescue = os.path.join(trainer.default_root_dir, f"export-failed-{uuid.uuid4().hex[:8]}.ckpt")
+            rescue = trainer.strategy.broadcast(rescue)
+            trainer.save_checkpoint(rescue, weights_only=False)
+            raise CheckpointError(
+                f"Training is complete and saved in {rescue}, but {exporter.path} was not written: {error}"
+            ) from error
+
+    def _stop_watching(self) -> None:
+        if first_call := self._first_call:
+            self._first_call = None
+            first_call.close()
+            self._note(first_call.call())
+
+    def _note(self, call: Call | None) -> None:
+        if call:
+            self._inputs = call.describe()
+            if self.export_path is not None:
+                self._example = call.map(lambda _, tensor: tensor.detach().to("cpu", copy=True))
+
+    def _resume_rng(self, trainer: pl.Trainer, record: Record, path: str) -> None:
+        self._seed = record.seed
+        if len(record.rng) < trainer.world_size:
+            saved_on_exception = len(record.rng) < record.options.get("world_size", 1)
+            whose = (
+                "was saved on an exception, so it holds the random state of rank zero alone"
+                if saved_on_exception
+                else f"holds the random state of {len(record.rng)} of the {trainer.world_size} ranks"
+            )
+            warn(f"{path} {whose}. The other ranks keep their present state.")
+        if trainer.global_rank < len(record.rng):
+            # Now for the data loaders, whose iterators are seeded before training starts, and then again.
+            self._rng = record.rng[trainer.global_rank]
+            set_rng_state(self._rng, trainer.strategy.root_device)

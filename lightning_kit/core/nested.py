@@ -1,0 +1,69 @@
+"""Batches and outputs: values nested in mappings, sequences, named tuples and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+from lightning_kit.core.names import join
+
+
+def children(value: Any) -> dict[Any, Any] | None:
+    """The parts of a container by key, index or field. None for anything else."""
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield everything that is no container, under its dotted name."""
+    parts = children(value)
+    if parts is None:
+        yield name, value
+        return
+    for key, part in parts.items():
+        yield from leaves(part, join(name, str(key)))
+
+
+def tensors_in(value: Any) -> dict[str, Tensor]:
+    return {name: leaf for name, leaf in leaves(value) if isinstance(leaf, Tensor)}
+
+
+def map_tensors(value: Any, change: Callable[[str, Tensor], Any], name: str = "") -> Any:
+    """Replace each tensor by `change(dotted name, tensor)`, in new containers of the same classes."""
+    parts = children(value)
+    if parts is None:
+        return change(name, value) if isinstance(value, Tensor) else value
+    parts = {key: map_tensors(part, change, join(name, str(key))) for key, part in parts.items()}
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(parts.values())
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return parts
+    rebuilt = copy.copy(value)
+    for key, part in parts.items():
+        if isinstance(rebuilt, MutableMapping):
+            rebuilt[key] = part
+        else:
+            object.__setattr__(rebuilt, key, part)  # The dataclass may be frozen.
+    return rebuilt
+
+
+def builtin_type(container: Any) -> type:
+    """The built-in container that stands for one whose class the reader may not have."""
+    return next((kind for kind in (list, tuple) if isinstance(container, kind)), dict)
+
+
+def to_builtin(value: Any) -> Any:
+    """The same leaves in dicts, lists and tuples alone."""
+    parts = children(value)
+    if parts is None:
+        return value
+    parts = {key: to_builtin(part) for key, part in parts.items()}
+    kind = builtin_type(value)
+    return parts if kind is dict else kind(parts.values())

@@ -1,0 +1,116 @@
+"""A copy of a module to export: on the CPU, in eval mode, unsharded, and free of wrappers and observers.
+
+Tracing runs the user's code on fake tensors, which must never reach the module that is being trained.
+`copy.deepcopy` cannot make this copy. It refuses sharded modules, locks and non-leaf tensors, would double
+the accelerator's memory, and leaves closures pointing at the original.
+"""
+
+import copy
+from collections import OrderedDict
+from contextlib import suppress
+from functools import partial
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_kit.core.names import named_tensors, unwrap_model
+from lightning_kit.core.shards import is_sharded, reshard, whole
+from lightning_kit.errors import ConfigError
+from lightning_kit.files.record import own_class
+
+# Hooks from these packages watch or gather. Any other hook may be a part of the model, as weight norm's is.
+_OBSERVERS = ("lightning_kit.", "wandb.", "torch.distributed.fsdp.")
+
+
+def gather_shards(module: nn.Module, *, keep: bool) -> dict[int, Tensor]:
+    """Gather the sharded tensors, one at a time, by `id`. Every rank calls this; one need `keep` them."""
+    reshard(module)
+    sharded = {id(tensor): tensor for tensor in named_tensors(module).values() if is_sharded(tensor)}
+    gathered = {}
+    for key, tensor in sharded.items():
+        # Under CPU offload the shards rest on the host, where the mesh's backend cannot gather them.
+        full = whole(tensor.detach().to(tensor.device_mesh.device_type))  # type: ignore[attr-defined]
+        if keep:
+            gathered[key] = _own_copy(full, like=tensor)
+    return gathered
+
+
+def standalone_copy(module: nn.Module, gathered: dict[int, Tensor]) -> nn.Module:
+    copied: nn.Module = _Copier(gathered).copy(module)
+    copied.eval()
+    return copied
+
+
+def _own_copy(tensor: Tensor, like: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        data = tensor.detach().to("cpu", copy=True)
+        return nn.Parameter(data, requires_grad=False) if isinstance(like, nn.Parameter) else data
+
+
+def _home(hook: Any) -> str:
+    return str(getattr(hook.func if isinstance(hook, partial) else hook, "__module__", ""))
+
+
+class _Copier:
+    """Copies modules, tensors and whatever commonly points at them. Other objects are shared."""
+
+    def __init__(self, gathered: dict[int, Tensor]) -> None:
+        self._copies: dict[int, Any] = dict(gathered)
+
+    def copy(self, value: Any) -> Any:
+        if id(value) not in self._copies:
+            self._copies[id(value)] = self._build(value)
+        return self._copies[id(value)]
+
+    def _build(self, value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return self._module(value) if unwrap_model(value) is value else self.copy(unwrap_model(value))
+        if isinstance(value, Tensor):
+            return _own_copy(value, like=value)
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        if isinstance(value, MethodType):
+            return MethodType(value.__func__, self.copy(value.__self__))
+        if isinstance(value, FunctionType) and value.__closure__:
+            return self._closure(value)
+        if type(value) is partial:
+            return partial(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
+        if type(value) in (tuple, set):
+            return type(value)(map(self.copy, value))
+        if type(value) in (list, dict, OrderedDict):
+            container = self._copies[id(value)] = copy.copy(value)  # Noted first, as it may hold itself.
+            for key in range(len(value)) if isinstance(value, list) else value:
+                container[key] = self.copy(value[key])
+            return container
+        return value
+
+    def _module(self, module: nn.Module) -> nn.Module:
+        copied: nn.Module = object.__new__(own_class(module))
+        self._copies[id(module)] = copied
+        for name, value in vars(module).items():
+            is_hooks = name in ("_forward_hooks", "_forward_pre_hooks")
+            vars(copied)[name] = self._hooks(value) if is_hooks else self.copy(value)
+        return copied
+
+    def _hooks(self, hooks: dict[int, Any]) -> dict[int, Any]:
+        if any(_home(hook).startswith("torch.distributed.tensor.") for hook in hooks.values()):
+            raise ConfigError(
+                "A tensor-parallel module cannot be exported, as its code may count on seeing only a part of "
+                "each layer. Load a checkpoint into an unsplit module, and call export_executable on that."
+            )
+        kept = {key: hook for key, hook in hooks.items() if not _home(hook).startswith(_OBSERVERS)}
+        return OrderedDict((key, self.copy(hook)) for key, hook in kept.items())
+
+    def _closure(self, function: FunctionType) -> FunctionType:
+        originals = function.__closure__ or ()
+        cells = tuple(CellType() for _ in originals)
+        copied = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+        copied.__kwdefaults__ = function.__kwdefaults__
+        self._copies[id(function)] = copied
+        vars(copied).update(self.copy(vars(function)))
+        for cell, original in zip(cells, originals, strict=True):
+            with suppress(ValueError):  # The variable has no value yet.
+                cell.cell_contents = self.copy(original.cell_contents)
+        return copied

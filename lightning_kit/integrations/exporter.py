@@ -1,0 +1,125 @@
+"""Exporting from a Trainer: every rank lends its weights, rank zero writes, and all hear how it went."""
+
+import os
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import pytorch_lightning as pl
+from torch import nn
+
+from lightning_kit.core.arguments import suggest
+from lightning_kit.core.log import get_pylogger
+from lightning_kit.core.names import clean_key, named_modules
+from lightning_kit.core.shards import reshard
+from lightning_kit.errors import CheckpointError, ConfigError
+from lightning_kit.files.export import write_executable
+from lightning_kit.files.metadata import read_metadata
+from lightning_kit.files.record import Record, class_name
+from lightning_kit.files.signature import Call, show_all
+from lightning_kit.files.standalone import gather_shards, standalone_copy
+from lightning_kit.files.storage import atomic_write, locate
+from lightning_kit.files.weights import borrowed_weights
+from lightning_kit.integrations.lightning import is_a
+from lightning_kit.integrations.pipeline import evaluated_weights
+from lightning_kit.integrations.ranks import failing_together
+
+log = get_pylogger(__name__)
+
+
+class _OnlyATrial(Exception):
+    """Leaves `atomic_write` without replacing the target."""
+
+
+def find_part(module: nn.Module, name: str | None) -> nn.Module:
+    """The module that `export_module` names, with its wrappers, as the training code calls it."""
+    if name is None:
+        return module
+    paths = dict(module.named_modules(remove_duplicate=False))
+    found = next((part for path, part in paths.items() if clean_key(path) == clean_key(name)), None)
+    if found is None:
+        names = [path for path, _ in named_modules(module) if path]
+        raise ConfigError(
+            f"export_module={name!r} is no part of {type(module).__name__}. {suggest(name, names)}"
+        )
+    return found
+
+
+def best_tracker(trainer: pl.Trainer) -> Any:
+    """The first ModelCheckpoint that keeps a best file."""
+    for callback in trainer.checkpoint_callbacks:
+        if getattr(callback, "monitor", None) and getattr(callback, "save_top_k", 0):
+            return callback
+    raise ConfigError("export_best=True needs a best checkpoint. Add ModelCheckpoint(monitor='val_loss').")
+
+
+@dataclass(frozen=True)
+class Exporter:
+    """Every rank must call `rehearse` and `export`. Only rank zero's `call` is used."""
+
+    path: str
+    part: str | None
+    best: bool
+    dynamic_shapes: Any
+
+    def rehearse(self, trainer: pl.Trainer, call: Call | None, record: Record) -> None:
+        """Do all that `export` does, with the present weights, and throw the file away."""
+        self._write(trainer, call, record, keep=False)
+
+    def export(self, trainer: pl.Trainer, call: Call | None, record: Record) -> None:
+        with ExitStack() as weights:
+            with failing_together(trainer):
+                if self.best:
+                    path = self._best_path(trainer)
+                    weights.enter_context(borrowed_weights(trainer.lightning_module, path))
+                    saved = read_metadata(path)
+                    record = record.model_copy(update={name: saved[name] for name in ("step", "epoch")})
+                else:
+                    weights.enter_context(evaluated_weights(trainer))
+            self._write(trainer, call, record, keep=True)
+
+    def _best_path(self, trainer: pl.Trainer) -> str:
+        tracker = best_tracker(trainer)
+        path: str = trainer.strategy.broadcast(tracker.best_model_path)
+        if not path:
+            raise CheckpointError(f"export_best=True, but no checkpoint was saved for {tracker.monitor!r}.")
+        return path
+
+    def _write(self, trainer: pl.Trainer, call: Call | None, record: Record, *, keep: bool) -> None:
+        reshard(trainer.lightning_module)
+        part = find_part(trainer.lightning_module, self.part)
+        gathered = gather_shards(part, keep=trainer.is_global_zero)
+        with failing_together(trainer), suppress(_OnlyATrial):
+            if not trainer.is_global_zero:
+                return
+            if call is None:
+                raise ConfigError(self._no_inputs(part))
+            # A file that travels names no host and no path.
+            record = record.model_copy(
+                update={"purpose": "inference", "model": class_name(part), "machine": {}}
+            )
+            copied = _silenced(standalone_copy(part, gathered))
+            filesystem, inner = locate(self.path)
+            filesystem.makedirs(os.path.dirname(inner), exist_ok=True)
+            # The context sets the default dtype of true half and double precision. Its autocast is undone later.
+            with atomic_write(self.path) as file, trainer.precision_plugin.forward_context():
+                record = write_executable(file, copied, call, self.dynamic_shapes, record)
+                if not keep:
+                    raise _OnlyATrial
+            log.info("Exported %s(%s) to %s", record.model, show_all(record.inputs or {}), self.path)
+
+    def _no_inputs(self, part: nn.Module) -> str:
+        where = f"self.{self.part}" if self.part else "self"
+        names = ", ".join(repr(name) for name, _ in part.named_children()) or "it has none"
+        return (
+            f"export_path is set, but the first batch did not call {where}(...), so its inputs are unknown. Set "
+            f"{where}.example_input_array, or set export_module to the part that the step calls ({names})."
+        )
+
+
+def _silenced(copied: nn.Module) -> nn.Module:
+    """A `self.log` in `forward` must not hand the trace's fake tensors to the real Trainer."""
+    for module in copied.modules():
+        if is_a(module, "LightningModule"):
+            vars(module)["log"] = lambda *args, **kwargs: None
+    return copied

@@ -1,0 +1,93 @@
+"""What a Trainer contributes to the record."""
+
+import socket
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+import torch.distributed as dist
+
+from lightning_kit.core.plain import to_plain
+from lightning_kit.core.rng import get_rng_state
+from lightning_kit.files.record import FORMAT, OptimizerSettings, Record, class_name, current_versions
+from lightning_kit.integrations.lightning import is_a, namespace
+
+# Recorded but not compared: people change these on purpose when they resume.
+_SCHEDULE = (
+    "max_epochs",
+    "max_steps",
+    "limit_train_batches",
+    "val_check_interval",
+    "check_val_every_n_epoch",
+)
+
+
+def record_of(trainer: pl.Trainer, seed: int) -> Record:
+    """Describe the run as it is now. Every rank must call this, except on an exception."""
+    options = _result_options(trainer) | {name: getattr(trainer, name) for name in _SCHEDULE}
+    machine = {
+        "host": socket.gethostname(),
+        "device_ids": trainer.device_ids,
+        "num_nodes": trainer.num_nodes,
+        "default_root_dir": trainer.default_root_dir,
+    }
+    return Record(
+        format=FORMAT,
+        purpose="training",
+        versions=versions(trainer),
+        model=class_name(trainer.lightning_module),
+        step=trainer.global_step,
+        epoch=trainer.current_epoch,
+        options=to_plain(options | {"strategy": type(trainer.strategy).__name__}),
+        machine=to_plain(machine),
+        optimizers=[
+            OptimizerSettings(type=class_name(optimizer), groups=list(map(_settings, optimizer.param_groups)))
+            for optimizer in trainer.optimizers
+        ],
+        seed=seed,
+        rng=_rng_by_rank(trainer),
+    )
+
+
+def versions(trainer: pl.Trainer) -> dict[str, str]:
+    return current_versions() | {"lightning": namespace(trainer).__version__}
+
+
+def options_to_compare(trainer: pl.Trainer) -> dict[str, Any]:
+    """The options that change the results of what the Trainer is about to do."""
+    options: dict[str, Any] = to_plain(_result_options(trainer))
+    if trainer.state.fn != "fit":
+        return {"precision": options["precision"]}
+    if any(is_a(c, "GradientAccumulationScheduler") for c in trainer.callbacks):  # type: ignore[attr-defined]
+        del options["accumulate_grad_batches"]  # The scheduler has yet to set it.
+    return options
+
+
+def _result_options(trainer: pl.Trainer) -> dict[str, Any]:
+    clips = bool(trainer.gradient_clip_val)
+    algorithm = trainer.gradient_clip_algorithm
+    return {
+        "precision": trainer.precision,
+        "accelerator": trainer.strategy.root_device.type,
+        "world_size": trainer.world_size,
+        "accumulate_grad_batches": trainer.accumulate_grad_batches,
+        "gradient_clip_val": trainer.gradient_clip_val if clips else None,
+        "gradient_clip_algorithm": getattr(algorithm, "value", "norm") if clips else None,
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "benchmark": torch.backends.cudnn.benchmark,
+        "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
+    }
+
+
+def _settings(group: dict[str, Any]) -> Any:
+    return to_plain({name: value for name, value in group.items() if name not in ("params", "param_names")})
+
+
+def _rng_by_rank(trainer: pl.Trainer) -> list[Any]:
+    own = get_rng_state(trainer.strategy.root_device)
+    # On an exception the other ranks may be anywhere, so a collective could wait for ever.
+    if trainer.interrupted or trainer.world_size == 1 or not dist.is_initialized():
+        return [own]
+    states = [own] * trainer.world_size
+    dist.all_gather_object(states, own)
+    return states
