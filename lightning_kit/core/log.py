@@ -4,9 +4,12 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import TypeVar
 
 from lightning_kit.errors import LightningKitWarning
+
+T = TypeVar("T")
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "JSM_NAMESPACE_RANK")
 
@@ -35,6 +38,13 @@ def warn(message: str) -> None:
     """Issue a `LightningKitWarning` from rank zero."""
     if is_rank_zero():
         warnings.warn(message, LightningKitWarning, stacklevel=2)
+
+
+def progress(items: Collection[T], label: str) -> Iterable[T]:
+    """Show a bar on a terminal, once the work has taken two seconds."""
+    from tqdm import tqdm
+
+    return tqdm(items, desc=label, delay=2, leave=False, disable=None if is_rank_zero() else True)
 
 
 def first_names(names: Collection[str], limit: int = 3) -> str:

@@ -60,20 +60,22 @@ def join(prefix: str, leaf: str) -> str:
     return f"{prefix}.{leaf}" if prefix else leaf
 
 
-def select(argument: str, patterns: Iterable[str], names: Collection[str]) -> set[str]:
-    """Return the names that a pattern matches, or that lie beneath a module that it matches.
+def matching(patterns: Iterable[str], names: Collection[str]) -> set[str]:
+    """Return the names that a pattern matches, or that lie beneath a module that it matches."""
+    globs = [clean_key(pattern) + suffix for pattern in patterns for suffix in ("", ".*")]
+    return {name for name in names if any(fnmatchcase(name, glob) for glob in globs)}
 
-    A pattern that selects nothing is an error, which calls it by the `argument` it came from.
-    """
+
+def select(argument: str, patterns: Iterable[str], names: Collection[str]) -> set[str]:
+    """As `matching`, but a pattern that selects nothing is an error that names its `argument`."""
     selected: set[str] = set()
-    for typed in patterns:
-        pattern = clean_key(typed)
-        found = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
-        if not found:
+    for pattern in patterns:
+        if not (found := matching([pattern], names)):
             known = dict.fromkeys([*names, *(name.rpartition(".")[0] for name in names)])
             near = difflib.get_close_matches(pattern, filter(None, known), n=3, cutoff=0)
             raise ConfigError(
-                f"{argument}={typed!r} matches nothing in the model. Nearest names: {', '.join(near)}."
+                f"{argument}={pattern!r} matches nothing in the model. "
+                f"Nearest names: {', '.join(near) or 'none'}."
             )
         selected |= found
     return selected

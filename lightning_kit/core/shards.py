@@ -23,12 +23,20 @@ def whole(tensor: Any) -> Any:
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
 
 
+def gathered(tensor: Tensor) -> Tensor:
+    """A sharded tensor whole, on rank zero's CPU; the other ranks take part and get an empty one."""
+    if not is_sharded(tensor):
+        return tensor
+    full: Tensor = whole(tensor)
+    return full.cpu() if torch.distributed.get_rank() == 0 else torch.empty(0)
+
+
 def like(part: Tensor, model_tensor: Any) -> Tensor:
     """Treat `part` as this rank's part of a tensor that is laid out as `model_tensor` is."""
     if not is_sharded(model_tensor):
         return part
     sharded: Tensor = type(model_tensor).from_local(
-        part,
+        part.to(model_tensor.device),
         model_tensor.device_mesh,
         model_tensor.placements,
         shape=model_tensor.shape,

@@ -1,6 +1,7 @@
 """Local paths and fsspec URLs: writes that are all or nothing, and reads through a local file."""
 
 import os
+import posixpath
 import socket
 import sys
 import tempfile
@@ -28,6 +29,20 @@ def locate(path: PathLike) -> tuple[Any, str]:
 
 def is_local(path: PathLike) -> bool:
     return isinstance(locate(path)[0], LocalFileSystem)
+
+
+def absolute(path: PathLike) -> str:
+    """An absolute path, or a URL as it was given."""
+    return locate(path)[1] if is_local(path) else str(path)
+
+
+def folder_of(path: PathLike) -> str:
+    return posixpath.dirname(absolute(path))
+
+
+def exists(path: PathLike) -> bool:
+    filesystem, inner = locate(path)
+    return bool(filesystem.exists(inner))
 
 
 def make_folder(path: PathLike) -> None:
@@ -77,7 +92,7 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
             if sys.platform == "win32":
-                file.close()  # Windows cannot rename an open file; elsewhere the lock must outlast the rename.
+                file.close()  # Windows renames no open file; elsewhere the lock outlasts the rename.
             os.replace(file.name, target)
     finally:
         Path(file.name).unlink(missing_ok=True)

@@ -59,10 +59,15 @@ def logger_step(trainer: pl.Trainer) -> int:
     return int(private(trainer, "fit_loop.epoch_loop._batches_that_stepped"))
 
 
+def has_opaque_strategy(trainer: pl.Trainer) -> bool:
+    """Whether the strategy hides the module's tensors in flat buffers or on lazy devices."""
+    return is_a(
+        trainer.strategy, "DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"
+    )
+
+
 def refuse_opaque_strategy(trainer: pl.Trainer, callback: object) -> None:
-    """Refuse strategies that hide the module's tensors in flat buffers or on lazy devices."""
-    opaque = ("DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy", "SingleDeviceXLAStrategy")
-    if is_a(trainer.strategy, *opaque):
+    if has_opaque_strategy(trainer):
         raise ConfigError(
             f"{type(callback).__name__} cannot see the true weights under {type(trainer.strategy).__name__}. "
             "Use strategy='ddp', or ModelParallelStrategy with fully_shard, or remove the callback."

@@ -1,11 +1,50 @@
-"""The checkpoint pipeline: one object a Trainer, wrapped around the strategy's methods."""
+"""The checkpoint pipeline: one object a Trainer, wrapped around five methods of its strategy.
 
+Callback hooks cannot do this job. Weights load before a callback's load hook, weights-only saves skip
+the save hooks, and those follow list order. Here the phases run in one fixed order, and each callback
+fills its own slot. docs/architecture.md has the table.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
 
 import pytorch_lightning as pl
+from torch import Tensor
 
-from lightning_kit.integrations.lightning import Callback
+from lightning_kit.core.attached import attached
+from lightning_kit.core.averages import TRAINING, Averages, use_weights
+from lightning_kit.core.base import Base
+from lightning_kit.core.names import clean_key
+from lightning_kit.core.schedule import Schedule
+from lightning_kit.core.selection import Selection
+from lightning_kit.core.state import State, check_architecture, fitted_to, renamed, shapes_of
+from lightning_kit.files.adapters import describe_adapters
+from lightning_kit.files.checkpoint import FORMAT, KEY, AveragesSection, Checkpoint, sections_of, verified
+from lightning_kit.files.copies import Copies, averages_section, lightnings_own_average
+from lightning_kit.files.hyperparameters import make_safe
+from lightning_kit.files.omit import Omission
+from lightning_kit.files.refill import refill
+from lightning_kit.files.sharded import Folder
+from lightning_kit.files.storage import PathLike, local_copy
+from lightning_kit.integrations import model_parallel, spawn
+from lightning_kit.integrations.checkpoint_io import stock_io
+from lightning_kit.integrations.lightning import Callback, has_opaque_strategy
+from lightning_kit.integrations.ranks import failing_together, leave_collectives, rejoin_collectives
+from lightning_kit.integrations.restore import restore_averages
+
+C = TypeVar("C")
+
+_WRAPPED = (
+    "setup",
+    "lightning_module_state_dict",
+    "save_checkpoint",
+    "load_checkpoint",
+    "load_model_state_dict",
+)
+_TUNER_FILES = (".lr_find_", ".scale_batch_size_")
 
 
 class PipelineCallback(Callback):
@@ -14,45 +53,215 @@ class PipelineCallback(Callback):
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         Pipeline.install(trainer)
 
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        leave_collectives(trainer)
+
+
+class Averager(PipelineCallback):
+    """Keeps named averages, of which the `evaluated` one goes into `state_dict`."""
+
+    settings: dict[str, tuple[Schedule, Selection]]
+    evaluated: str | None = None
+
+
+class Omitter(PipelineCallback):
+    """Decides how the file is written: without the base, and loadable with `weights_only=True`."""
+
+    omission: Omission
+
 
 class Describer(PipelineCallback):
     """Keeps one descriptive section in every checkpoint, weights-only ones included."""
 
     section: ClassVar[str]
 
-    def describe(self, trainer: pl.Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """Return the section, as tensors and primitives. Every rank is asked; rank zero's answer is stored."""
+    def describe(self, trainer: pl.Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Return the section, as tensors and primitives. All ranks are asked; rank zero's answer is kept."""
         raise NotImplementedError
 
-    def review(self, trainer: pl.Trainer, saved: Any, checkpoint: dict[str, Any], path: str) -> None:
+    def review(self, trainer: pl.Trainer, saved: Any, checkpoint: Checkpoint, path: str) -> None:
         """Look at the section of a file being loaded (None if it has none), before any weight is touched."""
+
+
+def in_role(trainer: pl.Trainer, role: type[C]) -> list[C]:
+    """The callbacks that fill a slot. They are looked up each time, as the list may change between runs."""
+    return [callback for callback in trainer.callbacks if isinstance(callback, role)]  # type: ignore[attr-defined]
+
+
+def _evaluated(trainer: pl.Trainer) -> str:
+    return next((each.evaluated for each in in_role(trainer, Averager) if each.evaluated), TRAINING)
+
+
+def evaluated_weights(trainer: pl.Trainer) -> AbstractContextManager[None]:
+    """Inside the block, the module holds the weights that this Trainer's evaluation scores."""
+    return use_weights(trainer.lightning_module, _evaluated(trainer))
+
+
+def _set_up_parent(trainer: pl.Trainer) -> None:
+    """The parent of a spawned fit runs no `setup`, and must yet save the right weights."""
+    for callback in (*in_role(trainer, Averager), *in_role(trainer, Omitter)):
+        callback.setup(trainer, trainer.lightning_module, "fit")
 
 
 class Pipeline:
     def __init__(self, trainer: pl.Trainer) -> None:
         self.trainer = trainer
+        self._stand_ins: dict[str, Tensor] = {}  # from taking the state dict until the save
+        self._loading: tuple[str, Copies | None] = ("The checkpoint", None)  # from the read until the load
+        self._stock: dict[str, Callable[..., Any]] = {}
         strategy = trainer.strategy
-        self.stock = {}
-        for name in ("save_checkpoint", "load_checkpoint"):
-            self.stock[name] = partial(getattr(type(strategy), name), strategy)
+        # An opaque strategy handles the weights out of our sight, so the file gains descriptions alone.
+        for name in ("save_checkpoint", "load_checkpoint") if has_opaque_strategy(trainer) else _WRAPPED:
+            self._stock[name] = vars(strategy).get(name) or partial(getattr(type(strategy), name), strategy)
             setattr(strategy, name, getattr(self, name))
+        vars(strategy)["_lightning_kit"] = self
 
     @classmethod
     def install(cls, trainer: pl.Trainer) -> None:
-        if "save_checkpoint" not in vars(trainer.strategy):
+        if "_lightning_kit" not in vars(trainer.strategy):
             cls(trainer)
+        rejoin_collectives(trainer)
+        spawn.send_back_after_fit(trainer, _set_up_parent)
 
-    def describers(self) -> list[Describer]:
-        return [c for c in self.trainer.callbacks if isinstance(c, Describer)]  # type: ignore[attr-defined]
+    @property
+    def _module(self) -> pl.LightningModule:
+        return self.trainer.lightning_module
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        sections = {c.section: c.describe(self.trainer, checkpoint) for c in self.describers()}
-        checkpoint["lightning_kit"] = {"format": 1, **sections}
-        self.stock["save_checkpoint"](checkpoint, filepath, storage_options=storage_options)
+    @property
+    def _omission(self) -> Omission | None:
+        return next((each.omission for each in in_role(self.trainer, Omitter)), None)
 
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
-        checkpoint = self.stock["load_checkpoint"](checkpoint_path, weights_only=weights_only)
-        for c in self.describers():
-            saved = checkpoint.get("lightning_kit", {}).get(c.section)
-            c.review(self.trainer, saved, checkpoint, str(checkpoint_path))
+    @property
+    def _average_names(self) -> list[str]:
+        return sorted(name for each in in_role(self.trainer, Averager) for name in each.settings)
+
+    @property
+    def _describers(self) -> list[Describer]:
+        return sorted(in_role(self.trainer, Describer), key=lambda each: each.section)
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        """The strategy moves, casts and materialises the module. It is the same module afterwards."""
+        base = attached(self._module, Base)
+        with ExitStack() as stack:
+            stack.enter_context(attached(self._module, Averages).carried_over())
+            if trainer.precision in ("bf16-true", "16-true", "64-true"):
+                stack.enter_context(base.carried_over())
+            self._stock["setup"](trainer)
+        if omission := self._omission:
+            omission.check(self._module)
+            base.record()
+
+    def lightning_module_state_dict(self) -> State:
+        averages = attached(self._module, Averages)
+        averages.drop_stale()
+        with averages.presenting(_evaluated(self.trainer)) as self._stand_ins:
+            state: State = self._stock["lightning_module_state_dict"]()
+        return state
+
+    def save_checkpoint(
+        self, checkpoint: Checkpoint, filepath: PathLike, storage_options: Any = None
+    ) -> None:
+        stand_ins, self._stand_ins = self._stand_ins, {}
+        write = partial(self._stock["save_checkpoint"], checkpoint, storage_options=storage_options)
+        if "pytorch-lightning_version" not in checkpoint or KEY in checkpoint:
+            write(filepath)  # Somebody's own dict, sent through the strategy.
+            return
+        descriptions = {each.section: each.describe(self.trainer, checkpoint) for each in self._describers}
+        ours = checkpoint[KEY] = {"format": FORMAT, **descriptions}
+        with failing_together(self.trainer):
+            if adapters := describe_adapters(self._module):
+                ours["adapters"] = adapters
+            if self._average_names:
+                ours["averages"] = self._averages_section(checkpoint, stand_ins).model_dump()
+            if omission := self._omission:
+                self._omit(omission, checkpoint, filepath)
+            if model_parallel.is_used(self.trainer):
+                model_parallel.write(self.trainer, checkpoint, filepath, write)
+            else:
+                write(filepath)
+
+    def _averages_section(self, checkpoint: Checkpoint, stand_ins: dict[str, Tensor]) -> AveragesSection:
+        averages = attached(self._module, Averages)
+        evaluated = _evaluated(self.trainer) if _evaluated(self.trainer) in averages.updated() else TRAINING
+        if "optimizer_states" not in checkpoint:
+            return AveragesSection(evaluated=evaluated, progress={}, names={}, weights={})
+        state, store = checkpoint.get("state_dict", {}), partial(model_parallel.as_stored, self.trainer)
+        return averages_section(averages, self._average_names, evaluated, stand_ins, state, store)
+
+    def _omit(self, omission: Omission, checkpoint: Checkpoint, path: PathLike) -> None:
+        checkpoint[KEY]["hyperparameters"] = make_safe(checkpoint)
+        # The Tuner reloads its file at once and deletes it, which would orphan a base file.
+        if "state_dict" not in checkpoint or Path(path).name.startswith(_TUNER_FILES):
+            return
+        state = checkpoint["state_dict"] = renamed(checkpoint["state_dict"], clean_key)
+        if model_parallel.saves_shards(self.trainer):
+            section = omission.omit(state, self._module, path, self.trainer.strategy.broadcast)
+        elif self.trainer.is_global_zero:
+            section = omission.omit(state, self._module, path, lambda value: value)
+        else:
+            return
+        checkpoint[KEY]["base"] = section.model_dump()
+
+    def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> Checkpoint:
+        path, module, omission = str(checkpoint_path), self._module, self._omission
+        with failing_together(self.trainer):
+            checkpoint = self._read(path, trusted=weights_only is False)
+            sections = sections_of(checkpoint, path)
+            for each in self._describers:
+                each.review(self.trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
+        if has_opaque_strategy(self.trainer):
+            return checkpoint
+
+        with failing_together(self.trainer), attached(module, Averages).suspended():
+            state = renamed(checkpoint.get("state_dict", {}), clean_key)
+            if omission:
+                attached(module, Base).record()
+            on_mismatch, folder = (
+                (omission.on_base_mismatch, omission.folder) if omission else ("error", None)
+            )
+            refill(state, sections.base, path, module, on_mismatch=on_mismatch, extra_folder=folder)
+            if "base" in sections.model_fields_set:
+                attached(module, Base).adopt(sections.base.digests(), sections.base.file)
+            if "state_dict" in checkpoint:
+                checkpoint["state_dict"] = fitted_to(module, state)
+            averages = sections.averages or self._take_over_lightnings_average(checkpoint)
+            self._loading = path, Copies(averages, state, module) if averages and averages.weights else None
         return checkpoint
+
+    def _read(self, path: str, *, trusted: bool) -> Checkpoint:
+        checkpoint: Checkpoint
+        if model_parallel.is_used(self.trainer):
+            checkpoint = model_parallel.read(self.trainer, path, trusted=trusted)
+        elif has_opaque_strategy(self.trainer) or not stock_io(self.trainer) or path.startswith("http"):
+            checkpoint = self._stock["load_checkpoint"](path, weights_only=not trusted)
+        else:
+            with local_copy(path) as local_path:
+                if local_path.is_dir():
+                    return Folder(local_path, trusted=trusted).checkpoint(read_tensors=True)
+                with verified(local_path, path):
+                    checkpoint = self._stock["load_checkpoint"](local_path, weights_only=not trusted)
+        return checkpoint
+
+    def _take_over_lightnings_average(self, checkpoint: Checkpoint) -> AveragesSection | None:
+        evaluated = _evaluated(self.trainer)
+        if evaluated == TRAINING or not (section := lightnings_own_average(checkpoint, evaluated)):
+            return None
+        # Lightning would otherwise ask for the callback that wrote it.
+        states = checkpoint.get("callbacks", {})
+        checkpoint["callbacks"] = {key: s for key, s in states.items() if set(s) != {"latest_update_step"}}
+        return section
+
+    def load_model_state_dict(self, checkpoint: Checkpoint, strict: bool = True) -> None:
+        (path, copies), self._loading = self._loading, ("The checkpoint", None)
+        module = self._module
+        with failing_together(self.trainer):
+            state = fitted_to(module, checkpoint["state_dict"])
+            check_architecture(module, shapes_of(state), path, strict=strict)
+        with failing_together(self.trainer), attached(module, Averages).suspended():
+            if model_parallel.is_used(self.trainer):
+                model_parallel.load(self.trainer, {**checkpoint, "state_dict": state}, strict=strict)
+            else:
+                self._stock["load_model_state_dict"]({**checkpoint, "state_dict": state}, strict=strict)
+            restore_averages(self.trainer, self._average_names, copies, checkpoint, path)

@@ -1,0 +1,125 @@
+"""An exponential moving average of the weights, on which evaluation runs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+
+from lightning_kit.core.arguments import checked, flag
+from lightning_kit.core.attached import attached
+from lightning_kit.core.averages import TRAINING, Averages
+from lightning_kit.core.names import unwrap_model
+from lightning_kit.core.schedule import Schedule, Warmup
+from lightning_kit.core.selection import Selection
+from lightning_kit.core.state import check_architecture, fitted_to, shapes_of
+from lightning_kit.errors import ConfigError, LightningKitError
+from lightning_kit.integrations.averaging import AveragingCallback
+from lightning_kit.integrations.lightning import logger_step
+
+
+class EMACallback(AveragingCallback):
+    """Averages the trainable weights after each optimizer step. Validation, test and predict use the average.
+
+    Args:
+        decay: The share of the average that a step keeps, from 0 up to but excluding 1.
+        warmup: "debias" (no trace of the initial weights), "none", "ratio", "inverse_power", or a function
+            from the step's number (1, 2, ...) to its decay. `decay` is the ceiling of them all.
+        inv_gamma: With `power`, shapes "inverse_power": 1 - (1 + n / inv_gamma) ** -power.
+        power: See `inv_gamma`.
+        start_step: Steps to wait before averaging. Until the first update, evaluation sees the training weights.
+        every_n_steps: Update every n steps with the decay raised to the power n: less cost, the same horizon.
+        include: Patterns for the tensors to average; by default all that train.
+        exclude: Patterns for tensors to leave out.
+        buffers: Patterns for the buffers to average, or `[]` for none. By default, the running statistics of
+            normalisation layers.
+        device: Where to keep the average, such as "cpu". By default, beside the weights.
+        evaluate: Whether evaluation, and so a checkpoint's `state_dict`, uses this average.
+        apply_on_fit_end: Leave the average in the module after `fit`.
+        name: The average's name in `use_weights`, in checkpoints and in logs.
+    """
+
+    @checked
+    def __init__(
+        self,
+        decay: float = 0.999,
+        *,
+        warmup: Warmup = "debias",
+        inv_gamma: float = 1.0,
+        power: float = 2 / 3,
+        start_step: int = 0,
+        every_n_steps: int = 1,
+        include: str | Iterable[str] | None = None,
+        exclude: str | Iterable[str] | None = None,
+        buffers: str | Iterable[str] | None = None,
+        device: str | torch.device | None = None,
+        evaluate: bool = True,
+        apply_on_fit_end: bool = False,
+        name: str = "ema",
+    ) -> None:
+        super().__init__()
+        if not isinstance(name, str) or name in ("", TRAINING):
+            raise ConfigError(f"name={name!r} is not valid: it must be text other than '' and {TRAINING!r}.")
+        schedule = Schedule.parse(decay, warmup, start_step, every_n_steps, inv_gamma, power)
+        self.settings = {name: (schedule, Selection.parse(include, exclude, buffers, device))}
+        self.evaluated = name if flag("evaluate", evaluate) else None
+        self._name = name
+        self._apply_on_fit_end = flag("apply_on_fit_end", apply_on_fit_end)
+        self._is_evaluating = False
+
+    @property
+    def num_updates(self) -> int:
+        """How often the average of the latest module has been updated."""
+        return sum(average.progress.num_updates for average in self._kept())
+
+    def copy_to(self, module: nn.Module) -> None:
+        """Give `module` the averaged model's state: the average, and all that is not averaged.
+
+        The trained module itself keeps its training weights aside, for later saves and fits.
+        """
+        if self._module is None or not self._kept():
+            raise LightningKitError(
+                "There is no average yet. Call copy_to after a fit or a checkpoint's load."
+            )
+        averages, module = attached(self._module, Averages), unwrap_model(module)
+        if module is self._module:
+            averages.rest_on(self._name)
+            return
+        averages.drop_stale()
+        with averages.presenting(self._name):
+            state = fitted_to(module, self._module.state_dict())
+        check_architecture(module, shapes_of(state), f"The average {self._name!r}", strict=True)
+        module.load_state_dict(state)
+
+    def after_step(self, trainer: pl.Trainer) -> None:
+        step, (average,) = logger_step(trainer), self._kept()
+        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if not (trainer.loggers and interval and (step + 1) % interval == 0) or average.last_decay is None:
+            return
+        metrics = {f"{self._name}/decay": average.last_decay, f"{self._name}/distance": average.distance()}
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step=step)
+
+    def _begin_evaluation(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        averages = attached(pl_module, Averages)
+        if self.evaluated and not averages.requests:  # A use_weights block around the run has the last word.
+            self._is_evaluating = True
+            averages.push(self.evaluated)
+
+    def _end_evaluation(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._is_evaluating:
+            attached(pl_module, Averages).unwind(0)
+            self._is_evaluating = False
+
+    # Not the epoch hooks: a callback's runs before the module's, which must still see the average.
+    on_validation_start = on_test_start = on_predict_start = _begin_evaluation
+    on_validation_end = on_test_end = on_predict_end = _end_evaluation
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: Any) -> None:
+        self._end_evaluation(trainer, pl_module)
+        super().on_exception(trainer, pl_module, exception)
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._apply_on_fit_end:
+            attached(pl_module, Averages).rest_on(self._name)

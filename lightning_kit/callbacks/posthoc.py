@@ -1,0 +1,90 @@
+"""Snapshots from which an average of any width can be made after training."""
+
+import os
+import posixpath
+import uuid
+from collections.abc import Iterable
+from functools import partial
+
+import pytorch_lightning as pl
+
+from lightning_kit.core.arguments import checked, whole_number
+from lightning_kit.core.posthoc import exponent_of, power_decay
+from lightning_kit.core.schedule import Schedule
+from lightning_kit.core.selection import Selection
+from lightning_kit.core.shards import gathered, like
+from lightning_kit.errors import ConfigError
+from lightning_kit.files.snapshots import next_name, refuse_other_runs, step_of, write_snapshot
+from lightning_kit.integrations.averaging import AveragingCallback
+from lightning_kit.integrations.ranks import failing_together
+
+
+class PostHocEMACallback(AveragingCallback):
+    """Keeps power-function averages and writes snapshots of them, for `reconstruct_ema`.
+
+    Args:
+        sigma_rels: The widths of the averages to keep, relative to the length of the run.
+        snapshot_every_n_steps: How often to write a snapshot. One more is written when training ends.
+        dirpath: A folder for this run alone. By default, "posthoc" in the Trainer's `default_root_dir`.
+    """
+
+    @checked
+    def __init__(
+        self,
+        sigma_rels: float | Iterable[float] = (0.05, 0.10),
+        *,
+        snapshot_every_n_steps: int,
+        dirpath: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__()
+        is_several = isinstance(sigma_rels, Iterable) and not isinstance(sigma_rels, str)
+        widths = list(sigma_rels) if is_several else [sigma_rels]  # type: ignore[arg-type]
+        if not widths:
+            raise ConfigError(f"sigma_rels={sigma_rels!r} is not valid: it must hold at least one width.")
+        self._exponents = {exponent_of("sigma_rels", each): f"posthoc-{float(each):g}" for each in widths}  # type: ignore[arg-type]
+        self.settings = {
+            name: (Schedule(1.0, partial(power_decay, exponent)), Selection())
+            for exponent, name in self._exponents.items()
+        }
+        self._interval = whole_number("snapshot_every_n_steps", snapshot_every_n_steps, 1)
+        self._dirpath = dirpath
+
+    def _folder(self, trainer: pl.Trainer) -> str:
+        return os.fspath(self._dirpath or posixpath.join(trainer.default_root_dir, "posthoc"))
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        runs = {average.progress.run for average in self._kept()}
+        if len(runs) > 1:
+            raise ConfigError("sigma_rels has changed since this run began. Resume with the widths it had.")
+        run = runs.pop() or trainer.strategy.broadcast(uuid.uuid4().hex[:8])
+        with failing_together(trainer):
+            refuse_other_runs(self._folder(trainer), run)
+        for average in self._kept():
+            average.progress.run = run
+
+    def after_step(self, trainer: pl.Trainer) -> None:
+        if self._kept()[0].progress.averaged_steps % self._interval == 0:
+            self._snapshot(trainer)
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._snapshot(trainer)
+
+    def _snapshot(self, trainer: pl.Trainer) -> None:
+        kept, folder = self._kept(), self._folder(trainer)
+        progress = kept[0].progress
+        if progress.averaged_steps == (step_of(progress.snapshots[-1]) if progress.snapshots else 0):
+            return
+        tensors = {}
+        for exponent, average in zip(self._exponents, kept, strict=True):
+            live = average.live()
+            tensors[exponent] = {
+                name: gathered(like(part, live[name])) for name, part in average.shadow.items()
+            }
+        name = trainer.strategy.broadcast(next_name(folder, progress.run, progress.averaged_steps))
+        lineage = (*progress.snapshots, name)
+        with failing_together(trainer):
+            if trainer.is_global_zero:
+                write_snapshot(folder, lineage, tensors)
+        for average in kept:
+            average.progress.snapshots = lineage

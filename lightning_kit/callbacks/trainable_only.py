@@ -1,0 +1,55 @@
+"""Checkpoints without the frozen base."""
+
+import os
+from collections.abc import Iterable
+
+import pytorch_lightning as pl
+
+from lightning_kit.core.arguments import checked, choice, flag, patterns
+from lightning_kit.errors import ConfigError
+from lightning_kit.files.omit import Omission
+from lightning_kit.integrations.checkpoint_io import make_writes_atomic
+from lightning_kit.integrations.lightning import refuse_opaque_strategy
+from lightning_kit.integrations.pipeline import Omitter, in_role
+
+
+class TrainableOnlyCheckpoint(Omitter):
+    """Leaves the frozen base out of every checkpoint that the Trainer saves, and checks it on each load.
+
+    It decides what a checkpoint holds; `ModelCheckpoint` still decides when and where one is saved.
+
+    Args:
+        keep: Patterns for frozen tensors to keep in every checkpoint.
+        save_base: True writes the base once, beside the checkpoints. A folder's name writes it there, so that
+            a sweep shares one copy. False writes none, which suits a pretrained base.
+        on_base_mismatch: When the base can be had neither from the module nor from a base file: "error", or
+            "warn" to go on with the module's own frozen weights.
+    """
+
+    @checked
+    def __init__(
+        self,
+        *,
+        keep: str | Iterable[str] | None = None,
+        save_base: bool | str | os.PathLike[str] = True,
+        on_base_mismatch: str = "error",
+    ) -> None:
+        is_folder = isinstance(save_base, str | os.PathLike) and str(save_base).lower() not in (
+            "true",
+            "false",
+            "",
+        )
+        self.omission = Omission(
+            patterns("keep", keep) or (),
+            str(save_base) if is_folder else flag("save_base", save_base),
+            choice("on_base_mismatch", on_base_mismatch, ("error", "warn")),
+        )
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        refuse_opaque_strategy(trainer, self)
+        if len(in_role(trainer, Omitter)) > 1:
+            raise ConfigError(
+                "The Trainer has two TrainableOnlyCheckpoints. One covers every save; remove the other."
+            )
+        super().setup(trainer, pl_module, stage)
+        make_writes_atomic(trainer)

@@ -1,0 +1,35 @@
+"""State that belongs to a module object: its averages and its base."""
+
+from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
+from typing import Any, TypeVar
+
+from torch import nn
+
+from lightning_kit.core.names import unwrap_model
+
+T = TypeVar("T")
+
+_ATTRIBUTE = "_lightning_kit"
+
+
+class _Attachments:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.by_kind: dict[Any, Any] = {}
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A copy or pickle of the module gets None: it stays small and needs no kit. Spawned ranks get it all.
+        return super().__reduce_ex__(protocol) if get_spawning_popen() else (type(None), ())
+
+
+def attached(module: nn.Module, kind: Callable[[nn.Module], T]) -> T:
+    """The module's one instance of `kind`, made on first use. It lives exactly as long as the module."""
+    module = unwrap_model(module)
+    attachments = vars(module).get(_ATTRIBUTE)
+    if attachments is None or attachments.module is not module:  # A shallow copy inherits the attribute.
+        attachments = vars(module)[_ATTRIBUTE] = _Attachments(module)
+    if kind not in attachments.by_kind:
+        attachments.by_kind[kind] = kind(module)
+    instance: T = attachments.by_kind[kind]
+    return instance

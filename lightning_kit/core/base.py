@@ -1,0 +1,60 @@
+"""The base: what a module's large tensors held when the kit first saw it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from lightning_kit.core.content import address, content_size, digest
+from lightning_kit.core.state import State
+
+SMALLEST_OMITTED = 64 * 1024
+
+
+def large_entries(state: State) -> State:
+    return {key: value for key, value in state.items() if content_size(value) >= SMALLEST_OMITTED}
+
+
+def digests_of(state: State) -> dict[str, str]:
+    """Digest each entry, reading tied ones once."""
+    by_address: dict[Any, str] = {}
+    for value in state.values():
+        if address(value) not in by_address:
+            by_address[address(value)] = digest(value)
+    return {key: by_address[address(value)] for key, value in state.items()}
+
+
+class Base:
+    """Digests alone, with no names, so renaming, tying and compiling change nothing."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.digests: set[str] | None = None
+        self.files: dict[str, set[str]] = {}  # base files written or met, and what each is known to hold
+
+    def record(self) -> set[str]:
+        """Record the base, unless that has been done. Trainable tensors count: they may yet be frozen."""
+        if self.digests is None:
+            self.digests = set(self._current().values())
+        return self.digests
+
+    def adopt(self, digests: set[str], file: str | None) -> None:
+        """Take over the base of a checkpoint that was loaded."""
+        self.digests = (self.digests or set()) | digests
+        if file:
+            self.files.setdefault(file, set()).update(digests)
+
+    @contextmanager
+    def carried_over(self) -> Iterator[None]:
+        """What is base before the block is base after it, even if the block casts it."""
+        intact = (
+            [key for key, found in self._current().items() if found in self.digests] if self.digests else []
+        )
+        yield
+        if intact:
+            now = self._current()
+            self.adopt({now[key] for key in intact if key in now}, None)
+
+    def _current(self) -> dict[str, str]:
+        return digests_of(large_entries(self.model.state_dict()))

@@ -1,0 +1,84 @@
+"""What a state-dict entry holds: its memory, its size and a digest of its content."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from lightning_kit.core.shards import is_sharded, whole
+
+
+def is_dense(value: object) -> bool:
+    """Whether the value is an ordinary tensor, whose dtype, shape and bytes say everything about it."""
+    return (
+        isinstance(value, Tensor)
+        and not hasattr(value, "__tensor_flatten__")
+        and not nn.parameter.is_lazy(value)
+        and value.layout == torch.strided
+        and not (value.is_quantized or value.is_nested or value.is_meta)
+    )
+
+
+def address(value: Any) -> Hashable:
+    """Equal for two values that are the same view of the same memory, such as tied weights."""
+    if is_dense(value) and value.numel():
+        return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
+    return id(value)
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """A dense tensor's elements in row-major order. A contiguous CPU tensor is not copied."""
+    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous().as_strided([tensor.numel()], [1])
+    return flat.as_subclass(Tensor).view(torch.uint8).numpy().data
+
+
+def content_size(value: Any) -> int:
+    """Bytes of tensor data in an entry; for a sharded tensor, on all ranks together."""
+    if is_sharded(value):
+        return int(value.numel() * value.element_size())
+    return sum(part.nbytes for part in _parts(value) if isinstance(part, Tensor))
+
+
+def digest(value: Any) -> str:
+    """Digest an entry's dtype, shape and content. It does not depend on device, strides or sharding."""
+    hasher = xxhash.xxh3_128()
+    for part in _parts(whole(value)):
+        if isinstance(part, Tensor):
+            hasher.update(f"{part.dtype}{list(part.shape)}".encode())
+            hasher.update(raw_bytes(part))
+        else:
+            hasher.update(part.encode())
+    return hasher.hexdigest()
+
+
+def _parts(value: Any) -> Iterator[Tensor | str]:
+    """Take an entry apart into dense tensors and descriptions. Quantised layers store tuples, too."""
+    if is_dense(value):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _parts(item)
+    elif isinstance(value, dict):
+        yield from _parts(list(value.items()))
+    elif not isinstance(value, Tensor) or nn.parameter.is_lazy(value) or value.is_meta:
+        yield repr(value)
+    elif value.is_nested:
+        yield from _parts(value.unbind())
+    else:
+        yield f"{value.dtype}{list(value.shape)}{value.layout}"
+        yield from _parts(_components(value))
+
+
+def _components(tensor: Any) -> list[Any]:
+    if hasattr(tensor, "__tensor_flatten__"):
+        names, context = tensor.__tensor_flatten__()
+        return [context, *(getattr(tensor, name) for name in names)]
+    if not tensor.is_quantized:
+        sparse = tensor.detach().to_sparse_coo().coalesce()
+        return [sparse.indices(), sparse.values()]
+    if tensor.qscheme() == torch.per_tensor_affine:
+        return [tensor.int_repr(), tensor.q_scale(), tensor.q_zero_point()]
+    scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+    return [tensor.int_repr(), scales, zero_points, tensor.q_per_channel_axis()]

@@ -1,0 +1,81 @@
+"""When an average is updated, and how far each update moves it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from lightning_kit.core.arguments import choice, number, whole_number
+
+Warmup = str | Callable[[int], float]
+
+
+@dataclass
+class Progress:
+    """How far an average has come."""
+
+    steps: int = 0
+    averaged_steps: int = 0  # those after `start_step`
+    num_updates: int = 0
+    mass: float = 0.0  # the sum of the weights that the updates so far were given, which "debias" divides by
+    pending: bool = False  # the optimizer has stepped, and the average has not yet been told
+    run: str = ""  # for post-hoc EMA: the run's id, and the snapshots that led up to this state
+    snapshots: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The decay of the n-th averaged step, n = 1, 2, ..., is at most `decay`, and by `warmup`:
+
+    - "none": decay
+    - "debias": decay (1 - decay^(n-1)) / (1 - decay^n), which gives the initial weights no share
+    - "ratio": (1 + n) / (10 + n)
+    - "inverse_power": 1 - (1 + n / inv_gamma)^-power
+    - a callable: warmup(n)
+    """
+
+    decay: float
+    warmup: Warmup
+    start_step: int = 0
+    every_n_steps: int = 1
+    inv_gamma: float = 1.0
+    power: float = 2 / 3
+
+    @classmethod
+    def parse(
+        cls, decay: Any, warmup: Any, start_step: Any, every_n_steps: Any, inv_gamma: Any, power: Any
+    ) -> Self:
+        named = ("debias", "none", "ratio", "inverse_power")
+        return cls(
+            number("decay", decay, "at least 0 and less than 1", lambda x: 0 <= x < 1),
+            warmup if callable(warmup) else choice("warmup", "none" if warmup is None else warmup, named),
+            whole_number("start_step", start_step, 0),
+            whole_number("every_n_steps", every_n_steps, 1),
+            number("inv_gamma", inv_gamma, "greater than 0", lambda x: 0 < x < math.inf),
+            number("power", power, "greater than 0", lambda x: 0 < x < math.inf),
+        )
+
+    def advance(self, progress: Progress) -> float | None:
+        """Count one step. Return the decay of its update, or None if it has no update."""
+        progress.pending = False
+        progress.steps += 1
+        if progress.steps <= self.start_step and not progress.num_updates:
+            return None
+        progress.averaged_steps += 1
+        if progress.averaged_steps % self.every_n_steps:
+            return None
+        decay = self._decay_of_step(progress.averaged_steps) ** self.every_n_steps
+        progress.num_updates += 1
+        progress.mass = decay * progress.mass + (1 - decay) if self.warmup == "debias" else 1.0
+        return 1 - (1 - decay) / progress.mass
+
+    def _decay_of_step(self, n: int) -> float:
+        if callable(self.warmup):
+            ramp = number(f"warmup({n})", float(self.warmup(n)), "from 0 to 1", lambda x: 0 <= x <= 1)
+        elif self.warmup == "ratio":
+            ramp = (1 + n) / (10 + n)
+        elif self.warmup == "inverse_power":
+            ramp = 1 - (1 + n / self.inv_gamma) ** -self.power
+        else:
+            ramp = 1.0
+        return min(ramp, self.decay)

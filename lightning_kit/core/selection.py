@@ -1,0 +1,120 @@
+"""Which of a model's tensors are averaged, and a quick way to see that the answer has changed."""
+
+import operator
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from lightning_kit.core import arguments
+from lightning_kit.core.internals import registries
+from lightning_kit.core.log import first_names, warn
+from lightning_kit.core.names import join, matching, named_modules, named_tensors, select
+from lightning_kit.core.shards import is_sharded, local, reshard
+from lightning_kit.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What to average, and where to keep the average: on `device`, or beside the weights."""
+
+    include: tuple[str, ...] | None = None
+    exclude: tuple[str, ...] | None = None
+    buffers: tuple[str, ...] | None = None
+    device: torch.device | None = None
+
+    @classmethod
+    def parse(cls, include: Any, exclude: Any, buffers: Any, device: Any) -> Self:
+        try:
+            device = None if device is None else torch.device(device)
+        except (RuntimeError, TypeError) as error:
+            raise ConfigError(f"device={device!r} is not valid: use None, 'cpu' or 'cuda:1'.") from error
+        return cls(
+            arguments.patterns("include", include),
+            arguments.patterns("exclude", exclude),
+            () if buffers in (False, "none") else arguments.patterns("buffers", buffers),
+            device,
+        )
+
+    def check(self, model: nn.Module) -> None:
+        """Refuse a pattern that matches nothing."""
+        tensors = named_tensors(model)
+        select("include", self.include or (), tensors)
+        select("exclude", self.exclude or (), tensors)
+        buffers = [name for name, tensor in tensors.items() if not isinstance(tensor, nn.Parameter)]
+        select("buffers", self.buffers or (), buffers)
+
+    def candidates(self, model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The selected tensors, frozen ones included. A tied tensor stands under its first name alone."""
+        names = {name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
+        named_buffers = matching(self.buffers or (), tensors.keys() - names)
+        if self.buffers is None:
+            norms = [prefix for prefix, module in named_modules(model) if _is_normalisation(module)]
+            names |= {join(prefix, leaf) for prefix in norms for leaf in ("running_mean", "running_var")}
+        if self.include is not None:
+            names = matching(self.include, names)
+        chosen = {id(tensors[name]) for name in names | named_buffers if name in tensors}
+        chosen -= {id(tensors[name]) for name in matching(self.exclude or (), tensors)}
+        first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+        return {name: t for name, t in tensors.items() if id(t) in chosen and first_names[id(t)] == name}
+
+
+def _is_normalisation(module: nn.Module) -> bool:
+    return any("norm" in base.__name__.lower() for base in type(module).__mro__)
+
+
+class Scan:
+    """The tensors to average as the model stands now: those `already` averaged, and all that train."""
+
+    def __init__(self, model: nn.Module, selection: Selection, already: Collection[str]) -> None:
+        reshard(model)
+        tensors = named_tensors(model)
+        self.live = {name: tensors[name] for name in already if name in tensors}
+        self._frozen: list[Tensor] = []
+        self._lazy: list[Tensor] = []
+        sparse = []
+        known = {id(tensor) for tensor in self.live.values()}
+        for name, tensor in selection.candidates(model, tensors).items():
+            if id(tensor) in known or not (tensor.is_floating_point() or tensor.is_complex()):
+                continue
+            if nn.parameter.is_lazy(tensor):
+                self._lazy.append(tensor)
+            elif isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+                self._frozen.append(tensor)
+            elif tensor.layout != torch.strided:
+                sparse.append(name)
+            elif tensor.numel():
+                self.live[name] = tensor
+        if sparse:
+            warn(f"Sparse tensors are not averaged: {first_names(sparse)}. Name them in `exclude`.")
+
+        self._registries = [
+            registry
+            for module in model.modules()
+            # Other buffers may be replaced at each step, which must not cost a new scan.
+            for registry in registries(module, buffers=bool(selection.buffers) or _is_normalisation(module))
+        ]
+        self._members = self._current_members()
+        self._sharded = any(map(is_sharded, self.live.values()))
+        self._pointers = self._current_pointers()
+
+    def is_current(self) -> bool:
+        """False once a layer or tensor was added, removed, replaced, moved, built or unfrozen."""
+        members = self._current_members()
+        return (
+            len(members) == len(self._members)
+            and all(map(operator.is_, members, self._members))
+            and self._current_pointers() == self._pointers
+            and not any(tensor.requires_grad for tensor in self._frozen)
+            and all(map(nn.parameter.is_lazy, self._lazy))
+        )
+
+    def _current_members(self) -> list[object]:
+        return list(chain.from_iterable(map(dict.values, filter(None, self._registries))))
+
+    def _current_pointers(self) -> list[int]:
+        tensors = self.live.values()
+        return list(map(Tensor.data_ptr, map(local, tensors) if self._sharded else tensors))

@@ -1,0 +1,161 @@
+"""Reading, verifying and writing a checkpoint file. docs/formats.md defines the format."""
+
+import pickle
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from lightning_kit.core.log import first_names, progress
+from lightning_kit.core.schedule import Progress
+from lightning_kit.errors import CheckpointError
+from lightning_kit.files.storage import PathLike, atomic_write
+
+KEY = "lightning_kit"
+FORMAT = 1
+
+Checkpoint = dict[str, Any]
+
+_EARLIER = "Use an earlier checkpoint, or copy this one again from where it was written."
+# What zipfile raises for a damaged directory, which can claim any offset, name or compression.
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, OverflowError)
+
+
+class Omitted(BaseModel):
+    """A state-dict entry that was left out. One that is not an ordinary tensor has no dtype or shape."""
+
+    digest: str
+    size: int
+    dtype: str | None
+    shape: list[int] | None
+
+
+class BaseSection(BaseModel):
+    tensors: dict[str, Omitted] = {}
+    file: str | None = None
+    folders: list[str] = []
+
+    def digests(self) -> set[str]:
+        return {record.digest for record in self.tensors.values()}
+
+
+class AveragesSection(BaseModel):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    evaluated: str
+    progress: dict[str, Progress]
+    names: dict[str, str]  # state-dict key -> the averaged tensor that it holds
+    weights: dict[str, dict[str, torch.Tensor | str]]  # a string is the key of an equal state-dict entry
+
+
+class Sections(BaseModel):
+    """The sections that loading depends on. The others only describe the run."""
+
+    base: BaseSection = BaseSection()
+    averages: AveragesSection | None = None
+    hyperparameters: list[tuple[list[Any], str]] = []
+
+
+def sections_of(checkpoint: Checkpoint, path: PathLike) -> Sections:
+    """Check the format's version, and return our sections; empty ones for a plain Lightning checkpoint."""
+    ours = checkpoint.get(KEY, {"format": FORMAT})
+    version = ours.get("format") if isinstance(ours, dict) else None
+    if not isinstance(version, int):
+        raise CheckpointError(f"{path} is damaged: its {KEY!r} entry has no format number. {_EARLIER}")
+    if version > FORMAT:
+        raise CheckpointError(
+            f"{path} has format {version}, and this lightning_kit reads up to {FORMAT}. Upgrade lightning_kit."
+        )
+    try:
+        return Sections.model_validate(ours)
+    except ValidationError as error:
+        where = ".".join(map(str, error.errors()[0]["loc"]))
+        raise CheckpointError(f"{path} is damaged: {KEY}.{where} is not valid. {_EARLIER}") from error
+
+
+def verify_archive(local_path: Path | IO[bytes], shown_name: PathLike, *, contents: bool = True) -> None:
+    """Check a zip's directory and, with `contents`, every record against the CRC that torch wrote."""
+    try:
+        with zipfile.ZipFile(local_path) as archive:
+            # torch can be told to write no CRCs.
+            contents = contents and any(record.CRC for record in archive.infolist())
+            records = progress(archive.infolist(), "Verifying")
+            damaged = next((r.filename for r in records if not _is_sound(archive, r, contents)), None)
+    except PermissionError:
+        raise
+    except _ZIP_ERRORS as error:
+        raise CheckpointError(f"{shown_name} {_why_unreadable(local_path)}") from error
+    if damaged:
+        raise CheckpointError(f"{shown_name} is damaged: the record {damaged} fails its checksum. {_EARLIER}")
+
+
+def _is_sound(archive: zipfile.ZipFile, record: zipfile.ZipInfo, contents: bool) -> bool:
+    try:
+        if contents:
+            with archive.open(record) as stream:
+                while stream.read(2**20):
+                    pass
+    except zipfile.BadZipFile:
+        return False
+    # torch's own reader skips a record that has the folder bit, and would load uninitialised memory.
+    return not record.external_attr & 0x10
+
+
+def _why_unreadable(source: Path | IO[bytes]) -> str:
+    start = _first_bytes(source) if isinstance(source, Path) else b"PK"
+    if not start:
+        return f"is empty. {_EARLIER}"
+    if start.startswith(b"PK"[: len(start)]):
+        return f"is truncated, or its directory is damaged. {_EARLIER}"
+    return "is not a checkpoint: it was not written by torch.save. Check the path."
+
+
+def _first_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(4)
+
+
+@contextmanager
+def verified(local_path: Path, path: PathLike, *, contents: bool = True) -> Iterator[None]:
+    """Verify a file that the block then loads with torch, and turn torch's errors into clear ones."""
+    is_zip = not _first_bytes(local_path).startswith(b"\x80\x02\x8a\x0a")  # torch's older format has no CRCs
+    if is_zip:
+        verify_archive(local_path, path, contents=contents)
+    try:
+        yield
+    except pickle.UnpicklingError as error:
+        found = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(local_path)) if is_zip else []
+        raise CheckpointError(
+            f"{path} holds pickled objects ({first_names(found) or 'of unknown kinds'}), which can run code as "
+            "they load. If you trust its source, pass trusted=True (to a Trainer: weights_only=False; on the "
+            "command line: --trusted)."
+        ) from error
+    except RuntimeError as error:
+        if not any(sign in str(error) for sign in ("PytorchStreamReader", "inline_container", "mmap")):
+            raise
+        raise CheckpointError(
+            f"{path} is not a checkpoint, or its directory is damaged. {_EARLIER}"
+        ) from error
+
+
+def load_file(local_path: Path, path: PathLike, *, trusted: bool, verify: bool) -> Any:
+    """Load a file onto the CPU. Without `verify` it is only mapped, and no tensor is read until it is used."""
+    with verified(local_path, path, contents=verify):
+        mmap = not verify and zipfile.is_zipfile(local_path)
+        return torch.load(local_path, map_location="cpu", weights_only=not trusted, mmap=mmap)
+
+
+def write_checkpoint(checkpoint: Checkpoint, path: PathLike) -> None:
+    with atomic_write(path) as file:
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:
+            # torch hides a full disk behind its own complaint about the archive.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise

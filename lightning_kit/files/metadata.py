@@ -1,0 +1,77 @@
+"""What a checkpoint or an executable says about itself, and whether it is whole."""
+
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lightning_kit.core.content import address, content_size
+from lightning_kit.files.checkpoint import KEY, verify_archive
+from lightning_kit.files.executable import read_executable_record
+from lightning_kit.files.storage import PathLike, local_copy
+from lightning_kit.files.stored import Stored
+
+
+def read_metadata(path: PathLike) -> dict[str, Any]:
+    """Describe a checkpoint or an executable, without reading its weights or running any code from it."""
+    return describe(path, trusted=False)
+
+
+def describe(path: PathLike, *, trusted: bool) -> dict[str, Any]:
+    with local_copy(path) as local_path:
+        if (record := _executable_record(local_path)) is not None:
+            return record
+    stored = Stored(path, trusted=trusted, read_tensors=False)
+    checkpoint, base, averages = stored.checkpoint, stored.sections.base, stored.averages
+    ours = checkpoint.get(KEY, {})
+    return {
+        "versions": {"lightning": checkpoint.get("pytorch-lightning_version")},
+        **ours.get("metadata", {}),
+        "step": checkpoint.get("global_step"),
+        "epoch": checkpoint.get("epoch"),
+        "config": ours.get("config", {}).get("config"),
+        "evaluated": averages.evaluated if averages else "training",
+        "averages": {
+            name: each.num_updates for name, each in (averages.progress if averages else {}).items()
+        },
+        "sizes": _sizes({**checkpoint, KEY: None, **ours}),
+        "omitted": {key: record.size for key, record in base.tensors.items()},
+        "base_file": base.file,
+    }
+
+
+def verify(path: PathLike, *, trusted: bool) -> str:
+    """Check every byte of a file, and of its base file. Returns the state of the base, for the report."""
+    with local_copy(path) as local_path:
+        if _executable_record(local_path) is not None:
+            verify_archive(local_path, path)
+            return "included"
+    stored = Stored(path, trusted=trusted)
+    if not stored.sections.base.tensors:
+        return "included"
+    if stored.sections.base.file is None:
+        return "not saved"
+    stored.state()
+    return "verified"
+
+
+def _executable_record(local_path: Path) -> dict[str, Any] | None:
+    return read_executable_record(local_path) if zipfile.is_zipfile(local_path) else None
+
+
+def _sizes(sections: dict[str, Any]) -> dict[str, int]:
+    sizes = {
+        str(name): sum(t.nbytes if t.is_meta else content_size(t) for t in dict(_tensors(section)).values())
+        for name, section in sections.items()
+    }
+    return {name: size for name, size in sizes.items() if size}
+
+
+def _tensors(value: Any) -> Iterator[tuple[Any, Tensor]]:
+    if isinstance(value, Tensor):
+        yield address(value), value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)

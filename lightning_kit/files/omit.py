@@ -1,0 +1,139 @@
+"""Leaving the base out of a checkpoint, and storing it once."""
+
+import posixpath
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_kit.core.attached import attached
+from lightning_kit.core.base import Base, digests_of, large_entries
+from lightning_kit.core.content import address, content_size, is_dense
+from lightning_kit.core.log import first_names, format_size, get_pylogger, is_rank_zero
+from lightning_kit.core.names import clean_key, matching, named_parameters, select
+from lightning_kit.core.shards import is_sharded, whole
+from lightning_kit.core.state import State
+from lightning_kit.files.base_file import base_file_name, index_of, read_base
+from lightning_kit.files.checkpoint import BaseSection, Omitted
+from lightning_kit.files.storage import (
+    PathLike,
+    absolute,
+    atomic_write,
+    exists,
+    folder_of,
+    is_local,
+    make_folder,
+)
+from lightning_kit.files.tensor_file import write_tensors
+
+log = get_pylogger(__name__)
+
+
+def describe_omitted(value: Any, digest: str) -> Omitted:
+    ordinary = is_dense(value) or is_sharded(value)
+    dtype, shape = (str(value.dtype).removeprefix("torch."), list(value.shape)) if ordinary else (None, None)
+    return Omitted(digest=digest, size=content_size(value), dtype=dtype, shape=shape)
+
+
+@dataclass
+class Omission:
+    """What to leave out of checkpoints, where to store it, and what to do when it cannot be found."""
+
+    keep: tuple[str, ...]
+    save_base: bool | str
+    on_base_mismatch: str
+    _sound_files: set[str] = field(default_factory=set)
+    _reported: set[str] = field(default_factory=set)
+
+    @property
+    def folder(self) -> str | None:
+        return absolute(self.save_base) if isinstance(self.save_base, str) else None
+
+    def check(self, module: nn.Module) -> None:
+        """Refuse a pattern that matches nothing."""
+        select("keep", self.keep, [clean_key(key) for key in module.state_dict()])
+
+    def omit(
+        self, state: State, module: nn.Module, path: PathLike, from_rank_zero: Callable[[Any], Any]
+    ) -> BaseSection:
+        """Delete the base from `state`, once it is safe in a base file. With shards, every rank calls this."""
+        base = attached(module, Base)
+        frozen = self._frozen_entries(state, module)
+        omitted = from_rank_zero(
+            {k: found for k, found in digests_of(frozen).items() if found in base.record()}
+        )
+        self._report_changed({key: frozen[key] for key in frozen.keys() - omitted.keys()})
+        section = BaseSection(tensors={key: describe_omitted(state[key], omitted[key]) for key in omitted})
+        if omitted and self.save_base:
+            folder = self.folder or folder_of(path)
+            index = index_of(omitted)
+            section.file = from_rank_zero(
+                self._find_file(base, folder, set(index)) if is_rank_zero() else None
+            )
+            if section.file is None:
+                section.file = base_file_name(index)
+                values = {key: state[key] for key, found in omitted.items() if index[found] == key}
+                self._write_file(posixpath.join(folder, section.file), values, index)
+            base.adopt(set(index), section.file)
+            if self.folder and is_local(folder) and is_local(path):
+                section.folders = [posixpath.relpath(folder, folder_of(path)), folder]
+        _delete(state, set(omitted))
+        return section
+
+    def _frozen_entries(self, state: State, module: nn.Module) -> State:
+        # By name and by memory: an average may stand in for a parameter, and a hook may have renamed one.
+        trainable = {name: address(p) for name, p in named_parameters(module) if p.requires_grad}
+        addresses = set(trainable.values())
+        frozen = large_entries(
+            {k: v for k, v in state.items() if clean_key(k) not in trainable and address(v) not in addresses}
+        )
+        kept = matching(self.keep, frozen)
+        return {key: value for key, value in frozen.items() if key not in kept}
+
+    def _report_changed(self, changed: State) -> None:
+        if changed.keys() - self._reported:
+            self._reported.update(changed)
+            log.info(
+                f"{len(changed)} frozen tensors ({format_size(sum(map(content_size, changed.values())))}) stay "
+                "in the checkpoint, because they were trained, loaded, added or changed after the base was "
+                f"recorded: {first_names(sorted(changed))}."
+            )
+
+    def _find_file(self, base: Base, folder: str, needed: set[str]) -> str | None:
+        """A sound base file that has all that is needed. After an unfreeze, the earlier one still does."""
+        known = {name: held for name, held in base.files.items() if held >= needed}
+        for name, held in {**known, base_file_name(needed): needed}.items():
+            path = posixpath.join(folder, name)
+            if exists(path) and (
+                path in self._sound_files or sum(1 for _ in read_base(path, held)) == len(held)
+            ):
+                self._sound_files.add(path)
+                return name
+        return None
+
+    def _write_file(self, path: str, values: State, index: dict[str, str]) -> None:
+        if not is_rank_zero():
+            for value in values.values():
+                whole(value)
+            return
+        make_folder(posixpath.dirname(path))
+        with atomic_write(path) as file:
+            write_tensors(file, values, index)
+        self._sound_files.add(path)
+        log.info(
+            f"Wrote the frozen base ({format_size(sum(map(content_size, values.values())))}) once, to "
+            f"{path}. Keep it with the checkpoints; if the base is pretrained, save_base=False skips it."
+        )
+
+
+def _delete(state: State, keys: set[str]) -> None:
+    """Delete entries. torch.save writes a view's whole storage, so views of their memory become copies."""
+    storages = {_storage(state.pop(key)) for key in keys} - {None}
+    for key, value in state.items():
+        if _storage(value) in storages:
+            state[key] = value.clone()
+
+
+def _storage(value: Tensor) -> int | None:
+    return value.untyped_storage().data_ptr() if is_dense(value) else None

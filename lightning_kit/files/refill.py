@@ -1,0 +1,140 @@
+"""Putting omitted tensors back: from the module if the digest matches, else from the base file."""
+
+import functools
+import posixpath
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_kit.core.base import large_entries
+from lightning_kit.core.content import digest, is_dense
+from lightning_kit.core.log import first_names, warn
+from lightning_kit.core.names import clean_key, named_parameters
+from lightning_kit.core.shards import is_sharded
+from lightning_kit.core.state import State
+from lightning_kit.errors import BaseMismatchError
+from lightning_kit.files.base_file import places, read_base
+from lightning_kit.files.checkpoint import BaseSection, Omitted
+from lightning_kit.files.storage import PathLike, exists
+
+
+def refill(
+    state: State,
+    section: BaseSection,
+    path: PathLike,
+    module: nn.Module | None = None,
+    *,
+    on_mismatch: str = "error",
+    extra_folder: str | None = None,
+) -> None:
+    """Add the omitted entries to `state`, or refuse. The module is only read."""
+    if not section.tensors:
+        return
+    own = {} if module is None else {clean_key(key): value for key, value in module.state_dict().items()}
+    find_in_module = _finder(own)
+    missing = {}
+    for key, record in section.tensors.items():
+        if (value := find_in_module(key, record)) is None:
+            missing[key] = record
+        else:
+            state[key] = value
+
+    layers = {_layer(key) for key in own}
+    usable = {
+        key: record.digest
+        for key, record in missing.items()
+        if (
+            _can_take(own[key], record) if key in own else on_mismatch == "error" or _layer(key) not in layers
+        )
+    }
+    for place in places(section, path, extra_folder):
+        if wanted := {found for key, found in usable.items() if key in missing}:
+            stored = dict(read_base(place, sorted(wanted)))
+            for key in [key for key in missing if usable.get(key) in stored]:
+                state[key] = stored[missing.pop(key).digest]
+
+    if not missing:
+        return
+    cause = _cause(section, list(missing), own, path)
+    is_unwanted = not getattr(module, "strict_loading", True) and not missing.keys() & own.keys()
+    if module is None or not (on_mismatch == "warn" or is_unwanted):
+        raise BaseMismatchError(f"{cause} {_remedy(section, path, extra_folder, module)}")
+    warn(f"{cause} Going on with the module's own frozen weights.")
+    _take_own_layers(state, {_layer(key) for key in missing} & layers, own, module)
+
+
+def _finder(own: State) -> Callable[[str, Omitted], Any]:
+    @functools.cache
+    def keys_by_digest(dtype: str | None) -> dict[str, str]:
+        return {digest(_cast(value, dtype)): key for key, value in large_entries(own).items()}
+
+    def find(key: str, record: Omitted) -> Any:
+        # Under bf16-true the file was saved after the cast, and is loaded before it.
+        if key in own and digest(value := _cast(own[key], record.dtype)) == record.digest:
+            return value
+        # A hook may have renamed it. It is copied, since the load may overwrite the original first.
+        other = keys_by_digest(record.dtype).get(record.digest)
+        return None if other is None else deepcopy(_cast(own[other], record.dtype))
+
+    return find
+
+
+def _cast(value: Any, dtype_name: str | None) -> Any:
+    dtype = getattr(torch, dtype_name or "", None)
+    castable = (is_dense(value) or is_sharded(value)) and value.is_floating_point()
+    return (
+        value.to(dtype) if castable and isinstance(dtype, torch.dtype) and dtype.is_floating_point else value
+    )
+
+
+def _can_take(value: Any, record: Omitted) -> bool:
+    """False for a quantised copy of the tensor, which `load_state_dict` would fill with truncated numbers."""
+    if record.dtype is None or not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
+        return True
+    saved = getattr(torch, record.dtype, None)
+    both_float = value.is_floating_point() and getattr(saved, "is_floating_point", False)
+    return list(value.shape) == record.shape and (value.dtype == saved or both_float)
+
+
+def _layer(key: str) -> str:
+    return key[: key.rfind(".") + 1]
+
+
+def _take_own_layers(state: State, layers: set[str], own: State, module: nn.Module) -> None:
+    """Use the module's frozen entries for these layers. A quantised layer has other keys than the file."""
+    trainable = {name for name, parameter in named_parameters(module) if parameter.requires_grad}
+    for key in [key for key in state if _layer(key) in layers and key not in own]:
+        del state[key]
+    prefixes = tuple(layers)
+    for key, value in own.items():
+        if key not in state and (
+            _layer(key) in layers or (key.startswith(prefixes) and key not in trainable)
+        ):
+            state[key] = value
+
+
+def _cause(section: BaseSection, missing: list[str], own: State, path: PathLike) -> str:
+    name, count = posixpath.basename(str(path)), f"{len(missing)} of {len(section.tensors)}"
+    if not own:
+        return f"{name} leaves out frozen weights, and {count} cannot be had ({first_names(missing)})."
+    absent = [key for key in missing if key not in own]
+    extra = f" The module has no {first_names(absent)}." if absent else ""
+    return f"{name} was trained on different frozen weights: {count} tensors differ ({first_names(missing)}).{extra}"
+
+
+def _remedy(section: BaseSection, path: PathLike, extra_folder: str | None, module: nn.Module | None) -> str:
+    if found := next(filter(exists, places(section, path, extra_folder)), None):
+        from_file = f"restore {found}, which is damaged or does not fit this module"
+    elif section.file:
+        from_file = f"put {section.file} back beside the checkpoint"
+    else:
+        from_file = "save with save_base=True next time: this run wrote no base file"
+    if module is None:
+        return f"Load it into the model with load_weights, or {from_file}."
+    return (
+        f"Build the model from the same pretrained weights, or {from_file}. "
+        "For a cast or quantised copy of the base, pass on_base_mismatch='warn'."
+    )
