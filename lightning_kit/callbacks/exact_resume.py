@@ -1,0 +1,159 @@
+"""A resume that continues the same run, bit for bit."""
+
+import inspect
+from dataclasses import asdict
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+
+from lightning_kit.core.arguments import checked, whole_number
+from lightning_kit.core.log import get_pylogger, warn
+from lightning_kit.errors import ConfigError
+from lightning_kit.integrations.fit_position import Position
+from lightning_kit.integrations.lightning import is_a, private
+from lightning_kit.integrations.pipeline import Describer
+from lightning_kit.integrations.resumable_fit import ResumableFit
+
+log = get_pylogger(__name__)
+
+
+class ExactResume(Describer):
+    """Makes a run that is stopped at any optimizer step and resumed equal to one that never stopped.
+
+    Every random number of the fit, the order of the data included, is derived from the seed, the rank, the
+    epoch and the batch. SIGTERM and Ctrl-C let the step finish, and each `ModelCheckpoint(save_last=True)`
+    then writes its `last.ckpt`. A resume that cannot be exact warns, with the reason.
+
+    Args:
+        seed: Decides the random numbers. By default a resume takes the checkpoint's, and a new run draws one
+            from torch, so that it follows `seed_everything`.
+    """
+
+    section = "resume"
+
+    @checked
+    def __init__(self, seed: int | None = None) -> None:
+        self.seed = None if seed is None else whole_number("seed", seed, minimum=0)
+        self._fit: ResumableFit | None = None
+        self._to_check: tuple[str, dict[str, Any]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_fit": None}
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage != "fit":
+            return
+        _refuse_unsupported(trainer)
+        seed = int(torch.randint(2**48, (), device="cpu")) if self.seed is None else self.seed
+        self._fit = ResumableFit(trainer, trainer.strategy.broadcast(seed), self._check_data)
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if self._fit is not None:
+            self._fit.close()  # It is kept, for a save after the fit.
+
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+    def describe(self, trainer: pl.Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        fit = self._fit
+        if fit is None or fit.trainer is not trainer or "optimizer_states" not in checkpoint:
+            return {}
+        ranks = [fit.rank_state()]
+        # After an exception the other ranks may be anywhere, so nothing can be asked of them.
+        if trainer.world_size > 1 and torch.distributed.is_initialized() and not trainer.interrupted:
+            ranks *= trainer.world_size
+            torch.distributed.all_gather_object(ranks, ranks[0])
+        return {
+            "seed": fit.seed,
+            "position": asdict(fit.current_position()),
+            "flaw": fit.flaw(),
+            "settings": _settings(trainer),
+            "data": fit.data.layout(),
+            "first_batches": fit.data.first_batches(),
+            "ranks": ranks,
+        }
+
+    def review(self, trainer: pl.Trainer, saved: Any, checkpoint: dict[str, Any], path: str) -> None:
+        fit = self._fit
+        if fit is None or trainer.state.fn != "fit" or "optimizer_states" not in checkpoint:
+            return
+        if not saved:
+            _warn_inexact(path, ["it was saved without ExactResume"])
+            return
+        fit.seed = saved["seed"] if self.seed is None else self.seed
+        ranks = saved["ranks"]
+        fit.resume_from(Position(**saved["position"]), ranks[trainer.global_rank % len(ranks)])
+
+        reasons = [saved["flaw"]] if saved["flaw"] else []
+        reasons += _changes({"the seed": saved["seed"]}, {"the seed": fit.seed})
+        reasons += _changes(saved["settings"], _settings(trainer))
+        is_gathered = len(ranks) == saved["settings"]["the world size"]
+        has_sums = any(metric["options"]["on_epoch"] for metric in ranks[0]["epoch_metrics"].values())
+        if not is_gathered and (has_sums or ranks[0]["loaders"]):
+            reasons.append("it was saved on an exception, with only rank zero's epoch metrics and loaders")
+        _warn_inexact(path, reasons)
+        # One cause, one warning: another seed or world size changes the data too.
+        self._to_check = (
+            None if reasons else (path, {key: saved[key] for key in ("position", "data", "first_batches")})
+        )
+        if trainer.world_size > 2 and is_a(trainer.strategy, "DDPStrategy"):
+            log.info(
+                "DDP may add up three or more ranks' gradients in another order in the first resumed step."
+            )
+
+    def _check_data(self) -> None:
+        if self._fit is None or self._to_check is None:
+            return
+        trainer, data, (path, saved) = self._fit.trainer, self._fit.data, self._to_check
+        within_epoch = Position(**saved["position"]).within_epoch
+        reasons = [] if data.is_in_order() else ["a loader has in_order=False"]
+        # Loaders that are built anew may differ from those of the epoch before by intent.
+        if saved["data"] and (within_epoch or not private(trainer, "reload_dataloaders_every_n_epochs")):
+            reasons += _changes(saved["data"], data.layout())
+        digests = zip(saved["first_batches"], data.first_batches(), strict=False)
+        if within_epoch and not reasons and any(then and now and then != now for then, now in digests):
+            reasons.append(
+                "the epoch began with another batch when it was replayed. The data has changed, or it depends "
+                "on a random generator or other state of its own"
+            )
+        _warn_inexact(path, reasons)
+
+
+def _refuse_unsupported(trainer: pl.Trainer) -> None:
+    device = trainer.strategy.root_device
+    if device.type not in ("cpu", "cuda", "mps"):
+        raise ConfigError(f"ExactResume cannot seed the generator of {device}. Remove the callback.")
+    if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
+        raise ConfigError(
+            "ExactResume cannot count the batches that training_step takes from `dataloader_iter`. "
+            "Take `batch` instead, or remove the callback."
+        )
+    if sum(isinstance(other, ExactResume) for other in private(trainer, "callbacks")) > 1:
+        raise ConfigError("The Trainer has more than one ExactResume. Keep one.")
+
+
+def _settings(trainer: pl.Trainer) -> dict[str, Any]:
+    is_scheduled = any(is_a(c, "GradientAccumulationScheduler") for c in private(trainer, "callbacks"))
+    return {
+        "the world size": trainer.world_size,
+        "accumulate_grad_batches": "scheduled" if is_scheduled else trainer.accumulate_grad_batches,
+        "the precision": str(trainer.precision),
+        "the device": trainer.strategy.root_device.type,
+    }
+
+
+def _changes(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    return [
+        f"{name} was {saved[name]} and is {now}"
+        for name, now in current.items()
+        if saved.get(name, now) != now
+    ]
+
+
+def _warn_inexact(path: str, reasons: list[str]) -> None:
+    if reasons:
+        warn(f"The run continues from {path}, but not exactly as it would have: {'; '.join(reasons)}.")

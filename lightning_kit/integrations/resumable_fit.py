@@ -1,0 +1,317 @@
+"""Lightning's fit loop, made to enter a run at any position and to draw what that position decides.
+
+Methods of one Trainer's loops are wrapped for one fit. Lightning's own restart logic is switched off: the
+counters are set as if the run had never stopped, and whatever the saved step still owed is done first.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import pytorch_lightning as pl
+
+from lightning_kit.core.seeds import reseed, seeded
+from lightning_kit.integrations import epoch_metrics
+from lightning_kit.integrations.fit_data import FitData, data_rank
+from lightning_kit.integrations.fit_position import Next, Position
+from lightning_kit.integrations.lightning import is_a, namespace, private
+from lightning_kit.integrations.overrides import overridden
+from lightning_kit.integrations.signals import StopRequest, over_ranks, save_last
+from lightning_kit.integrations.steps import StepClock
+
+Stock = Callable[..., Any]
+
+_ACCUMULATING = "it was saved in the middle of gradient accumulation, and the gradients so far are lost"
+_EPOCH, _VALIDATION = "fit_loop.epoch_loop", "fit_loop.epoch_loop.val_loop"
+# Used without being wrapped. They are looked up ahead, so that their loss does not show first at a resume.
+NEEDED = (
+    "_logger_connector._callback_metrics",
+    "_logger_connector._first_loop_iter",
+    "_signal_connector.received_sigterm",
+    "fit_loop._combined_loader",
+    "fit_loop._last_train_dl_reload_epoch",
+    "fit_loop._load_combined_loader_states",
+    "fit_loop._restart_stage",
+    "fit_loop.is_resuming",
+    "fit_loop.on_iteration_done",
+    "fit_loop.restarted_mid_epoch",
+    f"{_EPOCH}._num_ready_batches_reached",
+    f"{_EPOCH}._on_before_fetch",
+    f"{_EPOCH}._results",
+    f"{_EPOCH}._should_accumulate",
+    f"{_EPOCH}._skip_next_val",
+    f"{_EPOCH}.update_lr_schedulers",
+    f"{_VALIDATION}._combined_loader",
+    f"{_VALIDATION}._data_fetcher",
+)
+
+
+class ResumableFit:
+    """Wraps the loops until `close`. `check_data` is called on a resume, once the data is open."""
+
+    def __init__(self, trainer: pl.Trainer, seed: int, check_data: Callable[[], None]) -> None:
+        self.trainer, self.seed, self.check_data = trainer, seed, check_data
+        self.fit_loop: Any = trainer.fit_loop
+        self.epoch_loop: Any = trainer.fit_loop.epoch_loop
+        self.data, self.stop, self.clock = FitData(trainer), StopRequest(trainer), StepClock()
+        self.position = Position.guess(trainer)
+        self.accumulating = False
+        self._resumed: dict[str, Any] | None = None  # This rank's saved state, until the epoch takes it up.
+        self._metrics_at_epoch_end: dict[str, Any] | None = None
+        self._shared_validation_batches = 0
+
+        wrappers: dict[str, Stock] = {
+            "_signal_connector._sigterm_notifier_fn": lambda _, *signal: self.stop.record(*signal),
+            "fit_loop.run": self._run,
+            "fit_loop.setup_data": lambda stock: self.data.build_training_loaders(stock, self.seed),
+            "fit_loop.on_run_start": self._start_run,
+            "fit_loop.on_advance_start": self._start_epoch,
+            "fit_loop.on_advance_end": self._end_epoch,
+            "fit_loop.on_run_end": self._end_run,
+            f"{_EPOCH}.reset": lambda stock: None if self.position.batch else stock(),
+            f"{_EPOCH}.on_run_start": self._open_epoch,
+            f"{_EPOCH}._on_after_fetch": self._after_fetch,
+            f"{_EPOCH}.advance": self._train_batch,
+            f"{_EPOCH}.on_advance_end": self._end_batch,
+            f"{_VALIDATION}.run": self._validate,
+            f"{_VALIDATION}.setup_data": lambda stock: self.data.build_loaders(stock, self.seed),
+            f"{_VALIDATION}.reset": self._open_validation,
+            f"{_VALIDATION}._on_after_fetch": self._after_fetch,
+            f"{_VALIDATION}._evaluation_step": self._validate_batch,
+            f"{_VALIDATION}._on_evaluation_end": self._end_validation,
+        }
+        found = {path: private(trainer, path) for path in (*wrappers, *NEEDED)}
+        self._undo = ExitStack()
+        for path, wrapper in wrappers.items():
+            owner, _, name = path.rpartition(".")
+            self._undo.enter_context(
+                overridden(private(trainer, owner), **{name: partial(wrapper, found[path])})
+            )
+
+    def close(self) -> None:
+        self._undo.close()
+        self.clock.close()
+
+    def resume_from(self, position: Position, rank_state: dict[str, Any]) -> None:
+        self.position, self._resumed = position, rank_state
+
+    def current_position(self) -> Position:
+        """The position now. Hooks that follow a batch's training run before `position` can be moved on."""
+        if self.position.next == "batch" and self._batches.processed > self.position.batch:
+            return self._after_batch("validation")
+        return self.position
+
+    def rank_state(self) -> dict[str, Any]:
+        """What differs between ranks."""
+        if self._resumed is not None:
+            return self._resumed
+        within_epoch = self.position.within_epoch
+        sums = self._metrics_at_epoch_end
+        if sums is None:
+            sums = epoch_metrics.capture_epoch_metrics(self.trainer)
+        return {
+            "epoch_metrics": sums if within_epoch else {},
+            "callback_metrics": epoch_metrics.copy_to("cpu", self._callback_metrics),
+            "loaders": self.data.states(within_epoch and not self.current_position().is_last_batch),
+        }
+
+    def flaw(self) -> str | None:
+        """Why a file that is saved now cannot be resumed exactly."""
+        batches, module = self._batches, self.trainer.lightning_module
+        if self.position.next == "batch":
+            if batches.started > batches.processed:
+                return "it was saved in the middle of a training step"
+            if batches.processed > self.position.batch:
+                if self._is_accumulating():
+                    return _ACCUMULATING
+                if (
+                    type(module).on_train_batch_end
+                    is not namespace(module).LightningModule.on_train_batch_end
+                ):
+                    return "it was saved before the module's on_train_batch_end had finished"
+                return None
+        return _ACCUMULATING if self.accumulating else None
+
+    @property
+    def _batches(self) -> Any:
+        return self.epoch_loop.batch_progress.current
+
+    @property
+    def _callback_metrics(self) -> Any:
+        # The public property computes pending metrics, which can be a collective.
+        return private(self.trainer, "_logger_connector._callback_metrics")
+
+    def _after_batch(self, next_: Next) -> Position:
+        is_last = bool(self.epoch_loop._num_ready_batches_reached())
+        return Position(self.position.epoch, self._batches.processed, next_, is_last)
+
+    def _is_accumulating(self) -> bool:
+        module = self.trainer.lightning_module
+        if module.automatic_optimization:
+            return bool(self.epoch_loop._should_accumulate())
+        return not self.clock.stepped(self.trainer) and any(p.grad is not None for p in module.parameters())
+
+    def _reseed(self, *occasion: int | str) -> None:
+        place = (self.seed, data_rank(self.trainer), self.position.epoch, self.position.batch, *occasion)
+        reseed(place, self.trainer.strategy.root_device)
+
+    def _run(self, stock: Stock) -> None:
+        trainer, fit_loop, device = self.trainer, self.fit_loop, self.trainer.strategy.root_device
+        if self._resumed is None:
+            self.position = Position.guess(trainer)
+        self.position.impose(trainer)
+        with self.stop.catching_ctrl_c(), seeded((self.seed, data_rank(trainer), "start"), device):
+            if self._resumed is not None:
+                self._callback_metrics.update(
+                    epoch_metrics.copy_to(device, self._resumed["callback_metrics"])
+                )
+                trainer.should_stop |= any(map(_has_stopped_early, trainer.early_stopping_callbacks))
+            if self.position.next == "after_epoch":
+                self.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+                self.position = Position(self.position.epoch + 1)
+                self.position.impose(trainer)
+            if (
+                self.position.next in ("validation", "after_validation")
+                and self.epoch_loop.done
+                and fit_loop.done
+            ):
+                # The run's final step: Lightning would return at once, and leave out what follows the step.
+                for phase in ("setup_data", "reset", "on_run_start", "on_advance_start", "advance"):
+                    getattr(fit_loop, phase)()
+                fit_loop.on_advance_end()
+                fit_loop.on_iteration_done()
+                fit_loop.on_run_end()
+            else:
+                stock()
+            self.stop.honour()
+
+    def _start_run(self, stock: Stock) -> None:
+        # A callback that restores the generators on a resume must not change what later hooks draw.
+        with _wrapping(private(self.trainer, "callbacks"), "on_train_start", self._start_callback):
+            stock()
+
+    def _start_callback(self, stock: Stock, *arguments: Any) -> None:
+        with seeded((self.seed, data_rank(self.trainer), "callback"), self.trainer.strategy.root_device):
+            stock(*arguments)
+
+    def _start_epoch(self, stock: Stock) -> None:
+        self._metrics_at_epoch_end = None
+        if self.position.within_epoch and self.position.epoch == self.trainer.current_epoch:
+            self.fit_loop._restart_stage = "restarted_mid_epoch"  # Leaves out the epoch's start hooks.
+            stock()
+            for callback in private(self.trainer, "callbacks"):
+                if is_a(callback, "GradientAccumulationScheduler", "ProgressBar"):  # These save nothing.
+                    callback.on_train_epoch_start(self.trainer, self.trainer.lightning_module)
+        else:
+            self.position = Position(self.trainer.current_epoch)
+            self._reseed("epoch start")
+            stock()
+
+    def _open_epoch(self, _: Stock, fetcher: Any) -> None:
+        if self.position.next == "epoch_start":
+            self.position.next = "batch"
+        resumed, self._resumed = self._resumed, None
+        if resumed is not None:
+            self.data.load_states(resumed["loaders"])
+        if not self.position.is_last_batch:
+            self.data.open_epoch(fetcher, (self.seed, "training", self.position.epoch), self.position.batch)
+        fetcher._start_profiler = self.epoch_loop._on_before_fetch
+        fetcher._stop_profiler = self.epoch_loop._on_after_fetch
+        if resumed is not None:
+            self.check_data()
+            if self.position.batch:
+                epoch_metrics.restore_epoch_metrics(self.trainer, resumed["epoch_metrics"])
+        if self.position.next != "batch":
+            self.epoch_loop._skip_next_val = self.position.next == "after_validation"
+            self.epoch_loop.on_advance_end(fetcher)
+
+    def _after_fetch(self, stock: Stock) -> None:
+        stock()
+        validated = self.epoch_loop.val_loop.batch_progress.current.ready if self.trainer.evaluating else -1
+        self._reseed("step", validated)
+
+    def _train_batch(self, stock: Stock, fetcher: Any) -> None:
+        # Checkpoint callbacks wait until the module's own hook has run and the step is logged. They also
+        # sit out accumulation, where a timed save would replace an exact file with one that is not.
+        saves: list[Stock] = []
+        if not self.trainer.lightning_module.automatic_optimization:
+            self.clock.start_batch(self.trainer)
+        with _wrapping(self.trainer.checkpoint_callbacks, "on_train_batch_end", partial(_put_off, saves)):
+            stock(fetcher)
+        self.position, self.accumulating = self.current_position(), self._is_accumulating()
+        if not self.accumulating:
+            for save in saves:
+                save()
+            self.stop.honour()
+
+    def _end_batch(self, stock: Stock, fetcher: Any) -> None:
+        self._reseed("after step")
+        stock(fetcher)
+        self.position.next = "batch"
+
+    def _validate(self, stock: Stock) -> Any:
+        # Lightning leaves the sanity check out of most resumes, but not of those from an epoch's end.
+        return [] if self.trainer.sanity_checking and self._resumed is not None else stock()
+
+    def _open_validation(self, stock: Stock) -> None:
+        self.data.open_validation(stock, (self.seed, "validation", self.position.epoch, self.position.batch))
+        self._reseed("validation")
+        # Ranks can agree to stop only in the batches that all of them are known to have.
+        known = sys.maxsize if self.trainer.world_size == 1 else self.data.certain_validation_batches()
+        self._shared_validation_batches = over_ranks(self.trainer, known, "min")
+
+    def _validate_batch(self, stock: Stock, *arguments: Any) -> None:
+        stock(*arguments)
+        self._shared_validation_batches -= 1
+        if (
+            self._shared_validation_batches >= 0
+            and self.position.next == "validation"
+            and not self.accumulating
+        ):
+            self.stop.honour()
+
+    def _end_validation(self, stock: Stock) -> None:
+        if self.position.next == "validation":
+            self.position.next = "after_validation"
+        stock()
+
+    def _end_epoch(self, stock: Stock) -> None:
+        self.position = self._after_batch("batch")
+        self._metrics_at_epoch_end = epoch_metrics.capture_epoch_metrics(self.trainer)
+        self._reseed("epoch end")
+        # Lightning also ends an epoch that `max_steps` or `should_stop` cuts short. A resume goes on with it.
+        cut_short = self.epoch_loop.done and not self.position.is_last_batch
+        savers = [] if cut_short else self.trainer.checkpoint_callbacks
+        with _wrapping(savers, "on_train_epoch_end", self._save_after_epoch):
+            stock()
+        if not cut_short:
+            self.position = Position(self.position.epoch + 1)
+        epoch_metrics.drop_restored_metrics(self.trainer)
+
+    def _save_after_epoch(self, stock: Stock, *arguments: Any) -> None:
+        self.position.next = "after_epoch"  # Checkpoint callbacks come last, after the module's hook.
+        stock(*arguments)
+
+    def _end_run(self, stock: Stock) -> None:
+        if not self.accumulating:  # So that running a finished job again trains nothing.
+            save_last(self.trainer, monitored_too=False)
+        self._reseed("end")
+        stock()
+
+
+@contextmanager
+def _wrapping(callbacks: Iterable[object], hook: str, wrapper: Stock) -> Iterator[None]:
+    with ExitStack() as stack:
+        for callback in callbacks:
+            stack.enter_context(overridden(callback, **{hook: partial(wrapper, getattr(callback, hook))}))
+        yield
+
+
+def _put_off(calls: list[Stock], hook: Stock, *arguments: Any) -> None:
+    calls.append(partial(hook, *arguments))
+
+
+def _has_stopped_early(callback: Any) -> bool:
+    return bool(callback.stopping_reason.name != "NOT_STOPPED")

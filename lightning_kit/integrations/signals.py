@@ -1,0 +1,87 @@
+"""SIGTERM and Ctrl-C, held back until the run is at a step that can be saved.
+
+Lightning acts on SIGTERM in the middle of accumulation too, and runs a collective inside its handler, where
+it can cross another. Ctrl-C lands anywhere, even inside the optimizer.
+"""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+
+from lightning_kit.core.log import get_pylogger
+from lightning_kit.integrations.lightning import is_a, namespace, private
+
+log = get_pylogger(__name__)
+
+
+class StopRequest:
+    """Remembers a signal until `honour` is called, which all ranks must do together."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self.trainer = trainer
+        self.signal = 0
+
+    def record(self, number: int, _: object) -> None:
+        """The signal handler."""
+        if number == self.signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.signal = number
+        hint = " Press Ctrl-C again to stop at once." if number == signal.SIGINT else ""
+        log.info(f"Received {signal.Signals(number).name}: stopping after this step.{hint}")
+
+    @contextmanager
+    def catching_ctrl_c(self) -> Iterator[None]:
+        """Catch Ctrl-C for a block, unless the user handles or ignores it already."""
+        is_ours = (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
+        if is_ours:
+            signal.signal(signal.SIGINT, self.record)
+        try:
+            yield
+        finally:
+            if is_ours:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def honour(self) -> None:
+        """If any rank has had a signal, write each `last.ckpt` and raise what Lightning would have."""
+        trainer = self.trainer
+        number = over_ranks(trainer, self.signal, "max")
+        if not number:
+            return
+        for path in save_last(trainer, monitored_too=True):
+            log.info(f"Saved step {trainer.global_step} to {path}")
+        if number == signal.SIGINT:
+            raise KeyboardInterrupt
+        private(trainer, "_signal_connector").received_sigterm = True
+        raise import_module(f"{namespace(trainer).__name__}.utilities.exceptions").SIGTERMException
+
+
+def save_last(trainer: pl.Trainer, *, monitored_too: bool) -> list[str]:
+    """Have each `ModelCheckpoint(save_last=True)` write its `last.ckpt` now, and return the paths."""
+    savers: list[Any] = [] if private(trainer, "fast_dev_run") else trainer.checkpoint_callbacks
+    paths = []
+    for saver in savers:
+        if (
+            is_a(saver, "ModelCheckpoint")
+            and saver.save_last is True
+            and (monitored_too or not saver.monitor)
+        ):
+            private(saver, "_save_last_checkpoint")(trainer, private(saver, "_monitor_candidates")(trainer))
+            paths.append(saver.last_model_path)
+    return paths
+
+
+def over_ranks(trainer: pl.Trainer, value: int, operation: str) -> int:
+    """The "min" or "max" of a number over all ranks."""
+    if trainer.world_size == 1:
+        return value
+    strategy = trainer.strategy
+    return int(strategy.reduce(torch.tensor(value, device=strategy.root_device), reduce_op=operation))
