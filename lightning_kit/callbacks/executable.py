@@ -14,6 +14,7 @@ from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.files.export import check_export_path
 from lightning_kit.files.record import MISMATCH_POLICIES, Input, Record, compare, parse_record
 from lightning_kit.files.signature import Call
+from lightning_kit.files.standalone import refuse_tensor_parallel
 from lightning_kit.files.storage import PathLike
 from lightning_kit.integrations.exporter import Exporter, best_tracker, find_part
 from lightning_kit.integrations.first_call import FirstCall
@@ -97,6 +98,8 @@ class ExecutableMetadataCallback(Describer):
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         part = find_part(pl_module, self.export_module)
+        if self.export_path is not None:
+            refuse_tensor_parallel(part)
         example = getattr(part, "example_input_array", None)
         if example is None:
             self._first_call = FirstCall(part)

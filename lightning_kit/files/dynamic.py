@@ -39,9 +39,13 @@ class DynamicSizes:
     def traceable(self, call: Call) -> Call:
         """Double each free dimension of size one, which torch would take for a constant."""
         tensors = tensors_in(call.arguments)
+        if empty := next((name for name, dim in self._free if not tensors[name].shape[dim]), None):
+            raise ConfigError(
+                f"Input {empty} is empty, so no export can be checked on it. Give a real example."
+            )
         return _resize(call, {(name, dim): max(2, tensors[name].shape[dim]) for name, dim in self._free})
 
-    def for_torch(self, call: Call) -> ShapesCollection:
+    def for_torch(self, call: Call) -> Any:
         collection = ShapesCollection()
         for name, tensor in tensors_in(call.arguments).items():
             wishes = {dim: wish for (owner, dim), wish in self._free.items() if owner == name}
@@ -143,7 +147,7 @@ def _resize(call: Call, sizes: Mapping[tuple[str, int], int]) -> Call:
     def resize(name: str, tensor: Tensor) -> Tensor:
         for dim, old in enumerate(tensor.shape):
             if (new := sizes.get((name, dim), old)) != old:
-                tensor = tensor.index_select(dim, torch.arange(new) % old)
+                tensor = tensor.index_select(dim, torch.arange(new, device=tensor.device) % old)
         return tensor.clone(memory_format=torch.contiguous_format)
 
     return call.map(resize)

@@ -69,7 +69,7 @@ def load_executable(
         except Exception as error:
             raise CheckpointError(
                 f"torch {torch.__version__} cannot open {path}, which torch {record.versions.get('torch')} "
-                "wrote. Use that version, and first import any library whose custom operators the model calls."
+                "wrote. Use that version, and first import any library whose operators the model calls."
             ) from error
     if target.type != "cpu":
         from torch.export.passes import move_to_device_pass
@@ -88,6 +88,9 @@ def read_executable_record(path: PathLike) -> dict[str, Any] | None:
 def _read_record(local: PathLike, shown: PathLike) -> Record | None:
     try:
         with zipfile.ZipFile(local) as archive:
+            # What is left of a cut file may end in one of the zip files that torch nests in it.
+            if any(first.header_offset for first in archive.infolist()[:1]):
+                raise ValueError("it is truncated")
             entry = next((e for e in archive.infolist() if e.filename.partition("/")[2] == RECORD_NAME), None)
             if entry is None:
                 return None

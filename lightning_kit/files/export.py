@@ -6,6 +6,8 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from inspect import Parameter, Signature
 from typing import IO, Any
 
 import torch
@@ -102,7 +104,6 @@ def _plain_execution() -> Iterator[None]:
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
             torch.compiler.set_stance("force_eager"),
-            _CPU,
         ):
             yield
     finally:
@@ -126,8 +127,8 @@ def _refuse_objects(value: Any, role: str, remedy: str) -> None:
         if not isinstance(leaf, torch.Tensor | torch.SymInt) and type(leaf) not in _CONSTANTS:
             raise ConfigError(
                 f"{role} {name}".strip()
-                + f" is a {type(leaf).__name__}, but an executable can only take and return tensors, numbers, "
-                f"strings and containers of them. {remedy}"
+                + f" is a {type(leaf).__name__}, but an executable can only take and return tensors, "
+                f"numbers, strings and containers of them. {remedy}"
             )
 
 
@@ -144,6 +145,12 @@ def _give_builtin_interface(copied: nn.Module, call: Call) -> Call:
         _refuse_objects(output, "Output", remedy)
         return to_builtin(output)
 
+    # torch cannot match dynamic sizes to the contents of **kwargs, so show it each argument by name.
+    forward: Any = partial(copied.forward)
+    forward.__signature__ = Signature(
+        [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in call.arguments]
+    )
+    vars(copied)["forward"] = forward
     copied.register_forward_pre_hook(restore_classes, with_kwargs=True, prepend=True)
     copied.register_forward_hook(remove_classes)
     return replace(call, arguments=to_builtin(call.arguments))
@@ -186,7 +193,8 @@ def _check(saved: nn.Module, eager: nn.Module, call: Call, sizes: DynamicSizes) 
     if difference:
         raise CheckpointError(
             f"The exported program differs from {class_name(eager)}, so it was not kept. Look for Python "
-            f"state or Python random numbers in its forward, which an export takes for constants.\n{difference}"
+            "state or Python random numbers in its forward, which an export takes for constants.\n"
+            + difference
         )
     # torch traces as if no free size were one, and lets such a call through all the same.
     for label, bounds in sizes.bounds.items():

@@ -60,8 +60,8 @@ class Call:
 
 def _describe(value: Any, name: str, shapes: Shapes | None) -> Value:
     if isinstance(value, Tensor):
-        shape = shapes[name] if shapes else None if value.is_nested else list(value.shape)
-        return Value(type="tensor", dtype=_dtype(value), shape=shape)
+        own: list[int | str] | None = None if value.is_nested else list(value.shape)
+        return Value(type="tensor", dtype=_dtype(value), shape=shapes[name] if shapes else own)
     parts = children(value)
     if parts is None:
         return Value(type=type(value).__name__, value=value if shapes else None)
@@ -93,7 +93,7 @@ def show_all(inputs: Mapping[str, Value]) -> str:
 
 
 class CallCheck:
-    """Checks one call against an executable's inputs, and puts it in the exact form that the program takes."""
+    """Checks one call against an executable's inputs, and puts it in the form that the program takes."""
 
     def __init__(self, inputs: dict[str, Input], sizes: dict[str, Bounds]) -> None:
         self._inputs = inputs

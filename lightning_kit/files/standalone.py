@@ -6,7 +6,7 @@ the accelerator's memory, and leaves closures pointing at the original.
 """
 
 import copy
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType
@@ -20,12 +20,23 @@ from lightning_kit.core.shards import is_sharded, reshard, whole
 from lightning_kit.errors import ConfigError
 from lightning_kit.files.record import own_class
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 # Hooks from these packages watch or gather. Any other hook may be a part of the model, as weight norm's is.
 _OBSERVERS = ("lightning_kit.", "wandb.", "torch.distributed.fsdp.")
 
 
+def refuse_tensor_parallel(module: nn.Module) -> None:
+    hooks = [hook for part in module.modules() for name in _HOOKS for hook in vars(part)[name].values()]
+    if any(_home(hook).startswith("torch.distributed.tensor.") for hook in hooks):
+        raise ConfigError(
+            "A tensor-parallel module cannot be exported, as its code may count on seeing only a part of "
+            "each layer. Load a checkpoint into an unsplit module, and call export_executable on that."
+        )
+
+
 def gather_shards(module: nn.Module, *, keep: bool) -> dict[int, Tensor]:
     """Gather the sharded tensors, one at a time, by `id`. Every rank calls this; one need `keep` them."""
+    refuse_tensor_parallel(module)
     reshard(module)
     sharded = {id(tensor): tensor for tensor in named_tensors(module).values() if is_sharded(tensor)}
     gathered = {}
@@ -79,9 +90,9 @@ class _Copier:
             return partial(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
         if type(value) in (tuple, set):
             return type(value)(map(self.copy, value))
-        if type(value) in (list, dict, OrderedDict):
+        if type(value) in (list, deque, dict, OrderedDict, defaultdict):
             container = self._copies[id(value)] = copy.copy(value)  # Noted first, as it may hold itself.
-            for key in range(len(value)) if isinstance(value, list) else value:
+            for key in value if isinstance(value, dict) else range(len(value)):
                 container[key] = self.copy(value[key])
             return container
         return value
@@ -90,16 +101,10 @@ class _Copier:
         copied: nn.Module = object.__new__(own_class(module))
         self._copies[id(module)] = copied
         for name, value in vars(module).items():
-            is_hooks = name in ("_forward_hooks", "_forward_pre_hooks")
-            vars(copied)[name] = self._hooks(value) if is_hooks else self.copy(value)
+            vars(copied)[name] = self._hooks(value) if name in _HOOKS else self.copy(value)
         return copied
 
     def _hooks(self, hooks: dict[int, Any]) -> dict[int, Any]:
-        if any(_home(hook).startswith("torch.distributed.tensor.") for hook in hooks.values()):
-            raise ConfigError(
-                "A tensor-parallel module cannot be exported, as its code may count on seeing only a part of "
-                "each layer. Load a checkpoint into an unsplit module, and call export_executable on that."
-            )
         kept = {key: hook for key, hook in hooks.items() if not _home(hook).startswith(_OBSERVERS)}
         return OrderedDict((key, self.copy(hook)) for key, hook in kept.items())
 

@@ -35,7 +35,7 @@ def find_part(module: nn.Module, name: str | None) -> nn.Module:
     """The module that `export_module` names, with its wrappers, as the training code calls it."""
     if name is None:
         return module
-    paths = dict(module.named_modules(remove_duplicate=False))
+    paths: dict[str, nn.Module] = dict(module.named_modules(remove_duplicate=False))
     found = next((part for path, part in paths.items() if clean_key(path) == clean_key(name)), None)
     if found is None:
         names = [path for path, _ in named_modules(module) if path]
@@ -101,8 +101,7 @@ class Exporter:
             copied = _silenced(standalone_copy(part, gathered))
             filesystem, inner = locate(self.path)
             filesystem.makedirs(os.path.dirname(inner), exist_ok=True)
-            # The context sets the default dtype of true half and double precision. Its autocast is undone later.
-            with atomic_write(self.path) as file, trainer.precision_plugin.forward_context():
+            with atomic_write(self.path) as file:
                 record = write_executable(file, copied, call, self.dynamic_shapes, record)
                 if not keep:
                     raise _OnlyATrial
@@ -112,8 +111,8 @@ class Exporter:
         where = f"self.{self.part}" if self.part else "self"
         names = ", ".join(repr(name) for name, _ in part.named_children()) or "it has none"
         return (
-            f"export_path is set, but the first batch did not call {where}(...), so its inputs are unknown. Set "
-            f"{where}.example_input_array, or set export_module to the part that the step calls ({names})."
+            f"export_path is set, but the first batch did not call {where}(...), so its inputs are unknown. "
+            f"Set {where}.example_input_array, or set export_module to the part that is called ({names})."
         )
 
 
