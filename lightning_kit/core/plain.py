@@ -50,7 +50,7 @@ def to_plain(value: Any) -> Any:
 
 
 class Converter:
-    """One walk, with one budget. Subclasses choose what stands for an interpolation and for a text."""
+    """One walk, with one budget. A subclass may replace interpolations, texts and converted entries."""
 
     def __init__(self) -> None:
         self._room = MAX_VALUES
@@ -63,15 +63,14 @@ class Converter:
     def text(self, text: str) -> str:
         return text
 
+    def entry(self, path: str, key: str, plain: Any) -> Any:
+        return plain
+
     def convert(self, value: Any, path: str = "") -> Any:
         self._room -= 1
         source, value = value, _simplify(value)
         if isinstance(value, str):
-            # Clean a little more than is kept, so that the cut cannot leave half of a secret unrecognised.
-            text = self.text(value[: 2 * MAX_TEXT]).encode(errors="backslashreplace").decode()
-            if len(value) > MAX_TEXT:
-                return text[:MAX_TEXT] + self._cut(path, f"over {MAX_TEXT} characters")
-            return text
+            return self._convert_text(value, path)
         if not isinstance(value, Mapping | Sequence):
             return value
         if any(source is ancestor for ancestor in self._ancestors):
@@ -87,6 +86,13 @@ class Converter:
         if self._cuts:
             warn(f"Some settings are recorded only in part, up to {CUT}: {first_names(self._cuts)}.")
 
+    def _convert_text(self, text: str, path: str) -> str:
+        # Clean more than is kept, so that the cut cannot leave half of a secret unrecognised.
+        clean = self.text(text[: 2 * MAX_TEXT]).encode(errors="backslashreplace").decode()
+        if len(text) > MAX_TEXT:
+            return clean[:MAX_TEXT] + self._cut(path, f"over {MAX_TEXT} characters")
+        return clean
+
     def _convert_entries(self, container: Any, path: str) -> dict[str, Any]:
         entries: dict[str, Any] = {}
         for key, child in self._children(container):
@@ -95,10 +101,11 @@ class Converter:
                 limit = f"{MAX_ITEMS} entries" if self._room > 0 else f"{MAX_VALUES} values in all"
                 entries[CUT] = self._cut(path, f"over {limit}")
                 break
-            name = self.text(key) if type(key) is str else str(self.convert(key, path))
+            typed = key if type(key) is str else str(self.convert(key, path))
+            name, place = self._convert_text(typed, path), f"{path}.{typed}" if path else typed
             while name in entries:
                 name += f" ({type(key).__name__})"
-            entries[name] = self.convert(child, f"{path}.{name}" if path else name)
+            entries[name] = self.entry(place, typed, self.convert(child, place))
         return entries
 
     def _children(self, container: Any) -> Iterator[tuple[Any, Any]]:
@@ -115,7 +122,7 @@ class Converter:
             yield key, child
 
     def _cut(self, path: str, reason: str) -> str:
-        self._cuts.append(f"{path or 'the top level'} ({reason})")
+        self._cuts.append(f"{self.text(path) or 'the top level'} ({reason})")
         return CUT
 
 

@@ -1,0 +1,188 @@
+"""Log a run's config to every logger, keep it in checkpoints, and say what changed on a resume."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakSet
+
+import pytorch_lightning as pl
+from pytorch_lightning.utilities.seed import isolate_rng
+
+from lightning_kit.core.arguments import checked, patterns
+from lightning_kit.core.changes import describe_changes, optimizer_settings, overridden
+from lightning_kit.core.log import first_names, get_pylogger, warn
+from lightning_kit.core.plain import to_plain
+from lightning_kit.core.secrets import Secrets
+from lightning_kit.errors import ConfigError
+from lightning_kit.integrations.hparams import check_names, count_parameters, unbuilt_parameters, with_prefix
+from lightning_kit.integrations.lightning import is_a
+from lightning_kit.integrations.loggers import TensorBoardEntry, is_tensorboard, send
+from lightning_kit.integrations.origin import describe_origin, hydra_job_config
+from lightning_kit.integrations.pipeline import Describer, in_role
+
+log = get_pylogger(__name__)
+
+# A test after a fit must not replace what the fit logged, though its callback may be a new instance.
+_loggers_of_fits: WeakSet[Any] = WeakSet()
+
+
+@dataclass
+class _Start:
+    """What waits for the first batch, when the model is complete and any checkpoint is restored."""
+
+    loggers: list[Any] = field(default_factory=list)
+    tensorboards: list[TensorBoardEntry] = field(default_factory=list)
+    waited_for_lazy_layers: bool = False
+    saved: Mapping[str, Any] | None = None
+
+
+class HparamLogger(Describer):
+    """Send the config, the parameter counts and the run's origin to every logger, with secrets masked.
+
+    The config is also stored in each checkpoint. A resume prints the keys that changed, and warns where
+    the restored optimizer overrides a newly configured setting.
+
+    Args:
+        config: A dict, DictConfig, dataclass or Namespace. By default, the running Hydra job's config.
+        key_prefix: What stands before each key, to keep it apart from the module's own hyperparameters.
+        extras: More values to log: `{"fold": 3}` is logged as `_fold`.
+        extra_secret_keys: Words, dotted keys or glob patterns to mask, beside the built-in rule.
+    """
+
+    section = "config"
+
+    @checked
+    def __init__(
+        self,
+        config: Any = None,
+        *,
+        key_prefix: str = "_",
+        extras: Mapping[str, Any] | None = None,
+        extra_secret_keys: str | Iterable[str] | None = (),
+    ) -> None:
+        self.config = config
+        self.key_prefix = key_prefix
+        self.extras = {} if extras is None else extras
+        self.extra_secret_keys = patterns("extra_secret_keys", extra_secret_keys) or ()
+        check_names(self.key_prefix, self.extras)
+        self._pickled: tuple[Secrets, dict[str, Any]] | None = None
+        self._values: dict[str, Any] = {}
+        self._optimizers: dict[str, Any] = {}
+        self._start: _Start | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned process has neither the Hydra job nor its resolvers, so it is sent the finished values.
+        return {**vars(self), "config": None, "extras": {}, "_pickled": self._collect(), "_start": None}
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if len(in_role(trainer, HparamLogger)) > 1:
+            raise ConfigError("A Trainer takes one HparamLogger. Give the other's values to it as `extras`.")
+        self._start = start = _Start()
+        secrets, values = self._collect()
+        self._values = values
+        if not trainer.is_global_zero:
+            return
+        if hparams := getattr(trainer.datamodule, "hparams", None):
+            values = {**values, **secrets.mask({"datamodule": hparams})}
+        values = with_prefix(self.key_prefix, values)
+        for logger in trainer.loggers:
+            if stage == "fit":
+                _loggers_of_fits.add(logger)
+            elif logger in _loggers_of_fits:
+                continue
+            if is_tensorboard(logger):
+                start.tensorboards.append(TensorBoardEntry(logger))
+                start.tensorboards[-1].values.update(values)
+            else:
+                start.loggers.append(logger)
+                send(logger, values)
+            if is_a(logger, "WandbLogger") and secrets.mask_arguments(sys.argv) != sys.argv:
+                warn(
+                    "The command line holds a secret. It is masked here, but W&B records the command line "
+                    "by itself. Pass secrets in environment variables, as in ${oc.env:NAME}."
+                )
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._optimizers = _optimizer_settings(trainer)
+
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any
+    ) -> None:
+        if self._start is None or trainer.sanity_checking:
+            return
+        self._check_optimizers(trainer, self._start)
+        if self._start.waited_for_lazy_layers or not unbuilt_parameters(pl_module):
+            self._finish(trainer, count=True)
+        else:
+            self._start.waited_for_lazy_layers = True
+
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = on_train_batch_start
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._finish(trainer, count=True)
+
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        super().on_exception(trainer, pl_module, exception)
+        self._finish(trainer, count=False)  # The model may be half built.
+
+    def describe(self, trainer: pl.Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        values = self._values or self._collect()[1]  # The parent of a spawned fit runs no `setup`.
+        return {"config": values.get("config"), "origin": values["origin"], "optimizers": self._optimizers}
+
+    def review(self, trainer: pl.Trainer, saved: Any, checkpoint: dict[str, Any], path: str) -> None:
+        if trainer.state.fn != "fit" or self._start is None:
+            return
+        self._start.saved = saved or {}
+        old, new = self._start.saved.get("config"), self._values.get("config")
+        if old is not None and new is not None:
+            # The file may have been written with fewer `extra_secret_keys`.
+            old = Secrets(self.extra_secret_keys).mask({"config": old})["config"]
+            if changes := describe_changes(old, new):
+                log.info("The config has changed since %s:\n  %s", path, "\n  ".join(changes))
+
+    def _collect(self) -> tuple[Secrets, dict[str, Any]]:
+        if self._pickled:
+            return self._pickled
+        secrets = Secrets(self.extra_secret_keys)
+        config = hydra_job_config() if self.config is None else self.config
+        with isolate_rng(include_cuda=False):  # A resolver may draw random numbers.
+            secrets.mask_arguments(sys.argv)  # Its secrets may stand in the config under other names.
+            values = secrets.mask({**({} if config is None else {"config": config}), **self.extras})
+        return secrets, {**values, "origin": to_plain(describe_origin(secrets))}
+
+    def _check_optimizers(self, trainer: pl.Trainer, start: _Start) -> None:
+        if start.saved is None:
+            return
+        first, start.saved = start.saved.get("optimizers") or None, None
+        configured, restored = self._optimizers, _optimizer_settings(trainer)
+        if lost := overridden(configured, restored, first):
+            # The next checkpoint must not claim that the new settings were in force.
+            self._optimizers = {**configured, **{name: (first or restored)[name] for name in lost}}
+            lines = [f"{name} is {restored[name]}, not {configured[name]}" for name in lost]
+            warn(
+                f"The checkpoint's optimizer state overrides new settings: {first_names(lines, 5)}. "
+                "To train with them, start a new fit after load_weights(module, path)."
+            )
+
+    def _finish(self, trainer: pl.Trainer, *, count: bool) -> None:
+        start, self._start = self._start, None
+        if start is None or not (start.loggers or start.tensorboards):
+            return
+        counts = {}
+        if count and is_a(trainer.strategy, "FSDPStrategy", "XLAFSDPStrategy", "DeepSpeedStrategy"):
+            warn(f"Parameter counts are not logged: {type(trainer.strategy).__name__} hides the true sizes.")
+        elif count:
+            counts = with_prefix(self.key_prefix, count_parameters(trainer.lightning_module))
+            for logger in start.loggers:
+                send(logger, counts)
+        for entry in start.tensorboards:
+            entry.values.update(counts)
+            entry.write()
+
+
+def _optimizer_settings(trainer: pl.Trainer) -> dict[str, Any]:
+    return optimizer_settings(trainer.optimizers, [c.scheduler for c in trainer.lr_scheduler_configs])

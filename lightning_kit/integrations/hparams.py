@@ -1,0 +1,70 @@
+"""What is logged about a run, and under which keys."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from lightning_kit.core.log import first_names, is_rank_zero, warn
+from lightning_kit.core.secrets import Secrets
+from lightning_kit.errors import ConfigError
+from lightning_kit.integrations.loggers import as_list, send
+
+# `_wandb` is where W&B keeps its own records.
+_RESERVED = ("config", "datamodule", "origin", "num_params", "wandb")
+
+
+def log_hyperparameters(
+    logger: Any, config: Any = None, model: nn.Module | None = None, *, key_prefix: str = "_", **extras: Any
+) -> None:
+    """Log a config, parameter counts and extras from rank zero, as plain data with secrets masked.
+
+    Args:
+        logger: One Lightning logger or several.
+        config: A dict, DictConfig, dataclass or Namespace, logged as `_config`.
+        model: The module to count, for `_num_params/total`, `/trainable` and `/non_trainable`.
+        key_prefix: What stands before each key, to keep it apart from the module's own hyperparameters.
+        **extras: More values: `fold=3` is logged as `_fold`.
+    """
+    loggers = as_list(logger)
+    check_names(key_prefix, extras)
+    if not loggers:
+        warn("log_hyperparameters was given no logger, so nothing was logged.")
+    elif is_rank_zero():
+        values = Secrets().mask(extras if config is None else {"config": config, **extras})
+        counts = {} if model is None else count_parameters(model)
+        # Lightning logs the module's own later, which is too late for TensorBoard.
+        own = getattr(model, "hparams_initial", {}) if getattr(model, "_log_hyperparams", False) else {}
+        for each in loggers:
+            send(each, with_prefix(key_prefix, {**values, **counts}), own)
+
+
+def check_names(key_prefix: Any, extras: Any) -> None:
+    if not isinstance(key_prefix, str):
+        raise ConfigError(f"key_prefix={key_prefix!r} is not valid: it must be a string, which may be empty.")
+    if not isinstance(extras, Mapping):
+        raise ConfigError(f"extras must map names to values, but it is a {type(extras).__name__}.")
+    if taken := [name for name in extras if str(name).partition("/")[0] in _RESERVED]:
+        raise ConfigError(f"An extra cannot be called {taken[0]!r}: that key is in use. Choose another name.")
+
+
+def with_prefix(key_prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{key_prefix}{name}": value for name, value in values.items()}
+
+
+def unbuilt_parameters(model: nn.Module) -> list[str]:
+    """Name the parameters of lazy layers that have not run yet."""
+    return [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]
+
+
+def count_parameters(model: nn.Module) -> dict[str, int]:
+    """Count a tied parameter once, and a sharded one whole: a DTensor knows its global size."""
+    if unbuilt := unbuilt_parameters(model):
+        warn(
+            f"The parameter counts leave out {first_names(unbuilt)}: lazy layers have no size until they run."
+        )
+    built = [parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
+    total = sum(parameter.numel() for parameter in built)
+    trainable = sum(parameter.numel() for parameter in built if parameter.requires_grad)
+    counts = {"total": total, "trainable": trainable, "non_trainable": total - trainable}
+    return with_prefix("num_params/", counts)
