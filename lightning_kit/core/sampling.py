@@ -14,7 +14,7 @@ SAMPLE_SIZE = 2**16
 
 def sample(tensor: Any) -> Tensor:
     """This rank's share of `SAMPLE_SIZE` elements of the whole tensor, or of all if it has no more."""
-    part = local(tensor) if is_sharded(tensor) else tensor
+    part = local(tensor)
     if tensor.numel() <= SAMPLE_SIZE:
         return part
     layout = (tensor.device_mesh, tensor.placements) if is_sharded(tensor) else ()

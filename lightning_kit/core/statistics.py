@@ -82,7 +82,7 @@ def summarize(tensors: Sequence[Tensor], *, histograms: bool) -> list[Summary]:
 def may_be_nonfinite(tensors: Iterable[Tensor]) -> Tensor:
     """A quick test of this rank's parts, left on the device. A norm that merely overflows is true as well."""
     with torch.no_grad():
-        parts = [_values(local(tensor) if is_sharded(tensor) else tensor) for tensor in tensors]
+        parts = [_values(local(tensor)) for tensor in tensors]
         return ~torch.nn.utils.get_total_norm(parts).isfinite()
 
 
@@ -118,7 +118,7 @@ def _tabulate(tensors: list[Any], zeros: list[int], histograms: bool, careful: b
     mesh = next((tensor.device_mesh for tensor in tensors if is_sharded(tensor)), None)
     device = tensors[0].device if mesh is None else torch.device(mesh.device_type)
     own = [(row, tensor) for row, tensor in enumerate(tensors) if mesh is None or _is_first_copy(tensor)]
-    parts = [(row, local(tensor) if is_sharded(tensor) else tensor) for row, tensor in own]
+    parts = [(row, local(tensor)) for row, tensor in own]
     parts += [(row, tensors[row].new_zeros(1)) for row, count in enumerate(zeros) if count]
 
     extremes = torch.full((len(tensors), 2), -math.inf, dtype=torch.float64, device=device)
@@ -159,12 +159,14 @@ def _reduce(parts: _Rows) -> Iterator[tuple[list[int], Tensor]]:
         end = len(flat) - len(flat) % _RUN
         if end < len(flat):
             small.append((row, flat[end:].clone()))
-        for block in map(_widen, flat[:end].split(_block_size(flat))):
-            norm = vector_norm(vector_norm(block.view(-1, _RUN), dim=1), dtype=torch.float64)
-            yield [row], torch.stack([*block.aminmax(), norm, torch.zeros_like(norm)])[:, None]
+        blocks = map(_widen, flat[:end].view(-1, _RUN).split(_block_size(flat) // _RUN))
+        lows, highs, norms = zip(*((*b.aminmax(), vector_norm(b, dim=1)) for b in blocks), strict=True)
+        low, high = torch.stack(lows + highs).double().aminmax()
+        norm = vector_norm(torch.cat(norms), dtype=torch.float64)
+        yield [row], torch.stack([low, high, norm, torch.zeros_like(norm)])[:, None]
     for rows, matrix in _stacks(small):
-        norms = matrix.square().sum(1).double().sqrt()
-        yield rows, torch.stack([matrix.amin(1), matrix.amax(1), norms, torch.zeros_like(norms)])
+        norm = matrix.square().sum(1).double().sqrt()
+        yield rows, torch.stack([matrix.amin(1), matrix.amax(1), norm, torch.zeros_like(norm)])
 
 
 def _reduce_carefully(parts: _Rows) -> Iterator[tuple[list[int], Tensor]]:

@@ -1,14 +1,13 @@
 """Which parameters and modules are watched, and under which names."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import TypeAlias
 
 from torch import nn
 
 from lightning_kit.core.arguments import patterns
 from lightning_kit.core.log import warn
-from lightning_kit.core.names import join, named_modules, named_parameters, select
+from lightning_kit.core.names import join, matching, named_modules, named_parameters, select
 from lightning_kit.core.shards import is_sharded, reshard
 from lightning_kit.errors import ConfigError
 
@@ -39,7 +38,7 @@ class Watchlist:
         """Refuse a pattern that matches nothing in this model, and settle what was dropped before now."""
         names = [name for name, _ in self._all_parameters(model)]
         chosen = set(names) if self._patterns is None else select("modules", self._patterns, names)
-        self._names = chosen - _matches(self._dropped, chosen)
+        self._names = chosen - matching(self._dropped, chosen)
         waiting, self._unchecked = self._unchecked, []
         self.drop(waiting)
 
@@ -47,7 +46,7 @@ class Watchlist:
         for pattern in dropped:
             if self._names is None:
                 self._unchecked.append(pattern)
-            elif found := _matches([pattern], self._names):
+            elif found := matching([pattern], self._names):
                 self._dropped.append(pattern)
                 self._names -= found
             else:
@@ -68,7 +67,7 @@ class Watchlist:
 
     def frozen_parts(self, parameters: dict[str, nn.Parameter]) -> set[str]:
         """The names within parts that were asked for although nothing in them trains, such as a teacher."""
-        parts = (_matches([pattern], parameters) for pattern in self._patterns or ())
+        parts = (matching([pattern], parameters) for pattern in self._patterns or ())
         return set().union(*(part for part in parts if not any(parameters[n].requires_grad for n in part)))
 
     def modules(self, model: nn.Module) -> dict[str, nn.Module]:
@@ -88,14 +87,6 @@ class Watchlist:
                 yield join(prefix, name), parameter
 
     def _watched(self, names: Mapping[str, object]) -> list[str]:
-        chosen = set(names) if self._patterns is None else _matches(self._patterns, names)
-        chosen -= _matches(self._dropped, names)
+        chosen = set(names) if self._patterns is None else matching(self._patterns, names)
+        chosen -= matching(self._dropped, names)
         return [name for name in names if name in chosen]
-
-
-def _matches(wanted: Iterable[str], names: Mapping[str, object] | set[str]) -> set[str]:
-    found: set[str] = set()
-    for pattern in wanted:
-        with suppress(ConfigError):
-            found |= select("modules", [pattern], names)
-    return found

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_kit.core.log import first_names, warn
 from lightning_kit.core.reading import Reading, nonfinite_counts
-from lightning_kit.core.shards import reshard
+from lightning_kit.core.shards import is_sharded, reshard
 from lightning_kit.core.statistics import Summary, may_be_nonfinite, summarize
 from lightning_kit.core.watchlist import Watchlist
 from lightning_kit.errors import LightningKitError
@@ -68,6 +68,8 @@ class Watcher:
                 "Step the ones that self.optimizers() returns, without use_pl_optimizer=False.",
             )
         self._tries += self._tried
+        if self._due and not self._reading.nonfinite and self._counter.steps() < self._plan.every:
+            self._forget()  # It was no step after all: a part that is not watched overflowed.
         if self._due and self._read:
             self._take_the_rest()
             self._owed = list(self._trainer.optimizers)
@@ -149,8 +151,10 @@ class Watcher:
         if not suspect:
             return False
         gradients = _gradients(self._held_by(optimizer))
-        summaries = summarize(list(gradients.values()), histograms=False)
-        broken = nonfinite_counts(dict(zip(gradients, summaries, strict=True)))
+        broken: dict[str, int] = {}
+        for sharded in (True, False):  # Beside shards, a plain tensor would be read from rank zero alone.
+            group = {name: tensor for name, tensor in gradients.items() if is_sharded(tensor) == sharded}
+            broken |= nonfinite_counts(*self._summarize(group))
         ordinary = self.scaling.explains_overflow()
         if together:  # A network outside the module has other gradients on each rank, and so has the loss.
             findings: list[Any] = [None] * trainer.world_size
@@ -170,10 +174,14 @@ class Watcher:
         return False
 
     def _send(self) -> None:
-        reading, self._reading, self._read = self._reading, Reading(), []
-        scalars = reading.scalars(total=self._due)
+        scalars = self._reading.scalars(total=self._due)
         if scalars and self._trainer.is_global_zero:
-            send(self._trainer.loggers, logger_step(self._trainer), scalars, reading.histograms())
+            send(self._trainer.loggers, logger_step(self._trainer), scalars, self._reading.histograms())
+        self._forget()
+
+    def _forget(self) -> None:
+        self._reading.clear()
+        self._read.clear()
 
     def _describe(self, kind: str, counts: dict[str, int]) -> str:
         return f"NaN or inf at step {logger_step(self._trainer)}, in the {kind} of {first_names(counts)}."

@@ -1,0 +1,130 @@
+"""What watching adds to a step, beside wandb.watch. Both send to a real offline W&B run.
+
+Only the watchers' own hooks are timed, on gradients that are already in place.
+"""
+
+import logging
+import os
+import tempfile
+import warnings
+
+import pytorch_lightning as pl
+import torch
+import wandb
+from common import gpt2, options, seconds, small_tensors, table
+from pytorch_lightning.loggers import CSVLogger, WandbLogger
+
+from lightning_kit import WatchCallback
+
+REPEATS = 1000
+
+
+class Idle(torch.optim.Optimizer):
+    def step(self, closure=None):
+        pass
+
+
+class Bench(pl.LightningModule):
+    """Runs `measure` inside a real fit, in place of training."""
+
+    def __init__(self, net, measure):
+        super().__init__()
+        self.net, self.measure = net, measure
+
+    def configure_optimizers(self):
+        return Idle(self.parameters(), {})
+
+    def training_step(self, batch):
+        raise NotImplementedError
+
+    def on_train_batch_start(self, batch, batch_idx):
+        for parameter in self.parameters():
+            parameter.grad = torch.randn_like(parameter) * 1e-3
+        self.result = self.measure(self)
+        return -1
+
+
+def within_fit(net, measure, callbacks, logger, device):
+    module = Bench(net, measure)
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+    trainer = pl.Trainer(
+        accelerator=device.type, devices=1, max_epochs=1, callbacks=callbacks, logger=logger, **quiet
+    )
+    trainer.fit(module, [0])
+    return module.result
+
+
+def steps(callback, module, count=1):
+    """A job that calls the hooks of `count` steps, as the Trainer does."""
+    trainer, loss = module.trainer, torch.zeros(())
+    optimizer = trainer.optimizers[0]
+
+    def job():
+        for _ in range(count):
+            callback.on_train_batch_start(trainer, module, None, 0)
+            callback.on_before_backward(trainer, module, loss)
+            callback.on_before_optimizer_step(trainer, module, optimizer)
+            optimizer.step()
+            callback.on_train_batch_end(trainer, module, None, None, 0)
+
+    return job
+
+
+def beside_wandb(net, log, device, folder):
+    ours = WatchCallback(log, log_freq=1)
+
+    def measure(module):
+        wandb.watch(net, log=log, log_freq=1)
+
+        def theirs():
+            for hook in net._forward_hooks.values():
+                hook(net, (), None)
+            for parameter in net.parameters():
+                for hook in (parameter._backward_hooks or {}).values():
+                    hook(parameter.grad)
+            wandb.log({})
+
+        return seconds({"ours": steps(ours, module), "theirs": theirs}, rounds=5)
+
+    times = within_fit(net, measure, [ours], WandbLogger(save_dir=folder, offline=True), device)
+    wandb.finish()
+    return (
+        f"{times['ours'] * 1e3:.0f} ms",
+        f"{times['theirs'] * 1e3:.0f} ms",
+        f"{times['theirs'] / times['ours']:.1f}x",
+    )
+
+
+def unwatched(net, device, folder, on_nonfinite, count):
+    callback = WatchCallback("all", log_freq=10**9, on_nonfinite=on_nonfinite)
+
+    def measure(module):
+        bare = seconds({"bare": steps(pl.Callback(), module, count)})["bare"]
+        return seconds({"ours": steps(callback, module, count)})["ours"] - bare
+
+    return within_fit(net, measure, [callback], CSVLogger(folder), device) / count
+
+
+def main():
+    device = options(__doc__).device
+    os.environ.update(WANDB_SILENT="true", WANDB_ERROR_REPORTING="false")
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    models = {"GPT-2": (gpt2, "10x"), "2,000 small tensors": (small_tensors, "2x")}
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [
+            (name, log, *beside_wandb(build(), log, device, folder), target)
+            for name, (build, target) in models.items()
+            for log in ("gradients", "all")
+        ]
+        table(("Watched step", "log", "WatchCallback", "wandb.watch", "Cheaper by", "Target"), rows)
+        rows = [
+            (name, mode, f"{unwatched(build(), device, folder, mode, count) * 1e6:,.0f} µs", target)
+            for name, (build, _) in models.items()
+            for mode, count, target in (("warn", REPEATS, "50 µs"), ("raise", 1, "none"))
+        ]
+        table(("Unwatched step", "on_nonfinite", "Cost", "Target"), rows)
+
+
+if __name__ == "__main__":
+    main()
