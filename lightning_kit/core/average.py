@@ -74,6 +74,7 @@ class Average:
 
     def configure(self, schedule: Schedule, selection: Selection) -> None:
         """Go on under other settings, and let go of the tensors that they no longer select."""
+        self._refuse_if_applied()
         selection.check(self.model)
         selected = selection.candidates(self.model, named_tensors(self.model))
         self.schedule, self.selection = schedule, selection
@@ -85,13 +86,16 @@ class Average:
 
     def prepare(self) -> None:
         """Call before an optimizer step, so that a newly trained tensor joins at its value before the step."""
-        if self.parked is not None:
-            raise LightningKitError(
-                "The model holds the averaged weights, so training now would destroy both sets. "
-                "Call restore(), or leave the use_weights block, before the optimizer steps."
-            )
+        self._refuse_if_applied()
         if self.has_started:
             self.live()
+
+    def _refuse_if_applied(self) -> None:
+        if self.parked is not None:
+            raise LightningKitError(
+                "The module holds the averaged weights, so training now would destroy both sets. Leave the "
+                "use_weights block first; during a fit, give copy_to another module."
+            )
 
     def step(self) -> None:
         """Count one optimizer step, and update the average if the schedule says so."""
@@ -118,8 +122,6 @@ class Average:
         With `lend`, parameters trade memory with their averages where they can, so nothing is allocated.
         The others, and buffers (which a forward pass may write), get a copy and keep a backup.
         """
-        if self.parked is not None:
-            raise LightningKitError("The average is applied already. Call restore() first.")
         shadow, live = self.shadow, self.live()
         weights = {name: local(tensor).detach() for name, tensor in live.items()}
         sharers = Counter(weight.untyped_storage().data_ptr() for weight in weights.values())
@@ -150,7 +152,7 @@ class Average:
     def restore(self) -> None:
         """Bring back the training weights, bit for bit."""
         if self.parked is None:
-            raise LightningKitError("The average is not applied, so there is nothing to restore.")
+            return
         weights = {name: local(tensor).detach() for name, tensor in self.live().items()}
         with uninterrupted(), torch.inference_mode():
             for name, weight in weights.items():

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_kit.core.arguments import checked
 from lightning_kit.core.average import Average
+from lightning_kit.core.interrupts import uninterrupted
 from lightning_kit.core.log import first_names
 from lightning_kit.core.names import named_tensors
 from lightning_kit.core.schedule import Progress, Schedule, Warmup
@@ -59,24 +60,29 @@ class EMA:
     def apply_shadow(self) -> None:
         """Put the average into the model. Until `restore`, a write to a parameter is a write to its average."""
         self._refuse_if_applied("apply_shadow()")
-        if self._average.has_started:
-            self._average.apply(lend=True)
-        self._is_applied = True
+        with uninterrupted():
+            if self._average.has_started:
+                self._average.apply(lend=True)
+            self._is_applied = True
 
     def restore(self) -> None:
         """Bring back the training weights, bit for bit."""
-        if self._average.has_started or not self._is_applied:
+        if not self._is_applied:
+            raise LightningKitError("The average is not applied, so there is nothing to restore.")
+        with uninterrupted():
             self._average.restore()
-        self._is_applied = False
+            self._is_applied = False
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """The model holds the average inside the block."""
-        self.apply_shadow()
+        self._refuse_if_applied("applied()")
         try:
+            self.apply_shadow()
             yield
         finally:
-            self.restore()
+            if self._is_applied:
+                self.restore()
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and primitives only. As with a module's state dict, the tensors are not copies."""

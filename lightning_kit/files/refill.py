@@ -2,6 +2,7 @@
 
 import functools
 import posixpath
+from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
@@ -14,11 +15,13 @@ from lightning_kit.core.content import digest, is_dense
 from lightning_kit.core.log import first_names, warn
 from lightning_kit.core.names import clean_key, named_parameters
 from lightning_kit.core.shards import is_sharded
-from lightning_kit.core.state import State
+from lightning_kit.core.state import State, renamed
 from lightning_kit.errors import BaseMismatchError
 from lightning_kit.files.base_file import places, read_base
 from lightning_kit.files.checkpoint import BaseSection, Omitted
 from lightning_kit.files.storage import PathLike, exists
+
+_PRECISIONS = {name: getattr(torch, name) for name in ("float64", "float32", "float16", "bfloat16")}
 
 
 def refill(
@@ -33,7 +36,7 @@ def refill(
     """Add the omitted entries to `state`, or refuse. The module is only read."""
     if not section.tensors:
         return
-    own = {} if module is None else {clean_key(key): value for key, value in module.state_dict().items()}
+    own = {} if module is None else renamed(module.state_dict(), clean_key)
     find_in_module = _finder(own)
     missing = {}
     for key, record in section.tensors.items():
@@ -42,14 +45,14 @@ def refill(
         else:
             state[key] = value
 
-    layers = {_layer(key) for key in own}
-    usable = {
-        key: record.digest
-        for key, record in missing.items()
-        if (
-            _can_take(own[key], record) if key in own else on_mismatch == "error" or _layer(key) not in layers
-        )
-    }
+    layers = defaultdict(list)
+    for key, value in own.items():
+        layers[_layer(key)].append(value)
+    usable = {}
+    for key, record in missing.items():
+        takers = [own[key]] if key in own else layers.get(_layer(key), [])
+        if not takers or any(_can_take(value, record) for value in takers):
+            usable[key] = record.digest
     for place in places(section, path, extra_folder):
         if wanted := {found for key, found in usable.items() if key in missing}:
             stored = dict(read_base(place, sorted(wanted)))
@@ -63,7 +66,7 @@ def refill(
     if module is None or not (on_mismatch == "warn" or is_unwanted):
         raise BaseMismatchError(f"{cause} {_remedy(section, path, extra_folder, module)}")
     warn(f"{cause} Going on with the module's own frozen weights.")
-    _take_own_layers(state, {_layer(key) for key in missing} & layers, own, module)
+    _take_own_layers(state, {_layer(key) for key in missing} & layers.keys(), own, module)
 
 
 def _finder(own: State) -> Callable[[str, Omitted], Any]:
@@ -83,20 +86,18 @@ def _finder(own: State) -> Callable[[str, Omitted], Any]:
 
 
 def _cast(value: Any, dtype_name: str | None) -> Any:
-    dtype = getattr(torch, dtype_name or "", None)
-    castable = (is_dense(value) or is_sharded(value)) and value.is_floating_point()
-    return (
-        value.to(dtype) if castable and isinstance(dtype, torch.dtype) and dtype.is_floating_point else value
-    )
+    castable = (is_dense(value) or is_sharded(value)) and value.dtype in _PRECISIONS.values()
+    return value.to(_PRECISIONS[dtype_name]) if castable and dtype_name in _PRECISIONS else value
 
 
 def _can_take(value: Any, record: Omitted) -> bool:
     """False for a quantised copy of the tensor, which `load_state_dict` would fill with truncated numbers."""
-    if record.dtype is None or not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
+    if record.dtype is None or nn.parameter.is_lazy(value):
         return True
-    saved = getattr(torch, record.dtype, None)
-    both_float = value.is_floating_point() and getattr(saved, "is_floating_point", False)
-    return list(value.shape) == record.shape and (value.dtype == saved or both_float)
+    if not isinstance(value, Tensor) or list(value.shape) != record.shape:
+        return False
+    dtypes = {str(value.dtype).removeprefix("torch."), record.dtype}
+    return len(dtypes) == 1 or dtypes <= _PRECISIONS.keys()
 
 
 def _layer(key: str) -> str:
@@ -109,6 +110,8 @@ def _take_own_layers(state: State, layers: set[str], own: State, module: nn.Modu
     for key in [key for key in state if _layer(key) in layers and key not in own]:
         del state[key]
     prefixes = tuple(layers)
+    versions = getattr(own, "_metadata", {})
+    getattr(state, "_metadata", {}).update({name: v for name, v in versions.items() if f"{name}.".startswith(prefixes)})
     for key, value in own.items():
         if key not in state and (
             _layer(key) in layers or (key.startswith(prefixes) and key not in trainable)

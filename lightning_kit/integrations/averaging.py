@@ -95,7 +95,6 @@ class AveragingCallback(Averager):
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
     ) -> None:
-        super().on_exception(trainer, pl_module, exception)
         self._note_pending_step(trainer)
         self.teardown(trainer, pl_module, str(trainer.state.fn))
 

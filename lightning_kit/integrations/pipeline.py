@@ -5,7 +5,6 @@ the save hooks, and those follow list order. Here the phases run in one fixed or
 fills its own slot. docs/architecture.md has the table.
 """
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
@@ -21,6 +20,7 @@ from lightning_kit.core.names import clean_key
 from lightning_kit.core.schedule import Schedule
 from lightning_kit.core.selection import Selection
 from lightning_kit.core.state import State, check_architecture, fitted_to, renamed, shapes_of
+from lightning_kit.errors import CheckpointError
 from lightning_kit.files.adapters import describe_adapters
 from lightning_kit.files.checkpoint import FORMAT, KEY, AveragesSection, Checkpoint, sections_of, verified
 from lightning_kit.files.copies import Copies, averages_section, lightnings_own_average
@@ -31,8 +31,8 @@ from lightning_kit.files.sharded import Folder
 from lightning_kit.files.storage import PathLike, local_copy
 from lightning_kit.integrations import model_parallel, spawn
 from lightning_kit.integrations.checkpoint_io import stock_io
-from lightning_kit.integrations.lightning import Callback, has_opaque_strategy
-from lightning_kit.integrations.ranks import failing_together, leave_collectives, rejoin_collectives
+from lightning_kit.integrations.lightning import Callback, has_opaque_strategy, wrap
+from lightning_kit.integrations.ranks import ExceptionGuard, failing_together
 from lightning_kit.integrations.restore import restore_averages
 
 C = TypeVar("C")
@@ -52,11 +52,6 @@ class PipelineCallback(Callback):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         Pipeline.install(trainer)
-
-    def on_exception(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
-    ) -> None:
-        leave_collectives(trainer)
 
 
 class Averager(PipelineCallback):
@@ -91,7 +86,9 @@ def in_role(trainer: pl.Trainer, role: type[C]) -> list[C]:
 
 
 def _evaluated(trainer: pl.Trainer) -> str:
-    return next((each.evaluated for each in in_role(trainer, Averager) if each.evaluated), TRAINING)
+    if averagers := in_role(trainer, Averager):
+        return next((each.evaluated for each in averagers if each.evaluated), TRAINING)
+    return attached(trainer.lightning_module, Averages).resting  # Nothing is swapped, so what is there is scored.
 
 
 def evaluated_weights(trainer: pl.Trainer) -> AbstractContextManager[None]:
@@ -110,19 +107,16 @@ class Pipeline:
         self.trainer = trainer
         self._stand_ins: dict[str, Tensor] = {}  # from taking the state dict until the save
         self._loading: tuple[str, Copies | None] = ("The checkpoint", None)  # from the read until the load
-        self._stock: dict[str, Callable[..., Any]] = {}
-        strategy = trainer.strategy
         # An opaque strategy handles the weights out of our sight, so the file gains descriptions alone.
-        for name in ("save_checkpoint", "load_checkpoint") if has_opaque_strategy(trainer) else _WRAPPED:
-            self._stock[name] = vars(strategy).get(name) or partial(getattr(type(strategy), name), strategy)
-            setattr(strategy, name, getattr(self, name))
-        vars(strategy)["_lightning_kit"] = self
+        names = ("save_checkpoint", "load_checkpoint") if has_opaque_strategy(trainer) else _WRAPPED
+        self._stock = wrap(trainer.strategy, {name: getattr(self, name) for name in names})
+        self._guard = ExceptionGuard(trainer)
+        vars(trainer.strategy)["_lightning_kit"] = self
 
     @classmethod
     def install(cls, trainer: pl.Trainer) -> None:
         if "_lightning_kit" not in vars(trainer.strategy):
             cls(trainer)
-        rejoin_collectives(trainer)
         spawn.send_back_after_fit(trainer, _set_up_parent)
 
     @property
@@ -143,6 +137,7 @@ class Pipeline:
 
     def setup(self, trainer: pl.Trainer) -> None:
         """The strategy moves, casts and materialises the module. It is the same module afterwards."""
+        self._guard.start_run()
         base = attached(self._module, Base)
         with ExitStack() as stack:
             stack.enter_context(attached(self._module, Averages).carried_over())
@@ -154,6 +149,7 @@ class Pipeline:
             base.record()
 
     def lightning_module_state_dict(self) -> State:
+        self._guard.need_all_ranks()
         averages = attached(self._module, Averages)
         averages.drop_stale()
         with averages.presenting(_evaluated(self.trainer)) as self._stand_ins:
@@ -208,6 +204,10 @@ class Pipeline:
         path, module, omission = str(checkpoint_path), self._module, self._omission
         with failing_together(self.trainer):
             checkpoint = self._read(path, trusted=weights_only is False)
+            if not isinstance(checkpoint, dict) or "pytorch-lightning_version" not in checkpoint:
+                raise CheckpointError(
+                    f"{path} is not a checkpoint of Lightning's. Weights alone load with load_weights."
+                )
             sections = sections_of(checkpoint, path)
             for each in self._describers:
                 each.review(self.trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
@@ -246,7 +246,7 @@ class Pipeline:
 
     def _take_over_lightnings_average(self, checkpoint: Checkpoint) -> AveragesSection | None:
         evaluated = _evaluated(self.trainer)
-        if evaluated == TRAINING or not (section := lightnings_own_average(checkpoint, evaluated)):
+        if evaluated not in self._average_names or not (section := lightnings_own_average(checkpoint, evaluated)):
             return None
         # Lightning would otherwise ask for the callback that wrote it.
         states = checkpoint.get("callbacks", {})

@@ -1,15 +1,17 @@
 """Errors on several ranks: all ranks end with them, and none waits for a rank that has gone."""
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
 import torch.distributed as dist
 
 from lightning_kit.errors import CheckpointError, LightningKitError
-from lightning_kit.integrations.lightning import private
+from lightning_kit.integrations.lightning import is_a, private, wrap
 
 _COLLECTIVES = ("barrier", "broadcast", "reduce_boolean_decision")
 _SECONDS_FOR_ALL_TO_FAIL = 5
@@ -39,31 +41,57 @@ def failing_together(trainer: pl.Trainer) -> Iterator[None]:
         raise kind(message)
 
 
-def leave_collectives(trainer: pl.Trainer) -> None:
-    """After an exception the other ranks may be anywhere, so a save must not wait for them."""
-    if _is_distributed(trainer):
-        for name in _COLLECTIVES:
-            setattr(trainer.strategy, name, _own_value)
+class ExceptionGuard:
+    """Keeps a save on an exception from waiting for ranks that are still training, or gone.
+
+    While callbacks handle an exception, the strategy's collectives answer with this rank's own value.
+    """
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._trainer = trainer
+        collectives = {name: partial(self._collective, name) for name in _COLLECTIVES}
+        self._stock = wrap(trainer.strategy, {**collectives, "on_exception": self._after_callbacks})
+        self.start_run()
+
+    def start_run(self) -> None:
+        self._alone: bool | None = None  # not known before an exception needs it
+
+    def _after_callbacks(self, exception: BaseException) -> None:
+        self._alone = False
+        self._stock["on_exception"](exception)
+
+    def _collective(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if self._is_alone():
+            return next(iter((*args, *kwargs.values())), None)
+        return self._stock[name](*args, **kwargs)
+
+    def _is_alone(self) -> bool:
+        trainer = self._trainer
+        if not (trainer.interrupted and _is_distributed(trainer)):
+            return False
+        if self._alone is None:
+            # Without shards, rank zero holds everything and needs nobody.
+            self._alone = not (is_a(trainer.strategy, "ModelParallelStrategy") and _all_ranks_failed(trainer))
+        return self._alone
+
+    def need_all_ranks(self) -> None:
+        """Give up a save that needs the other ranks' shards, by raising the exception that led to it."""
+        exception = sys.exception()
+        if exception and is_a(self._trainer.strategy, "ModelParallelStrategy") and self._is_alone():
+            exception.add_note("No checkpoint was saved on this exception: other ranks hold shards, and went on.")
+            raise exception
 
 
-def rejoin_collectives(trainer: pl.Trainer) -> None:
-    for name in _COLLECTIVES:
-        if vars(trainer.strategy).get(name) is _own_value:
-            delattr(trainer.strategy, name)
-
-
-def _own_value(value: Any = None, *_: Any, **__: Any) -> Any:
-    return value
-
-
-def all_ranks_failed(trainer: pl.Trainer) -> bool:
-    """Whether every rank is saving on an exception, as after SIGTERM. It asks the store, which can time out."""
-    key = f"lightning_kit/failed/{trainer.global_step}"
+def _all_ranks_failed(trainer: pl.Trainer) -> bool:
+    """Whether every rank has the exception, as after SIGTERM. The store is asked, since it can time out."""
     with suppress(dist.DistError):
         store = private(dist, "distributed_c10d._get_default_store")()
-        store.add(key, 1)
+        turn = store.add(f"lightning_kit/failures/{trainer.global_rank}", 1)
+        count, verdict = f"lightning_kit/failed/{turn}", f"lightning_kit/verdict/{turn}"
+        store.add(count, 1)
         deadline = time.monotonic() + _SECONDS_FOR_ALL_TO_FAIL
-        while store.add(key, 0) % trainer.world_size and time.monotonic() < deadline:
+        while not (is_all := store.add(count, 0) == trainer.world_size) and time.monotonic() < deadline:
             time.sleep(0.05)
-        return bool(store.add(key, 0) % trainer.world_size == 0)
+        # The first verdict holds, or a latecomer would wait for ranks that have given up.
+        return bool(store.compare_set(verdict, "", str(is_all)) == b"True")
     return False
