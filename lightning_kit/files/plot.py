@@ -87,7 +87,7 @@ def _draw_trend(axes: Any, kind: str, history: History, grid: Any, broken_steps:
     if kind == "grad_norm":
         label, values = "total", _grid(history, kind, ["total"])[0]
     else:
-        label, values = "median", np.ma.median(np.ma.masked_invalid(grid), axis=0)
+        label, values = "median", np.ma.median(np.ma.masked_invalid(grid), axis=0)  # type: ignore[no-untyped-call]
     shown = np.isfinite(values.filled(0)) & (values.filled(0) > 0)
     axes.plot(steps[shown], values[shown], color="black", linewidth=1, marker=".", markersize=3)
     axes.set(title=_TITLES[kind], ylabel=label, yscale="log" if shown.any() else "linear")
