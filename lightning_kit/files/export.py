@@ -23,7 +23,7 @@ from lightning_kit.files.dynamic import DynamicSizes
 from lightning_kit.files.executable import RECORD_NAME
 from lightning_kit.files.record import FORMAT, Record, class_name, current_versions
 from lightning_kit.files.signature import Call
-from lightning_kit.files.standalone import gather_shards, standalone_copy
+from lightning_kit.files.standalone import gather_shards, never_calling, standalone_copy
 from lightning_kit.files.storage import PathLike, atomic_write, is_local, locate
 
 _CPU = torch.device("cpu")
@@ -55,7 +55,7 @@ def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic
         seed=torch.initial_seed(),
         rng=[get_rng_state(next((p.device for p in module.parameters()), _CPU))],
     )
-    with atomic_write(path) as file:
+    with atomic_write(path) as file, never_calling(module):
         copied = standalone_copy(module, gathered)
         write_executable(file, copied, Call.from_example(module, inputs), dynamic_shapes, record)
 

@@ -7,7 +7,8 @@ the accelerator's memory, and leaves closures pointing at the original.
 
 import copy
 from collections import OrderedDict, defaultdict, deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -52,6 +53,22 @@ def standalone_copy(module: nn.Module, gathered: dict[int, Tensor]) -> nn.Module
     copied: nn.Module = _Copier(gathered).copy(module)
     copied.eval()
     return copied
+
+
+@contextmanager
+def never_calling(original: nn.Module) -> Iterator[None]:
+    """Stop a copy that reaches the original through a shared object. It may be in train mode."""
+    names = {id(module): name for name, module in original.named_modules()}
+
+    def refuse(module: nn.Module, _: Any) -> None:
+        if id(module) in names:
+            raise ConfigError(
+                f"forward calls {names[id(module)] or 'the model'} through a global or an object that is no "
+                "nn.Module, where an export cannot put it in eval mode. Reach it through self instead."
+            )
+
+    with nn.modules.module.register_module_forward_pre_hook(refuse):
+        yield
 
 
 def _own_copy(tensor: Tensor, like: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from lightning_kit.files.export import write_executable
 from lightning_kit.files.metadata import read_metadata
 from lightning_kit.files.record import Record, class_name
 from lightning_kit.files.signature import Call, show_all
-from lightning_kit.files.standalone import gather_shards, standalone_copy
+from lightning_kit.files.standalone import gather_shards, never_calling, standalone_copy
 from lightning_kit.files.storage import atomic_write, locate
 from lightning_kit.files.weights import borrowed_weights
 from lightning_kit.integrations.lightning import is_a
@@ -101,7 +101,7 @@ class Exporter:
             copied = _silenced(standalone_copy(part, gathered))
             filesystem, inner = locate(self.path)
             filesystem.makedirs(os.path.dirname(inner), exist_ok=True)
-            with atomic_write(self.path) as file:
+            with atomic_write(self.path) as file, never_calling(trainer.lightning_module):
                 record = write_executable(file, copied, call, self.dynamic_shapes, record)
                 if not keep:
                     raise _OnlyATrial

@@ -3,6 +3,7 @@ import threading
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -262,6 +263,16 @@ def test_a_failed_export_says_why_and_replaces_nothing(function, inputs, shapes,
     with pytest.raises(error, match=message):
         export_executable(Function(function), "model.pt2", inputs, dynamic_shapes=shapes)
     assert [path.read_text() for path in Path().iterdir()] == ["old"]
+
+
+def test_a_layer_that_is_reached_past_the_copy_is_refused_and_not_run():
+    holder = SimpleNamespace(norm=nn.BatchNorm1d(2))
+    net = Function(lambda x: holder.norm(x))
+    net.norm = holder.norm
+    with pytest.raises(ConfigError, match="calls norm through a global or an object"):
+        export_executable(net, "model.pt2", torch.randn(4, 2))
+    assert net.norm.num_batches_tracked == 0
+    assert net(torch.randn(4, 2)).shape == (4, 2)
 
 
 def test_a_url_is_written_and_read():
