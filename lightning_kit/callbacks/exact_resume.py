@@ -45,6 +45,7 @@ class ExactResume(Describer):
         super().setup(trainer, pl_module, stage)
         if stage != "fit":
             return
+        self.teardown(trainer, pl_module, stage)  # In case another callback's error got in its way.
         _refuse_unsupported(trainer)
         seed = int(torch.randint(2**48, (), device="cpu")) if self.seed is None else self.seed
         self._fit = ResumableFit(trainer, trainer.strategy.broadcast(seed), self._check_data)
@@ -101,9 +102,7 @@ class ExactResume(Describer):
             None if reasons else (path, {key: saved[key] for key in ("position", "data", "first_batches")})
         )
         if trainer.world_size > 2 and is_a(trainer.strategy, "DDPStrategy"):
-            log.info(
-                "DDP may add up three or more ranks' gradients in another order in the first resumed step."
-            )
+            log.info("DDP may add up the first resumed step's gradients in another order.")
 
     def _check_data(self) -> None:
         if self._fit is None or self._to_check is None:
@@ -117,8 +116,8 @@ class ExactResume(Describer):
         digests = zip(saved["first_batches"], data.first_batches(), strict=False)
         if within_epoch and not reasons and any(then and now and then != now for then, now in digests):
             reasons.append(
-                "the epoch began with another batch when it was replayed. The data has changed, or it depends "
-                "on a random generator or other state of its own"
+                "the epoch began with another batch when it was replayed. The data has changed, or it "
+                "depends on a random generator or other state of its own"
             )
         _warn_inexact(path, reasons)
 

@@ -3,6 +3,7 @@
 Without it the resumed epoch logs other averages, and whatever monitors them takes another course.
 """
 
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -12,6 +13,26 @@ from torch import Tensor
 from lightning_kit.integrations.lightning import namespace, private
 
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "dataloader_idx", "metric_attribute")
+
+
+class _Restored:
+    """Options that equal any others: `self.log` raises on a difference, and the user may have edited them."""
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank_options, (type(self).__bases__[1],), vars(self)
+
+
+@cache
+def _restored_kind(options_class: type) -> type:
+    return type("Restored", (_Restored, options_class), {})
+
+
+def _blank_options(options_class: type) -> object:
+    """For copies and pickles, which cannot look a class up that is made at run time."""
+    return object.__new__(_restored_kind(options_class))
 
 
 def copy_to(device: Any, value: Any) -> Any:
@@ -46,8 +67,7 @@ def capture_epoch_metrics(trainer: pl.Trainer) -> dict[str, Any]:
 def restore_epoch_metrics(trainer: pl.Trainer, captured: dict[str, Any]) -> None:
     """Put captured metrics back. Call `drop_restored_metrics` once the epoch has been logged."""
     module = import_module(f"{namespace(trainer).__name__}.trainer.connectors.logger_connector.result")
-    # `self.log` raises if its options differ from an entry's, and the user may have edited them since.
-    lenient = type("Restored", (private(module, "_Metadata"),), {"__eq__": lambda *_: True, "restored": True})
+    lenient = _restored_kind(private(module, "_Metadata"))
     parts = dict(trainer.lightning_module.named_modules())
     device = trainer.strategy.root_device
     for key, saved in copy_to(device, captured).items():
@@ -69,7 +89,7 @@ def restore_epoch_metrics(trainer: pl.Trainer, captured: dict[str, Any]) -> None
 
 def drop_restored_metrics(trainer: pl.Trainer) -> None:
     results = _results(trainer)
-    for key in [key for key, result in results.items() if hasattr(result.meta, "restored")]:
+    for key in [key for key, result in results.items() if isinstance(result.meta, _Restored)]:
         del results[key]
 
 

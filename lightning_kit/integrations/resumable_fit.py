@@ -5,25 +5,26 @@ counters are set as if the run had never stopped, and whatever the saved step st
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
 
+from lightning_kit.core.log import get_pylogger
 from lightning_kit.core.seeds import reseed, seeded
 from lightning_kit.integrations import epoch_metrics
 from lightning_kit.integrations.fit_data import FitData, data_rank
 from lightning_kit.integrations.fit_position import Next, Position
 from lightning_kit.integrations.lightning import is_a, namespace, private
-from lightning_kit.integrations.overrides import overridden
+from lightning_kit.integrations.overrides import wrapping
 from lightning_kit.integrations.signals import StopRequest, over_ranks, save_last
 from lightning_kit.integrations.steps import StepClock
 
+log = get_pylogger(__name__)
 Stock = Callable[..., Any]
 
-_ACCUMULATING = "it was saved in the middle of gradient accumulation, and the gradients so far are lost"
 _EPOCH, _VALIDATION = "fit_loop.epoch_loop", "fit_loop.epoch_loop.val_loop"
 # Used without being wrapped. They are looked up ahead, so that their loss does not show first at a resume.
 NEEDED = (
@@ -64,6 +65,7 @@ class ResumableFit:
 
         wrappers: dict[str, Stock] = {
             "_signal_connector._sigterm_notifier_fn": lambda _, *signal: self.stop.record(*signal),
+            "_signal_connector._slurm_sigusr_handler_fn": lambda _, *signal: self.stop.record(*signal),
             "fit_loop.run": self._run,
             "fit_loop.setup_data": lambda stock: self.data.build_training_loaders(stock, self.seed),
             "fit_loop.on_run_start": self._start_run,
@@ -82,13 +84,12 @@ class ResumableFit:
             f"{_VALIDATION}._evaluation_step": self._validate_batch,
             f"{_VALIDATION}._on_evaluation_end": self._end_validation,
         }
-        found = {path: private(trainer, path) for path in (*wrappers, *NEEDED)}
+        for path in (*wrappers, *NEEDED):
+            private(trainer, path)  # Refuses before anything is wrapped.
         self._undo = ExitStack()
         for path, wrapper in wrappers.items():
             owner, _, name = path.rpartition(".")
-            self._undo.enter_context(
-                overridden(private(trainer, owner), **{name: partial(wrapper, found[path])})
-            )
+            self._undo.enter_context(wrapping([private(trainer, owner)], name, wrapper))
 
     def close(self) -> None:
         self._undo.close()
@@ -119,20 +120,16 @@ class ResumableFit:
 
     def flaw(self) -> str | None:
         """Why a file that is saved now cannot be resumed exactly."""
-        batches, module = self._batches, self.trainer.lightning_module
-        if self.position.next == "batch":
-            if batches.started > batches.processed:
-                return "it was saved in the middle of a training step"
-            if batches.processed > self.position.batch:
-                if self._is_accumulating():
-                    return _ACCUMULATING
-                if (
-                    type(module).on_train_batch_end
-                    is not namespace(module).LightningModule.on_train_batch_end
-                ):
-                    return "it was saved before the module's on_train_batch_end had finished"
-                return None
-        return _ACCUMULATING if self.accumulating else None
+        if self.position.next == "batch" and self._batches.started > self._batches.processed:
+            return "it was saved in the middle of a training step"
+        in_batch_end = self.current_position() != self.position
+        if self._is_accumulating() if in_batch_end else self.accumulating:
+            return "it was saved in the middle of gradient accumulation, and the gradients so far are lost"
+        module = self.trainer.lightning_module
+        empty_hook = namespace(module).LightningModule.on_train_batch_end
+        if in_batch_end and type(module).on_train_batch_end is not empty_hook:
+            return "it was saved before the module's on_train_batch_end had finished"
+        return None
 
     @property
     def _batches(self) -> Any:
@@ -159,27 +156,15 @@ class ResumableFit:
 
     def _run(self, stock: Stock) -> None:
         trainer, fit_loop, device = self.trainer, self.fit_loop, self.trainer.strategy.root_device
-        if self._resumed is None:
-            self.position = Position.guess(trainer)
-        self.position.impose(trainer)
         with self.stop.catching_ctrl_c(), seeded((self.seed, data_rank(trainer), "start"), device):
-            if self._resumed is not None:
-                self._callback_metrics.update(
-                    epoch_metrics.copy_to(device, self._resumed["callback_metrics"])
-                )
-                trainer.should_stop |= any(map(_has_stopped_early, trainer.early_stopping_callbacks))
-            if self.position.next == "after_epoch":
-                self.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-                self.position = Position(self.position.epoch + 1)
-                self.position.impose(trainer)
-            if (
-                self.position.next in ("validation", "after_validation")
-                and self.epoch_loop.done
-                and fit_loop.done
-            ):
+            self._take_position()
+            is_step_unfinished = self.position.next in ("validation", "after_validation")
+            if is_step_unfinished and self.epoch_loop.done and fit_loop.done:
                 # The run's final step: Lightning would return at once, and leave out what follows the step.
-                for phase in ("setup_data", "reset", "on_run_start", "on_advance_start", "advance"):
-                    getattr(fit_loop, phase)()
+                fit_loop.setup_data()
+                fit_loop.on_run_start()
+                fit_loop.on_advance_start()
+                fit_loop.advance()
                 fit_loop.on_advance_end()
                 fit_loop.on_iteration_done()
                 fit_loop.on_run_end()
@@ -187,9 +172,25 @@ class ResumableFit:
                 stock()
             self.stop.honour()
 
+    def _take_position(self) -> None:
+        trainer = self.trainer
+        if self._resumed is None:
+            self.position = Position.guess(trainer)
+        else:
+            metrics = epoch_metrics.copy_to(trainer.strategy.root_device, self._resumed["callback_metrics"])
+            self._callback_metrics.update(metrics)
+            if any(map(_has_stopped_early, trainer.early_stopping_callbacks)):
+                log.info("EarlyStopping has ended this run. Remove that callback to train on.")
+                trainer.should_stop = True
+        self.position.impose(trainer)
+        if self.position.next == "after_epoch":
+            self.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            self.position = Position(self.position.epoch + 1)
+            self.position.impose(trainer)
+
     def _start_run(self, stock: Stock) -> None:
         # A callback that restores the generators on a resume must not change what later hooks draw.
-        with _wrapping(private(self.trainer, "callbacks"), "on_train_start", self._start_callback):
+        with wrapping(private(self.trainer, "callbacks"), "on_train_start", self._start_callback):
             stock()
 
     def _start_callback(self, stock: Stock, *arguments: Any) -> None:
@@ -238,7 +239,7 @@ class ResumableFit:
         saves: list[Stock] = []
         if not self.trainer.lightning_module.automatic_optimization:
             self.clock.start_batch(self.trainer)
-        with _wrapping(self.trainer.checkpoint_callbacks, "on_train_batch_end", partial(_put_off, saves)):
+        with wrapping(self.trainer.checkpoint_callbacks, "on_train_batch_end", partial(_put_off, saves)):
             stock(fetcher)
         self.position, self.accumulating = self.current_position(), self._is_accumulating()
         if not self.accumulating:
@@ -265,11 +266,8 @@ class ResumableFit:
     def _validate_batch(self, stock: Stock, *arguments: Any) -> None:
         stock(*arguments)
         self._shared_validation_batches -= 1
-        if (
-            self._shared_validation_batches >= 0
-            and self.position.next == "validation"
-            and not self.accumulating
-        ):
+        can_save = self.position.next == "validation" and not self.accumulating
+        if can_save and self._shared_validation_batches >= 0:
             self.stop.honour()
 
     def _end_validation(self, stock: Stock) -> None:
@@ -284,7 +282,7 @@ class ResumableFit:
         # Lightning also ends an epoch that `max_steps` or `should_stop` cuts short. A resume goes on with it.
         cut_short = self.epoch_loop.done and not self.position.is_last_batch
         savers = [] if cut_short else self.trainer.checkpoint_callbacks
-        with _wrapping(savers, "on_train_epoch_end", self._save_after_epoch):
+        with wrapping(savers, "on_train_epoch_end", self._save_after_epoch):
             stock()
         if not cut_short:
             self.position = Position(self.position.epoch + 1)
@@ -299,14 +297,6 @@ class ResumableFit:
             save_last(self.trainer, monitored_too=False)
         self._reseed("end")
         stock()
-
-
-@contextmanager
-def _wrapping(callbacks: Iterable[object], hook: str, wrapper: Stock) -> Iterator[None]:
-    with ExitStack() as stack:
-        for callback in callbacks:
-            stack.enter_context(overridden(callback, **{hook: partial(wrapper, getattr(callback, hook))}))
-        yield
 
 
 def _put_off(calls: list[Stock], hook: Stock, *arguments: Any) -> None:

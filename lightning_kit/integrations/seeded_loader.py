@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, count, islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -33,14 +33,15 @@ class SeededLoader:
         self._generators = [generator for generator in generators if isinstance(generator, torch.Generator)]
         # Samplers that know their rank each take a share of one order, so all ranks must draw the same.
         self._order_rank = 0 if any(hasattr(part, "rank") for part in parts[1:]) else rank
-        self._passes = count()  # A shorter loader among several is passed through more than once.
+        self._passes = 0  # A shorter loader among several is passed through more than once.
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        place = (*self.place, next(self._passes))
-        return self._by_index(place) if is_indexed(self.loader) else self._by_reading(place)
+        place = (*self.place, self._passes)
+        self._passes += 1
+        return _Batches(self._by_index(place) if is_indexed(self.loader) else self._by_reading(place))
 
     def _by_index(self, place: Place) -> Iterator[Any]:
         order = self._order(place)
@@ -134,8 +135,18 @@ class _Feed:
     def __len__(self) -> int:
         return len(self.indices)  # type: ignore[arg-type]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ()
 
-def _start(loader: Any) -> Iterator[Any]:
+
+class _Batches(chain[Any]):
+    """A generator that, like `_Feed`, pickles as empty, so that the Trainer stays picklable."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return chain, ()
+
+
+def _start(loader: Any) -> Any:
     if not has_stock_iterator(loader):
         return iter(loader)
     with overridden(loader, worker_init_fn=partial(start_worker, loader.worker_init_fn)):

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, held back until the run is at a step that can be saved.
+"""SIGTERM, Ctrl-C and SLURM's request to requeue, held back until the run is at a step that can be saved.
 
 Lightning acts on SIGTERM in the middle of accumulation too, and runs a collective inside its handler, where
 it can cross another. Ctrl-C lands anywhere, even inside the optimizer.
@@ -7,7 +7,7 @@ it can cross another. Ctrl-C lands anywhere, even inside the optimizer.
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
@@ -33,7 +33,8 @@ class StopRequest:
             raise KeyboardInterrupt
         self.signal = number
         hint = " Press Ctrl-C again to stop at once." if number == signal.SIGINT else ""
-        log.info(f"Received {signal.Signals(number).name}: stopping after this step.{hint}")
+        with suppress(RuntimeError):  # The signal may have interrupted another write to the console.
+            log.info(f"Received {signal.Signals(number).name}: finishing this step first.{hint}")
 
     @contextmanager
     def catching_ctrl_c(self) -> Iterator[None]:
@@ -51,7 +52,7 @@ class StopRequest:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def honour(self) -> None:
-        """If any rank has had a signal, write each `last.ckpt` and raise what Lightning would have."""
+        """If any rank has had a signal, write each `last.ckpt` and do what Lightning would have."""
         trainer = self.trainer
         number = over_ranks(trainer, self.signal, "max")
         if not number:
@@ -60,8 +61,13 @@ class StopRequest:
             log.info(f"Saved step {trainer.global_step} to {path}")
         if number == signal.SIGINT:
             raise KeyboardInterrupt
-        private(trainer, "_signal_connector").received_sigterm = True
-        raise import_module(f"{namespace(trainer).__name__}.utilities.exceptions").SIGTERMException
+        connector = private(trainer, "_signal_connector")
+        if number == signal.SIGTERM:
+            connector.received_sigterm = True
+            raise import_module(f"{namespace(trainer).__name__}.utilities.exceptions").SIGTERMException
+        if self.signal == number:  # A SIGTERM may have come in the meantime.
+            self.signal = 0
+        private(type(connector), "_slurm_sigusr_handler_fn")(connector, number, None)
 
 
 def save_last(trainer: pl.Trainer, *, monitored_too: bool) -> list[str]:

@@ -399,15 +399,18 @@ def test_unsupported_setups_are_refused_before_training(monkeypatch):
     assert "run" not in vars(trainer.fit_loop)
 
 
+class Pickler(pl.Callback):
+    def on_train_batch_end(self, trainer, pl_module, *_):
+        copy.deepcopy(pl_module)
+        # Spawned workers are sent the whole Trainer when `collate_fn` is a data module's method.
+        assert pickle.loads(pickle.dumps(trainer)).callbacks[0].seed == trainer.callbacks[0].seed
+
+    on_validation_batch_end = on_train_batch_end
+
+
 def test_fit_leaves_nothing_behind_and_all_pickles_meanwhile():
-    callback, saver, model = ExactResume(0), every_step(), Noisy()
-
-    class Pickler(pl.Callback):
-        def on_train_batch_end(self, trainer, pl_module, *_):
-            assert pickle.loads(pickle.dumps(callback)).seed == 0
-            copy.deepcopy(pl_module)
-
-    trainer = make_trainer(callback, Pickler(), saver)
+    saver, model = every_step(), Noisy()
+    trainer = make_trainer(ExactResume(0), Pickler(), saver)
     loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop)
     before, state = [set(vars(loop)) for loop in loops], torch.get_rng_state()
     trainer.fit(model, shuffled(), shuffled(4))
@@ -415,6 +418,7 @@ def test_fit_leaves_nothing_behind_and_all_pickles_meanwhile():
     assert not [name for name in vars(saver) if name.startswith("on_")]
     assert torch.equal(torch.get_rng_state(), state)
     trainer.validate(model, shuffled(4), ckpt_path=saved_files()[0], verbose=False)
+    run(Pickler(), path=saved_files()[6])
 
 
 class Plain(Noisy):

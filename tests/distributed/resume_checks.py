@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from lightning_kit import ExactResume, LightningKitWarning
 from lightning_kit.core.shards import local, reshard
+from tests import helpers
 from tests.helpers import assert_identical
 from tests.resume_helpers import Augmented, Noisy, every_step, noise, saved_files, shuffled
 
@@ -31,12 +32,15 @@ class Replica(Noisy):
         return super().training_step(batch, batch_idx)
 
 
-def fit(make_trainer, shard, *callbacks, train=None, path=None, **options):
+def fit(make_trainer, shard, *callbacks, train=None, path=None, warning=None, **options):
     """Return this rank's part of all that the run leaves behind."""
     pl.seed_everything(0, verbose=False)
     model, trainer = Replica(shard), make_trainer(ExactResume(), *callbacks, **{"max_epochs": 2, **options})
-    with warnings.catch_warnings(action="error", category=LightningKitWarning):
+    with warnings.catch_warnings(record=True, action="always") as caught:
         trainer.fit(model, train or shuffled(16), shuffled(8), ckpt_path=path)
+    # Only rank zero warns, and all ranks must fail together.
+    said = from_all_ranks([str(each.message) for each in caught if each.category is LightningKitWarning])[0]
+    assert [warning in message for message in said] == [True] if warning else not said, said
     reshard(model)
     state = {
         "weights": {name: local(tensor) for name, tensor in model.state_dict().items()},
@@ -72,6 +76,22 @@ def check_ranks_share_out_one_random_order(make_trainer, shard):
     )
     first, second = from_all_ranks(samples.loaded)
     assert sorted(first + second) == list(range(16))
+
+
+def check_inexact_resumes_give_their_reason(make_trainer, shard):
+    class Crash(pl.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 2:
+                raise ZeroDivisionError
+
+    if shard:  # A sharded save is a collective, and its file is not for a plain Trainer.
+        return
+    saver = ModelCheckpoint("resume-crash", "crash", save_on_exception=True)
+    with pytest.raises(ZeroDivisionError):
+        fit(make_trainer, shard, saver, Crash())
+    path = "resume-crash/crash.ckpt"
+    fit(make_trainer, shard, path=path, warning="only rank zero's epoch metrics")
+    fit(helpers.make_trainer, shard, path=path, warning="the world size was 2 and is 1")
 
 
 def check_sigterm_on_one_rank_stops_all_at_an_exact_step(make_trainer, shard):

@@ -13,6 +13,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.plugins.environments import SLURMEnvironment
 
 import lightning_kit
 from lightning_kit import ExactResume
@@ -123,8 +124,30 @@ def check_kills():
 
 def test_signals_save_an_exact_step_and_kills_lose_nothing():
     done = run_python("-W", "error:The run continues", "-m", __name__)
-    assert "Received SIGTERM: stopping after this step." in done.stderr
+    assert "Received SIGTERM: finishing this step first." in done.stderr
     assert "Saved step 2 to" in done.stderr
+
+
+def test_slurm_requeue_saves_at_the_end_of_the_step(tmp_path, monkeypatch):
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text('#!/bin/sh\necho "$@" >> requeued\n')
+    scontrol.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+
+    class Send(pl.Callback):
+        def on_train_start(self, *_):
+            signal.raise_signal(signal.SIGUSR1)
+
+    def fit(*callbacks, path=None, **options):
+        trainer = make_trainer(ExactResume(0), *callbacks, accumulate_grad_batches=2, **options)
+        trainer.fit(Noisy(), shuffled(), shuffled(2), ckpt_path=path)
+        return outcome(trainer)
+
+    whole = fit(Send(), plugins=[SLURMEnvironment()])
+    assert Path("requeued").read_text() == "requeue 7\n"
+    assert torch.load("hpc_ckpt_1.ckpt")["global_step"] == 1
+    assert_identical(fit(path="hpc"), whole)
 
 
 def test_worker_obeys_sigterm_from_its_own_process():

@@ -74,6 +74,11 @@ def test_sigterm_notifier_is_looked_up_when_the_run_begins():
     assert (seen, trainer.global_step) == ([signal.SIGTERM], 2)
 
 
+def test_slurm_handler_takes_a_signal_and_a_frame():
+    handler = type(make_trainer()._signal_connector)._slurm_sigusr_handler_fn
+    assert len(inspect.signature(handler).parameters) == 3
+
+
 def test_model_checkpoint_writes_last_on_request(tmp_path):
     saver = ModelCheckpoint("saved", save_last=True, save_top_k=0)
     trainer = fit(Model(), saver, max_steps=1)
