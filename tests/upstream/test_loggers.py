@@ -20,6 +20,7 @@ def test_tensorboard_keeps_only_the_first_call():
 def test_private_attributes_of_loggers_and_modules():
     assert pl.loggers.TensorBoardLogger("tb", default_hp_metric=False)._default_hp_metric is False
     assert pl.loggers.WandbLogger()._experiment is None
+    assert pl.loggers.WandbLogger()._wandb_init.get("anonymous") is None
     assert pl.LightningModule()._log_hyperparams is False
 
 

@@ -1,0 +1,17 @@
+# CSV, and W&B without a network or an account. `wandb sync` uploads the run later.
+csv:
+  _target_: pytorch_lightning.loggers.CSVLogger
+  save_dir: ${hydra:runtime.output_dir}
+  name: csv
+  version: null
+wandb:
+  _target_: pytorch_lightning.loggers.WandbLogger
+  save_dir: ${hydra:runtime.output_dir}
+  project: null
+  entity: null
+  name: null
+  id: null
+  mode: offline  # `offline: true` would switch the whole process, later jobs included
+  resume: null
+  settings:
+    quiet: true

@@ -1,0 +1,12 @@
+_target_: pytorch_lightning.Trainer
+default_root_dir: ${hydra:runtime.output_dir}
+accelerator: auto
+strategy: auto
+devices: 1
+num_nodes: 1
+precision: 32-true
+max_epochs: 10
+max_steps: -1
+accumulate_grad_batches: 1
+gradient_clip_val: null
+log_every_n_steps: 50

@@ -1,0 +1,22 @@
+# @package _global_
+data:
+  _target_: digits.Digits
+  batch_size: 64
+
+model:
+  _target_: digits.Classifier
+  features: 2048
+  label_smoothing: 0.1
+
+trainer:
+  max_epochs: 20
+  log_every_n_steps: 5
+
+callbacks:
+  ema:
+    decay: 0.99  # a horizon of 100 steps, in a run of 360
+  watch:
+    log: all
+    log_freq: 10
+  executable:
+    export_path: ${hydra:runtime.output_dir}/model.pt2

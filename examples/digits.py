@@ -1,0 +1,86 @@
+"""A linear classifier over frozen random features, on the 8x8 digits that scikit-learn bundles."""
+
+import pytorch_lightning as pl
+import torch
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
+
+from lightning_kit import get_optimizer, get_scheduler
+
+
+class Classifier(pl.LightningModule):
+    def __init__(self, features, label_smoothing, optimizer, scheduler):
+        super().__init__()
+        self.save_hyperparameters(logger=False)  # HparamLogger logs the whole config.
+        # This stands in for a pretrained network: large, frozen, and so left out of checkpoints.
+        self.base = nn.Sequential(
+            nn.Conv2d(1, 64, 3, padding=1),
+            nn.ReLU(),
+            nn.MaxPool2d(3, stride=2),
+            nn.Flatten(),
+            nn.Linear(64 * 3 * 3, features),
+            nn.ReLU(),
+        ).requires_grad_(False)
+        for layer in (self.base[0], self.base[4]):
+            nn.init.kaiming_normal_(layer.weight)
+        self.head = nn.Sequential(nn.BatchNorm1d(features, affine=False), nn.Linear(features, 10))
+
+    def forward(self, images):
+        return self.head(self.base(images))
+
+    def training_step(self, batch, batch_idx):
+        images, labels = batch
+        loss = nn.functional.cross_entropy(self(images), labels, label_smoothing=self.hparams.label_smoothing)
+        self.log("train/loss", loss)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log_dict(self.scores("val", *batch), prog_bar=True, sync_dist=True)
+
+    def test_step(self, batch, batch_idx):
+        # train.py tests each set of weights, and logs the scores under its name.
+        self.log_dict(self.scores("test", *batch), logger=False, sync_dist=True)
+
+    def scores(self, split, images, labels):
+        logits = self(images)
+        return {
+            f"{split}/accuracy": (logits.argmax(1) == labels).float().mean(),
+            f"{split}/loss": nn.functional.cross_entropy(logits, labels),
+        }
+
+    def configure_optimizers(self):
+        optimizer = get_optimizer(self.head.parameters(), self.hparams.optimizer)
+        scheduler = get_scheduler(optimizer, self.hparams.scheduler)
+        return [optimizer], [scheduler] if scheduler else []
+
+
+class Digits(pl.LightningDataModule):
+    """1,197 images to train on, 240 to validate and 360 to test. The split does not follow the run's seed."""
+
+    def __init__(self, batch_size):
+        super().__init__()
+        self.batch_size = batch_size
+
+    def setup(self, stage):
+        pixels, labels = load_digits(return_X_y=True)
+        images = torch.tensor(pixels, dtype=torch.float32).view(-1, 1, 8, 8) / 16
+        rest, test = train_test_split(range(len(labels)), test_size=360, stratify=labels, random_state=0)
+        train, val = train_test_split(rest, test_size=240, stratify=labels[rest], random_state=0)
+        digits = TensorDataset(images, torch.tensor(labels))
+        self.train, self.val, self.test = (Subset(digits, part) for part in (train, val, test))
+
+    def train_dataloader(self):
+        return DataLoader(self.train, self.batch_size, shuffle=True, drop_last=True)
+
+    def val_dataloader(self):
+        return self.whole(self.val)
+
+    def test_dataloader(self):
+        return self.whole(self.test)
+
+    def whole(self, split):
+        """Give each rank every image. Sharing them out would repeat some, and so bend the score."""
+        sampler = DistributedSampler(split, num_replicas=1, rank=0, shuffle=False)
+        return DataLoader(split, self.batch_size, sampler=sampler)

@@ -1,0 +1,60 @@
+"""Train the experiment that conf/train.yaml describes. docs/hydra.md lists things to try."""
+
+import gc
+import os
+import time
+
+import hydra
+import pytorch_lightning as pl
+from console import print_summary, quieten
+from hydra.utils import instantiate
+
+from lightning_kit import ConfigError, EMACallback, build_trainer, close_loggers, use_weights
+
+
+@hydra.main(config_path="conf", config_name="train", version_base="1.3")
+def main(config):
+    gc.collect()  # Frees the previous job of a multirun.
+    quieten()
+    pl.seed_everything(config.seed, workers=True, verbose=False)
+    data = instantiate(config.data)
+    # The model gets plain dicts, which a checkpoint can hold, and builds the optimizer from them later.
+    training = {"optimizer": config.optimizer, "scheduler": config.get("scheduler")}
+    model = instantiate(config.model, **training, _recursive_=False, _convert_="all")
+    trainer = build_trainer(config)
+
+    status = "failed"
+    try:
+        trainer.fit(model, data, ckpt_path=config.ckpt_path)
+        (validation,) = trainer.validate(model, data, verbose=False)
+        scores = test(trainer, model, data)
+        status = "success"
+    finally:
+        close_loggers(trainer.loggers, status=status)  # Each job of a multirun gets its own W&B run.
+
+    if trainer.is_global_zero:
+        print_summary(trainer, scores)
+    if config.metric not in validation:
+        raise ConfigError(f"metric={config.metric!r} is not logged. Choose from {', '.join(validation)}.")
+    return validation[config.metric]
+
+
+def test(trainer, model, data):
+    """Score each average and the training weights. A plain `trainer.test` scores the evaluated average."""
+    emas = [each for each in trainer.callbacks if isinstance(each, EMACallback) and each.num_updates]
+    averages = [name for ema in emas for name in ema.settings]
+    scores = {}
+    for weights in [*averages, "training"]:
+        with use_weights(model, weights):
+            trainer.test(model, data, verbose=False)
+        scores[weights] = {key: value.item() for key, value in trainer.callback_metrics.items()}
+    named = {f"{key}/{weights}": value for weights in scores for key, value in scores[weights].items()}
+    for logger in trainer.loggers:
+        logger.log_metrics(named, step=trainer.global_step)
+    return scores
+
+
+if __name__ == "__main__":
+    # Names the output folder. The processes that DDP starts inherit it.
+    os.environ.setdefault("TRAIN_STARTED", time.strftime("%Y-%m-%d/%H-%M-%S"))
+    main()

@@ -1,0 +1,156 @@
+"""examples/train.py, run as its users run it. The commands come from docs/hydra.md."""
+
+import csv
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+from safetensors.torch import load_file
+
+from lightning_kit import read_metadata
+from lightning_kit.cli import main as command_line
+from tests import wandb_log
+from tests.helpers import ROOT, run_python
+
+PAGE = (ROOT / "docs/hydra.md").read_text(encoding="utf-8")
+COMMANDS = [shlex.split(line) for line in re.findall(r"^python examples/train\.py(.*)", PAGE, re.MULTILINE)]
+DEFAULT, SHORT, RESUME, SWEEP, DDP = COMMANDS
+QUICK = ["trainer.max_epochs=1", "model.features=64"]
+
+
+def train(*arguments, cwd="."):
+    """Run without the settings that keep W&B offline and quiet in other tests: the example needs none."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("WANDB_MODE", "WANDB_SILENT", "WANDB_ERROR_REPORTING"):
+            patch.delenv(name)
+        # Should the example's own offline setting break, W&B stops for want of a key.
+        patch.delenv("WANDB_API_KEY", raising=False)
+        patch.setenv("NETRC", os.devnull)
+        done = run_python(ROOT / "examples/train.py", *arguments, cwd=cwd, input="")
+    return done.stdout + done.stderr
+
+
+def accuracies(printed):
+    found = re.findall(r"^Test, (averaged|training).* accuracy ([\d.]+)%", printed, re.MULTILINE)
+    return {weights: float(percent) for weights, percent in found}
+
+
+def wandb_run(output):
+    (file,) = output.glob("wandb/offline-run-*/*.wandb")
+    return file
+
+
+@pytest.fixture(scope="module")
+def default(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("café run")
+    printed = train(*DEFAULT, cwd=folder)
+    assert os.listdir(folder) == ["outputs"]
+    (output,) = folder.glob("outputs/*/*")
+    return printed, output
+
+
+def test_the_default_run_is_accurate_small_and_quiet(default):
+    printed, output = default
+    assert min(accuracies(printed)[weights] for weights in ("averaged", "training")) >= 97
+    assert "Epoch 19" in printed
+    assert not re.search(r"warn|Tip:", printed, re.IGNORECASE), printed
+
+    (base,) = output.glob("checkpoints/base-*.safetensors")
+    frozen = sum(tensor.nbytes for tensor in load_file(base).values())
+    size = (output / "checkpoints/last.ckpt").stat().st_size
+    assert size < frozen / 4
+    assert f"{size / 1e6:.2f} MB, instead of {(size + frozen) / 1e6:.2f} MB" in printed
+    checkpoint = torch.load(output / "checkpoints/last.ckpt", weights_only=True)
+    assert checkpoint["optimizer_states"][0]["state"]
+    assert read_metadata(output / "checkpoints/last.ckpt")["averages"] == {"ema": 360}
+
+
+def test_wandb_and_csv_hold_the_run(default):
+    printed, output = default
+    config, history = wandb_log.config(wandb_run(output)), wandb_log.history(wandb_run(output))
+    assert config["_config"]["callbacks"]["executable"]["export_path"] == str(output / "model.pt2")
+    assert config["_origin"]["hydra"]["choices"]["experiment"] == "digits"
+    assert config["_num_params/trainable"] == 2048 * 10 + 10
+    assert sum("gradients/head.1.weight" in row for row in history) == 36
+    with (output / "csv/version_0/metrics.csv").open() as file:
+        *_, last = csv.DictReader(file)
+    for row in (history[-1], last):
+        assert 100 * float(row["test/accuracy/ema"]) == pytest.approx(
+            accuracies(printed)["averaged"], abs=0.01
+        )
+        assert row["test/loss/ema"] != row["test/loss/training"]
+
+
+def test_the_suggested_commands_work(default, monkeypatch):
+    printed, output = default
+    monkeypatch.chdir(output.parents[2])
+    inspect, plot, sweep = map(shlex.split, re.findall(r"^  ((?:lightning-kit|python) .*)", printed, re.M))
+    for command in (inspect, plot):
+        result = CliRunner().invoke(command_line, command[1:])
+        assert result.exit_code == 0, result.output
+    assert list(output.rglob("*.png"))
+    assert sweep[2:] == SWEEP
+
+
+SERVE = """
+import sys, torch
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from lightning_kit import load_executable
+
+pixels, labels = load_digits(return_X_y=True)
+_, pixels, _, labels = train_test_split(pixels, labels, test_size=360, stratify=labels, random_state=0)
+logits = load_executable(sys.argv[1], device="cpu")(torch.tensor(pixels).float().view(-1, 1, 8, 8) / 16)
+assert not {"pytorch_lightning", "lightning", "lightning_fabric", "digits"} & set(sys.modules)
+loss = torch.nn.functional.cross_entropy(logits, torch.tensor(labels))
+print((logits.argmax(1).numpy() == labels).mean(), loss.item())
+"""
+
+
+def test_the_exported_program_gives_the_averages_score_without_lightning_or_the_source(default):
+    _, output = default
+    served = map(float, run_python("-c", SERVE, output / "model.pt2").stdout.split())
+    logged = wandb_log.history(wandb_run(output))[-1]
+    assert list(served) == pytest.approx([logged["test/accuracy/ema"], logged["test/loss/ema"]], rel=1e-3)
+
+
+def test_overriding_dropping_and_resuming():
+    train(*SHORT, "logger=csv")
+    first = read_metadata("short/checkpoints/last.ckpt")
+    assert first["config"]["callbacks"]["ema"]["decay"] == 0.5
+    with open("short/csv/version_0/metrics.csv") as file:
+        assert 0.49 < max(float(row["ema/decay"] or 0) for row in csv.DictReader(file)) <= 0.5
+    assert not Path("short/model.pt2").exists()
+
+    printed = train(*RESUME, "logger=csv", "callbacks.executable.export_path=null")
+    assert "callbacks.ema.decay: 0.5 -> 0.99" in printed
+    (resumed,) = Path().glob("outputs/*/*/checkpoints/last.ckpt")
+    assert [(each["step"], each["averages"]["ema"]) for each in (first, read_metadata(resumed))] == [
+        (18, 18),
+        (36, 36),
+    ]
+
+
+def test_each_job_of_a_multirun_has_its_own_run_and_a_true_summary_without_callbacks():
+    dropped = [f"~callbacks.{name}" for name in ("ema", "trainable_only", "watch", "executable")]
+    printed = train(*SWEEP, *QUICK, *dropped)
+    jobs = sorted(Path().glob("outputs/*/*/[0-9]"))
+    assert [wandb_log.config(wandb_run(job))["_config"]["optimizer"]["lr"] for job in jobs] == [3e-4, 3e-3]
+    assert accuracies(printed).keys() == {"training"}
+    assert printed.count("with nothing left out") == 2
+    assert "lightning-kit plot" not in printed
+
+
+def test_a_ddp_multirun_writes_into_one_folder():
+    printed = train(*DDP, *QUICK, "callbacks.executable.export_path=null")
+    (output,) = Path().glob("outputs/*/*")
+    assert printed.count("Try next") == 2
+    assert not re.search(r"warn", printed, re.IGNORECASE), printed
+    for job, seed in (("0", 1), ("1", 2)):
+        assert wandb_log.config(wandb_run(output / job))["_config"]["seed"] == seed
+        # Two ranks share the 18 batches of an epoch.
+        assert read_metadata(output / job / "checkpoints/last.ckpt")["averages"] == {"ema": 9}
