@@ -11,7 +11,8 @@ import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from tests.helpers import assert_identical
+from lightning_kit import ExactResume
+from tests.helpers import assert_identical, make_trainer
 
 
 def noise():
@@ -120,6 +121,15 @@ class Rows(pl.loggers.Logger):
 
     def log_hyperparams(self, params):
         pass
+
+
+def run(*callbacks, model=Noisy, train=shuffled, val=lambda: shuffled(4), path=None, exact=True, **options):
+    # A resumed process starts from other random numbers than the first did.
+    pl.seed_everything(1 if path is None else 2, verbose=False)
+    callbacks = (ExactResume(), *callbacks) if exact else callbacks
+    trainer = make_trainer(*callbacks, **{"logger": Rows(), "log_every_n_steps": 1, **options})
+    trainer.fit(model(), train(), val(), ckpt_path=path)
+    return trainer
 
 
 def every_step(folder="saved", lightning=pl):

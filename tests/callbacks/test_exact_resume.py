@@ -27,24 +27,15 @@ from tests.resume_helpers import (
     Augmented,
     Noisy,
     NoisySteps,
-    Rows,
     Stream,
     assert_same_run,
     every_step,
     noise,
     outcome,
+    run,
     saved_files,
     shuffled,
 )
-
-
-def run(*callbacks, model=Noisy, train=shuffled, val=lambda: shuffled(4), path=None, exact=True, **options):
-    # A resumed process starts from other random numbers than the first did.
-    pl.seed_everything(1 if path is None else 2, verbose=False)
-    callbacks = (ExactResume(), *callbacks) if exact else callbacks
-    trainer = make_trainer(*callbacks, **{"logger": Rows(), "log_every_n_steps": 1, **options})
-    trainer.fit(model(), train(), val(), ckpt_path=path)
-    return trainer
 
 
 def assert_resumes(*savers, pick=slice(None), callbacks=tuple, **options):
@@ -474,27 +465,3 @@ def test_unified_namespace():
 
     saver = every_step(lightning=lightning.pytorch)
     assert_resumes(saver, model=Unified, lightning=lightning.pytorch, logger=False, pick=slice(2, 5, 2))
-
-
-@pytest.mark.gpu
-def test_dropout_on_cuda():
-    masks = []
-
-    class OnDevice(Noisy):
-        def training_step(self, batch, batch_idx):
-            assert batch.is_cuda
-            masks.append(tuple(torch.rand(4, device=batch.device).tolist()))
-            return super().training_step(batch, batch_idx)
-
-    options = {
-        "model": OnDevice,
-        "accelerator": "cuda",
-        "train": lambda: shuffled(num_workers=2, pin_memory=True),
-    }
-    whole = run(every_step(), **options)
-    drawn = list(masks)
-    assert len(set(drawn)) == 10
-    for step in (2, 5, 7):
-        masks.clear()
-        assert_same_run(run(path=saved_files()[step - 1], **options), whole)
-        assert masks == drawn[step:]
