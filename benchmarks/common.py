@@ -1,9 +1,11 @@
 """What the benchmarks share: options, models, interleaved timing and tables."""
 
 import argparse
+import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -41,6 +43,19 @@ def seconds(jobs: dict[str, Callable[[], object]], rounds: int = 15) -> dict[str
                 torch.cuda.synchronize()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(values[2:]) for name, values in times.items()}
+
+
+def resident_memory(field: str = "VmRSS") -> int:
+    """Bytes of this process in RAM, now or ("VmHWM") at their peak. Linux only."""
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def peak_memory(job: Callable[[], object]) -> int:
+    """The most host memory that the job takes, beyond what was in use before it."""
+    Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
+    before = resident_memory()
+    job()
+    return resident_memory("VmHWM") - before
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

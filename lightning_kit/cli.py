@@ -18,14 +18,15 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)  # type: ignore[assignment]
+                warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)
                 return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly on this one.
         except (LightningKitError, OSError, ImportError) as error:
-            failure = click.ClickException(_printable(str(error)))
-            failure.exit_code = {ConfigError: 2, BaseMismatchError: 3}.get(type(error), 1)  # type: ignore[arg-type]
-            raise failure from error
+            click.echo(f"Error: {_printable(str(error))}", err=True)
+            ctx.exit(
+                3 if isinstance(error, BaseMismatchError) else 2 if isinstance(error, ConfigError) else 1
+            )
 
 
 @click.group(cls=_Commands)

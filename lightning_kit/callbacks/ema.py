@@ -28,7 +28,7 @@ class EMACallback(AveragingCallback):
             from the step's number (1, 2, ...) to its decay. `decay` is the ceiling of them all.
         inv_gamma: With `power`, shapes "inverse_power": 1 - (1 + n / inv_gamma) ** -power.
         power: See `inv_gamma`.
-        start_step: Steps to wait before averaging. Until the first update, evaluation sees the training weights.
+        start_step: Steps to wait before averaging. Until then, evaluation sees the training weights.
         every_n_steps: Update every n steps with the decay raised to the power n: less cost, the same horizon.
         include: Patterns for the tensors to average; by default all that train.
         exclude: Patterns for tensors to leave out.

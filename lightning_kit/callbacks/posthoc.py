@@ -14,9 +14,9 @@ from lightning_kit.core.schedule import Schedule
 from lightning_kit.core.selection import Selection
 from lightning_kit.core.shards import gathered, like
 from lightning_kit.errors import ConfigError
-from lightning_kit.files.snapshots import next_name, refuse_other_runs, step_of, write_snapshot
+from lightning_kit.files.snapshots import refuse_other_runs, step_of, write_snapshot
 from lightning_kit.integrations.averaging import AveragingCallback
-from lightning_kit.integrations.ranks import failing_together
+from lightning_kit.integrations.ranks import on_rank_zero
 
 
 class PostHocEMACallback(AveragingCallback):
@@ -58,8 +58,7 @@ class PostHocEMACallback(AveragingCallback):
         if len(runs) > 1:
             raise ConfigError("sigma_rels has changed since this run began. Resume with the widths it had.")
         run = runs.pop() or trainer.strategy.broadcast(uuid.uuid4().hex[:8])
-        with failing_together(trainer):
-            refuse_other_runs(self._folder(trainer), run)
+        on_rank_zero(trainer, lambda: refuse_other_runs(self._folder(trainer), run))
         for average in self._kept():
             average.progress.run = run
 
@@ -81,10 +80,6 @@ class PostHocEMACallback(AveragingCallback):
             tensors[exponent] = {
                 name: gathered(like(part, live[name])) for name, part in average.shadow.items()
             }
-        name = trainer.strategy.broadcast(next_name(folder, progress.run, progress.averaged_steps))
-        lineage = (*progress.snapshots, name)
-        with failing_together(trainer):
-            if trainer.is_global_zero:
-                write_snapshot(folder, lineage, tensors)
+        lineage = on_rank_zero(trainer, lambda: write_snapshot(folder, progress, tensors))
         for average in kept:
             average.progress.snapshots = lineage

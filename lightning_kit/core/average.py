@@ -85,7 +85,7 @@ class Average:
         return self.progress.steps >= self.schedule.start_step or self.progress.num_updates > 0
 
     def prepare(self) -> None:
-        """Call before an optimizer step, so that a newly trained tensor joins at its value before the step."""
+        """Call before an optimizer step, so that a newly trained tensor joins at its value before it."""
         self._refuse_if_applied()
         if self.has_started:
             self.live()

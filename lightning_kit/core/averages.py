@@ -36,7 +36,8 @@ class Averages:
     def push(self, weights: str) -> None:
         if weights not in (names := [TRAINING, *self.by_name]):
             raise ConfigError(
-                f"This {type(self.model).__name__} has no weights called {weights!r}. {suggest(weights, names)} "
+                f"This {type(self.model).__name__} has no weights called {weights!r}. "
+                f"{suggest(weights, names)} "
                 "An average belongs to the LightningModule that an EMACallback has run on."
             )
         self.drop_stale()
@@ -126,7 +127,7 @@ class Averages:
             if any(now.get(tensor, sealed) != sealed for tensor, sealed in seal.items()):
                 if average.progress.num_updates:
                     warn(
-                        f"The module's weights were changed after its last fit, so the average {name!r} is no "
+                        f"The module's weights changed after its last fit, so the average {name!r} is no "
                         "longer theirs and was dropped. To bring an average along, pass ckpt_path= instead."
                     )
                 with self.suspended():

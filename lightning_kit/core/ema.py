@@ -58,7 +58,7 @@ class EMA:
             self._average.prepare()  # At `start_step`, these are the weights that the average starts from.
 
     def apply_shadow(self) -> None:
-        """Put the average into the model. Until `restore`, a write to a parameter is a write to its average."""
+        """Put the average into the model. Until `restore`, a write to a parameter changes its average."""
         self._refuse_if_applied("apply_shadow()")
         with uninterrupted():
             if self._average.has_started:

@@ -35,7 +35,7 @@ def _overlap(a: Profile, b: Profile) -> float:
 
 
 def combine(stored: Sequence[Profile], wanted: Profile) -> tuple[list[float], float]:
-    """The shares of the stored averages that come nearest to the wanted one, and the profile's relative error."""
+    """The shares of the stored averages that come nearest to the wanted one, and the relative error."""
     gram = np.array([[_overlap(a, b) for b in stored] for a in stored])
     target = np.array([_overlap(a, wanted) for a in stored])
     # Nearly equal profiles would get huge opposite shares, which magnify the snapshots' rounding.

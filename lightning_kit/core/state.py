@@ -78,8 +78,9 @@ def check_architecture(module: nn.Module, shapes: Mapping[str, Any], source: str
     }
     if found := [f"{len(keys)} {fault} ({first_names(keys)})" for fault, keys in faults.items() if keys]:
         raise CheckpointError(
-            f"{source} does not fit this {type(module).__name__}. Tensors: {'; '.join(found)}. Build the model "
-            "as it was when the file was saved, or set `strict_loading = False` on it to skip unmatched names."
+            f"{source} does not fit this {type(module).__name__}. Tensors: {'; '.join(found)}. "
+            "Build the model as it was when the file was saved, or set `strict_loading = False` on it to "
+            "skip unmatched names."
         )
 
 

@@ -64,8 +64,8 @@ def choose_model(described: dict[str, Any], submodule: str | None, path: PathLik
         raise ConfigError(
             f"Name one of the PEFT models in {path} with submodule=: {', '.join(described)}."
             if described
-            else f"{path} describes no PEFT adapter. It must be saved from a module that holds a PeftModel, by a "
-            "Trainer with TrainableOnlyCheckpoint or EMACallback. Use format='safetensors' for other files."
+            else f"{path} describes no PEFT adapter. That takes a module with a PeftModel in it, and a "
+            "Trainer with TrainableOnlyCheckpoint. Use format='safetensors' for other files."
         )
     adapters: dict[str, Any] = described[names[0]]
     if unwritable := [name for name, adapter in adapters.items() if adapter is None]:

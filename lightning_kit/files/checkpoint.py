@@ -69,7 +69,7 @@ def sections_of(checkpoint: Checkpoint, path: PathLike) -> Sections:
         raise CheckpointError(f"{path} is damaged: its {KEY!r} entry has no format number. {_EARLIER}")
     if version > FORMAT:
         raise CheckpointError(
-            f"{path} has format {version}, and this lightning_kit reads up to {FORMAT}. Upgrade lightning_kit."
+            f"{path} has format {version}, and this version reads up to {FORMAT}. Upgrade lightning_kit."
         )
     try:
         return Sections.model_validate(ours)
@@ -131,9 +131,9 @@ def verified(local_path: Path, path: PathLike, *, contents: bool = True) -> Iter
     except pickle.UnpicklingError as error:
         found = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(local_path)) if is_zip else []
         raise CheckpointError(
-            f"{path} holds pickled objects ({first_names(found) or 'of unknown kinds'}), which can run code as "
-            "they load. If you trust its source, pass trusted=True (to a Trainer: weights_only=False; on the "
-            "command line: --trusted)."
+            f"{path} holds pickled objects ({first_names(found) or 'of unknown kinds'}), which can run "
+            "code as they load. If you trust its source, pass trusted=True (to a Trainer: "
+            "weights_only=False; on the command line: --trusted)."
         ) from error
     except RuntimeError as error:
         if not any(sign in str(error) for sign in ("PytorchStreamReader", "inline_container", "mmap")):
@@ -144,7 +144,7 @@ def verified(local_path: Path, path: PathLike, *, contents: bool = True) -> Iter
 
 
 def load_file(local_path: Path, path: PathLike, *, trusted: bool, verify: bool) -> Any:
-    """Load a file onto the CPU. Without `verify` it is only mapped, and no tensor is read until it is used."""
+    """Load a file onto the CPU. Without `verify` it is only mapped, so no tensor is read until used."""
     with verified(local_path, path, contents=verify):
         mmap = not verify and zipfile.is_zipfile(local_path)
         return torch.load(local_path, map_location="cpu", weights_only=not trusted, mmap=mmap)

@@ -1,8 +1,10 @@
 """Leaving the base out of a checkpoint, and storing it once."""
 
 import posixpath
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 from lightning_kit.core.attached import attached
 from lightning_kit.core.base import Base, digests_of, large_entries
 from lightning_kit.core.content import address, content_size, is_dense
-from lightning_kit.core.log import first_names, format_size, get_pylogger, is_rank_zero
+from lightning_kit.core.log import first_names, format_size, get_pylogger
 from lightning_kit.core.names import clean_key, matching, named_parameters, select
 from lightning_kit.core.shards import is_sharded, whole
 from lightning_kit.core.state import State
@@ -28,6 +30,13 @@ from lightning_kit.files.storage import (
 from lightning_kit.files.tensor_file import write_tensors
 
 log = get_pylogger(__name__)
+
+# Runs a job on the rank that writes, and a second one on all ranks; gives all ranks the first one's result.
+OnWriter = Callable[..., Any]
+
+
+def _here(job: Callable[[], Any], _: object = None) -> Any:
+    return job()
 
 
 def describe_omitted(value: Any, digest: str) -> Omitted:
@@ -55,26 +64,24 @@ class Omission:
         select("keep", self.keep, [clean_key(key) for key in module.state_dict()])
 
     def omit(
-        self, state: State, module: nn.Module, path: PathLike, from_rank_zero: Callable[[Any], Any]
+        self, state: State, module: nn.Module, path: PathLike, on_writer: OnWriter = _here
     ) -> BaseSection:
-        """Delete the base from `state`, once it is safe in a base file. With shards, every rank calls this."""
-        base = attached(module, Base)
-        frozen = self._frozen_entries(state, module)
-        omitted = from_rank_zero(
-            {k: found for k, found in digests_of(frozen).items() if found in base.record()}
-        )
+        """Delete the base from `state`, once it is safe in a base file. With shards, all ranks call this."""
+        base, frozen = attached(module, Base), self._frozen_entries(state, module)
+        recorded, digests = base.record(), digests_of(frozen)
+        omitted = on_writer(lambda: {key: found for key, found in digests.items() if found in recorded})
         self._report_changed({key: frozen[key] for key in frozen.keys() - omitted.keys()})
         section = BaseSection(tensors={key: describe_omitted(state[key], omitted[key]) for key in omitted})
         if omitted and self.save_base:
-            folder = self.folder or folder_of(path)
-            index = index_of(omitted)
-            section.file = from_rank_zero(
-                self._find_file(base, folder, set(index)) if is_rank_zero() else None
-            )
+            folder, index = self.folder or folder_of(path), index_of(omitted)
+            section.file = on_writer(lambda: self._find_file(base, folder, set(index)))
             if section.file is None:
                 section.file = base_file_name(index)
                 values = {key: state[key] for key, found in omitted.items() if index[found] == key}
-                self._write_file(posixpath.join(folder, section.file), values, index)
+                wholes = (whole(value).cpu() if is_sharded(value) else value for value in values.values())
+                write = partial(self._write_file, posixpath.join(folder, section.file), values, index, wholes)
+                # Every rank goes through every gather, even if the writer's disk is full.
+                on_writer(write, lambda: deque(wholes, maxlen=0))
             base.adopt(set(index), section.file)
             if self.folder and is_local(folder) and is_local(path):
                 section.folders = [posixpath.relpath(folder, folder_of(path)), folder]
@@ -112,18 +119,14 @@ class Omission:
                 return name
         return None
 
-    def _write_file(self, path: str, values: State, index: dict[str, str]) -> None:
-        if not is_rank_zero():
-            for value in values.values():
-                whole(value)
-            return
+    def _write_file(self, path: str, values: State, index: dict[str, str], wholes: Iterator[Any]) -> None:
         make_folder(posixpath.dirname(path))
         with atomic_write(path) as file:
-            write_tensors(file, values, index)
+            write_tensors(file, values, index, wholes)
         self._sound_files.add(path)
         log.info(
             f"Wrote the frozen base ({format_size(sum(map(content_size, values.values())))}) once, to "
-            f"{path}. Keep it with the checkpoints; if the base is pretrained, save_base=False skips it."
+            f"{path}. Keep it with the checkpoints. For a pretrained base, save_base=False skips it."
         )
 
 

@@ -111,7 +111,9 @@ def _take_own_layers(state: State, layers: set[str], own: State, module: nn.Modu
         del state[key]
     prefixes = tuple(layers)
     versions = getattr(own, "_metadata", {})
-    getattr(state, "_metadata", {}).update({name: v for name, v in versions.items() if f"{name}.".startswith(prefixes)})
+    getattr(state, "_metadata", {}).update(
+        {name: v for name, v in versions.items() if f"{name}.".startswith(prefixes)}
+    )
     for key, value in own.items():
         if key not in state and (
             _layer(key) in layers or (key.startswith(prefixes) and key not in trainable)
@@ -125,7 +127,8 @@ def _cause(section: BaseSection, missing: list[str], own: State, path: PathLike)
         return f"{name} leaves out frozen weights, and {count} cannot be had ({first_names(missing)})."
     absent = [key for key in missing if key not in own]
     extra = f" The module has no {first_names(absent)}." if absent else ""
-    return f"{name} was trained on different frozen weights: {count} tensors differ ({first_names(missing)}).{extra}"
+    differing = f"{count} tensors differ ({first_names(missing)})"
+    return f"{name} was trained on different frozen weights: {differing}.{extra}"
 
 
 def _remedy(section: BaseSection, path: PathLike, extra_folder: str | None, module: nn.Module | None) -> str:

@@ -7,7 +7,6 @@ the run, and a future that a resume abandoned drops out.
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor
 from lightning_kit.core.arguments import whole_number
 from lightning_kit.core.log import progress, warn
 from lightning_kit.core.posthoc import Profile, combine, exponent_of
+from lightning_kit.core.schedule import Progress
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.files.checkpoint import FORMAT, KEY, load_file, sections_of, write_checkpoint
 from lightning_kit.files.storage import PathLike, absolute, exists, local_copy, locate, make_folder
@@ -40,24 +40,20 @@ def refuse_other_runs(dirpath: PathLike, run: str) -> None:
         )
 
 
-def next_name(dirpath: PathLike, run: str, step: int) -> str:
-    serial = max((int(match["serial"]) for match in _listing(dirpath)), default=0) + 1
-    return f"{run}-{serial:05}-step-{step}.pt"
-
-
 def step_of(name: str) -> int:
     return int(name.removesuffix(".pt").rpartition("-")[2])
 
 
 def write_snapshot(
-    dirpath: PathLike, lineage: Sequence[str], averages: dict[float, dict[str, Tensor]]
-) -> None:
-    """Write the last snapshot of `lineage`. `averages` maps each exponent to its tensors."""
+    dirpath: PathLike, at: Progress, averages: dict[float, dict[str, Tensor]]
+) -> tuple[str, ...]:
+    """Write each exponent's average, and return the run's snapshots so far."""
+    serial = max((int(match["serial"]) for match in _listing(dirpath)), default=0) + 1
+    lineage = (*at.snapshots, f"{at.run}-{serial:05}-step-{at.averaged_steps}.pt")
+    contents = {KEY: {"format": FORMAT, "snapshot": {"lineage": list(lineage), "averages": averages}}}
     make_folder(dirpath)
-    snapshot = {"lineage": list(lineage), "averages": averages}
-    write_checkpoint(
-        {KEY: {"format": FORMAT, "snapshot": snapshot}}, posixpath.join(absolute(dirpath), lineage[-1])
-    )
+    write_checkpoint(contents, posixpath.join(absolute(dirpath), lineage[-1]))
+    return lineage
 
 
 def _read(dirpath: PathLike, name: str, *, verify: bool) -> Any:
@@ -95,8 +91,9 @@ def reconstruct_ema(dirpath: PathLike, sigma_rel: float, *, step: int | None = N
     solutions = {group: combine(group, wanted) for group in {tuple(each) for each in profiles.values()}}
     if (error := max((error for _, error in solutions.values()), default=0)) > _LARGEST_PROFILE_ERROR:
         warn(
-            f"The snapshots cannot represent sigma_rel={sigma_rel} at step {wanted.step}: the nearest profile is "
-            f"{error:.0%} off. Ask for a snapshot's step and a width near those kept, or snapshot more often."
+            f"The snapshots cannot represent sigma_rel={sigma_rel} at step {wanted.step}: the nearest "
+            f"profile is {error:.0%} off. Ask for a snapshot's step and a width near those kept, or take "
+            "more snapshots."
         )
     shares = {key: dict(zip(each, solutions[tuple(each)][0], strict=True)) for key, each in profiles.items()}
 

@@ -79,7 +79,7 @@ class Stored:
             )
         if unlinked := sorted(averages.weights[TRAINING].keys() - set(averages.names.values())):
             warn(
-                f"The module's save hooks dropped or rewrote {first_names(unlinked)}. Whatever they stored for "
+                f"The module's save hooks dropped or rewrote {first_names(unlinked)}. What they stored for "
                 f"these comes from the {evaluated!r} weights, not from {weights!r}."
             )
         is_updated = weights != TRAINING and averages.progress[weights].num_updates

@@ -3,14 +3,14 @@
 import io
 import json
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 import torch
 
 from lightning_kit.core.content import content_size, is_dense, raw_bytes
 from lightning_kit.core.log import progress
-from lightning_kit.core.shards import is_sharded, whole
+from lightning_kit.core.shards import is_sharded
 
 DTYPE_CODES = {
     torch.float64: "F64",
@@ -33,8 +33,17 @@ def is_native(value: Any) -> bool:
     return (is_dense(value) or is_sharded(value)) and value.dtype in DTYPE_CODES
 
 
-def write_tensors(file: IO[bytes], values: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
-    """Write the values in their order. One that is not native becomes the bytes of its `torch.save`."""
+def write_tensors(
+    file: IO[bytes],
+    values: Mapping[str, Any],
+    metadata: Mapping[str, str],
+    wholes: Iterator[Any] | None = None,
+) -> None:
+    """Write the values in their order. One that is not native becomes the bytes of its `torch.save`.
+
+    Sharded values only describe the tensors, which `wholes` then supplies one by one.
+    """
+    wholes = wholes or iter(values.values())
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
     offset = 0
     for name, value in values.items():
@@ -46,12 +55,13 @@ def write_tensors(file: IO[bytes], values: Mapping[str, Any], metadata: Mapping[
     text += b" " * (-len(text) % 8)
     file.write(struct.pack("<Q", len(text)) + text)
     for value in progress(values.values(), "Writing tensors"):
-        file.write(raw_bytes(whole(value)) if is_native(value) else _packed(value))
+        file.write(raw_bytes(next(wholes)) if is_native(value) else _packed(next(wholes)))
 
 
 def _packed(value: Any) -> memoryview:
+    """For a sharded value, a blank of the right length."""
     buffer = io.BytesIO()
-    torch.save(whole(value), buffer)
+    torch.save(torch.empty(value.shape, dtype=value.dtype) if is_sharded(value) else value, buffer)
     return buffer.getbuffer()
 
 

@@ -62,7 +62,7 @@ def load_weights(
     """Load a checkpoint's weights into a module, strictly, with the base checked.
 
     Args:
-        module: A LightningModule, whose `on_load_checkpoint` and `strict_loading` are respected, or any module.
+        module: Any module. A LightningModule's `on_load_checkpoint` and `strict_loading` are respected.
         path: A checkpoint of ours or of plain Lightning, a sharded folder, or a `save_model_checkpoint` file.
         weights: None for the weights that were evaluated, "training", or an average's name.
         submodule: Load only the part with this dotted name, with the prefix stripped.
@@ -153,7 +153,8 @@ def _arguments(cls: type, stored: Stored, init_args: Mapping[str, Any]) -> dict[
 
     saved = stored.checkpoint.get("hyper_parameters", {})
     # `save_hyperparameters(cfg)` stores that one argument as the whole of the hyperparameters.
-    sole = stored.checkpoint.get("hparams_name")
+    sole: str = stored.checkpoint.get("hparams_name", "")
+    found: dict[str, tuple[Any, tuple[str, ...]]]
     if sole in parameters and parameters[sole].kind is not inspect.Parameter.VAR_KEYWORD:
         found = {sole: (saved, ("hyper_parameters",))}
     else:

@@ -48,7 +48,7 @@ class AveragingCallback(Averager):
         for optimizer in trainer.optimizers:
             if callable(getattr(optimizer, "eval", None)) and callable(getattr(optimizer, "train", None)):
                 raise ConfigError(
-                    f"{type(optimizer).__name__} is schedule-free: it averages the weights and swaps them for "
+                    f"{type(optimizer).__name__} is schedule-free: it averages and swaps the weights for "
                     f"evaluation itself, and two swaps would corrupt them. Remove {type(self).__name__}."
                 )
 

@@ -51,7 +51,7 @@ def private(owner: object, path: str) -> Any:
         return operator.attrgetter(path)(owner)
     except AttributeError as error:
         raise ConfigError(
-            f"lightning_kit needs {type(owner).__name__}.{path}, which Lightning {pl.__version__} does not "
+            f"lightning_kit needs {type(owner).__name__}.{path}, which this version of Lightning does not "
             "have. Upgrade lightning_kit, or install the Lightning version in its constraints.txt."
         ) from error
 

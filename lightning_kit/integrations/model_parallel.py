@@ -95,11 +95,10 @@ def read(trainer: pl.Trainer, path: str, *, trusted: bool) -> Checkpoint:
         where = folder.index.planner_data[key]
         name = where[1] if where[0] == "state_dict" else where[2]
         own = tensors.get(names.get(name, name))
-        if blank is not None:
-            fits = is_sharded(own) and own is not None and own.shape == blank.shape
-            values[key] = torch.empty_like(
-                own if fits else blank, dtype=blank.dtype, device=None if fits else "cpu"
-            )  # type: ignore[arg-type]
+        if blank is not None and own is not None and is_sharded(own) and own.shape == blank.shape:
+            values[key] = torch.empty_like(own, dtype=blank.dtype)
+        elif blank is not None:
+            values[key] = torch.empty_like(blank, device="cpu")
     wanted = {key: value for key, value in values.items() if value is not None}
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)  # type: ignore[attr-defined]
     dcp.load(wanted, checkpoint_id=local_path, planner=planner, no_dist=True)  # type: ignore[attr-defined]

@@ -32,7 +32,7 @@ from lightning_kit.files.storage import PathLike, local_copy
 from lightning_kit.integrations import model_parallel, spawn
 from lightning_kit.integrations.checkpoint_io import stock_io
 from lightning_kit.integrations.lightning import Callback, has_opaque_strategy, wrap
-from lightning_kit.integrations.ranks import ExceptionGuard, failing_together
+from lightning_kit.integrations.ranks import ExceptionGuard, failing_together, on_rank_zero
 from lightning_kit.integrations.restore import restore_averages
 
 C = TypeVar("C")
@@ -88,7 +88,9 @@ def in_role(trainer: pl.Trainer, role: type[C]) -> list[C]:
 def _evaluated(trainer: pl.Trainer) -> str:
     if averagers := in_role(trainer, Averager):
         return next((each.evaluated for each in averagers if each.evaluated), TRAINING)
-    return attached(trainer.lightning_module, Averages).resting  # Nothing is swapped, so what is there is scored.
+    return attached(
+        trainer.lightning_module, Averages
+    ).resting  # Nothing is swapped, so what is there is scored.
 
 
 def evaluated_weights(trainer: pl.Trainer) -> AbstractContextManager[None]:
@@ -193,9 +195,9 @@ class Pipeline:
             return
         state = checkpoint["state_dict"] = renamed(checkpoint["state_dict"], clean_key)
         if model_parallel.saves_shards(self.trainer):
-            section = omission.omit(state, self._module, path, self.trainer.strategy.broadcast)
+            section = omission.omit(state, self._module, path, partial(on_rank_zero, self.trainer))
         elif self.trainer.is_global_zero:
-            section = omission.omit(state, self._module, path, lambda value: value)
+            section = omission.omit(state, self._module, path)
         else:
             return
         checkpoint[KEY]["base"] = section.model_dump()
@@ -246,7 +248,9 @@ class Pipeline:
 
     def _take_over_lightnings_average(self, checkpoint: Checkpoint) -> AveragesSection | None:
         evaluated = _evaluated(self.trainer)
-        if evaluated not in self._average_names or not (section := lightnings_own_average(checkpoint, evaluated)):
+        if evaluated not in self._average_names or not (
+            section := lightnings_own_average(checkpoint, evaluated)
+        ):
             return None
         # Lightning would otherwise ask for the callback that wrote it.
         states = checkpoint.get("callbacks", {})

@@ -2,16 +2,18 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import pytorch_lightning as pl
 import torch.distributed as dist
 
 from lightning_kit.errors import CheckpointError, LightningKitError
 from lightning_kit.integrations.lightning import is_a, private, wrap
+
+T = TypeVar("T")
 
 _COLLECTIVES = ("barrier", "broadcast", "reduce_boolean_decision")
 _SECONDS_FOR_ALL_TO_FAIL = 5
@@ -39,6 +41,16 @@ def failing_together(trainer: pl.Trainer) -> Iterator[None]:
         raise error
     for kind, message in filter(None, reports):
         raise kind(message)
+
+
+def on_rank_zero(trainer: pl.Trainer, job: Callable[[], T], then_on_all: Callable[[], object] = tuple) -> T:
+    """Run a job on rank zero. Every rank gets its result, or its error."""
+    with failing_together(trainer):
+        try:
+            result = job() if trainer.is_global_zero else None
+        finally:
+            then_on_all()
+    return cast(T, trainer.strategy.broadcast(result))
 
 
 class ExceptionGuard:
@@ -78,7 +90,9 @@ class ExceptionGuard:
         """Give up a save that needs the other ranks' shards, by raising the exception that led to it."""
         exception = sys.exception()
         if exception and is_a(self._trainer.strategy, "ModelParallelStrategy") and self._is_alone():
-            exception.add_note("No checkpoint was saved on this exception: other ranks hold shards, and went on.")
+            exception.add_note(
+                "No checkpoint was saved on this exception: other ranks hold shards, and went on."
+            )
             raise exception
 
 

@@ -29,7 +29,7 @@ def restore_averages(
     if left_behind := [name for name in (copies.section.progress if copies else ()) if name not in wanted]:
         warn(
             f"{path} holds the average {first_names(left_behind)}, which no callback of this Trainer keeps. "
-            "Training goes on from the training weights, and later checkpoints will not have that average."
+            "Training goes on from the training weights, and later checkpoints will lack that average."
         )
     steps = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.state_dict", {})
     for name in wanted:

@@ -1,0 +1,112 @@
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import ModelCheckpoint
+from torch import nn
+
+from lightning_kit import (
+    CheckpointError,
+    ConfigError,
+    LightningKitWarning,
+    PostHocEMACallback,
+    reconstruct_ema,
+)
+from lightning_kit.core.posthoc import exponent_of
+from tests.averaging import Trajectory, assert_close
+from tests.helpers import Model, assert_identical, fit, make_trainer
+
+
+def true_average(states, name, sigma_rel):
+    """Each step's share is the integral of t^g over it. The exponent comes from bisection."""
+    low, high = 0.0, 1e4
+    for _ in range(60):
+        g = (low + high) / 2
+        low, high = (g, high) if (g + 1) / ((g + 2) ** 2 * (g + 3)) > sigma_rel**2 else (low, g)
+    shares = (torch.linspace(0, 1, len(states), dtype=torch.float64) ** (g + 1)).diff()
+    return torch.tensordot(shares, torch.stack([state[name].double() for state in states[1:]]), dims=1)
+
+
+class Noisy(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.early = nn.Parameter(torch.zeros(300))
+        self.late = nn.Parameter(torch.zeros(300), requires_grad=False)
+        self.frozen = nn.Parameter(torch.zeros(1), requires_grad=False)
+
+    def training_step(self, batch, batch_idx):
+        self.late.requires_grad_(self.global_step >= 50)
+        return (self.early - batch).square().sum() + (self.late - batch).square().sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.02)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder, trajectory = tmp_path_factory.mktemp("snapshots"), Trajectory()
+    batches = list(1 + 3 * torch.randn(320, 300, generator=torch.Generator().manual_seed(0)))
+    callback = PostHocEMACallback(snapshot_every_n_steps=20, dirpath=folder)
+    make_trainer(callback, trajectory, max_epochs=1).fit(Noisy(), iter(batches))
+    assert len(list(folder.iterdir())) == 16
+    return folder, trajectory.states
+
+
+def test_exponents_are_the_papers():
+    assert [exponent_of("sigma_rel", s) for s in (0.05, 0.10)] == pytest.approx([16.9722, 6.9372], abs=1e-4)
+
+
+@pytest.mark.parametrize(("sigma_rel", "step"), [(0.04, None), (0.075, None), (0.15, None), (0.08, 200)])
+def test_sixteen_snapshots_are_within_five_percent(run, sigma_rel, step):
+    folder, states = run[0], run[1][: (step or 320) + 1]
+    result = reconstruct_ema(folder, sigma_rel, step=step)
+    assert list(result) == ["early", "late"]
+    for name, tensor in result.items():
+        truth = true_average(states, name, sigma_rel)
+        assert (tensor - truth).norm() < 0.05 * (truth - states[-1][name]).norm()
+
+
+def test_very_wide_average_is_within_five_percent_except_for_a_late_layer_which_warns(run):
+    with pytest.warns(LightningKitWarning, match=r"cannot represent sigma_rel=0\.25"):
+        result = reconstruct_ema(run[0], 0.25)
+    truth = true_average(run[1], "early", 0.25)
+    assert (result["early"] - truth).norm() < 0.05 * (truth - run[1][-1]["early"]).norm()
+
+
+def test_a_kept_width_is_exact(run):
+    assert_close(reconstruct_ema(run[0], 0.05)["late"], true_average(run[1], "late", 0.05))
+
+
+def test_requests_that_cannot_be_met(run):
+    with pytest.warns(LightningKitWarning, match="cannot represent sigma_rel=0.005"):
+        reconstruct_ema(run[0], 0.005)
+    with pytest.raises(ConfigError, match=r"step=321.*at most 320"):
+        reconstruct_ema(run[0], 0.1, step=321)
+    with pytest.raises(ConfigError, match=r"sigma_rel=0\.3 .*0\.288"):
+        reconstruct_ema(run[0], 0.3)
+    with pytest.raises(CheckpointError, match="no snapshots"):
+        reconstruct_ema("nowhere", 0.1)
+    with pytest.raises(ConfigError, match="snapshot_every_n_steps=0"):
+        PostHocEMACallback(snapshot_every_n_steps=0)
+
+
+def test_resume_ignores_an_abandoned_future_and_other_runs_are_refused():
+    def callback(dirpath="resumed", widths=(0.05, 0.1)):
+        return PostHocEMACallback(widths, snapshot_every_n_steps=2, dirpath=dirpath)
+
+    class Diverging(Model):
+        def on_train_epoch_start(self):
+            self.trainer.optimizers[0].param_groups[0]["lr"] = 1.0 if self.current_epoch else self.lr
+
+    fit(Diverging(), callback(), ModelCheckpoint(".", "{epoch}", save_top_k=-1), max_epochs=4)
+    fit(Model(), callback(), ckpt_path="epoch=0.ckpt")
+    fit(Model(), callback("memory://whole"))
+    assert_identical(reconstruct_ema("resumed", 0.07), reconstruct_ema("memory://whole", 0.07))
+
+    before = sorted(Path("resumed").iterdir())
+    with pytest.raises(ConfigError, match="snapshots of another run"):
+        fit(Model(), callback())
+    with pytest.raises(ConfigError, match="sigma_rels has changed"), pytest.warns(LightningKitWarning):
+        fit(Model(), callback(widths=(0.05, 0.2)), ckpt_path="epoch=0.ckpt")
+    assert sorted(Path("resumed").iterdir()) == before

@@ -1,0 +1,122 @@
+"""Run checks in real processes, under a wall-clock limit, and return each rank's results.
+
+As a script, this is what each process runs: `launch.py STRATEGY DEVICES NODES MODULE...`.
+"""
+
+import importlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run_together(commands, folder, timeout):
+    """Return each command's exit code and all their output. Nothing that they started outlives the call."""
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    environment = {
+        **os.environ,
+        "PYTHONPATH": path,
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    log, deadline = Path(folder, "launch.log"), time.monotonic() + timeout
+    with log.open("w") as output:
+        options = {
+            "cwd": folder,
+            "env": environment,
+            "stdout": output,
+            "stderr": output,
+            "start_new_session": True,
+        }
+        processes = [
+            subprocess.Popen([sys.executable, *map(str, command)], **options) for command in commands
+        ]
+    try:
+        return [process.wait(max(deadline - time.monotonic(), 0)) for process in processes], log.read_text()
+    except subprocess.TimeoutExpired:
+        raise AssertionError(f"Still running after {timeout} s:\n{log.read_text()[-6000:]}") from None
+    finally:
+        for process in processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)  # torchrun passes it on to its workers' own groups.
+
+
+def launch(strategy, modules, folder, *, ranks=2, timeout=300):
+    """Return, for each process that ran checks, the names of those that passed; and the output."""
+    if strategy == "torchrun":
+        options = ["--nnodes", ranks, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+        script = [__file__, "ddp", 1, ranks, *modules]
+        commands = [
+            ["-m", "torch.distributed.run", *options, "--node-rank", n, *script] for n in range(ranks)
+        ]
+    else:
+        commands = [[__file__, strategy, ranks, 1, *modules]]
+    for stale in Path(folder).glob("passed-*.json"):
+        stale.unlink()
+    _, output = run_together(commands, folder, timeout)
+    return [json.loads(path.read_text()) for path in sorted(Path(folder).glob("passed-*.json"))], output
+
+
+def checks_of(modules):
+    found = {name: importlib.import_module(f"tests.distributed.{name}") for name in modules}
+    return {
+        f"{name}.{key}": f
+        for name in modules
+        for key, f in vars(found[name]).items()
+        if key.startswith("check_")
+    }
+
+
+def main(strategy, devices, nodes, *modules):
+    import torch
+    from pytorch_lightning.strategies import ModelParallelStrategy
+
+    from lightning_kit import LightningKitWarning
+    from tests import helpers
+
+    def make_trainer(*callbacks, **options):
+        chosen = ModelParallelStrategy(int(devices), 1) if strategy == "fsdp2" else strategy
+        defaults = {"strategy": chosen, "devices": int(devices), "num_nodes": int(nodes)}
+        return helpers.make_trainer(*callbacks, **{**defaults, **options})
+
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("error", LightningKitWarning)
+    rank = 0
+    if strategy in ("ddp", "fsdp2"):
+        # Lightning starts the other ranks here, and they run this script from the top.
+        first = make_trainer(strategy="ddp").strategy
+        if first.launcher:
+            first.launcher.launch(lambda: None)
+        first.setup_environment()
+        rank = torch.distributed.get_rank()
+    passed = []
+    for name, check in checks_of(modules).items():
+        start = time.monotonic()
+        try:
+            check(make_trainer, strategy == "fsdp2")
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)  # The other ranks are in the middle of a collective.
+        print(f"rank {rank}: {name} took {time.monotonic() - start:.1f} s", flush=True)
+        passed.append(name)
+        Path(f"passed-{rank}.json").write_text(json.dumps(passed))
+        if torch.distributed.is_initialized():
+            torch.distributed.barrier()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

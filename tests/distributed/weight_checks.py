@@ -1,0 +1,122 @@
+"""Averages and checkpoints. Each check runs on every rank."""
+
+import shutil
+import weakref
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
+from pytorch_lightning.loggers import WandbLogger
+from pytorch_lightning.strategies import ModelParallelStrategy
+from torch.distributed.tensor import DTensor
+from torch.profiler import profile
+
+from lightning_kit import (
+    EMA,
+    BaseMismatchError,
+    CheckpointError,
+    EMACallback,
+    HparamLogger,
+    TrainableOnlyCheckpoint,
+    WatchCallback,
+    close_loggers,
+    load_weights,
+)
+from tests import wandb_log
+from tests.distributed.models import Uneven, whole
+from tests.helpers import assert_identical, loader
+
+
+def fit(make_trainer, model, *callbacks, ckpt_path=None, **options):
+    """Every rank gets the same batches, so any number of ranks trains as one process does."""
+    trainer = make_trainer(*callbacks, use_distributed_sampler=False, **options)
+    trainer.fit(model, loader(), loader(1), ckpt_path=ckpt_path)
+    return trainer
+
+
+def small(**options):
+    return EMACallback(0.8), TrainableOnlyCheckpoint(**options)
+
+
+def check_files_to_resume_elsewhere(make_trainer, shard):
+    fit(make_trainer, Uneven(shard), *small(), max_epochs=1).save_checkpoint("portable/own.ckpt")
+    if shard:
+        gathering = ModelParallelStrategy(2, 1, save_distributed_checkpoint=False)
+        trainer = fit(make_trainer, model := Uneven(shard), *small(), max_epochs=1, strategy=gathering)
+        trainer.save_checkpoint("portable/gathered.ckpt")
+        assert Path("portable/gathered.ckpt").stat().st_size < 100_000
+        load_weights(sharded_too := Uneven(), "portable/gathered.ckpt", weights="training")
+        assert_identical(whole(sharded_too), whole(model))
+        fit(make_trainer, resumed := Uneven(shard, seed=1), *small(), ckpt_path="portable/gathered.ckpt")
+        fit(make_trainer, uninterrupted := Uneven(shard), *small())
+        assert_identical(whole(resumed, "ema"), whole(uninterrupted, "ema"))
+
+
+def check_update_holds_its_own_shards_and_does_not_communicate(make_trainer, shard):
+    fit(make_trainer, model := Uneven(shard), max_epochs=1)
+    ema = EMA(model)
+    with profile() as profiler:
+        ema.update()
+        with ema.applied():
+            pass
+    assert not [event.name for event in profiler.events() if "c10d" in event.name or "gloo" in event.name]
+    assert ema.shadow["head.0.weight"].shape[0] == ((4, 3)[dist.get_rank()] if shard else 7)
+
+
+def check_a_sharded_save_holds_one_gathered_tensor_at_a_time(make_trainer, shard):
+    if not shard:
+        return
+    trainer, gathered, alive = fit(make_trainer, Uneven(shard), *small(), max_epochs=1), [], []
+    stock = DTensor.full_tensor
+
+    def counting(tensor):
+        full = stock(tensor)
+        gathered.append(weakref.ref(full))
+        alive.append(sum(reference() is not None for reference in gathered))
+        return full
+
+    with mock.patch.object(DTensor, "full_tensor", counting):
+        trainer.save_checkpoint("counted/one.ckpt")
+    assert alive == [1] * 4  # two tensors, each for its digest and for the base file
+
+
+def check_an_error_on_one_rank_ends_all_with_it(make_trainer, shard):
+    fit(make_trainer, Uneven(shard), *small(save_base=False), max_epochs=1).save_checkpoint("errors/one.ckpt")
+    with pytest.raises(BaseMismatchError, match="2 of 2 tensors differ"):
+        fit(make_trainer, Uneven(shard, seed=dist.get_rank()), *small(), ckpt_path="errors/one.ckpt")
+
+    own = Path(f"errors/rank{dist.get_rank()}")
+    (shutil.copytree if shard else shutil.copy)("errors/one.ckpt", own)
+    if dist.get_rank() == 1:
+        for damaged in own.glob("*.distcp") if shard else [own]:
+            damaged.write_bytes(damaged.read_bytes()[:-100])
+    with pytest.raises(CheckpointError, match=r"rank1.* is truncated"):
+        fit(make_trainer, Uneven(shard), *small(), ckpt_path=own)
+
+    trainer = fit(make_trainer, Uneven(shard), *small(save_base="errors/one.ckpt/meta.pt/base"), max_epochs=1)
+    with pytest.raises((OSError, CheckpointError), match="Not a directory"):
+        trainer.save_checkpoint("errors/two.ckpt")
+
+
+def check_exception_on_all_ranks_is_saved(make_trainer, shard):
+    def fail(trainer, module):
+        raise RuntimeError("on all ranks")
+
+    saver, model = ModelCheckpoint("failed", "one", save_on_exception=True), Uneven(shard)
+    with pytest.raises(RuntimeError, match="on all ranks"):
+        fit(make_trainer, model, *small(), LambdaCallback(on_validation_epoch_end=fail), saver)
+    dist.barrier()
+    load_weights(loaded := Uneven(), "failed/one.ckpt", weights="training")
+    assert_identical(whole(loaded), whole(model))
+
+
+def check_rank_zero_alone_starts_a_wandb_run_with_global_counts(make_trainer, shard):
+    logger = WandbLogger(save_dir=f"wandb-{dist.get_rank()}", offline=True)
+    fit(make_trainer, Uneven(shard), HparamLogger({"a": 1}), WatchCallback(log_freq=2), logger=logger)
+    close_loggers(logger)
+    runs = list(Path(f"wandb-{dist.get_rank()}").rglob("*.wandb"))
+    assert len(runs) == (dist.get_rank() == 0)
+    for run in runs:
+        assert wandb_log.config(run)["_num_params/total"] == sum(p.numel() for p in Uneven().parameters())

@@ -1,0 +1,101 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+from click.testing import CliRunner
+from pytorch_lightning.loggers import CSVLogger
+
+import lightning_kit
+from lightning_kit import HparamLogger, PostHocEMACallback, reconstruct_ema
+from lightning_kit.cli import main
+from tests.contracts.kit import kit
+from tests.helpers import Model, assert_identical, fit, run_python, weights
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("trained"), Model()
+    callbacks = [
+        *kit(folder, ["ema", "small", "watch", "executable"]),
+        HparamLogger({"lr": 0.01, "note": "\x1b[2J", "api_key": "hunter2"}),
+        PostHocEMACallback(snapshot_every_n_steps=2, dirpath=folder / "posthoc"),
+    ]
+    fit(model, *callbacks, logger=CSVLogger(folder)).save_checkpoint(folder / "last.ckpt")
+    return folder, model
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy_of_the_run(trained, isolated):
+    shutil.copytree(trained[0], ".", dirs_exist_ok=True)
+
+
+def run(command, code=0):
+    result = CliRunner().invoke(main, command, catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.output
+
+
+def test_inspect():
+    text = run("inspect last.ckpt")
+    for line in (
+        "step: 8",
+        "omitted: 1 tensors, 131.1 kB (base.weight)",
+        "  ema: 8 updates",
+        "  lr: 0.01",
+        "  torch: ",
+    ):
+        assert f"\n{line}" in f"\n{text}"
+    assert "\x1b" not in text
+    assert "hunter2" not in text
+    facts = json.loads(run("inspect last.ckpt --json"))
+    kept = sum(tensor.nbytes for name, tensor in weights(Model()).items() if name != "base.weight")
+    assert (facts["sizes"]["state_dict"], facts["omitted"]) == (kept, {"base.weight": 131072})
+    assert json.loads(run("inspect model.pt2 --json"))["purpose"] == "inference"
+
+
+def test_verify_and_its_exit_codes():
+    assert json.loads(run("verify last.ckpt --json"))["base"] == "verified"
+    assert "is whole" in run("verify model.pt2")
+    next(Path().glob("base-*")).unlink()
+    assert "back beside the checkpoint" in run("verify last.ckpt", code=3)
+    data = bytearray(Path("last.ckpt").read_bytes())
+    data[data.index(Model().base.bias.numpy().tobytes())] ^= 1
+    Path("last.ckpt").write_bytes(data)
+    run("inspect last.ckpt")  # It reads no tensor.
+    (message,) = run("verify last.ckpt", code=1).splitlines()
+    assert "fails its checksum" in message
+    assert run("verify nothing.ckpt", code=1) == "Error: nothing.ckpt does not exist.\n"
+
+
+def test_export_posthoc_and_plot(trained):
+    run("export last.ckpt head.safetensors --weights training --submodule head")
+    assert_identical(safetensors.torch.load_file("head.safetensors"), weights(trained[1].head))
+    assert "no weights called 'slow'" in run("export last.ckpt out --weights slow", code=2)
+    run("posthoc posthoc wide.safetensors --sigma-rel 0.08")
+    assert_identical(safetensors.torch.load_file("wide.safetensors"), reconstruct_ema("posthoc", 0.08))
+    run("plot . --out watch.png")
+    assert Path("watch.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_imports_are_lazy():
+    script = """
+import sys, lightning_kit, lightning_kit.cli
+def loaded(): return sorted({"torch", "pytorch_lightning", "lightning", "wandb", "hydra"} & set(sys.modules))
+lightning_kit.cli.main(["export", "--help"], standalone_mode=False)
+assert loaded() == [], loaded()
+for command in ("inspect last.ckpt", "verify model.pt2", "export last.ckpt out"):
+    lightning_kit.cli.main(command.split(), standalone_mode=False)
+lightning_kit.EMA, lightning_kit.load_weights
+assert loaded() == ["torch"], loaded()
+from tests.contracts.kit import kit
+from tests.helpers import Model, fit, pl
+fit(Model(), *kit(".", ["ema", "small", "watch", "hparams"]), logger=pl.loggers.CSVLogger("."))
+assert "wandb" not in loaded()
+"""
+    assert "Usage:" in run_python("-c", script).stdout
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(lightning_kit, name).__name__ == name for name in lightning_kit.__all__)
