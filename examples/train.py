@@ -47,7 +47,8 @@ def test(trainer, model, data):
     for weights in [*averages, "training"]:
         with use_weights(model, weights):
             trainer.test(model, data, verbose=False)
-        scores[weights] = {key: value.item() for key, value in trainer.callback_metrics.items()}
+        logged = trainer.callback_metrics
+        scores[weights] = {key: logged[key].item() for key in logged if key.startswith("test/")}
     named = {f"{key}/{weights}": value for weights in scores for key, value in scores[weights].items()}
     for logger in trainer.loggers:
         logger.log_metrics(named, step=trainer.global_step)

@@ -84,7 +84,7 @@ class HparamLogger(Describer):
         self._values = values
         if not trainer.is_global_zero:
             return
-        if hparams := getattr(trainer.datamodule, "hparams", None):
+        if hparams := getattr(trainer.datamodule, "hparams", None):  # type: ignore[attr-defined]
             values = {**values, **secrets.mask({"datamodule": hparams})}
         values = with_prefix(self.key_prefix, values)
         for logger in trainer.loggers:

@@ -25,7 +25,7 @@ def describe_changes(old: Any, new: Any) -> list[str]:
 
 def optimizer_settings(optimizers: Iterable[Optimizer], schedulers: Iterable[Any]) -> dict[str, Any]:
     """Everything that loading these objects' state would overwrite, by a name fit for a message."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for index, optimizer in enumerate(optimizers):
         for number, group in enumerate(optimizer.param_groups):
             # A scheduler moves `lr`, and keeps the configured one as `initial_lr`.
@@ -37,7 +37,7 @@ def optimizer_settings(optimizers: Iterable[Optimizer], schedulers: Iterable[Any
 
 
 def _named(owner: str, state: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in state.items():
         if key == "_schedulers":  # The parts of a SequentialLR or a ChainedScheduler.
             for index, part in enumerate(value):
