@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_kit.core.names import named_parameters, unwrap_model
+from lightning_kit.core.nested import tensors_in
 
 
 class Node(NamedTuple):
@@ -38,18 +39,11 @@ class GraphRecorder:
             return
         module = unwrap_model(module)
         if id(module) in self._names and id(module) not in self._ran:
-            self._ran[id(module)] = module, _shapes(output)
+            shapes = [list(tensor.shape) for tensor in tensors_in(output).values() if not tensor.is_nested]
+            self._ran[id(module)] = module, shapes
 
 
 def _node(name: str, module: nn.Module, output_shapes: list[list[int]]) -> Node:
     built = {id(p): (leaf, p) for leaf, p in named_parameters(module) if not nn.parameter.is_lazy(p)}
     parameter_shapes = {leaf: list(parameter.shape) for leaf, parameter in built.values()}
     return Node(name, f"{type(module).__name__}({module.extra_repr()})", output_shapes, parameter_shapes)
-
-
-def _shapes(output: Any) -> list[list[int]]:
-    if isinstance(output, Tensor):
-        return [] if output.is_nested else [list(output.shape)]
-    if isinstance(output, Mapping):
-        output = list(output.values())
-    return [shape for item in output for shape in _shapes(item)] if isinstance(output, tuple | list) else []

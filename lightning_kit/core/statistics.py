@@ -24,7 +24,7 @@ _RUN = 1024
 # Below this, squares start to vanish in float32.
 _TINY = 1e-15
 # The table's columns. The minimum is negated, so that one reduction finds both extremes.
-_EXTREMES, _SUMS, _COUNTS = slice(0, 2), slice(2, 4), slice(4, None)
+_EXTREMES, _SQUARES, _NONFINITE, _COUNTS = slice(0, 2), 2, 3, slice(4, None)
 
 _Rows = list[tuple[int, Tensor]]
 
@@ -36,9 +36,8 @@ class Summary(NamedTuple):
     low: float
     high: float
     nonfinite: int
-    counts: list[
-        int
-    ]  # Over equal bins from `low` to `high`. Empty if not asked for, or if nothing is finite.
+    # Over equal bins from `low` to `high`. Empty if not asked for, or if nothing is finite.
+    counts: list[int]
 
     def edges(self) -> list[float]:
         if self.low == self.high:  # A bin without width would not show.
@@ -65,18 +64,18 @@ def summarize(tensors: Sequence[Tensor], *, histograms: bool) -> list[Summary]:
         zeros = [_implicit_zeros(tensor, stored) for tensor, stored in zip(tensors, values, strict=True)]
         table = _tabulate(values, zeros, histograms, careful=False)
         peaks = table[:, _EXTREMES].max(axis=1)
-        doubtful = np.flatnonzero(~np.isfinite(table[:, _SUMS]).all(axis=1) | (peaks > 0) & (peaks < _TINY))
+        doubtful = np.flatnonzero(~np.isfinite(table[:, _SQUARES]) | (peaks > 0) & (peaks < _TINY))
         if doubtful.size:
             again = [values[row] for row in doubtful], [zeros[row] for row in doubtful]
             table[doubtful] = _tabulate(*again, histograms, careful=True)
 
     # Rounding the running sum keeps the total exact where the bins come from a sample.
-    finite = np.array([stored.numel() for stored in values]) - table[:, _SUMS][:, 1]
+    finite = np.array([stored.numel() for stored in values]) - table[:, _NONFINITE]
     running = table[:, _COUNTS].cumsum(axis=1)
     running = np.rint(running * (finite[:, None] / running[:, -1:].clip(min=1)))
     counts = np.diff(running, axis=1, prepend=0).astype(np.int64).tolist()
     rows = zip(table[:, : _COUNTS.start].tolist(), counts, zeros, strict=True)
-    return [_summary(*numbers, bins, implicit) for numbers, bins, implicit in rows]
+    return [_summary(numbers, bins, implicit) for numbers, bins, implicit in rows]
 
 
 def may_be_nonfinite(tensors: Iterable[Tensor]) -> Tensor:
@@ -86,8 +85,8 @@ def may_be_nonfinite(tensors: Iterable[Tensor]) -> Tensor:
         return ~torch.nn.utils.get_total_norm(parts).isfinite()
 
 
-def _summary(*row: Any) -> Summary:
-    negated_low, high, squares, nonfinite, counts, zeros = row
+def _summary(numbers: list[float], counts: list[int], zeros: int) -> Summary:
+    negated_low, high, squares, nonfinite = numbers
     low = -negated_low
     if not counts or low > high:
         counts = []

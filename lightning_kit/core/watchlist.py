@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
+import torch
 from torch import nn
 
 from lightning_kit.core.arguments import patterns
+from lightning_kit.core.content import is_dense
 from lightning_kit.core.log import warn
 from lightning_kit.core.names import join, matching, named_modules, named_parameters, select
-from lightning_kit.core.shards import is_sharded, reshard
+from lightning_kit.core.shards import is_sharded, local, reshard
 from lightning_kit.errors import ConfigError
 
 Modules: TypeAlias = str | Iterable[str] | Mapping[str, nn.Module] | None
@@ -55,10 +57,10 @@ class Watchlist:
     def parameters(self, model: nn.Module) -> dict[str, nn.Parameter]:
         """Each watched parameter once, under the first of its watched names."""
         everything = dict(self._all_parameters(model))
-        watched = self._watched(everything)
-        first_names = {id(everything[name]): name for name in reversed(watched)}
-        unique = (name for name in watched if first_names[id(everything[name])] == name)
-        return {name: everything[name] for name in unique if not nn.parameter.is_lazy(everything[name])}
+        first_names: dict[int, str] = {}
+        for name in self._watched(everything):
+            first_names.setdefault(id(everything[name]), name)
+        return {name: everything[name] for name in first_names.values() if _has_values(everything[name])}
 
     def is_sharded(self, model: nn.Module) -> bool:
         """Whether reading takes every rank. After a validation, FSDP2 hides its shards until told not to."""
@@ -90,3 +92,10 @@ class Watchlist:
         chosen = set(names) if self._patterns is None else matching(self._patterns, names)
         chosen -= matching(self._dropped, names)
         return [name for name in names if name in chosen]
+
+
+def _has_values(parameter: nn.Parameter) -> bool:
+    """A lazy layer has none yet, and a frozen base in a quantized format has none to compute with."""
+    if nn.parameter.is_lazy(parameter):
+        return False
+    return parameter.requires_grad or parameter.layout != torch.strided or is_dense(local(parameter))

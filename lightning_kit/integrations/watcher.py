@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pytorch_lightning as pl
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_kit.core.log import first_names, warn
@@ -14,6 +14,7 @@ from lightning_kit.core.statistics import Summary, may_be_nonfinite, summarize
 from lightning_kit.core.watchlist import Watchlist
 from lightning_kit.errors import LightningKitError
 from lightning_kit.integrations.charts import send
+from lightning_kit.integrations.collectives import from_each_rank, over_ranks
 from lightning_kit.integrations.lightning import logger_step
 from lightning_kit.integrations.scaling import LossScaling, StepCounter
 
@@ -88,10 +89,8 @@ class Watcher:
 
     def _parameters(self) -> dict[str, nn.Parameter]:
         if self._named is None:
-            if self._plan.sharded:
-                reshard(
-                    self._trainer.lightning_module
-                )  # Optimizers hold the shards, not the gathered copies.
+            if self._plan.sharded:  # Optimizers hold the shards, not the gathered copies.
+                reshard(self._trainer.lightning_module)
             self._named = self._watchlist.parameters(self._trainer.lightning_module)
         return self._named
 
@@ -143,11 +142,10 @@ class Watcher:
 
     def _screen(self, optimizer: Optimizer) -> bool:
         """Look for NaN and inf at the cost of one norm. Return whether a scaler's overflow explains them."""
-        trainer = self._trainer
-        together = trainer.world_size > 1 and (self._plan.raises or self._plan.sharded)
-        suspect = may_be_nonfinite(p.grad for p in _parameters_of(optimizer) if p.grad is not None)
+        together = self._plan.raises or self._plan.sharded
+        suspect = int(may_be_nonfinite(p.grad for p in _parameters_of(optimizer) if p.grad is not None))
         if together:
-            suspect = trainer.strategy.reduce(suspect.to(trainer.strategy.root_device).int(), reduce_op="sum")
+            suspect = over_ranks(self._trainer, suspect, "max")
         if not suspect:
             return False
         gradients = _gradients(self._held_by(optimizer))
@@ -157,8 +155,7 @@ class Watcher:
             broken |= nonfinite_counts(*self._summarize(group))
         ordinary = self.scaling.explains_overflow()
         if together:  # A network outside the module has other gradients on each rank, and so has the loss.
-            findings: list[Any] = [None] * trainer.world_size
-            distributed.all_gather_object(findings, (broken, ordinary))
+            findings = from_each_rank(self._trainer, (broken, ordinary))
             broken = {name: count for counts, _ in findings for name, count in counts.items()}
             ordinary = all(excuse for _, excuse in findings)
         if ordinary or not broken:

@@ -251,6 +251,13 @@ def test_tied_sparse_lazy_and_compiled_layers():
     assert of_kind(logger.rows[0], "grad_norm") == pytest.approx(expected)
 
 
+def test_quantized_base_is_passed_over():
+    model = Model()
+    packed = torch.quantize_per_tensor(torch.ones(4), 0.1, 0, torch.qint8)
+    model.packed = nn.Parameter(packed, requires_grad=False)
+    assert watch(model, "all", 8) == watch(Model(), "all", 8) != {}
+
+
 def test_lbfgs_is_read_at_its_first_evaluation():
     class Searching(Model):
         def configure_optimizers(self):
