@@ -1,7 +1,6 @@
 """ExecutableMetadataCallback: a record in every checkpoint, and a model that runs without its source."""
 
 import os
-import uuid
 from typing import Any
 
 import pytorch_lightning as pl
@@ -10,7 +9,7 @@ import torch
 from lightning_kit.core.arguments import checked, choice, flag
 from lightning_kit.core.log import warn
 from lightning_kit.core.rng import set_rng_state
-from lightning_kit.errors import CheckpointError, ConfigError
+from lightning_kit.errors import ConfigError
 from lightning_kit.files.export import check_export_path
 from lightning_kit.files.record import MISMATCH_POLICIES, Input, Record, compare, parse_record
 from lightning_kit.files.signature import Call
@@ -49,15 +48,15 @@ class ExecutableMetadataCallback(Describer):
         on_mismatch: str = "warn",
         restore_rng: bool = True,
     ) -> None:
-        self.export_path = export_path
         self.export_module = None if export_module is None else str(export_module)
-        self.export_best = flag("export_best", export_best)
-        self.dynamic_shapes = dynamic_shapes
         self.on_mismatch = choice("on_mismatch", on_mismatch, MISMATCH_POLICIES)
         self.restore_rng = flag("restore_rng", restore_rng)
+        best = flag("export_best", export_best)
+        self._exporter: Exporter | None = None
         if export_path is not None:
             check_export_path("export_path", export_path)
-        elif self.export_best or dynamic_shapes is not None:
+            self._exporter = Exporter(os.fspath(export_path), self.export_module, best, dynamic_shapes)
+        elif best or dynamic_shapes is not None:
             raise ConfigError("export_best and dynamic_shapes do nothing alone. Set export_path='model.pt2'.")
         self._module_id: int | None = None
         self._first_call: FirstCall | None = None
@@ -69,9 +68,9 @@ class ExecutableMetadataCallback(Describer):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if stage == "fit" and self.export_path is not None:
+        if stage == "fit" and self._exporter:
             refuse_opaque_strategy(trainer, self)
-            if self.export_best and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            if self._exporter.best and not trainer.fast_dev_run:  # type: ignore[attr-defined]
                 best_tracker(trainer)
         if stage == "fit" or id(pl_module) != self._module_id:
             self._module_id, self._inputs, self._example = id(pl_module), None, None
@@ -98,7 +97,7 @@ class ExecutableMetadataCallback(Describer):
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         part = find_part(pl_module, self.export_module)
-        if self.export_path is not None:
+        if self._exporter:
             refuse_tensor_parallel(part)
         example = getattr(part, "example_input_array", None)
         if example is None:
@@ -119,8 +118,8 @@ class ExecutableMetadataCallback(Describer):
         if self._in_first_batch:
             self._in_first_batch = False
             self._stop_watching()
-            if exporter := self._exporter():
-                exporter.rehearse(trainer, self._example, record_of(trainer, self._seed))
+            if self._exporter:
+                self._exporter.rehearse(trainer, self._example, record_of(trainer, self._seed))
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._fit_ended = True
@@ -128,36 +127,17 @@ class ExecutableMetadataCallback(Describer):
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         # Not in on_fit_end, where list order would decide whether other callbacks have had their last word.
         self._stop_watching()
-        exporter = self._exporter()
-        if exporter and self._fit_ended and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            self._export(trainer, exporter)
+        if not (self._exporter and self._fit_ended) or trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        if self._in_first_batch and trainer.strategy.broadcast(self._example is None):
+            warn(f"{self._exporter.path} was not written: no batch ran, and there is no example_input_array.")
+        else:
+            self._exporter.export(trainer, self._example, record_of(trainer, self._seed))
 
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
     ) -> None:
         self._stop_watching()
-
-    def _exporter(self) -> Exporter | None:
-        if self.export_path is None:
-            return None
-        return Exporter(
-            os.fspath(self.export_path), self.export_module, self.export_best, self.dynamic_shapes
-        )
-
-    def _export(self, trainer: pl.Trainer, exporter: Exporter) -> None:
-        if self._in_first_batch and trainer.strategy.broadcast(self._example is None):
-            warn(f"{exporter.path} was not written: no batch ran, and there is no example_input_array.")
-            return
-        try:
-            exporter.export(trainer, self._example, record_of(trainer, self._seed))
-        except Exception as error:
-            # The error ends the user's script, perhaps before its own save.
-            rescue = os.path.join(trainer.default_root_dir, f"export-failed-{uuid.uuid4().hex[:8]}.ckpt")
-            rescue = trainer.strategy.broadcast(rescue)
-            trainer.save_checkpoint(rescue, weights_only=False)
-            raise CheckpointError(
-                f"Training is complete and saved in {rescue}, but {exporter.path} was not written: {error}"
-            ) from error
 
     def _stop_watching(self) -> None:
         if first_call := self._first_call:
@@ -168,7 +148,7 @@ class ExecutableMetadataCallback(Describer):
     def _note(self, call: Call | None) -> None:
         if call:
             self._inputs = call.describe()
-            if self.export_path is not None:
+            if self._exporter:
                 self._example = call.map(lambda _, tensor: tensor.detach().to("cpu", copy=True))
 
     def _resume_rng(self, trainer: pl.Trainer, record: Record, path: str) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -40,13 +41,16 @@ def map_tensors(value: Any, change: Callable[[str, Tensor], Any], name: str = ""
     parts = children(value)
     if parts is None:
         return change(name, value) if isinstance(value, Tensor) else value
-    parts = {key: map_tensors(part, change, join(name, str(key))) for key, part in parts.items()}
+    changed = {key: map_tensors(part, change, join(name, str(key))) for key, part in parts.items()}
     if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))(parts.values())
-    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
-        return parts
-    rebuilt = copy.copy(value)
-    for key, part in parts.items():
+        return getattr(value, "_make", type(value))(changed.values())
+    if isinstance(value, dict | UserDict) or not isinstance(value, Mapping):
+        rebuilt: Any = copy.copy(value)
+    elif isinstance(value, MutableMapping):  # A shallow copy would write to the original's inner dict.
+        rebuilt = copy.deepcopy(value, {id(part): part for part in parts.values()})
+    else:
+        return changed
+    for key, part in changed.items():
         if isinstance(rebuilt, MutableMapping):
             rebuilt[key] = part
         else:

@@ -78,10 +78,9 @@ def load_executable(
     return Executable(program.module(), record, target)
 
 
-def read_executable_record(path: PathLike) -> dict[str, Any] | None:
-    """Return an executable's record without running anything in it, or None for any other zip file."""
-    with local_copy(path) as local:
-        record = _read_record(local, path)
+def read_executable_record(local: PathLike) -> dict[str, Any] | None:
+    """Return a local executable's record without running anything in it, or None for any other zip file."""
+    record = _read_record(local, local)
     return record.to_dict() if record else None
 
 

@@ -17,7 +17,6 @@ from torch.export import ExportedProgram
 from lightning_kit.core.log import is_rank_zero, warn
 from lightning_kit.core.nested import leaves, map_tensors, tensors_in, to_builtin
 from lightning_kit.core.rng import get_rng_state, set_rng_state
-from lightning_kit.core.shards import is_sharded
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
 from lightning_kit.files.dynamic import DynamicSizes
 from lightning_kit.files.executable import RECORD_NAME
@@ -44,8 +43,8 @@ def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic
         dynamic_shapes: The sizes that may vary besides the batch, such as `{"input_ids": {1: "length"}}`.
     """
     check_export_path("path", path)
-    gathered = gather_shards(module, keep=is_rank_zero())
-    if not is_rank_zero() and any(map(is_sharded, module.parameters())):
+    whole = gather_shards(module)
+    if whole and not is_rank_zero():
         return
     record = Record(
         format=FORMAT,
@@ -56,7 +55,7 @@ def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic
         rng=[get_rng_state(next((p.device for p in module.parameters()), _CPU))],
     )
     with atomic_write(path) as file, never_calling(module):
-        copied = standalone_copy(module, gathered)
+        copied = standalone_copy(module, whole)
         write_executable(file, copied, Call.from_example(module, inputs), dynamic_shapes, record)
 
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_kit.core.names import named_tensors, unwrap_model
-from lightning_kit.core.shards import is_sharded, reshard, whole
+from lightning_kit.core.shards import gathered, is_sharded, reshard
 from lightning_kit.errors import ConfigError
 from lightning_kit.files.record import own_class
 
@@ -35,22 +35,21 @@ def refuse_tensor_parallel(module: nn.Module) -> None:
         )
 
 
-def gather_shards(module: nn.Module, *, keep: bool) -> dict[int, Tensor]:
-    """Gather the sharded tensors, one at a time, by `id`. Every rank calls this; one need `keep` them."""
+def gather_shards(module: nn.Module) -> dict[int, Tensor]:
+    """Gather the sharded tensors to rank zero, one at a time, by `id`. Every rank calls this."""
     refuse_tensor_parallel(module)
     reshard(module)
-    sharded = {id(tensor): tensor for tensor in named_tensors(module).values() if is_sharded(tensor)}
-    gathered = {}
-    for key, tensor in sharded.items():
-        # Under CPU offload the shards rest on the host, where the mesh's backend cannot gather them.
-        full = whole(tensor.detach().to(tensor.device_mesh.device_type))  # type: ignore[attr-defined]
-        if keep:
-            gathered[key] = _own_copy(full, like=tensor)
-    return gathered
+    sharded: dict[int, Any] = {id(each): each for each in named_tensors(module).values() if is_sharded(each)}
+    # Under CPU offload the shards rest on the host, where the mesh's backend cannot gather them.
+    return {
+        key: _own_copy(gathered(tensor.detach().to(tensor.device_mesh.device_type)), like=tensor)
+        for key, tensor in sharded.items()
+    }
 
 
-def standalone_copy(module: nn.Module, gathered: dict[int, Tensor]) -> nn.Module:
-    copied: nn.Module = _Copier(gathered).copy(module)
+def standalone_copy(module: nn.Module, whole: dict[int, Tensor]) -> nn.Module:
+    """`whole` is what `gather_shards` returned."""
+    copied: nn.Module = _Copier(whole).copy(module)
     copied.eval()
     return copied
 
@@ -84,8 +83,8 @@ def _home(hook: Any) -> str:
 class _Copier:
     """Copies modules, tensors and whatever commonly points at them. Other objects are shared."""
 
-    def __init__(self, gathered: dict[int, Tensor]) -> None:
-        self._copies: dict[int, Any] = dict(gathered)
+    def __init__(self, whole: dict[int, Tensor]) -> None:
+        self._copies: dict[int, Any] = dict(whole)
 
     def copy(self, value: Any) -> Any:
         if id(value) not in self._copies:
@@ -93,6 +92,10 @@ class _Copier:
         return self._copies[id(value)]
 
     def _build(self, value: Any) -> Any:
+        if isinstance(value, torch.jit.ScriptModule | torch.fx.GraphModule):
+            # Their mode and code live in C++ or in their class, which a copy of the attributes would share.
+            tensors = {id(tensor): self.copy(tensor) for tensor in named_tensors(value).values()}
+            return copy.deepcopy(value, tensors).cpu()
         if isinstance(value, nn.Module):
             return self._module(value) if unwrap_model(value) is value else self.copy(unwrap_model(value))
         if isinstance(value, Tensor):
@@ -119,6 +122,8 @@ class _Copier:
         self._copies[id(module)] = copied
         for name, value in vars(module).items():
             vars(copied)[name] = self._hooks(value) if name in _HOOKS else self.copy(value)
+        if any(kind.__name__ == "LightningModule" for kind in type(module).__mro__):
+            vars(copied)["log"] = lambda *args, **kwargs: None  # It would hand fake tensors to the Trainer.
         return copied
 
     def _hooks(self, hooks: dict[int, Any]) -> dict[int, Any]:

@@ -1,6 +1,7 @@
 """Exporting from a Trainer: every rank lends its weights, rank zero writes, and all hear how it went."""
 
 import os
+import uuid
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +19,8 @@ from lightning_kit.files.metadata import read_metadata
 from lightning_kit.files.record import Record, class_name
 from lightning_kit.files.signature import Call, show_all
 from lightning_kit.files.standalone import gather_shards, never_calling, standalone_copy
-from lightning_kit.files.storage import atomic_write, locate
+from lightning_kit.files.storage import atomic_write, folder_of, make_folder
 from lightning_kit.files.weights import borrowed_weights
-from lightning_kit.integrations.lightning import is_a
 from lightning_kit.integrations.pipeline import evaluated_weights
 from lightning_kit.integrations.ranks import failing_together
 
@@ -67,16 +67,25 @@ class Exporter:
         self._write(trainer, call, record, keep=False)
 
     def export(self, trainer: pl.Trainer, call: Call | None, record: Record) -> None:
-        with ExitStack() as weights:
-            with failing_together(trainer):
-                if self.best:
-                    path = self._best_path(trainer)
-                    weights.enter_context(borrowed_weights(trainer.lightning_module, path))
-                    saved = read_metadata(path)
-                    record = record.model_copy(update={name: saved[name] for name in ("step", "epoch")})
-                else:
-                    weights.enter_context(evaluated_weights(trainer))
-            self._write(trainer, call, record, keep=True)
+        """A failure saves the run first: the error ends the user's script, perhaps before its own save."""
+        try:
+            with ExitStack() as weights:
+                with failing_together(trainer):
+                    if self.best:
+                        path = self._best_path(trainer)
+                        weights.enter_context(borrowed_weights(trainer.lightning_module, path))
+                        saved = read_metadata(path)
+                        record.step, record.epoch = saved["step"], saved["epoch"]
+                    else:
+                        weights.enter_context(evaluated_weights(trainer))
+                self._write(trainer, call, record, keep=True)
+        except Exception as error:
+            rescue = os.path.join(trainer.default_root_dir, f"export-failed-{uuid.uuid4().hex[:8]}.ckpt")
+            rescue = trainer.strategy.broadcast(rescue)
+            trainer.save_checkpoint(rescue, weights_only=False)
+            raise CheckpointError(
+                f"Training is complete and saved in {rescue}, but {self.path} was not written: {error}"
+            ) from error
 
     def _best_path(self, trainer: pl.Trainer) -> str:
         tracker = best_tracker(trainer)
@@ -88,20 +97,17 @@ class Exporter:
     def _write(self, trainer: pl.Trainer, call: Call | None, record: Record, *, keep: bool) -> None:
         reshard(trainer.lightning_module)
         part = find_part(trainer.lightning_module, self.part)
-        gathered = gather_shards(part, keep=trainer.is_global_zero)
+        whole = gather_shards(part)
         with failing_together(trainer), suppress(_OnlyATrial):
             if not trainer.is_global_zero:
                 return
             if call is None:
                 raise ConfigError(self._no_inputs(part))
-            # A file that travels names no host and no path.
-            record = record.model_copy(
-                update={"purpose": "inference", "model": class_name(part), "machine": {}}
-            )
-            copied = _silenced(standalone_copy(part, gathered))
-            filesystem, inner = locate(self.path)
-            filesystem.makedirs(os.path.dirname(inner), exist_ok=True)
+            record.purpose, record.model = "inference", class_name(part)
+            record.machine = {}  # A file that travels names no host and no path.
+            make_folder(folder_of(self.path))
             with atomic_write(self.path) as file, never_calling(trainer.lightning_module):
+                copied = standalone_copy(part, whole)
                 record = write_executable(file, copied, call, self.dynamic_shapes, record)
                 if not keep:
                     raise _OnlyATrial
@@ -114,11 +120,3 @@ class Exporter:
             f"export_path is set, but the first batch did not call {where}(...), so its inputs are unknown. "
             f"Set {where}.example_input_array, or set export_module to the part that is called ({names})."
         )
-
-
-def _silenced(copied: nn.Module) -> nn.Module:
-    """A `self.log` in `forward` must not hand the trace's fake tensors to the real Trainer."""
-    for module in copied.modules():
-        if is_a(module, "LightningModule"):
-            vars(module)["log"] = lambda *args, **kwargs: None
-    return copied

@@ -5,11 +5,11 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-import torch.distributed as dist
 
 from lightning_kit.core.plain import to_plain
 from lightning_kit.core.rng import get_rng_state
 from lightning_kit.files.record import FORMAT, OptimizerSettings, Record, class_name, current_versions
+from lightning_kit.integrations.collectives import from_each_rank
 from lightning_kit.integrations.lightning import is_a, namespace
 
 # Recorded but not compared: people change these on purpose when they resume.
@@ -45,7 +45,7 @@ def record_of(trainer: pl.Trainer, seed: int) -> Record:
             for optimizer in trainer.optimizers
         ],
         seed=seed,
-        rng=_rng_by_rank(trainer),
+        rng=from_each_rank(trainer, get_rng_state(trainer.strategy.root_device)),
     )
 
 
@@ -55,9 +55,13 @@ def versions(trainer: pl.Trainer) -> dict[str, str]:
 
 def options_to_compare(trainer: pl.Trainer) -> dict[str, Any]:
     """The options that change the results of what the Trainer is about to do."""
+    options = training_options(trainer)
+    return options if trainer.state.fn == "fit" else {"precision": options["precision"]}
+
+
+def training_options(trainer: pl.Trainer) -> dict[str, Any]:
+    """The options that change the course of a fit, as far as they are known when a checkpoint is read."""
     options: dict[str, Any] = to_plain(_result_options(trainer))
-    if trainer.state.fn != "fit":
-        return {"precision": options["precision"]}
     if any(is_a(c, "GradientAccumulationScheduler") for c in trainer.callbacks):  # type: ignore[attr-defined]
         del options["accumulate_grad_batches"]  # The scheduler has yet to set it.
     return options
@@ -81,13 +85,3 @@ def _result_options(trainer: pl.Trainer) -> dict[str, Any]:
 
 def _settings(group: dict[str, Any]) -> Any:
     return to_plain({name: value for name, value in group.items() if name not in ("params", "param_names")})
-
-
-def _rng_by_rank(trainer: pl.Trainer) -> list[Any]:
-    own = get_rng_state(trainer.strategy.root_device)
-    # On an exception the other ranks may be anywhere, so a collective could wait for ever.
-    if trainer.interrupted or trainer.world_size == 1 or not dist.is_initialized():
-        return [own]
-    states = [own] * trainer.world_size
-    dist.all_gather_object(states, own)
-    return states

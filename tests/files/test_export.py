@@ -1,6 +1,7 @@
 import random
 import threading
 from collections import UserDict, namedtuple
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ from lightning_kit import (
     export_executable,
     load_executable,
 )
-from tests.helpers import ROOT, assert_identical, weights
+from tests.helpers import ROOT, Model, assert_identical, fit, weights
 
 Pair = namedtuple("Pair", ["first", "second"])
 
@@ -101,6 +102,59 @@ def test_keyword_and_nested_inputs_and_outputs_travel_as_builtin_containers():
     shuffled = dict(reversed(batch.items()))
     actual = program(shuffled, list(pair), third, scale=2.0, weights=torch.arange(3.0))
     assert_identical(actual, {"total": expected.total, "pair": (pair[0], None)})
+
+
+def test_a_mapping_of_the_users_own_is_left_as_it_was():
+    class Batch(MutableMapping):
+        def __init__(self, **parts):
+            self.parts = parts
+
+        def __getitem__(self, key):
+            return self.parts[key]
+
+        def __setitem__(self, key, value):
+            self.parts[key] = value
+
+        def __delitem__(self, key):
+            del self.parts[key]
+
+        def __iter__(self):
+            return iter(self.parts)
+
+        def __len__(self):
+            return len(self.parts)
+
+    x = torch.randn(5, 2)
+    batch = Batch(x=x)
+    program = exported(Function(lambda batch: -batch.parts["x"]), (batch,))
+    assert batch["x"] is x
+    assert_identical(program(batch), -x)
+
+
+def test_scripted_and_traced_parts_stay_in_train_mode():
+    class TwoGraphs(torch.fx.GraphModule):
+        """Has a graph for each mode, as torchvision's feature extractors do."""
+
+        def train(self, mode=True):
+            self.graph = torch.fx.symbolic_trace((lambda x: x + 1) if mode else (lambda x: x - 1)).graph
+            return super().train(mode)
+
+    net, x = Function(TwoGraphs(nn.Module(), torch.fx.Graph())), torch.ones(2)
+    net.augmentation = torch.jit.script(nn.Dropout())
+    program = exported(net.train(), x)
+    assert net.augmentation.training
+    assert_identical((net(x), program(x)), (x + 1, x - 1))
+
+
+def test_a_trained_module_that_logs_in_forward_is_exported():
+    class Logs(Model):
+        def forward(self, x):
+            self.log("mean", x.mean(), batch_size=1)
+            return super().forward(x)
+
+    model, x = Logs(), torch.randn(3, 128)
+    fit(model, max_steps=1)
+    torch.testing.assert_close(exported(model, x)(x), Model.forward(model.eval(), x))
 
 
 def test_variadic_arguments_are_exported():
