@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
@@ -10,10 +11,12 @@ import torch
 from lightning_kit.core.arguments import checked, whole_number
 from lightning_kit.core.log import get_pylogger, warn
 from lightning_kit.errors import ConfigError
+from lightning_kit.integrations.collectives import from_each_rank
 from lightning_kit.integrations.fit_position import Position
 from lightning_kit.integrations.lightning import is_a, private
-from lightning_kit.integrations.pipeline import Describer
+from lightning_kit.integrations.pipeline import Describer, in_role
 from lightning_kit.integrations.resumable_fit import ResumableFit
+from lightning_kit.integrations.run_record import training_options
 
 log = get_pylogger(__name__)
 
@@ -36,7 +39,6 @@ class ExactResume(Describer):
     def __init__(self, seed: int | None = None) -> None:
         self.seed = None if seed is None else whole_number("seed", seed, minimum=0)
         self._fit: ResumableFit | None = None
-        self._to_check: tuple[str, dict[str, Any]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_fit": None}
@@ -48,7 +50,7 @@ class ExactResume(Describer):
         self.teardown(trainer, pl_module, stage)  # In case another callback's error got in its way.
         _refuse_unsupported(trainer)
         seed = int(torch.randint(2**48, (), device="cpu")) if self.seed is None else self.seed
-        self._fit = ResumableFit(trainer, trainer.strategy.broadcast(seed), self._check_data)
+        self._fit = ResumableFit(trainer, trainer.strategy.broadcast(seed))
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if self._fit is not None:
@@ -63,19 +65,15 @@ class ExactResume(Describer):
         fit = self._fit
         if fit is None or fit.trainer is not trainer or "optimizer_states" not in checkpoint:
             return {}
-        ranks = [fit.rank_state()]
-        # After an exception the other ranks may be anywhere, so nothing can be asked of them.
-        if trainer.world_size > 1 and torch.distributed.is_initialized() and not trainer.interrupted:
-            ranks *= trainer.world_size
-            torch.distributed.all_gather_object(ranks, ranks[0])
         return {
             "seed": fit.seed,
             "position": asdict(fit.current_position()),
             "flaw": fit.flaw(),
-            "settings": _settings(trainer),
+            "settings": training_options(trainer),
+            "modes": fit.modes,
             "data": fit.data.layout(),
             "first_batches": fit.data.first_batches(),
-            "ranks": ranks,
+            "ranks": from_each_rank(trainer, fit.rank_state()),
         }
 
     def review(self, trainer: pl.Trainer, saved: Any, checkpoint: dict[str, Any], path: str) -> None:
@@ -86,40 +84,48 @@ class ExactResume(Describer):
             _warn_inexact(path, ["it was saved without ExactResume"])
             return
         fit.seed = saved["seed"] if self.seed is None else self.seed
-        ranks = saved["ranks"]
-        fit.resume_from(Position(**saved["position"]), ranks[trainer.global_rank % len(ranks)])
-
-        reasons = [saved["flaw"]] if saved["flaw"] else []
-        reasons += _changes({"the seed": saved["seed"]}, {"the seed": fit.seed})
-        reasons += _changes(saved["settings"], _settings(trainer))
-        is_gathered = len(ranks) == saved["settings"]["the world size"]
-        has_sums = any(metric["options"]["on_epoch"] for metric in ranks[0]["epoch_metrics"].values())
-        if not is_gathered and (has_sums or ranks[0]["loaders"]):
-            reasons.append("it was saved on an exception, with only rank zero's epoch metrics and loaders")
+        reasons = _faults_of_the_file(fit, saved)
         _warn_inexact(path, reasons)
-        # One cause, one warning: another seed or world size changes the data too.
-        self._to_check = (
-            None if reasons else (path, {key: saved[key] for key in ("position", "data", "first_batches")})
-        )
         if trainer.world_size > 2 and is_a(trainer.strategy, "DDPStrategy"):
             log.info("DDP may add up the first resumed step's gradients in another order.")
+        # One cause, one warning: another seed or world size changes the data too.
+        check = tuple if reasons else partial(_check_epoch, fit, saved, path)
+        own_state = saved["ranks"][trainer.global_rank % len(saved["ranks"])]
+        fit.resume_from(Position(**saved["position"]), own_state, check)
 
-    def _check_data(self) -> None:
-        if self._fit is None or self._to_check is None:
-            return
-        trainer, data, (path, saved) = self._fit.trainer, self._fit.data, self._to_check
-        within_epoch = Position(**saved["position"]).within_epoch
-        reasons = [] if data.is_in_order() else ["a loader has in_order=False"]
-        # Loaders that are built anew may differ from those of the epoch before by intent.
-        if saved["data"] and (within_epoch or not private(trainer, "reload_dataloaders_every_n_epochs")):
-            reasons += _changes(saved["data"], data.layout())
+
+def _faults_of_the_file(fit: ResumableFit, saved: dict[str, Any]) -> list[str]:
+    reasons = [saved["flaw"]] if saved["flaw"] else []
+    reasons += _changes({"the seed": saved["seed"]}, {"the seed": fit.seed})
+    reasons += _changes(saved["settings"], training_options(fit.trainer))
+    first = saved["ranks"][0]
+    has_sums = any(metric["options"]["on_epoch"] for metric in first["epoch_metrics"].values())
+    is_gathered = len(saved["ranks"]) == saved["settings"]["world_size"]
+    if not is_gathered and (has_sums or first["torchmetrics"] or first["loaders"]):
+        reasons.append("it was saved on an exception, with only rank zero's epoch metrics and loaders")
+    return reasons
+
+
+def _check_epoch(fit: ResumableFit, saved: dict[str, Any], path: str) -> None:
+    """Compare the resumed epoch, whose data is open, with the saved one."""
+    data, position = fit.data, Position(**saved["position"])
+    reasons = [] if data.is_in_order() else ["a loader has in_order=False"]
+    # Loaders that are built anew may differ from those of the epoch before by intent.
+    if position.within_epoch or not private(fit.trainer, "reload_dataloaders_every_n_epochs"):
+        reasons += _changes(saved["data"], data.layout())
+    if position.within_epoch and not position.is_last_batch:
         digests = zip(saved["first_batches"], data.first_batches(), strict=False)
-        if within_epoch and not reasons and any(then and now and then != now for then, now in digests):
+        if not reasons and any(then and now and then != now for then, now in digests):
             reasons.append(
                 "the epoch began with another batch when it was replayed. The data has changed, or it "
                 "depends on a random generator or other state of its own"
             )
-        _warn_inexact(path, reasons)
+        if changes := _changes(saved["modes"], fit.modes):
+            reasons.append(
+                f"{' and '.join(changes)}. on_train_epoch_start does not run again in this epoch, so repeat "
+                "in on_train_start what it sets up"
+            )
+    _warn_inexact(path, reasons)
 
 
 def _refuse_unsupported(trainer: pl.Trainer) -> None:
@@ -131,18 +137,8 @@ def _refuse_unsupported(trainer: pl.Trainer) -> None:
             "ExactResume cannot count the batches that training_step takes from `dataloader_iter`. "
             "Take `batch` instead, or remove the callback."
         )
-    if sum(isinstance(other, ExactResume) for other in private(trainer, "callbacks")) > 1:
+    if len(in_role(trainer, ExactResume)) > 1:
         raise ConfigError("The Trainer has more than one ExactResume. Keep one.")
-
-
-def _settings(trainer: pl.Trainer) -> dict[str, Any]:
-    is_scheduled = any(is_a(c, "GradientAccumulationScheduler") for c in private(trainer, "callbacks"))
-    return {
-        "the world size": trainer.world_size,
-        "accumulate_grad_batches": "scheduled" if is_scheduled else trainer.accumulate_grad_batches,
-        "the precision": str(trainer.precision),
-        "the device": trainer.strategy.root_device.type,
-    }
 
 
 def _changes(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:

@@ -1,87 +1,97 @@
-"""What `self.log` has gathered so far in a training epoch. Lightning's checkpoints leave it out.
+"""The running sums of `self.log` and the states of torchmetrics, which Lightning's checkpoints leave out.
 
-Without it the resumed epoch logs other averages, and whatever monitors them takes another course.
+Without them the resumed epoch logs other averages, and whatever monitors those takes another course.
 """
 
-from functools import cache
 from importlib import import_module
 from typing import Any
 
 import pytorch_lightning as pl
-from torch import Tensor
 
+from lightning_kit.core.nested import map_tensors
+from lightning_kit.integrations.fit_position import Position
 from lightning_kit.integrations.lightning import namespace, private
 
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "dataloader_idx", "metric_attribute")
+# Lightning resets the torchmetrics that a loop has logged just after the hook in which these are saved.
+_ENDING_LOOPS = {"after_validation": "fit_loop.epoch_loop.val_loop", "after_epoch": "fit_loop.epoch_loop"}
 
 
 class _Restored:
     """Options that equal any others: `self.log` raises on a difference, and the user may have edited them."""
 
+    def __init__(self, options: object) -> None:
+        self._options = options
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_options"), name)  # It is empty while being unpickled.
+
     def __eq__(self, other: object) -> bool:
         return True
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _blank_options, (type(self).__bases__[1],), vars(self)
-
-
-@cache
-def _restored_kind(options_class: type) -> type:
-    return type("Restored", (_Restored, options_class), {})
-
-
-def _blank_options(options_class: type) -> object:
-    """For copies and pickles, which cannot look a class up that is made at run time."""
-    return object.__new__(_restored_kind(options_class))
-
 
 def copy_to(device: Any, value: Any) -> Any:
-    """Copy the tensors within dicts, lists and tuples."""
-    if isinstance(value, dict):
-        return {key: copy_to(device, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(copy_to(device, item) for item in value)
-    return value.detach().to(device, copy=True) if isinstance(value, Tensor) else value
+    return map_tensors(value, lambda _, tensor: tensor.detach().to(device, copy=True))
 
 
-def capture_epoch_metrics(trainer: pl.Trainer) -> dict[str, Any]:
-    """This rank's running sums and torchmetrics states, as tensors and primitives."""
-    captured = {}
-    for key, result in _results(trainer).items():
-        meta = result.meta
-        if result.has_reset or meta.sync.group is not None:  # A process group cannot be saved.
-            continue
-        metric = result if result.is_tensor else result.value
-        captured[key] = {
-            "options": {name: getattr(meta, name) for name in _OPTIONS}
-            | {"reduce_fx": meta.reduce_fx.__name__},
-            "sync": {"_should": meta.sync.should, "rank_zero_only": meta.sync.rank_zero_only},
+def capture_metrics(trainer: pl.Trainer, position: Position) -> dict[str, Any]:
+    """This rank's metrics, as tensors and primitives."""
+    captured: dict[str, Any] = {
+        "epoch_metrics": _logged_so_far(trainer) if position.within_epoch else {},
+        "torchmetrics": _torchmetrics(trainer, position),
+    }
+    return dict(copy_to("cpu", captured))
+
+
+def _logged_so_far(trainer: pl.Trainer) -> dict[str, Any]:
+    return {
+        key: {
+            "options": {name: getattr(result.meta, name) for name in _OPTIONS}
+            | {"reduce_fx": result.meta.reduce_fx.__name__},
+            "sync": {"_should": result.meta.sync.should, "rank_zero_only": result.meta.sync.rank_zero_only},
             "is_tensor": result.is_tensor,
-            "state": metric.metric_state | {"_update_count": private(metric, "_update_count")},
+            "state": _state_of(result),
             "latest": private(result, "_forward_cache"),
         }
-    copied: dict[str, Any] = copy_to("cpu", captured)
-    return copied
+        for key, result in _results(trainer).items()
+        if not result.has_reset and result.meta.sync.group is None  # A process group cannot be saved.
+    }
+
+
+def _torchmetrics(trainer: pl.Trainer, position: Position) -> dict[str, Any]:
+    ending = _ENDING_LOOPS.get(position.next)
+    logged = private(trainer, f"{ending}._results").values() if ending else ()
+    spent = {id(part) for result in logged if not result.is_tensor for part in result.value.modules()}
+    return {
+        name: _state_of(part)
+        for name, part in trainer.lightning_module.named_modules()
+        if hasattr(type(part), "update_called") and part.update_called and id(part) not in spent
+    }
+
+
+def _state_of(metric: Any) -> dict[str, Any]:
+    return {**metric.metric_state, "_update_count": private(metric, "_update_count")}
+
+
+def restore_torchmetrics(trainer: pl.Trainer, states: dict[str, Any]) -> None:
+    for name, part in trainer.lightning_module.named_modules():
+        vars(part).update(copy_to(trainer.strategy.root_device, states.get(name, {})))
 
 
 def restore_epoch_metrics(trainer: pl.Trainer, captured: dict[str, Any]) -> None:
-    """Put captured metrics back. Call `drop_restored_metrics` once the epoch has been logged."""
+    """Put back what `self.log` had. Call `drop_restored_metrics` once the epoch has been logged."""
     module = import_module(f"{namespace(trainer).__name__}.trainer.connectors.logger_connector.result")
-    lenient = _restored_kind(private(module, "_Metadata"))
     parts = dict(trainer.lightning_module.named_modules())
     device = trainer.strategy.root_device
     for key, saved in copy_to(device, captured).items():
-        meta = lenient(**saved["options"])
-        meta.sync = private(module, "_Sync")(fn=trainer.strategy.reduce, **saved["sync"])
-        result = private(module, "_ResultMetric")(meta, saved["is_tensor"]).to(device)
-        metric = result if result.is_tensor else parts.get(meta.metric_attribute)
-        if metric is None:
-            continue
-        for name, value in saved["state"].items():
-            setattr(metric, name, value)
+        options = private(module, "_Metadata")(**saved["options"])
+        options.sync = private(module, "_Sync")(fn=trainer.strategy.reduce, **saved["sync"])
+        result = private(module, "_ResultMetric")(_Restored(options), saved["is_tensor"]).to(device)
+        vars(result).update(saved["state"], _forward_cache=saved["latest"])
         if not result.is_tensor:
-            result.value = metric
-        result._forward_cache = saved["latest"]
+            if options.metric_attribute not in parts:
+                continue
+            result.value = parts[options.metric_attribute]
         _results(trainer)[key] = result
     # Otherwise the next batch counts as the epoch's first, in which `self.log` starts its sums afresh.
     private(trainer, "_logger_connector")._first_loop_iter = False

@@ -15,11 +15,12 @@ import pytorch_lightning as pl
 from lightning_kit.core.log import get_pylogger
 from lightning_kit.core.seeds import reseed, seeded
 from lightning_kit.integrations import epoch_metrics
+from lightning_kit.integrations.collectives import over_ranks
 from lightning_kit.integrations.fit_data import FitData, data_rank
 from lightning_kit.integrations.fit_position import Next, Position
 from lightning_kit.integrations.lightning import is_a, namespace, private
 from lightning_kit.integrations.overrides import wrapping
-from lightning_kit.integrations.signals import StopRequest, over_ranks, save_last
+from lightning_kit.integrations.signals import StopRequest, save_last
 from lightning_kit.integrations.steps import StepClock
 
 log = get_pylogger(__name__)
@@ -46,21 +47,27 @@ NEEDED = (
     f"{_EPOCH}.update_lr_schedulers",
     f"{_VALIDATION}._combined_loader",
     f"{_VALIDATION}._data_fetcher",
+    f"{_VALIDATION}._results",
 )
+# What these set up as an epoch starts is in no checkpoint, and they can do it twice.
+_STARTED_AGAIN = ("GradientAccumulationScheduler", "ProgressBar", "StochasticWeightAveraging")
 
 
 class ResumableFit:
-    """Wraps the loops until `close`. `check_data` is called on a resume, once the data is open."""
+    """Wraps the loops until `close`."""
 
-    def __init__(self, trainer: pl.Trainer, seed: int, check_data: Callable[[], None]) -> None:
-        self.trainer, self.seed, self.check_data = trainer, seed, check_data
+    def __init__(self, trainer: pl.Trainer, seed: int) -> None:
+        self.trainer, self.seed = trainer, seed
         self.fit_loop: Any = trainer.fit_loop
         self.epoch_loop: Any = trainer.fit_loop.epoch_loop
         self.data, self.stop, self.clock = FitData(trainer), StopRequest(trainer), StepClock()
         self.position = Position.guess(trainer)
         self.accumulating = False
         self._resumed: dict[str, Any] | None = None  # This rank's saved state, until the epoch takes it up.
-        self._metrics_at_epoch_end: dict[str, Any] | None = None
+        self._check: Callable[[], object] = tuple
+        self.modes: dict[str, int] = {}  # As the epoch's start hooks left the module.
+        # The metrics from before a validation or an epoch's end hooks, which a resume runs from their start.
+        self._held_metrics: dict[str, Any] | None = None
         self._shared_validation_batches = 0
 
         wrappers: dict[str, Stock] = {
@@ -95,8 +102,11 @@ class ResumableFit:
         self._undo.close()
         self.clock.close()
 
-    def resume_from(self, position: Position, rank_state: dict[str, Any]) -> None:
-        self.position, self._resumed = position, rank_state
+    def resume_from(
+        self, position: Position, rank_state: dict[str, Any], check: Callable[[], object]
+    ) -> None:
+        """`check` is called once the resumed epoch is open."""
+        self.position, self._resumed, self._check = position, rank_state, check
 
     def current_position(self) -> Position:
         """The position now. Hooks that follow a batch's training run before `position` can be moved on."""
@@ -108,14 +118,11 @@ class ResumableFit:
         """What differs between ranks."""
         if self._resumed is not None:
             return self._resumed
-        within_epoch = self.position.within_epoch
-        sums = self._metrics_at_epoch_end
-        if sums is None:
-            sums = epoch_metrics.capture_epoch_metrics(self.trainer)
+        has_batches_left = self.position.within_epoch and not self.current_position().is_last_batch
         return {
-            "epoch_metrics": sums if within_epoch else {},
+            **(self._held_metrics or epoch_metrics.capture_metrics(self.trainer, self.position)),
             "callback_metrics": epoch_metrics.copy_to("cpu", self._callback_metrics),
-            "loaders": self.data.states(within_epoch and not self.current_position().is_last_batch),
+            "loaders": self.data.states(has_batches_left),
         }
 
     def flaw(self) -> str | None:
@@ -184,7 +191,8 @@ class ResumableFit:
                 trainer.should_stop = True
         self.position.impose(trainer)
         if self.position.next == "after_epoch":
-            self.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            if self.position.is_last_batch:  # Not so if a stream ended before its stated length.
+                self.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
             self.position = Position(self.position.epoch + 1)
             self.position.impose(trainer)
 
@@ -198,12 +206,14 @@ class ResumableFit:
             stock(*arguments)
 
     def _start_epoch(self, stock: Stock) -> None:
-        self._metrics_at_epoch_end = None
+        self._held_metrics = None
+        if self._resumed is not None:
+            epoch_metrics.restore_torchmetrics(self.trainer, self._resumed["torchmetrics"])
         if self.position.within_epoch and self.position.epoch == self.trainer.current_epoch:
             self.fit_loop._restart_stage = "restarted_mid_epoch"  # Leaves out the epoch's start hooks.
             stock()
             for callback in private(self.trainer, "callbacks"):
-                if is_a(callback, "GradientAccumulationScheduler", "ProgressBar"):  # These save nothing.
+                if is_a(callback, *_STARTED_AGAIN):
                     callback.on_train_epoch_start(self.trainer, self.trainer.lightning_module)
         else:
             self.position = Position(self.trainer.current_epoch)
@@ -213,6 +223,7 @@ class ResumableFit:
     def _open_epoch(self, _: Stock, fetcher: Any) -> None:
         if self.position.next == "epoch_start":
             self.position.next = "batch"
+        self.modes = _modes(self.trainer.lightning_module)
         resumed, self._resumed = self._resumed, None
         if resumed is not None:
             self.data.load_states(resumed["loaders"])
@@ -221,7 +232,7 @@ class ResumableFit:
         fetcher._start_profiler = self.epoch_loop._on_before_fetch
         fetcher._stop_profiler = self.epoch_loop._on_after_fetch
         if resumed is not None:
-            self.check_data()
+            self._check()
             if self.position.batch:
                 epoch_metrics.restore_epoch_metrics(self.trainer, resumed["epoch_metrics"])
         if self.position.next != "batch":
@@ -257,6 +268,7 @@ class ResumableFit:
         return [] if self.trainer.sanity_checking and self._resumed is not None else stock()
 
     def _open_validation(self, stock: Stock) -> None:
+        self._held_metrics = epoch_metrics.capture_metrics(self.trainer, self.position)
         self.data.open_validation(stock, (self.seed, "validation", self.position.epoch, self.position.batch))
         self._reseed("validation")
         # Ranks can agree to stop only in the batches that all of them are known to have.
@@ -271,13 +283,14 @@ class ResumableFit:
             self.stop.honour()
 
     def _end_validation(self, stock: Stock) -> None:
+        self._held_metrics = None
         if self.position.next == "validation":
             self.position.next = "after_validation"
         stock()
 
     def _end_epoch(self, stock: Stock) -> None:
         self.position = self._after_batch("batch")
-        self._metrics_at_epoch_end = epoch_metrics.capture_epoch_metrics(self.trainer)
+        self._held_metrics = epoch_metrics.capture_metrics(self.trainer, self.position)
         self._reseed("epoch end")
         # Lightning also ends an epoch that `max_steps` or `should_stop` cuts short. A resume goes on with it.
         cut_short = self.epoch_loop.done and not self.position.is_last_batch
@@ -285,11 +298,12 @@ class ResumableFit:
         with wrapping(savers, "on_train_epoch_end", self._save_after_epoch):
             stock()
         if not cut_short:
-            self.position = Position(self.position.epoch + 1)
+            self.position, self._held_metrics = Position(self.position.epoch + 1), None
         epoch_metrics.drop_restored_metrics(self.trainer)
 
     def _save_after_epoch(self, stock: Stock, *arguments: Any) -> None:
-        self.position.next = "after_epoch"  # Checkpoint callbacks come last, after the module's hook.
+        # Checkpoint callbacks come last, after the module's hook.
+        self.position.next, self._held_metrics = "after_epoch", None
         stock(*arguments)
 
     def _end_run(self, stock: Stock) -> None:
@@ -297,6 +311,13 @@ class ResumableFit:
             save_last(self.trainer, monitored_too=False)
         self._reseed("end")
         stock()
+
+
+def _modes(module: pl.LightningModule) -> dict[str, int]:
+    return {
+        "the number of modules in eval mode": sum(not part.training for part in module.modules()),
+        "the number of trainable tensors": sum(parameter.requires_grad for parameter in module.parameters()),
+    }
 
 
 def _put_off(calls: list[Stock], hook: Stock, *arguments: Any) -> None:

@@ -12,8 +12,9 @@ from lightning_kit.files.record import FORMAT, OptimizerSettings, Record, class_
 from lightning_kit.integrations.collectives import from_each_rank
 from lightning_kit.integrations.lightning import is_a, namespace
 
-# Recorded but not compared: people change these on purpose when they resume.
+# Recorded, though most are not compared: people change them on purpose when they resume.
 _SCHEDULE = (
+    "accumulate_grad_batches",
     "max_epochs",
     "max_steps",
     "limit_train_batches",
@@ -24,7 +25,7 @@ _SCHEDULE = (
 
 def record_of(trainer: pl.Trainer, seed: int) -> Record:
     """Describe the run as it is now. Every rank must call this, except on an exception."""
-    options = _result_options(trainer) | {name: getattr(trainer, name) for name in _SCHEDULE}
+    options = training_options(trainer) | {name: getattr(trainer, name) for name in _SCHEDULE}
     machine = {
         "host": socket.gethostname(),
         "device_ids": trainer.device_ids,
@@ -61,16 +62,9 @@ def options_to_compare(trainer: pl.Trainer) -> dict[str, Any]:
 
 def training_options(trainer: pl.Trainer) -> dict[str, Any]:
     """The options that change the course of a fit, as far as they are known when a checkpoint is read."""
-    options: dict[str, Any] = to_plain(_result_options(trainer))
-    if any(is_a(c, "GradientAccumulationScheduler") for c in trainer.callbacks):  # type: ignore[attr-defined]
-        del options["accumulate_grad_batches"]  # The scheduler has yet to set it.
-    return options
-
-
-def _result_options(trainer: pl.Trainer) -> dict[str, Any]:
     clips = bool(trainer.gradient_clip_val)
     algorithm = trainer.gradient_clip_algorithm
-    return {
+    options = {
         "precision": trainer.precision,
         "accelerator": trainer.strategy.root_device.type,
         "world_size": trainer.world_size,
@@ -81,6 +75,9 @@ def _result_options(trainer: pl.Trainer) -> dict[str, Any]:
         "benchmark": torch.backends.cudnn.benchmark,
         "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
     }
+    if any(is_a(c, "GradientAccumulationScheduler") for c in trainer.callbacks):  # type: ignore[attr-defined]
+        del options["accumulate_grad_batches"]  # The scheduler has yet to set it.
+    return dict(to_plain(options))
 
 
 def _settings(group: dict[str, Any]) -> Any:

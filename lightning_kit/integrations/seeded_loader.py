@@ -1,6 +1,6 @@
 """A view of a data loader in which each batch depends only on its place, so an epoch can begin anywhere."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -11,6 +11,8 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_kit.core.content import is_dense
+from lightning_kit.core.nested import leaves
 from lightning_kit.core.seeds import Place, derive_seeds, reseed
 from lightning_kit.integrations.overrides import overridden
 from lightning_kit.integrations.workers import start_worker
@@ -168,15 +170,12 @@ def _with_samplers(owner: object) -> Iterator[object]:
 
 
 def _digest(batch: object) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(_sample(batch)).encode())
+    return xxhash.xxh3_64_hexdigest(repr([_sample(leaf) for _, leaf in leaves(batch)]).encode())
 
 
 def _sample(value: Any) -> Any:
-    """A few hundred numbers from each array in a batch. Objects of other kinds count for nothing."""
-    if isinstance(value, Mapping | list | tuple):
-        return [_sample(item) for item in (value.values() if isinstance(value, Mapping) else value)]
-    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
-    if is_dense or (isinstance(value, np.ndarray | np.number) and value.dtype != object):
+    """A few hundred numbers from an array. Objects of unknown kinds count for nothing."""
+    if is_dense(value) or (isinstance(value, np.ndarray | np.number) and value.dtype != object):
         flat = value.reshape(-1)
         return flat[:: len(flat) // 256 + 1].tolist()
     return value if isinstance(value, str | int | float) else None

@@ -12,9 +12,9 @@ from importlib import import_module
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
 
 from lightning_kit.core.log import get_pylogger
+from lightning_kit.integrations.collectives import over_ranks
 from lightning_kit.integrations.lightning import is_a, namespace, private
 
 log = get_pylogger(__name__)
@@ -83,11 +83,3 @@ def save_last(trainer: pl.Trainer, *, monitored_too: bool) -> list[str]:
             private(saver, "_save_last_checkpoint")(trainer, private(saver, "_monitor_candidates")(trainer))
             paths.append(saver.last_model_path)
     return paths
-
-
-def over_ranks(trainer: pl.Trainer, value: int, operation: str) -> int:
-    """The "min" or "max" of a number over all ranks."""
-    if trainer.world_size == 1:
-        return value
-    strategy = trainer.strategy
-    return int(strategy.reduce(torch.tensor(value, device=strategy.root_device), reduce_op=operation))

@@ -7,7 +7,13 @@ import lightning.pytorch
 import pytest
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint
+import torchmetrics
+from pytorch_lightning.callbacks import (
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from pytorch_lightning.tuner import Tuner
 from pytorch_lightning.utilities import CombinedLoader
 from torch.utils import data
@@ -302,6 +308,62 @@ def test_manual_optimization_and_work_in_the_modules_batch_end(model):
     assert_resumes(model=model, limit_train_batches=4)
 
 
+class Measuring(Noisy):
+    """Keeps torchmetrics in each common way: logged or computed by hand, reset or kept for the whole run."""
+
+    def __init__(self):
+        super().__init__()
+        errors = {str(squared): torchmetrics.MeanSquaredError(squared) for squared in (True, False)}
+        self.by_hand = torchmetrics.MetricCollection(errors)
+        self.composed, self.in_validation = 2 * torchmetrics.MeanMetric(), 2 * torchmetrics.MeanMetric()
+        self.whole_run = torchmetrics.CatMetric()
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.by_hand.update(loss.detach()[None], torch.zeros(1))
+        self.composed.update(loss.detach())
+        self.log("composed", self.composed, on_step=False, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        for metric in (self.in_validation, self.whole_run):
+            metric.update(self.loss(batch))
+        self.log("in_validation", self.in_validation)
+
+    def on_train_epoch_end(self):
+        self.log_dict({**self.by_hand.compute(), "whole_run": self.whole_run.compute().sum()})
+        self.by_hand.reset()
+
+
+@pytest.mark.parametrize(
+    "hook", ["on_train_batch_end", "on_validation_batch_end", "on_validation_end", "on_train_epoch_end", None]
+)
+def test_torchmetrics_go_on_however_they_are_logged(hook):
+    saver = Saver(hook) if hook else ModelCheckpoint("saved", save_top_k=-1, save_on_train_epoch_end=True)
+    assert_resumes(saver, model=Measuring, limit_train_batches=2, pick=slice(3))
+
+
+def test_stream_that_is_shorter_than_it_says():
+    class Overstated(Stream):
+        def __len__(self):
+            return 12
+
+    saver = ModelCheckpoint("saved", save_top_k=-1)
+    assert_resumes(saver, train=lambda: DataLoader(Overstated(), 2), model=lambda: Noisy("loss"))
+
+
+def test_stochastic_weight_averaging_keeps_its_scheduler_in_a_resumed_epoch():
+    def callbacks():
+        return [StochasticWeightAveraging(0.1, swa_epoch_start=2, device="cpu")]
+
+    assert_resumes(model=Plain, callbacks=callbacks, max_epochs=4, limit_train_batches=2, pick=slice(2, 5, 2))
+
+
+class Settling(Noisy):
+    def on_train_epoch_start(self):
+        self.net[0].eval().requires_grad_(False)
+
+
 def test_periodic_saves_wait_for_the_end_of_accumulation():
     timed = ModelCheckpoint("saved", train_time_interval=timedelta(seconds=1e-9), save_top_k=-1)
     run(every_step("first"), accumulate_grad_batches=2)
@@ -338,6 +400,8 @@ def test_log_options_may_be_edited_between_runs():
         ),
         ("on_train_epoch_end", {}, {"train": lambda: shuffled(4)}, "number of batches was 5 and is 2"),
         ("on_train_batch_end", {}, {"accumulate_grad_batches": 2}, "accumulate_grad_batches was 1 and is 2"),
+        ("on_train_batch_end", {}, {"gradient_clip_val": 0.1}, "gradient_clip_val was None and is 0.1"),
+        ("on_train_batch_end", {"model": Settling}, {}, "eval mode was 1 and is 0 .* was 2 and is 4"),
         ("on_train_batch_end", {}, {"precision": "bf16-mixed"}, "precision was 32-true and is bf16-mixed"),
         ("on_train_batch_end", {}, {"train": lambda: DataLoader(Augmented(), 2)}, "began with another batch"),
         ("on_train_batch_end", {}, {"train": lambda: shuffled(num_workers=1, in_order=False)}, "in_order"),
@@ -385,7 +449,7 @@ def test_unsupported_setups_are_refused_before_training(monkeypatch):
         run(ExactResume(3))
     monkeypatch.delattr(pl.loops._FitLoop, "_load_combined_loader_states")
     trainer = make_trainer(ExactResume())
-    with pytest.raises(ConfigError, match="_load_combined_loader_states, which Lightning"):
+    with pytest.raises(ConfigError, match="_load_combined_loader_states, which this version of Lightning"):
         trainer.fit(Noisy(), shuffled())
     assert "run" not in vars(trainer.fit_loop)
 

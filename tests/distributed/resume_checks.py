@@ -91,7 +91,7 @@ def check_inexact_resumes_give_their_reason(make_trainer, shard):
         fit(make_trainer, shard, saver, Crash())
     path = "resume-crash/crash.ckpt"
     fit(make_trainer, shard, path=path, warning="only rank zero's epoch metrics")
-    fit(helpers.make_trainer, shard, path=path, warning="the world size was 2 and is 1")
+    fit(helpers.make_trainer, shard, path=path, warning="world_size was 2 and is 1")
 
 
 def check_sigterm_on_one_rank_stops_all_at_an_exact_step(make_trainer, shard):

@@ -109,6 +109,13 @@ def test_logged_values_are_metrics_that_checkpoints_leave_out():
     assert {"fn", "_should", "rank_zero_only"} <= set(inspect.signature(result._Sync).parameters)
 
 
+def test_torchmetrics_keep_their_state_in_plain_attributes():
+    metric = Noisy().mean
+    metric.update(1.0)
+    assert metric.update_called
+    assert {*metric.metric_state, "_update_count"} <= set(vars(metric))
+
+
 def test_persistent_workers_keep_their_first_sampler():
     persistent = DataLoader(range(2), num_workers=1, persistent_workers=True)
     assert persistent._iterator is None
