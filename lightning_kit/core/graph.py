@@ -1,20 +1,13 @@
 """The modules that run during a stretch of training, with their output shapes and parameters."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_kit.core.names import named_parameters, unwrap_model
+from lightning_kit.core.names import clean_key, unwrap_model
 from lightning_kit.core.nested import tensors_in
-
-
-class Node(NamedTuple):
-    name: str
-    description: str
-    output_shapes: list[list[int]]
-    parameter_shapes: dict[str, list[int]]
 
 
 class GraphRecorder:
@@ -27,8 +20,8 @@ class GraphRecorder:
         self._ran: dict[int, tuple[nn.Module, list[list[int]]]] = {}
         self._handle = nn.modules.module.register_module_forward_hook(self._record)
 
-    def stop(self) -> list[Node]:
-        """Return the modules in the order in which they first finished."""
+    def stop(self) -> list[dict[str, Any]]:
+        """Describe the modules, in the order in which they first finished, by the fields of W&B's nodes."""
         self._handle.remove()
         if self._criterion is not None:
             self._ran.setdefault(id(self._criterion), (self._criterion, []))
@@ -43,7 +36,12 @@ class GraphRecorder:
             self._ran[id(module)] = module, shapes
 
 
-def _node(name: str, module: nn.Module, output_shapes: list[list[int]]) -> Node:
-    built = {id(p): (leaf, p) for leaf, p in named_parameters(module) if not nn.parameter.is_lazy(p)}
-    parameter_shapes = {leaf: list(parameter.shape) for leaf, parameter in built.values()}
-    return Node(name, f"{type(module).__name__}({module.extra_repr()})", output_shapes, parameter_shapes)
+def _node(name: str, module: nn.Module, output_shapes: list[list[int]]) -> dict[str, Any]:
+    built = [(leaf, p) for leaf, p in module.named_parameters() if not nn.parameter.is_lazy(p)]
+    return {
+        "name": name,
+        "class_name": f"{type(module).__name__}({module.extra_repr()})",
+        "output_shape": output_shapes,
+        "parameters": [(clean_key(leaf), list(parameter.shape)) for leaf, parameter in built],
+        "num_parameters": [parameter.numel() for _, parameter in built],
+    }

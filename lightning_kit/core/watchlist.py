@@ -1,6 +1,6 @@
 """Which parameters and modules are watched, and under which names."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TypeAlias
 
 import torch
@@ -33,24 +33,19 @@ class Watchlist:
         if self._patterns == ():
             raise ConfigError("modules is empty, so nothing would be watched. Pass None to watch everything.")
         self._dropped: list[str] = []
-        self._unchecked: list[str] = []
-        self._names: set[str] | None = None
+        self._names: set[str] | None = None  # Not known before a fit.
 
     def start(self, model: nn.Module) -> None:
         """Refuse a pattern that matches nothing in this model, and settle what was dropped before now."""
         names = [name for name, _ in self._all_parameters(model)]
-        chosen = set(names) if self._patterns is None else select("modules", self._patterns, names)
-        self._names = chosen - matching(self._dropped, chosen)
-        waiting, self._unchecked = self._unchecked, []
-        self.drop(waiting)
+        self._names = set(names) if self._patterns is None else select("modules", self._patterns, names)
+        dropped, self._dropped = self._dropped, []
+        self.drop(dropped)
 
     def drop(self, dropped: Iterable[str]) -> None:
         for pattern in dropped:
-            if self._names is None:
-                self._unchecked.append(pattern)
-            elif found := matching([pattern], self._names):
+            if self._names is None or matching([pattern], self._watched(self._names)):
                 self._dropped.append(pattern)
-                self._names -= found
             else:
                 warn(f"unwatch({pattern!r}) changes nothing: no parameter of that name is being watched.")
 
@@ -88,7 +83,7 @@ class Watchlist:
             for name, parameter in named_parameters(root):
                 yield join(prefix, name), parameter
 
-    def _watched(self, names: Mapping[str, object]) -> list[str]:
+    def _watched(self, names: Collection[str]) -> list[str]:
         chosen = set(names) if self._patterns is None else matching(self._patterns, names)
         chosen -= matching(self._dropped, names)
         return [name for name in names if name in chosen]

@@ -1,11 +1,9 @@
 """Scalars, histograms and the module graph, in the form that each logger takes."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from lightning_kit.core.graph import Node
 from lightning_kit.core.statistics import Summary
 from lightning_kit.integrations.lightning import is_a, private
 
@@ -39,21 +37,14 @@ def send(
         logger.save()
 
 
-def send_graph(loggers: Iterable[Any], nodes: Sequence[Node]) -> None:
+def send_graph(loggers: Iterable[Any], nodes: Sequence[dict[str, Any]]) -> None:
     """Put the graph where `wandb.watch` puts it, which is where W&B's pages look for it."""
     import wandb
 
     for logger in filter(takes_graph, loggers):
         graph = wandb.Graph("torch")  # type: ignore[no-untyped-call]
         for node in nodes:
-            graph.add_node(  # type: ignore[no-untyped-call]
-                id=node.name,
-                name=node.name,
-                class_name=node.description,
-                output_shape=node.output_shapes,
-                parameters=list(node.parameter_shapes.items()),
-                num_parameters=[math.prod(shape) for shape in node.parameter_shapes.values()],
-            )
+            graph.add_node(id=node["name"], **node)  # type: ignore[no-untyped-call]
         logger.experiment.summary["graph_0"] = graph
 
 

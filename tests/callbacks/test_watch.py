@@ -503,8 +503,9 @@ def test_real_loggers_get_the_same_numbers_on_the_axis_of_self_log(namespace):
     assert {key: float(value) for key, value in row.items() if value} == scalars | {"step": 1}
 
 
-def test_mlflow_gets_scalars_and_nan():
-    logger = pl.loggers.MLFlowLogger(tracking_uri=f"sqlite:///{Path.cwd()}/mlflow.db")
+def test_mlflow_gets_scalars_and_nan(monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")  # Setting a database up takes seconds.
+    logger = pl.loggers.MLFlowLogger(tracking_uri=Path("mlruns").absolute().as_uri())
     with pytest.warns(LightningKitWarning, match="NaN"):
         fit(Plain(spoil={3: math.nan}), WatchCallback(log_freq=2), logger=logger, max_epochs=1)
     good, bad = sorted(
