@@ -1,5 +1,6 @@
 """Real signals, sent to runs in processes of their own. One launcher forks them, to import Lightning once."""
 
+import gc
 import multiprocessing
 import os
 import random
@@ -188,5 +189,6 @@ def test_handlers_of_the_user_are_respected_and_put_back():
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     torch.optim.Adam([torch.zeros(1)]).step()  # Imports the compiler once, and not in each fork.
+    gc.freeze()  # Or each fork's collector walks, and so copies, all that was imported.
     check_signals()
     check_kills()
