@@ -3,6 +3,7 @@
 import logging
 import os
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -23,6 +24,11 @@ class Holder(pl.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.Adam([p for p in self.parameters() if p.requires_grad])
+
+
+def many_tensors(count):
+    # In blocks: torch's own load takes quadratic time in the children of one module.
+    return torch.nn.Sequential(*(small_tensors(100) for _ in range(count // 100)))
 
 
 def trained(net, device, *callbacks):
@@ -49,9 +55,11 @@ def measure(name, build, device, folder, *, ema):
         "sync": os.sync,  # or the next job would pay for the stock save's write
         "synced": stock_and_sync,
         "kit": lambda: ours.save_checkpoint(folder / "kit.ckpt"),
-        "load": lambda: load_weights(ours.lightning_module, folder / "kit.ckpt", weights="training"),
     }
-    times = seconds(jobs, rounds=5)
+    times = seconds(jobs, rounds=1 if name.startswith("20,000") else 7)
+    start = time.perf_counter()
+    load_weights(ours.lightning_module, folder / "kit.ckpt", weights="training")
+    times["load"] = time.perf_counter() - start
     return (
         name,
         *(f"{times[job] * 1e3:.0f} ms" for job in ("stock", "synced", "kit")),
@@ -69,8 +77,8 @@ if __name__ == "__main__":
     cases = {
         "GPT-2 with LoRA and EMA": (lambda: gpt2(lora=True), True),
         "GPT-2, all trained": (gpt2, False),
-        "2,000 tensors with EMA": (small_tensors, True),
-        "20,000 tensors with EMA": (lambda: small_tensors(20_000), True),
+        "2,000 tensors with EMA": (lambda: many_tensors(2_000), True),
+        "20,000 tensors with EMA": (lambda: many_tensors(20_000), True),
     }
     with tempfile.TemporaryDirectory(dir=".") as folder:
         rows = [measure(name, build, device, Path(folder), ema=ema) for name, (build, ema) in cases.items()]

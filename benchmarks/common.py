@@ -35,14 +35,14 @@ def small_tensors(count: int = 2000) -> nn.Module:
 def seconds(jobs: dict[str, Callable[[], object]], rounds: int = 15) -> dict[str, float]:
     """Median time of each job. The jobs take turns, so that a busy moment costs all of them alike."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(rounds + 2):
+    for _ in range(rounds + 1):
         for name, job in jobs.items():
             start = time.perf_counter()
             job()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(values[2:]) for name, values in times.items()}
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
 def resident_memory(field: str = "VmRSS") -> int:

@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_kit.core.arguments import checked, flag
 from lightning_kit.core.attached import attached
-from lightning_kit.core.averages import TRAINING, Averages
+from lightning_kit.core.averages import TRAINING, Averages, use_weights
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.schedule import Schedule, Warmup
 from lightning_kit.core.selection import Selection
@@ -64,7 +64,7 @@ class EMACallback(AveragingCallback):
         schedule = Schedule.parse(decay, warmup, start_step, every_n_steps, inv_gamma, power)
         self.settings = {name: (schedule, Selection.parse(include, exclude, buffers, device))}
         self.evaluated = name if flag("evaluate", evaluate) else None
-        self._name = name
+        self.name = name
         self._apply_on_fit_end = flag("apply_on_fit_end", apply_on_fit_end)
         self._is_evaluating = False
 
@@ -84,20 +84,24 @@ class EMACallback(AveragingCallback):
             )
         averages, module = attached(self._module, Averages), unwrap_model(module)
         if module is self._module:
-            averages.rest_on(self._name)
+            averages.rest_on(self.name)
             return
-        averages.drop_stale()
-        with averages.presenting(self._name):
+        trained = {id(parameter) for parameter in self._module.parameters() if parameter.requires_grad}
+        if any(id(parameter) in trained for parameter in module.parameters()):
+            raise ConfigError(
+                "copy_to got a module that shares parameters with the trained one. Pass a copy."
+            )
+        with use_weights(self._module, self.name):
             state = fitted_to(module, self._module.state_dict())
-        check_architecture(module, shapes_of(state), f"The average {self._name!r}", strict=True)
-        module.load_state_dict(state)
+            check_architecture(module, shapes_of(state), f"The average {self.name!r}", strict=True)
+            module.load_state_dict(state)
 
     def after_step(self, trainer: pl.Trainer) -> None:
         step, (average,) = logger_step(trainer), self._kept()
         interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if not (trainer.loggers and interval and (step + 1) % interval == 0) or average.last_decay is None:
             return
-        metrics = {f"{self._name}/decay": average.last_decay, f"{self._name}/distance": average.distance()}
+        metrics = {f"{self.name}/decay": average.last_decay, f"{self.name}/distance": average.distance()}
         for logger in trainer.loggers:
             logger.log_metrics(metrics, step=step)
 
@@ -122,4 +126,4 @@ class EMACallback(AveragingCallback):
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._apply_on_fit_end:
-            attached(pl_module, Averages).rest_on(self._name)
+            attached(pl_module, Averages).rest_on(self.name)

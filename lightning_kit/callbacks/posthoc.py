@@ -16,6 +16,7 @@ from lightning_kit.core.shards import gathered, like
 from lightning_kit.errors import ConfigError
 from lightning_kit.files.snapshots import refuse_other_runs, step_of, write_snapshot
 from lightning_kit.integrations.averaging import AveragingCallback
+from lightning_kit.integrations.lightning import private
 from lightning_kit.integrations.ranks import on_rank_zero
 
 
@@ -54,6 +55,8 @@ class PostHocEMACallback(AveragingCallback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
+        if private(trainer, "fast_dev_run"):  # It must leave the folder to the real run.
+            return
         runs = {average.progress.run for average in self._kept()}
         if len(runs) > 1:
             raise ConfigError("sigma_rels has changed since this run began. Resume with the widths it had.")
@@ -67,9 +70,12 @@ class PostHocEMACallback(AveragingCallback):
             self._snapshot(trainer)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_train_end(trainer, pl_module)
         self._snapshot(trainer)
 
     def _snapshot(self, trainer: pl.Trainer) -> None:
+        if private(trainer, "fast_dev_run"):
+            return
         kept, folder = self._kept(), self._folder(trainer)
         progress = kept[0].progress
         if progress.averaged_steps == (step_of(progress.snapshots[-1]) if progress.snapshots else 0):

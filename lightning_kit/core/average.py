@@ -29,7 +29,7 @@ class Average:
         self.parked: dict[str, Tensor] | None = None  # the training weights, while the average is applied
         self._shadow = shadow or {}
         self._lent: set[str] = set()
-        self._mended = False
+        self._is_lasting = self._mended = False
         self._live: dict[str, Tensor] = {}
         self._scan: Scan | None = None
         self._pairs = Pairs([])
@@ -65,6 +65,8 @@ class Average:
             dtype = weight.dtype if weight.element_size() >= 4 else torch.float32
             device = self.selection.device or weight.device
             known = by_tensor.get(id(tensor), self._shadow.get(name))
+            if known is not None and self._live.get(f"{name}_orig") is tensor:
+                known = known * (weight != 0).to(known.device)  # Pruning was made permanent.
             if known is not None and known.shape == weight.shape:
                 shadow[name] = known.to(device, torch.promote_types(dtype, known.dtype))
             else:
@@ -78,11 +80,17 @@ class Average:
         selection.check(self.model)
         selected = selection.candidates(self.model, named_tensors(self.model))
         self.schedule, self.selection = schedule, selection
-        self.reset({name: t for name, t in self._shadow.items() if name in selected}, self.progress)
+        kept = {name: t for name, t in self._shadow.items() if name in selected and self.has_content}
+        self.reset(kept, self.progress)
 
     @property
     def has_started(self) -> bool:
         return self.progress.steps >= self.schedule.start_step or self.progress.num_updates > 0
+
+    @property
+    def has_content(self) -> bool:
+        """Whether a step has been taken since it started. Until then there is nothing to keep or to lose."""
+        return self.has_started and bool(self.progress.averaged_steps or self.progress.pending)
 
     def prepare(self) -> None:
         """Call before an optimizer step, so that a newly trained tensor joins at its value before it."""
@@ -146,20 +154,25 @@ class Average:
                     shadow[name].data = weight
                 else:
                     weight.copy_(shadow[name])
-            self.parked, self._lent = parked, lent
+            self.parked, self._lent, self._is_lasting = parked, lent, not lend
         torch.clear_autocast_cache()
 
     def restore(self) -> None:
         """Bring back the training weights, bit for bit."""
         if self.parked is None:
             return
-        weights = {name: local(tensor).detach() for name, tensor in self.live().items()}
+        live = self.live()
         with uninterrupted(), torch.inference_mode():
-            for name, weight in weights.items():
+            for name, tensor in live.items():
+                weight, average = local(tensor).detach(), self._shadow[name]
+                # Statistics that `update_bn` recomputed for an average left in the model are the average's.
+                is_kept = self._is_lasting and not isinstance(tensor, nn.Parameter)
+                if is_kept and weight.shape == average.shape and not weight.equal(average.to(weight)):
+                    average.copy_(weight)
                 # If the model was moved or cast meanwhile, the average has simply kept the old memory.
-                if name in self._lent and address(weight) == address(self._shadow[name]):
+                if name in self._lent and address(weight) == address(average):
                     exchange(weight, self.parked[name])
-                    self._shadow[name].data = self.parked[name]
+                    average.data = self.parked[name]
                 elif weight.shape == self.parked[name].shape:
                     weight.copy_(self.parked[name])
             self.parked = None

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.attached import attached
 from lightning_kit.core.average import Average
-from lightning_kit.core.content import address, digest
-from lightning_kit.core.internals import substituted, versions_preserved
+from lightning_kit.core.content import digest
+from lightning_kit.core.internals import versions_preserved
 from lightning_kit.core.interrupts import uninterrupted
 from lightning_kit.core.log import warn
 from lightning_kit.core.names import named_tensors
-from lightning_kit.core.shards import like, local, reshard
+from lightning_kit.core.schedule import Progress
+from lightning_kit.core.shards import local
 from lightning_kit.errors import ConfigError
 
 TRAINING = "training"
@@ -79,33 +80,20 @@ class Averages:
         return {name: average for name, average in self.by_name.items() if average.progress.num_updates}
 
     def _applied(self) -> Average | None:
-        return next((average for average in self.by_name.values() if average.parked is not None), None)
+        return self.by_name.get(self.held)
+
+    @property
+    def held(self) -> str:
+        """The name of the weights that are in the module now."""
+        return next((name for name, each in self.by_name.items() if each.parked is not None), TRAINING)
 
     def training_weights(self, average: Average) -> dict[str, Tensor]:
         """This rank's training weights for the tensors of an average, wherever they are now."""
         parked = (applied.parked if (applied := self._applied()) else None) or {}
         return {name: parked.get(name, local(tensor).detach()) for name, tensor in average.live().items()}
 
-    @contextmanager
-    def presenting(self, weights: str) -> Iterator[dict[str, Tensor]]:
-        """Inside the block `model.state_dict()` gives these weights, and its tensors stay so after it.
-
-        Nothing is swapped. Yields the tensors that stand in for the module's, by name.
-        """
-        reshard(self.model)
-        applied, wanted = self._applied(), self.updated().get(weights)
-        values = {**((applied.parked if applied else None) or {}), **(wanted.shadow if wanted else {})}
-        tensors = named_tensors(self.model)
-        stand_ins = {
-            name: like(value.to(tensors[name].dtype), tensors[name]) for name, value in values.items()
-        }
-        by_address = {address(tensors[name]): stand_in for name, stand_in in stand_ins.items()}
-        with substituted(self.model, lambda tensor: by_address.get(address(tensor))):
-            yield stand_ins
-
     def seal(self, name: str) -> None:
-        average = self.by_name[name]
-        if average.has_started:
+        if (average := self.by_name[name]).has_content:
             self.seals[name] = self._fingerprint(average)
 
     def _fingerprint(self, average: Average) -> dict[str, str]:
@@ -121,18 +109,39 @@ class Averages:
             return  # The outermost request has looked already.
         if (applied := self._applied()) and _was_overwritten(applied):
             applied.parked, self.resting = None, TRAINING
-        for name, seal in list(self.seals.items()):
-            average = self.by_name[name]
-            now = self._fingerprint(average)
-            if any(now.get(tensor, sealed) != sealed for tensor, sealed in seal.items()):
-                if average.progress.num_updates:
-                    warn(
-                        f"The module's weights changed after its last fit, so the average {name!r} is no "
-                        "longer theirs and was dropped. To bring an average along, pass ckpt_path= instead."
-                    )
-                with self.suspended():
-                    average.reset()
-                    del self.seals[name]
+        self._drop_changed(self.seals)
+
+    def _drop_changed(self, fingerprints: dict[str, dict[str, str]]) -> None:
+        for name, before in list(fingerprints.items()):
+            now = self._fingerprint(self.by_name[name])
+            renamed = set(now.values())
+            if any(now[key] != was if key in now else was not in renamed for key, was in before.items()):
+                self.drop(name)
+
+    def drop(self, name: str) -> None:
+        average = self.by_name[name]
+        if average.progress.num_updates:
+            warn(
+                f"The module was given other weights, so the average {name!r} is no longer theirs and was "
+                "dropped. To bring an average along, give the Trainer a ckpt_path= instead."
+            )
+        # In the middle of a fit, the average starts again within the same run.
+        is_mid_fit = self.seals.pop(name, None) is None
+        progress = Progress(average.progress.steps, run=average.progress.run) if is_mid_fit else None
+        with self.suspended():
+            average.reset(progress=progress)
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """The block loads weights, which the module keeps. Averages of other weights are dropped."""
+        self.drop_stale()
+        with self.suspended():
+            before = {
+                name: self._fingerprint(each) for name, each in self.by_name.items() if each.has_content
+            }
+            yield
+            self.resting = TRAINING
+            self._drop_changed(before)
 
     def clear(self) -> None:
         """Empty every average, for a module that is given other weights."""
@@ -154,13 +163,14 @@ class Averages:
         self.drop_stale()
         with self.suspended():
             yield
-            for name in self.seals:
+            for name in list(self.seals):
                 self.seal(name)
 
 
 def _was_overwritten(applied: Average) -> bool:
+    shadow, present = applied.shadow, {id(tensor) for tensor in applied.model.parameters()}
     return any(
-        digest(local(tensor)) != digest(applied.shadow[name].to(tensor.dtype))
+        id(tensor) not in present or digest(local(tensor)) != digest(shadow[name].to(tensor.dtype))
         for name, tensor in applied.live().items()
         if isinstance(tensor, nn.Parameter)
     )

@@ -1,7 +1,7 @@
 """The private parts of `torch.nn.Module` and autograd that have no public equal. Each is pinned by a test."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,29 +13,14 @@ def registries(module: nn.Module, *, buffers: bool = True) -> list[dict[str, Any
     return [module._modules, module._parameters, *([module._buffers] if buffers else [])]
 
 
-@contextmanager
-def substituted(model: nn.Module, substitute: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
-    """Let the model hold other tensors for a moment, without copying or touching its own."""
-    originals = []
-    try:
-        for module in model.modules():
-            for registry in registries(module):
-                for name, value in registry.items():
-                    if isinstance(value, Tensor) and (other := substitute(value)) is not None:
-                        originals.append((registry, name, value))
-                        registry[name] = other
-        yield
-    finally:
-        for registry, name, value in originals:
-            registry[name] = value
-
-
 def versions_preserved(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:
     """Tell autograd that the tensors leave the block as they entered it.
 
     A graph from before the block stays valid. One from inside it fails in backward, as it must.
     """
-    counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
+    counted = tuple(
+        tensor for tensor in tensors if not (nn.parameter.is_lazy(tensor) or tensor.is_inference())
+    )
     return torch.autograd._unsafe_preserve_version_counter(counted)  # type: ignore[attr-defined]
 
 

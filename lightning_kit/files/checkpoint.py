@@ -135,12 +135,13 @@ def verified(local_path: Path, path: PathLike, *, contents: bool = True) -> Iter
             "code as they load. If you trust its source, pass trusted=True (to a Trainer: "
             "weights_only=False; on the command line: --trusted)."
         ) from error
-    except RuntimeError as error:
-        if not any(sign in str(error) for sign in ("PytorchStreamReader", "inline_container", "mmap")):
-            raise
+    except (AttributeError, ImportError) as error:
         raise CheckpointError(
-            f"{path} is not a checkpoint, or its directory is damaged. {_EARLIER}"
+            f"{path} holds a pickled class that cannot be imported here: {error}."
         ) from error
+    except (RuntimeError, EOFError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise CheckpointError(f"{path} is not a checkpoint, or is damaged ({reason}). {_EARLIER}") from error
 
 
 def load_file(local_path: Path, path: PathLike, *, trusted: bool, verify: bool) -> Any:

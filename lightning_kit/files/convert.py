@@ -9,6 +9,7 @@ from lightning_kit.core.log import first_names
 from lightning_kit.errors import ConfigError
 from lightning_kit.files.adapters import choose_model, write_adapters
 from lightning_kit.files.checkpoint import KEY, write_checkpoint
+from lightning_kit.files.hyperparameters import rebuilt
 from lightning_kit.files.storage import PathLike, absolute, atomic_write
 from lightning_kit.files.stored import Stored
 from lightning_kit.files.tensor_file import is_native, write_tensors
@@ -63,6 +64,11 @@ def _ordinary_checkpoint(stored: Stored, weights: str | None) -> dict[str, Any]:
     other_copies = (KEY, "current_model_state", "averaging_state")
     checkpoint = {key: value for key, value in stored.checkpoint.items() if key not in other_copies}
     checkpoint[stored.state_key] = stored.state(weights)
+    for prefix in ("", "datamodule_"):
+        if (key := f"{prefix}hyper_parameters") in checkpoint:
+            checkpoint[key] = rebuilt(checkpoint[key], (key,), stored.sections.hyperparameters)
+            if not isinstance(checkpoint[key], dict):
+                checkpoint[f"{prefix}hparams_type"] = type(checkpoint[key])
     if "callbacks" in checkpoint:  # Lightning would ask for our callbacks by the state that they left.
         checkpoint["callbacks"] = {
             key: state for key, state in checkpoint["callbacks"].items() if KEY not in state

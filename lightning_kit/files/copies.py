@@ -4,7 +4,7 @@ A module's own hooks see `state_dict` alone. What they did to it is worked out f
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -23,20 +23,19 @@ from lightning_kit.files.checkpoint import AveragesSection, Checkpoint
 def averages_section(
     averages: Averages,
     saved: Collection[str],
-    evaluated: str,
-    stand_ins: dict[str, Tensor],
     state: State,
     store: Callable[[Tensor], Tensor],
 ) -> AveragesSection:
-    """Describe the `saved` averages beside `state`, in which `stand_ins` took the module's tensors' place."""
+    """Describe the `saved` averages beside `state`, which was taken from the module as it is now."""
+    evaluated = averages.held
     weights: dict[str, dict[str, Tensor]] = {name: {} for name in (TRAINING, *saved)}
     live: dict[str, Tensor] = {}
     for name in saved:
-        if (average := averages.by_name[name]).has_started:
+        if (average := averages.by_name[name]).has_content:
             live.update(average.live())
             weights[TRAINING].update(averages.training_weights(average))
             weights[name].update(average.shadow)
-    names = _link(state, {name: stand_ins.get(name, tensor) for name, tensor in live.items()})
+    names = _link(state, live)
     keys = {name: key for key, name in names.items()}
 
     def entry(which: str, name: str) -> Tensor | str:
@@ -129,7 +128,7 @@ class Copies:
             for name, scored in self._scored.items()
             if name in tensors
             and scored.shape == tensors[name].shape
-            and now[name] == digest(own_part(scored, tensors[name]).to(tensors[name].dtype))
+            and now[name] in _as_loaded(own_part(scored, tensors[name]), tensors[name].dtype)
         }
         lost = [name for name in self._scored if name not in arrived]
         if not lost:
@@ -157,7 +156,9 @@ class Copies:
             {each for entry in self._entries for each in _digests_as(entry, dtypes)} if lost else set()
         )
         is_migrated = any(
-            each not in from_file and each != self._module_digests.get(name) and name not in arrived.values()
+            (each not in from_file or name in lost)
+            and each != self._module_digests.get(name)
+            and name not in arrived.values()
             for each, names in unclaimed.items()
             for name in names
             if lost
@@ -173,6 +174,13 @@ class Copies:
 
 def _has(state: State, entry: Tensor | str) -> bool:
     return not isinstance(entry, str) or entry in state
+
+
+def _as_loaded(tensor: Tensor, dtype: torch.dtype) -> Iterator[str]:
+    """Digests of the tensor in a module's dtype: as it is, or after a save hook halved its size."""
+    yield digest(tensor.to(dtype))
+    if tensor.is_floating_point():
+        yield from (digest(tensor.to(half).to(dtype)) for half in (torch.float16, torch.bfloat16))
 
 
 def _digests_as(tensor: Tensor, dtypes: set[torch.dtype]) -> set[str]:

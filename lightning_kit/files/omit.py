@@ -64,7 +64,7 @@ class Omission:
         select("keep", self.keep, [clean_key(key) for key in module.state_dict()])
 
     def omit(
-        self, state: State, module: nn.Module, path: PathLike, on_writer: OnWriter = _here
+        self, state: State, module: nn.Module, path: PathLike, home: str, on_writer: OnWriter = _here
     ) -> BaseSection:
         """Delete the base from `state`, once it is safe in a base file. With shards, all ranks call this."""
         base, frozen = attached(module, Base), self._frozen_entries(state, module)
@@ -73,7 +73,7 @@ class Omission:
         self._report_changed({key: frozen[key] for key in frozen.keys() - omitted.keys()})
         section = BaseSection(tensors={key: describe_omitted(state[key], omitted[key]) for key in omitted})
         if omitted and self.save_base:
-            folder, index = self.folder or folder_of(path), index_of(omitted)
+            folder, index = self.folder or home, index_of(omitted)
             section.file = on_writer(lambda: self._find_file(base, folder, set(index)))
             if section.file is None:
                 section.file = base_file_name(index)
@@ -83,7 +83,7 @@ class Omission:
                 # Every rank goes through every gather, even if the writer's disk is full.
                 on_writer(write, lambda: deque(wholes, maxlen=0))
             base.adopt(set(index), section.file)
-            if self.folder and is_local(folder) and is_local(path):
+            if folder != folder_of(path) and is_local(folder) and is_local(path):
                 section.folders = [posixpath.relpath(folder, folder_of(path)), folder]
         _delete(state, set(omitted))
         return section
@@ -101,10 +101,10 @@ class Omission:
     def _report_changed(self, changed: State) -> None:
         if changed.keys() - self._reported:
             self._reported.update(changed)
+            size = format_size(sum(map(content_size, changed.values())))
             log.info(
-                f"{len(changed)} frozen tensors ({format_size(sum(map(content_size, changed.values())))}) stay "
-                "in the checkpoint, because they were trained, loaded, added or changed after the base was "
-                f"recorded: {first_names(sorted(changed))}."
+                f"{len(changed)} frozen tensors ({size}) stay in the checkpoint, because they were trained, "
+                f"loaded, added or changed after the base was recorded: {first_names(sorted(changed))}."
             )
 
     def _find_file(self, base: Base, folder: str, needed: set[str]) -> str | None:

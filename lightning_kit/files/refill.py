@@ -1,6 +1,7 @@
 """Putting omitted tensors back: from the module if the digest matches, else from the base file."""
 
 import functools
+import itertools
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable
@@ -37,7 +38,7 @@ def refill(
     if not section.tensors:
         return
     own = {} if module is None else renamed(module.state_dict(), clean_key)
-    find_in_module = _finder(own)
+    find_in_module = _finder(own, {record.dtype for record in section.tensors.values()})
     missing = {}
     for key, record in section.tensors.items():
         if (value := find_in_module(key, record)) is None:
@@ -50,8 +51,10 @@ def refill(
         layers[_layer(key)].append(value)
     usable = {}
     for key, record in missing.items():
+        # Another shape under the same name is for a load hook to mend, or the architecture check to refuse.
+        is_named = key in own and on_mismatch == "error"
         takers = [own[key]] if key in own else layers.get(_layer(key), [])
-        if not takers or any(_can_take(value, record) for value in takers):
+        if not takers or any(_can_take(value, record, any_shape=is_named) for value in takers):
             usable[key] = record.digest
     for place in places(section, path, extra_folder):
         if wanted := {found for key, found in usable.items() if key in missing}:
@@ -69,15 +72,24 @@ def refill(
     _take_own_layers(state, {_layer(key) for key in missing} & layers.keys(), own, module)
 
 
-def _finder(own: State) -> Callable[[str, Omitted], Any]:
+def _finder(own: State, dtypes: set[str | None]) -> Callable[[str, Omitted], Any]:
+    # Under bf16-true a file is saved after the cast and loaded before it, so tensors are compared as saved.
+    @functools.cache
+    def digest_of(key: str, dtype: str | None) -> str:
+        return digest(_cast(own[key], dtype))
+
     @functools.cache
     def keys_by_digest(dtype: str | None) -> dict[str, str]:
-        return {digest(_cast(value, dtype)): key for key, value in large_entries(own).items()}
+        return {digest_of(key, dtype): key for key in large_entries(own)}
+
+    # Gathers come first, as ranks whose buffers differ would search in different ways.
+    for key, dtype in itertools.product(large_entries(own), sorted(dtypes, key=str)):
+        if is_sharded(own[key]):
+            digest_of(key, dtype)
 
     def find(key: str, record: Omitted) -> Any:
-        # Under bf16-true the file was saved after the cast, and is loaded before it.
-        if key in own and digest(value := _cast(own[key], record.dtype)) == record.digest:
-            return value
+        if key in own and digest_of(key, record.dtype) == record.digest:
+            return _cast(own[key], record.dtype)
         # A hook may have renamed it. It is copied, since the load may overwrite the original first.
         other = keys_by_digest(record.dtype).get(record.digest)
         return None if other is None else deepcopy(_cast(own[other], record.dtype))
@@ -90,11 +102,11 @@ def _cast(value: Any, dtype_name: str | None) -> Any:
     return value.to(_PRECISIONS[dtype_name]) if castable and dtype_name in _PRECISIONS else value
 
 
-def _can_take(value: Any, record: Omitted) -> bool:
+def _can_take(value: Any, record: Omitted, *, any_shape: bool) -> bool:
     """False for a quantised copy of the tensor, which `load_state_dict` would fill with truncated numbers."""
     if record.dtype is None or nn.parameter.is_lazy(value):
         return True
-    if not isinstance(value, Tensor) or list(value.shape) != record.shape:
+    if not isinstance(value, Tensor) or not (any_shape or list(value.shape) == record.shape):
         return False
     dtypes = {str(value.dtype).removeprefix("torch."), record.dtype}
     return len(dtypes) == 1 or dtypes <= _PRECISIONS.keys()

@@ -67,7 +67,8 @@ def _read(dirpath: PathLike, name: str, *, verify: bool) -> Any:
 def reconstruct_ema(dirpath: PathLike, sigma_rel: float, *, step: int | None = None) -> dict[str, Tensor]:
     """Return the average of relative width `sigma_rel` at `step` (by default the last), from name to tensor.
 
-    It holds the averaged tensors alone: load it over the model with `load_state_dict(..., strict=False)`.
+    It holds the averaged tensors alone, under names without `_orig_mod.`. So load it over a model that is not
+    compiled, with `load_state_dict(..., strict=False)`, and see that no key was unexpected.
     """
     exponent = exponent_of("sigma_rel", sigma_rel)
     if not (listing := _listing(dirpath)):

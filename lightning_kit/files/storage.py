@@ -15,6 +15,8 @@ from typing import IO, Any, TypeAlias
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_kit.errors import ConfigError
+
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _SUFFIX = ".kit-tmp"
@@ -23,7 +25,10 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 def locate(path: PathLike) -> tuple[Any, str]:
     """Return the file system of a path or URL, and the absolute path within it."""
-    filesystem, inner = url_to_fs(os.fspath(path))
+    try:
+        filesystem, inner = url_to_fs(os.fspath(path))
+    except ValueError as error:
+        raise ConfigError(f"{path} is not a path or a URL that fsspec knows: {error}.") from error
     return filesystem, inner
 
 
@@ -78,7 +83,8 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
             with staged.open("w+b") as file:
                 yield file
             filesystem.put_file(str(staged), uploaded)
-            filesystem.mv(uploaded, inner)
+            filesystem.cp_file(uploaded, inner)  # `mv` would read brackets in the name as a pattern.
+            filesystem.rm_file(uploaded)
         return
 
     target = Path(inner)

@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_kit.core.arguments import choice, suggest
 from lightning_kit.core.attached import attached
-from lightning_kit.core.averages import TRAINING, Averages
+from lightning_kit.core.averages import Averages
 from lightning_kit.core.base import Base, digests_of
 from lightning_kit.core.content import address
 from lightning_kit.core.names import unwrap_model
@@ -119,14 +119,14 @@ def _load(
     submodule: str | None = None,
     on_base_mismatch: str = "error",
 ) -> None:
-    averages = attached(module, Averages)
-    with averages.suspended():
+    base, has_base = attached(module, Base), "base" in stored.sections.model_fields_set and not submodule
+    with attached(module, Averages).loading():
+        if has_base:
+            base.record()
         state = _prepared(module, stored, weights, submodule, on_base_mismatch)
         module.load_state_dict(state, strict=getattr(module, "strict_loading", True))
-        averages.resting = TRAINING
-        averages.drop_stale()
-    if "base" in stored.sections.model_fields_set and not submodule:
-        attached(module, Base).adopt(stored.sections.base.digests(), stored.sections.base.file)
+    if has_base:
+        base.adopt(stored.sections.base.digests(), stored.sections.base.file)
 
 
 def _prepared(
@@ -174,5 +174,5 @@ def _arguments(cls: type, stored: Stored, init_args: Mapping[str, Any]) -> dict[
             f"{stored.path} cannot supply {', '.join(f'{name} {why}' for name, why in lacking.items())} to "
             f"{cls.__name__}. Pass init_args={{{', '.join(f'{name!r}: ...' for name in lacking)}}}."
         )
-    kinds = {tuple(where): kind for where, kind in stored.sections.hyperparameters}
-    return {**{name: rebuilt(value, where, kinds) for name, (value, where) in found.items()}, **init_args}
+    notes = stored.sections.hyperparameters
+    return {**{name: rebuilt(value, where, notes) for name, (value, where) in found.items()}, **init_args}

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from lightning_kit.core.attached import attached
 from lightning_kit.core.average import Average
 from lightning_kit.core.averages import TRAINING, Averages
+from lightning_kit.core.log import warn
 from lightning_kit.errors import ConfigError
 from lightning_kit.files.checkpoint import KEY
 from lightning_kit.integrations.lightning import is_a, refuse_opaque_strategy
@@ -21,6 +22,7 @@ class AveragingCallback(Averager):
     def __init__(self) -> None:
         self._module: pl.LightningModule | None = None
         self._clock = StepClock(before_step=self._before_step)
+        self._first_batch, self._has_stepped = 0, False
 
     @property
     def state_key(self) -> str:
@@ -57,6 +59,17 @@ class AveragingCallback(Averager):
         for average, settings in zip(self._kept(), self.settings.values(), strict=True):
             average.configure(*settings)
         self._unseal(pl_module)
+        self._first_batch, self._has_stepped = trainer.fit_loop.total_batch_idx, False
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        # Sealed before the module's own hook, which may well load the best weights.
+        for name in self.settings:
+            attached(pl_module, Averages).seal(name)
+        if not self._has_stepped and trainer.fit_loop.total_batch_idx > self._first_batch + 1:
+            warn(
+                f"{type(self).__name__} averaged nothing in this fit: no optimizer from configure_optimizers "
+                "took a step. Return the optimizer whose `step` changes the weights."
+            )
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
         self._unseal(pl_module)  # The Tuner may have restored a checkpoint since training began.
@@ -85,6 +98,7 @@ class AveragingCallback(Averager):
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
         self._note_pending_step(trainer)
         if self._clock.end_batch(trainer):
+            self._has_stepped = True
             for average in self._kept():
                 average.step()
             self.after_step(trainer)
@@ -104,7 +118,7 @@ class AveragingCallback(Averager):
         for name in self.settings.keys() & averages.by_name.keys():
             if name not in averages.seals:
                 averages.seal(name)
-            elif averages.by_name[name].has_started:
+            else:
                 averages.by_name[name].live()  # Follow the module off its device.
 
 

@@ -1,11 +1,12 @@
-"""Lightning's CheckpointIO plugin: whether it is the stock one, and making its writes atomic."""
+"""Where and how a Trainer writes its checkpoints."""
 
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 
 from lightning_kit.files.checkpoint import write_checkpoint
-from lightning_kit.files.storage import folder_of, make_folder
+from lightning_kit.files.storage import PathLike, absolute, folder_of, is_local, make_folder
 from lightning_kit.integrations.lightning import is_a, namespace
 
 
@@ -15,6 +16,15 @@ def stock_io(trainer: pl.Trainer) -> Any:
     while is_a(plugin, "_WrappingCheckpointIO") and hasattr(plugin, "checkpoint_io"):
         plugin = plugin.checkpoint_io
     return plugin if type(plugin) is namespace(trainer).plugins.TorchCheckpointIO else None
+
+
+def home_of(trainer: pl.Trainer, path: PathLike) -> str:
+    """The folder for a checkpoint's base: its own, unless a `filename` with "{val/loss}" made that one."""
+    for saver in trainer.checkpoint_callbacks:
+        folder, template = getattr(saver, "dirpath", None), getattr(saver, "filename", None) or ""
+        if folder and "/" in template and is_local(path) and Path(absolute(path)).is_relative_to(folder):
+            return absolute(folder)
+    return folder_of(path)
 
 
 def make_writes_atomic(trainer: pl.Trainer) -> None:

@@ -1,25 +1,27 @@
-"""The checkpoint pipeline: one object a Trainer, wrapped around five methods of its strategy.
+"""The checkpoint pipeline: one object a Trainer, wrapped around its save and its strategy's methods.
 
 Callback hooks cannot do this job. Weights load before a callback's load hook, weights-only saves skip
 the save hooks, and those follow list order. Here the phases run in one fixed order, and each callback
 fills its own slot. docs/architecture.md has the table.
 """
 
+import math
 from contextlib import AbstractContextManager, ExitStack
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import pytorch_lightning as pl
-from torch import Tensor
 
 from lightning_kit.core.attached import attached
 from lightning_kit.core.averages import TRAINING, Averages, use_weights
 from lightning_kit.core.base import Base
+from lightning_kit.core.log import get_pylogger
 from lightning_kit.core.names import clean_key
 from lightning_kit.core.schedule import Schedule
 from lightning_kit.core.selection import Selection
-from lightning_kit.core.state import State, check_architecture, fitted_to, renamed, shapes_of
+from lightning_kit.core.state import check_architecture, fitted_to, renamed, shapes_of
 from lightning_kit.errors import CheckpointError
 from lightning_kit.files.adapters import describe_adapters
 from lightning_kit.files.checkpoint import FORMAT, KEY, AveragesSection, Checkpoint, sections_of, verified
@@ -30,16 +32,17 @@ from lightning_kit.files.refill import refill
 from lightning_kit.files.sharded import Folder
 from lightning_kit.files.storage import PathLike, local_copy
 from lightning_kit.integrations import model_parallel, spawn
-from lightning_kit.integrations.checkpoint_io import stock_io
+from lightning_kit.integrations.checkpoint_io import home_of, stock_io
 from lightning_kit.integrations.lightning import Callback, has_opaque_strategy, wrap
-from lightning_kit.integrations.ranks import ExceptionGuard, failing_together, on_rank_zero
+from lightning_kit.integrations.ranks import ExceptionGuard, common_to_all, failing_together, on_rank_zero
 from lightning_kit.integrations.restore import restore_averages
 
 C = TypeVar("C")
 
+log = get_pylogger(__name__)
+
 _WRAPPED = (
     "setup",
-    "lightning_module_state_dict",
     "save_checkpoint",
     "load_checkpoint",
     "load_model_state_dict",
@@ -107,18 +110,20 @@ def _set_up_parent(trainer: pl.Trainer) -> None:
 class Pipeline:
     def __init__(self, trainer: pl.Trainer) -> None:
         self.trainer = trainer
-        self._stand_ins: dict[str, Tensor] = {}  # from taking the state dict until the save
+        self._loaded_step = -1.0  # the step of the file that this run loaded; infinite while that fails
         self._loading: tuple[str, Copies | None] = ("The checkpoint", None)  # from the read until the load
         # An opaque strategy handles the weights out of our sight, so the file gains descriptions alone.
         names = ("save_checkpoint", "load_checkpoint") if has_opaque_strategy(trainer) else _WRAPPED
         self._stock = wrap(trainer.strategy, {name: getattr(self, name) for name in names})
+        self._stock_save = wrap(trainer, {"save_checkpoint": self.save})["save_checkpoint"]
         self._guard = ExceptionGuard(trainer)
         vars(trainer.strategy)["_lightning_kit"] = self
 
     @classmethod
     def install(cls, trainer: pl.Trainer) -> None:
-        if "_lightning_kit" not in vars(trainer.strategy):
-            cls(trainer)
+        pipeline = vars(trainer.strategy).get("_lightning_kit") or cls(trainer)
+        pipeline._loaded_step = -1
+        pipeline._guard.start_run()
         spawn.send_back_after_fit(trainer, _set_up_parent)
 
     @property
@@ -139,7 +144,7 @@ class Pipeline:
 
     def setup(self, trainer: pl.Trainer) -> None:
         """The strategy moves, casts and materialises the module. It is the same module afterwards."""
-        self._guard.start_run()
+        self._drop_stale_averages()
         base = attached(self._module, Base)
         with ExitStack() as stack:
             stack.enter_context(attached(self._module, Averages).carried_over())
@@ -150,18 +155,28 @@ class Pipeline:
             omission.check(self._module)
             base.record()
 
-    def lightning_module_state_dict(self) -> State:
-        self._guard.need_all_ranks()
+    def _drop_stale_averages(self) -> None:
+        """An average that is stale on one rank is stale on all."""
         averages = attached(self._module, Averages)
         averages.drop_stale()
-        with averages.presenting(_evaluated(self.trainer)) as self._stand_ins:
-            state: State = self._stock["lightning_module_state_dict"]()
-        return state
+        if averages.by_name:
+            for name in averages.updated().keys() - common_to_all(self.trainer, set(averages.updated())):
+                averages.drop(name)
+
+    def save(self, filepath: PathLike, *args: Any, **kwargs: Any) -> None:
+        """`Trainer.save_checkpoint`. Every hook that it calls finds the evaluated weights in the module."""
+        if self._guard.is_handling and self.trainer.global_step <= self._loaded_step:
+            # The module may be half loaded, and the path is often that of the very file being resumed.
+            log.info(f"{filepath} is not saved: the run failed before it took a step beyond its checkpoint.")
+            return
+        self._guard.need_all_ranks()
+        self._drop_stale_averages()
+        with evaluated_weights(self.trainer):
+            self._stock_save(filepath, *args, **kwargs)
 
     def save_checkpoint(
         self, checkpoint: Checkpoint, filepath: PathLike, storage_options: Any = None
     ) -> None:
-        stand_ins, self._stand_ins = self._stand_ins, {}
         write = partial(self._stock["save_checkpoint"], checkpoint, storage_options=storage_options)
         if "pytorch-lightning_version" not in checkpoint or KEY in checkpoint:
             write(filepath)  # Somebody's own dict, sent through the strategy.
@@ -171,39 +186,45 @@ class Pipeline:
         with failing_together(self.trainer):
             if adapters := describe_adapters(self._module):
                 ours["adapters"] = adapters
-            if self._average_names:
-                ours["averages"] = self._averages_section(checkpoint, stand_ins).model_dump()
+            averages = attached(self._module, Averages)
+            if names := sorted({*self._average_names, averages.held} - {TRAINING}):
+                ours["averages"] = self._averages_section(averages, names, checkpoint).model_dump()
             if omission := self._omission:
                 self._omit(omission, checkpoint, filepath)
+            if averages.held != TRAINING and not stock_io(self.trainer):
+                # A plugin of the user's may keep the tensors, whose memory is about to be swapped back.
+                checkpoint.update(deepcopy({key: checkpoint.get(key) for key in ("state_dict", KEY)}))
             if model_parallel.is_used(self.trainer):
                 model_parallel.write(self.trainer, checkpoint, filepath, write)
             else:
                 write(filepath)
 
-    def _averages_section(self, checkpoint: Checkpoint, stand_ins: dict[str, Tensor]) -> AveragesSection:
-        averages = attached(self._module, Averages)
-        evaluated = _evaluated(self.trainer) if _evaluated(self.trainer) in averages.updated() else TRAINING
+    def _averages_section(
+        self, averages: Averages, names: list[str], checkpoint: Checkpoint
+    ) -> AveragesSection:
         if "optimizer_states" not in checkpoint:
-            return AveragesSection(evaluated=evaluated, progress={}, names={}, weights={})
-        state, store = checkpoint.get("state_dict", {}), partial(model_parallel.as_stored, self.trainer)
-        return averages_section(averages, self._average_names, evaluated, stand_ins, state, store)
+            return AveragesSection(evaluated=averages.held, progress={}, names={}, weights={})
+        store = partial(model_parallel.as_stored, self.trainer)
+        return averages_section(averages, names, checkpoint.get("state_dict", {}), store)
 
     def _omit(self, omission: Omission, checkpoint: Checkpoint, path: PathLike) -> None:
-        checkpoint[KEY]["hyperparameters"] = make_safe(checkpoint)
+        checkpoint[KEY]["hyperparameters"] = make_safe(checkpoint, attached(self._module, Base).record())
         # The Tuner reloads its file at once and deletes it, which would orphan a base file.
         if "state_dict" not in checkpoint or Path(path).name.startswith(_TUNER_FILES):
             return
         state = checkpoint["state_dict"] = renamed(checkpoint["state_dict"], clean_key)
+        home = home_of(self.trainer, path)
         if model_parallel.saves_shards(self.trainer):
-            section = omission.omit(state, self._module, path, partial(on_rank_zero, self.trainer))
+            section = omission.omit(state, self._module, path, home, partial(on_rank_zero, self.trainer))
         elif self.trainer.is_global_zero:
-            section = omission.omit(state, self._module, path)
+            section = omission.omit(state, self._module, path, home)
         else:
             return
         checkpoint[KEY]["base"] = section.model_dump()
 
     def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> Checkpoint:
         path, module, omission = str(checkpoint_path), self._module, self._omission
+        self._loaded_step = math.inf
         with failing_together(self.trainer):
             checkpoint = self._read(path, trusted=weights_only is False)
             if not isinstance(checkpoint, dict) or "pytorch-lightning_version" not in checkpoint:
@@ -213,6 +234,7 @@ class Pipeline:
             sections = sections_of(checkpoint, path)
             for each in self._describers:
                 each.review(self.trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
+        self._loaded_step = max(checkpoint.get("global_step", 0), self.trainer.global_step)
         if has_opaque_strategy(self.trainer):
             return checkpoint
 

@@ -53,6 +53,15 @@ def on_rank_zero(trainer: pl.Trainer, job: Callable[[], T], then_on_all: Callabl
     return cast(T, trainer.strategy.broadcast(result))
 
 
+def common_to_all(trainer: pl.Trainer, own: set[T]) -> set[T]:
+    """The members that every rank's set has."""
+    if not _is_distributed(trainer) or trainer.interrupted:
+        return own
+    sets = [own] * trainer.world_size
+    dist.all_gather_object(sets, own)
+    return own.intersection(*sets)
+
+
 class ExceptionGuard:
     """Keeps a save on an exception from waiting for ranks that are still training, or gone.
 
@@ -67,9 +76,15 @@ class ExceptionGuard:
 
     def start_run(self) -> None:
         self._alone: bool | None = None  # not known before an exception needs it
+        self._is_over = False
+
+    @property
+    def is_handling(self) -> bool:
+        """Whether the Trainer is passing an exception to its callbacks."""
+        return self._trainer.interrupted and not self._is_over
 
     def _after_callbacks(self, exception: BaseException) -> None:
-        self._alone = False
+        self._is_over = True
         self._stock["on_exception"](exception)
 
     def _collective(self, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +94,7 @@ class ExceptionGuard:
 
     def _is_alone(self) -> bool:
         trainer = self._trainer
-        if not (trainer.interrupted and _is_distributed(trainer)):
+        if not (self.is_handling and _is_distributed(trainer)):
             return False
         if self._alone is None:
             # Without shards, rank zero holds everything and needs nobody.

@@ -24,12 +24,14 @@ def restore_averages(
     # To evaluate a file whose scored average this Trainer does not keep, the module is right as it is.
     if copies and (is_fitting or copies.section.evaluated in (TRAINING, *wanted)):
         restored = _take_apart(averages, wanted, copies, path, is_fitting=is_fitting)
+    if not (copies and averages.resting == copies.section.evaluated):
+        averages.resting = TRAINING
     if not is_fitting:
         return
     if left_behind := [name for name in (copies.section.progress if copies else ()) if name not in wanted]:
         warn(
             f"{path} holds the average {first_names(left_behind)}, which no callback of this Trainer keeps. "
-            "Training goes on from the training weights, and later checkpoints will lack that average."
+            "Training goes on from the training weights; later checkpoints will lack it."
         )
     steps = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.state_dict", {})
     for name in wanted:
@@ -44,8 +46,8 @@ def _take_apart(
     arrived, altered = copies.locate()
     if altered:
         cause = (
-            f"The module's load hooks changed {first_names(altered)} from {path}. The file holds training and "
-            "averaged copies of these, and the hooks saw only the evaluated one."
+            f"The module's load hooks changed {first_names(altered)} from {path}. The file holds training "
+            "and averaged copies of these, and the hooks saw only the evaluated one."
         )
         if is_fitting:
             raise CheckpointError(

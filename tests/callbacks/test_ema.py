@@ -407,3 +407,51 @@ def test_arguments_as_typed_in_yaml_give_the_same_run():
     fit(typed, EMACallback(decay="8e-1", start_step=2e0, include="None", evaluate="true", exclude="*.3"))
     fit(clean, EMACallback(0.8, start_step=2, exclude=["*.3"]))
     assert_identical(averaged(typed), averaged(clean))
+
+
+@pytest.mark.filterwarnings("ignore::lightning_kit.errors.LightningKitWarning")
+def test_merged_adapter_is_not_scored_under_a_leftover_averaged_head():
+    import peft
+
+    model = Model()
+    model.head = peft.get_peft_model(model.head, peft.LoraConfig(target_modules=["0"], modules_to_save=["3"]))
+    trainer = fit(model, EMACallback(DECAY))
+    model.head = model.head.merge_and_unload()  # It merges the training weights.
+    assert trainer.test(model, loader(1)) == make_trainer().test(model, loader(1))
+
+
+def test_validation_before_a_fit_leaves_no_trace_in_the_average():
+    class LoadsLate(Model):
+        def on_train_start(self):
+            self.load_state_dict(Model(seed=3).state_dict())
+
+    fit(expected := LoadsLate(), EMACallback(DECAY, warmup="none"))
+    trainer = make_trainer(EMACallback(DECAY, warmup="none"))
+    trainer.validate(model := LoadsLate(), loader(1))
+    trainer.fit(model, loader(), loader(1))
+    assert_identical(averaged(model), averaged(expected))
+
+
+def test_fit_that_trains_without_one_seen_step_warns():
+    class TwoPhase(Model):  # SAM's first_step and second_step never call the outer optimizer's step.
+        def configure_optimizers(self):
+            self.automatic_optimization = False
+            self.inner = super().configure_optimizers()
+            return super().configure_optimizers()
+
+        def training_step(self, batch, batch_idx):
+            self.inner.zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.inner.step()
+
+    with pytest.warns(LightningKitWarning, match="averaged nothing"):
+        fit(TwoPhase(), EMACallback(DECAY))
+
+
+def test_use_weights_with_a_lazy_layer_that_is_not_built_yet():
+    model = Model()
+    model.spare = nn.LazyLinear(2)
+    fit(model, EMACallback(DECAY))
+    training = model.head[0].weight.detach().clone()
+    with use_weights(model, "ema"):
+        assert not torch.equal(model.head[0].weight, training)

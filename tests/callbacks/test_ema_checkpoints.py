@@ -1,6 +1,7 @@
 import pytest
 import torch
-from pytorch_lightning.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint
+from pytorch_lightning.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint, ModelPruning
+from torch import nn
 
 from lightning_kit import (
     CheckpointError,
@@ -135,6 +136,11 @@ class Refilling(Model):
         checkpoint["state_dict"]["base.weight"] = self.base.weight
 
 
+class Halving(Renaming):
+    def on_save_checkpoint(self, checkpoint):
+        edited(checkpoint, lambda key, value: (f"net.{key}", value.half() if "head.0" in key else value))
+
+
 class Cloning(Model):
     def state_dict(self, *args, **kwargs):
         return {key: value.clone() for key, value in super().state_dict(*args, **kwargs).items()}
@@ -211,3 +217,83 @@ def test_migration_that_cannot_reach_every_copy_is_refused_with_a_remedy_that_wo
     with pytest.warns(LightningKitWarning, match="a new one starts"):
         fit(resumed := migrating(), EMACallback(DECAY), ckpt_path="plain.ckpt", max_epochs=1)
     assert_identical(resumed.head[3].weight, 2 * first.head[3].weight)
+
+
+class ReadsItself(Model):
+    """As hooks that call self.state_dict(), named_parameters() or get_peft_model_state_dict do."""
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = self.state_dict()
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_save_hook_that_reads_the_module_stores_the_scored_weights(weights_only):
+    fit(model := ReadsItself(), EMACallback(DECAY)).save_checkpoint("one.ckpt", weights_only=weights_only)
+    load_weights(loaded := ReadsItself(), "one.ckpt", weights="ema")
+    assert_identical(weights(loaded), averaged(model))
+
+
+def test_save_hook_that_reads_the_module_resumes_the_average():
+    fit(ReadsItself(), EMACallback(DECAY), max_epochs=1).save_checkpoint("one.ckpt")
+    fit(resumed := ReadsItself(), EMACallback(DECAY), ckpt_path="one.ckpt")
+    fit(whole := ReadsItself(), EMACallback(DECAY))
+    assert_identical(averaged(resumed), averaged(whole))
+
+
+def test_lightnings_pruning_callback_stores_the_scored_weights():
+    model, saver = Model(), ModelCheckpoint(".")
+    fit(model, ModelPruning("l1_unstructured", [(model.head[0], "weight")]), EMACallback(DECAY), saver)
+    saved = torch.load(saver.best_model_path)["state_dict"]
+    assert_identical(dict(saved), averaged(model))
+
+
+@pytest.mark.filterwarnings("ignore::lightning_kit.errors.LightningKitWarning")
+@pytest.mark.parametrize("hook", ["on_train_end", "on_test_start"])
+def test_weights_loaded_inside_a_hook_are_the_ones_scored(hook):
+    best = ModelCheckpoint(".", monitor="val_loss", mode="max")
+    restore_best = LambdaCallback(**{hook: lambda _, module: load_weights(module, best.best_model_path)})
+    trainer = fit(model := Model(lr=0.3), EMACallback(DECAY), restore_best, best, max_epochs=3)
+    assert trainer.test(model, loader(1)) == [{"test_loss": best.best_model_score.item()}]
+
+
+@pytest.mark.parametrize("then", ["save", "test"])
+def test_statistics_recomputed_for_the_applied_average_are_kept(then):
+    trainer = fit(model := Model(), EMACallback(DECAY, apply_on_fit_end=True))
+    torch.optim.swa_utils.update_bn(loader(), model)
+    recomputed = weights(model)
+    if then == "save":
+        trainer.save_checkpoint("one.ckpt")
+        assert_identical(dict(torch.load("one.ckpt")["state_dict"]), recomputed)
+    else:
+        trainer.test(model, loader(1))
+        assert_identical(weights(model), recomputed)
+
+
+def test_best_file_scores_the_same_after_an_unevaluated_average_was_applied():
+    best = ModelCheckpoint(".", monitor="val_loss")
+    trainer = fit(Model(), EMACallback(DECAY, evaluate=False, apply_on_fit_end=True), best)
+    scores = trainer.test(ckpt_path="best", dataloaders=loader(1))
+    assert scores == [{"test_loss": best.best_model_score.item()}]
+
+
+def test_applied_average_saved_by_another_trainer_keeps_the_training_weights():
+    fit(model := Model(), EMACallback(DECAY, apply_on_fit_end=True))
+    trainer = make_trainer(TrainableOnlyCheckpoint())
+    trainer.test(model, loader(1))
+    trainer.save_checkpoint("one.ckpt")
+    load_weights(loaded := Model(), "one.ckpt", weights="training")
+    assert_identical(weights(loaded), averaged(model, "training"))
+
+
+@pytest.mark.filterwarnings("ignore::lightning_kit.errors.LightningKitWarning")
+def test_layer_removed_from_the_applied_average_still_saves():
+    trainer = fit(model := Model(), EMACallback(DECAY, apply_on_fit_end=True))
+    model.head[3] = nn.Identity()  # PEFT's merge_and_unload does the like.
+    trainer.save_checkpoint("one.ckpt")
+    assert_identical(dict(torch.load("one.ckpt")["state_dict"]), weights(model))
+
+
+def test_hooks_that_rename_and_halve_lose_no_precision_on_resume():
+    first, resumed = saved_after_one_epoch(Halving(), EMACallback(DECAY)), Halving()
+    fit(resumed, EMACallback(DECAY), ckpt_path="one.ckpt", max_epochs=1)
+    assert_identical(both(resumed), both(first))

@@ -110,3 +110,8 @@ def test_resume_ignores_an_abandoned_future_and_other_runs_are_refused():
     with pytest.raises(ConfigError, match="sigma_rels has changed"), pytest.warns(LightningKitWarning):
         fit(Model(), callback(widths=(0.05, 0.2)), ckpt_path="epoch=0.ckpt")
     assert sorted(Path("resumed").iterdir()) == before
+
+
+def test_fast_dev_run_does_not_block_the_real_run():
+    fit(Model(), PostHocEMACallback(snapshot_every_n_steps=2), fast_dev_run=True)
+    assert fit(Model(), PostHocEMACallback(snapshot_every_n_steps=2)).global_step == 8

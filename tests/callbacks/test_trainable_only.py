@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from pytorch_lightning.callbacks import BaseFinetuning, LambdaCallback, ModelCheckpoint
+from pytorch_lightning.callbacks import BaseFinetuning, LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from pytorch_lightning.plugins import AsyncCheckpointIO, CheckpointIO
 from pytorch_lightning.tuner import Tuner
 from torch import nn
@@ -351,7 +351,7 @@ def test_urls():
 def test_users_own_checkpoint_io_is_respected():
     class InMemory(CheckpointIO):
         def save_checkpoint(self, checkpoint, path, storage_options=None):
-            self.checkpoint = copy.deepcopy(checkpoint)
+            self.checkpoint = checkpoint
 
         def load_checkpoint(self, path, map_location=None, weights_only=None):
             return self.checkpoint
@@ -360,10 +360,10 @@ def test_users_own_checkpoint_io_is_respected():
             del self.checkpoint
 
     plugin, other = InMemory(), Model()
-    model = saved(Model(), save_base=False, trainer_options={"plugins": [plugin]})
+    model = saved(Model(), EMACallback(0.8), save_base=False, trainer_options={"plugins": [plugin]})
     assert "base.weight" not in plugin.checkpoint["state_dict"]
     make_trainer(TrainableOnlyCheckpoint(), plugins=[plugin]).test(other, loader(1), ckpt_path="run/one.ckpt")
-    assert_identical(weights(other), weights(model))
+    assert_identical(weights(other), averaged(model))
 
 
 def test_omitted_copy_of_a_trainable_layer_is_not_overwritten_by_the_load():
@@ -395,3 +395,42 @@ def test_buffer_filled_from_data_before_training_is_not_taken_for_base():
     fill = LambdaCallback(on_fit_start=lambda trainer, module: module.prototypes.normal_())
     model = saved(build(), fill, save_base=False)
     assert_identical(loaded(build()).prototypes, model.prototypes)
+
+
+def test_refused_resume_does_not_overwrite_the_checkpoint():
+    def fail(*_):
+        raise RuntimeError("preempted")
+
+    def callbacks():
+        return TrainableOnlyCheckpoint(save_base=False), OnExceptionCheckpoint(".")
+
+    with pytest.raises(RuntimeError, match="preempted"):
+        fit(Model(), *callbacks(), LambdaCallback(on_validation_end=fail))
+    with pytest.raises(BaseMismatchError):
+        fit(Model(seed=1), *callbacks(), ckpt_path="on_exception.ckpt")
+    assert read_metadata("on_exception.ckpt")["step"] == 4
+
+
+def test_base_is_written_once_when_a_metric_has_a_slash():
+    class Slashed(Model):
+        def validation_step(self, batch, batch_idx):
+            self.log("val/loss", self.loss(batch))
+
+    fit(
+        Slashed(), TrainableOnlyCheckpoint(), ModelCheckpoint("saved", "{epoch}-{val/loss:.2f}"), max_epochs=4
+    )
+    assert len(list(Path("saved").rglob("base-*"))) == 1
+
+
+@pytest.mark.filterwarnings("ignore::lightning_kit.errors.LightningKitWarning")
+def test_adapter_moved_to_another_base_by_load_weights_still_saves_small():
+    fit(Model(), TrainableOnlyCheckpoint(save_base=False)).save_checkpoint("one.ckpt")
+    load_weights(model := Model(seed=1), "one.ckpt", on_base_mismatch="warn")
+    fit(model, TrainableOnlyCheckpoint()).save_checkpoint("two.ckpt")
+    assert list(read_metadata("two.ckpt")["omitted"]) == ["base.weight"]
+
+
+def test_url_with_brackets():
+    fit(model := Model(), TrainableOnlyCheckpoint()).save_checkpoint("memory://dims=[1,2]/one.ckpt")
+    load_weights(loaded := Model(seed=1), "memory://dims=[1,2]/one.ckpt")
+    assert_identical(weights(loaded), weights(model))

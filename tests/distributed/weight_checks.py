@@ -2,10 +2,12 @@
 
 import shutil
 import weakref
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers import WandbLogger
@@ -19,11 +21,13 @@ from lightning_kit import (
     CheckpointError,
     EMACallback,
     HparamLogger,
+    LightningKitWarning,
     TrainableOnlyCheckpoint,
     WatchCallback,
     close_loggers,
     load_weights,
 )
+from lightning_kit.core.shards import local
 from tests import wandb_log
 from tests.distributed.models import Uneven, whole
 from tests.helpers import assert_identical, loader
@@ -120,3 +124,23 @@ def check_rank_zero_alone_starts_a_wandb_run_with_global_counts(make_trainer, sh
     assert len(runs) == (dist.get_rank() == 0)
     for run in runs:
         assert wandb_log.config(run)["_num_params/total"] == sum(p.numel() for p in Uneven().parameters())
+
+
+def check_resume_when_a_buffer_matches_on_one_rank_only(make_trainer, shard):
+    def build():
+        model, generator = Uneven(shard), torch.Generator().manual_seed(dist.get_rank())
+        model.register_buffer("features", torch.randn(200, 200, generator=generator))
+        return model
+
+    fit(make_trainer, build(), *small(), max_epochs=1).save_checkpoint("buffer/one.ckpt")
+    fit(make_trainer, resumed := build(), *small(), ckpt_path="buffer/one.ckpt")
+    assert_identical(resumed.features, torch.randn(200, 200, generator=torch.Generator().manual_seed(0)))
+
+
+def check_average_that_is_stale_on_one_rank_is_dropped_on_all(make_trainer, shard):
+    trainer = fit(make_trainer, model := Uneven(shard), ema := EMACallback(0.8))
+    if dist.get_rank() == 0:
+        local(model.head[2].weight).detach().zero_()
+    with pytest.warns(LightningKitWarning, match="dropped") if dist.get_rank() == 0 else nullcontext():
+        trainer.test(model, loader(1), verbose=False)
+    assert ema.num_updates == 0

@@ -5,6 +5,7 @@ import pytest
 import pytorch_lightning as pl
 import safetensors.torch
 import torch
+from omegaconf import OmegaConf
 
 from lightning_kit import (
     BaseMismatchError,
@@ -104,3 +105,14 @@ def test_peft_export_names_what_trained_outside_the_adapter():
     train_adapter(model)
     with pytest.warns(LightningKitWarning, match=r"ln_f\.weight trained outside the adapter"):
         export_weights("one.ckpt", "adapter", format="peft")
+
+
+def test_exported_lightning_checkpoint_builds_a_module_that_takes_a_config():
+    class Configured(Model):
+        def __init__(self, config):
+            super().__init__(lr=config.lr)
+            self.save_hyperparameters(config)
+
+    fit(Configured(OmegaConf.create({"lr": 0.02})), TrainableOnlyCheckpoint()).save_checkpoint("one.ckpt")
+    export_weights("one.ckpt", "plain.ckpt", format="lightning")
+    assert Configured.load_from_checkpoint("plain.ckpt", weights_only=False).lr == 0.02

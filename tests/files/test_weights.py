@@ -176,3 +176,40 @@ def test_pickled_file_runs_nothing_unless_trusted():
     assert not Path("ran").exists()
     load_weights(Model(), "pickled.pt", trusted=True)
     assert Path("ran").exists()
+
+
+def test_numpy_learning_rate_loads_with_weights_only():
+    class Swept(Model):
+        def __init__(self, lr):
+            super().__init__(lr=lr)
+            self.save_hyperparameters()
+
+    fit(Swept(np.float64(0.01)), TrainableOnlyCheckpoint()).save_checkpoint("one.ckpt")
+    assert torch.load("one.ckpt", weights_only=True)["optimizer_states"][0]["param_groups"][0]["lr"] == 0.01
+
+
+def test_captured_tensor_does_not_smuggle_the_base_back_in():
+    class Embedded(Model):
+        def __init__(self, vectors):
+            super().__init__()
+            self.save_hyperparameters()
+            self.embedding = nn.Embedding.from_pretrained(vectors)
+
+    fit(Embedded(torch.randn(1000, 256)), TrainableOnlyCheckpoint()).save_checkpoint("one.ckpt")
+    assert Path("one.ckpt").stat().st_size < 100_000
+
+
+def test_load_hook_that_resizes_a_placeholder_gets_the_tensor_from_the_base_file():
+    class Bank(Model):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("bank", torch.empty(0))
+
+        def setup(self, stage):
+            self.bank = torch.randn(256, 256)
+
+        def on_load_checkpoint(self, checkpoint):
+            self.bank = torch.empty_like(checkpoint["state_dict"]["bank"])
+
+    fit(model := Bank(), TrainableOnlyCheckpoint()).save_checkpoint("one.ckpt")
+    assert_identical(load_from_checkpoint(Bank, "one.ckpt").bank, model.bank)

@@ -26,7 +26,7 @@ def test_order_of_the_strategys_methods_and_the_modules_hooks():
             )
 
     trainer, model = fit(Model()), Model()
-    recorded(trainer.strategy, "lightning_module_state_dict", "save_checkpoint")
+    recorded(trainer.strategy, "save_checkpoint")
     recorded(trainer.lightning_module, "on_save_checkpoint")
     trainer.save_checkpoint("one.ckpt", weights_only=True)
     trainer = make_trainer(LambdaCallback(setup=lambda *_, stage: calls.append("callback setup")))
@@ -34,7 +34,7 @@ def test_order_of_the_strategys_methods_and_the_modules_hooks():
     recorded(model, "on_load_checkpoint")
     trainer.test(model, [], ckpt_path="one.ckpt")
     assert calls == [
-        *("lightning_module_state_dict", "on_save_checkpoint", "save_checkpoint"),
+        *("on_save_checkpoint", "save_checkpoint"),
         *("callback setup", "load_checkpoint", "on_load_checkpoint", "load_model_state_dict", "setup"),
     ]
 
@@ -62,7 +62,7 @@ def test_classes_and_files_that_are_known_by_name(package):
 
 
 def test_a_private_attribute_that_is_gone_gives_a_clear_error():
-    with pytest.raises(ConfigError, match=r"needs Trainer\.fit_loop\._gone, which Lightning"):
+    with pytest.raises(ConfigError, match=r"needs Trainer\.fit_loop\._gone, which this version"):
         private(make_trainer(), "fit_loop._gone")
 
 
