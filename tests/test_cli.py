@@ -1,17 +1,21 @@
 import json
+import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import safetensors.torch
+import torch
 from click.testing import CliRunner
 from pytorch_lightning.loggers import CSVLogger
+from torch import nn
 
 import lightning_kit
 from lightning_kit import HparamLogger, PostHocEMACallback, reconstruct_ema
 from lightning_kit.cli import main
 from tests.contracts.kit import kit
-from tests.helpers import Model, assert_identical, fit, run_python, weights
+from tests.helpers import ROOT, Model, assert_identical, fit, run_python, weights
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +94,7 @@ for command in ("inspect last.ckpt", "verify model.pt2", "export last.ckpt out")
 lightning_kit.EMA, lightning_kit.load_weights
 assert loaded() == ["torch"], loaded()
 from tests.contracts.kit import kit
-from tests.helpers import Model, fit, pl
+from tests.helpers import ROOT, Model, fit, pl
 fit(Model(), *kit(".", ["ema", "small", "watch", "hparams"]), logger=pl.loggers.CSVLogger("."))
 assert "wandb" not in loaded()
 """
@@ -99,3 +103,37 @@ assert "wandb" not in loaded()
 
 def test_every_public_name_resolves():
     assert all(getattr(lightning_kit, name).__name__ == name for name in lightning_kit.__all__)
+
+
+class Settings:
+    pass
+
+
+@pytest.mark.parametrize(
+    "kind", ["class of a training script", "torchscript", "mistyped protocol", "cut legacy"]
+)
+def test_command_gives_one_message_and_no_traceback(kind, monkeypatch):
+    arguments = ["one.ckpt"]
+    if kind == "class of a training script":
+        torch.save({"state_dict": {}, "settings": Settings()}, "one.ckpt")
+        monkeypatch.delattr(sys.modules[__name__], "Settings")
+        arguments.append("--trusted")
+    elif kind == "torchscript":
+        torch.jit.script(nn.Linear(2, 2)).save("one.ckpt")
+    elif kind == "cut legacy":
+        torch.save({"state_dict": {"a": torch.ones(3)}}, "one.ckpt", _use_new_zipfile_serialization=False)
+        Path("one.ckpt").write_bytes(Path("one.ckpt").read_bytes()[:-5])
+    else:
+        arguments = ["memroy://one.ckpt"]
+    result = CliRunner().invoke(main, ["inspect", *arguments])
+    assert isinstance(result.exception, SystemExit)
+    assert result.output.startswith("Error: ")
+
+
+def test_the_documented_commands():
+    commands = re.findall(
+        r"^lightning-kit (.*)", (ROOT / "docs/cli.md").read_text(encoding="utf-8"), re.MULTILINE
+    )
+    assert {command.split()[0] for command in commands} == set(main.commands)
+    for command in commands:
+        run(command)

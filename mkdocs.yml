@@ -1,0 +1,32 @@
+site_name: lightning_kit
+theme: readthedocs
+validation:
+  anchors: warn
+nav:
+  - index.md
+  - ema.md
+  - checkpoints.md
+  - watch.md
+  - hparams.md
+  - executable.md
+  - resume.md
+  - hydra.md
+  - examples.md
+  - cli.md
+  - distributed.md
+  - benchmarks.md
+  - api.md
+  - formats.md
+  - architecture.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
