@@ -1,6 +1,7 @@
 """`nox` runs the checks that every change must pass. `nox -l` lists the slower sessions too."""
 
-import re
+import shutil
+import tempfile
 from pathlib import Path
 
 import nox
@@ -35,7 +36,7 @@ def lowest(session):
     """The tests on the lowest version of each dependency that pyproject.toml allows."""
     extras = PROJECT["project"]["optional-dependencies"].values()
     declared = [*PROJECT["project"]["dependencies"], *(each for extra in extras for each in extra)]
-    pins = [re.sub(">=", "==", each) for each in declared]
+    pins = [each.replace(">=", "==") for each in declared]
     session.install(*pins, "lightning==2.6.0", *EVERYTHING)
     session.run(*PYTEST, *session.posargs)
 
@@ -45,6 +46,31 @@ def newest(session):
     """The tests on the newest Python that torch supports."""
     session.install(*PINNED, *EVERYTHING)
     session.run(*PYTEST, *session.posargs)
+
+
+@nox.session
+@nox.parametrize("source", ["wheel", "git"])
+def installed(session, source):
+    """A user's own Hydra app and the command line, in a clean environment outside the checkout."""
+    checkout = Path.cwd()
+    with tempfile.TemporaryDirectory() as folder:
+        package = f"git+{checkout.as_uri()}"
+        if source == "wheel":
+            session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, ".")
+            package = str(next(Path(folder).glob("*.whl")))
+        session.install(*PINNED, package, "lightning")
+        with session.chdir(shutil.copytree("tests/projects/template", f"{folder}/project")):
+            session.run("python", "src/train.py")
+            for command in ("inspect", "verify"):
+                session.run("lightning-kit", command, "run/epoch=0.ckpt")
+            session.run("lightning-kit", "export", "run/epoch=0.ckpt", "model.safetensors")
+
+
+@nox.session
+def soak(session):
+    """Kill the example at 20 random moments, and resume it each time."""
+    session.install(*PINNED, *EVERYTHING)
+    session.run("pytest", "tests/examples/soak.py", *session.posargs)
 
 
 @nox.session

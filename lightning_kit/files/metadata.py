@@ -1,13 +1,11 @@
 """What a checkpoint or an executable says about itself, and whether it is whole."""
 
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from lightning_kit.core.content import address, content_size
+from lightning_kit.core.nested import tensors_in
 from lightning_kit.files.checkpoint import KEY, verify_archive
 from lightning_kit.files.executable import read_executable_record
 from lightning_kit.files.storage import PathLike, local_copy
@@ -62,16 +60,8 @@ def _executable_record(local_path: Path) -> dict[str, Any] | None:
 
 
 def _sizes(sections: dict[str, Any]) -> dict[str, int]:
-    sizes = {
-        str(name): sum(t.nbytes if t.is_meta else content_size(t) for t in dict(_tensors(section)).values())
-        for name, section in sections.items()
-    }
+    sizes = {}
+    for name, section in sections.items():
+        distinct = {address(tensor): tensor for tensor in tensors_in(section).values()}
+        sizes[str(name)] = sum(t.nbytes if t.is_meta else content_size(t) for t in distinct.values())
     return {name: size for name, size in sizes.items() if size}
-
-
-def _tensors(value: Any) -> Iterator[tuple[Any, Tensor]]:
-    if isinstance(value, Tensor):
-        yield address(value), value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)

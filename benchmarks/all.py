@@ -1,0 +1,32 @@
+"""Run every benchmark in a process of its own, and print the tables of docs/benchmarks.md."""
+
+import platform
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from common import options
+
+if __name__ == "__main__":
+    device = options(__doc__).device
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    hardware = processor[1] if processor else platform.machine()
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "pytorch-lightning", "wandb"))
+    print(f"{hardware}, two threads, Python {platform.python_version()}, {versions}\n")
+    names = [
+        "ema",
+        "checkpoint",
+        "watch",
+        "resume",
+        "sharding",
+        "job",
+        *(["step"] if device.type == "cuda" else []),
+    ]
+    for name in names:
+        print(f"## benchmarks/{name}.py\n", flush=True)
+        subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py"), *sys.argv[1:]], check=True)

@@ -1,0 +1,25 @@
+import lightning
+import torch
+from torch import nn
+
+
+class Net(nn.Sequential):
+    def __init__(self, width):
+        super().__init__(nn.Linear(128, width).requires_grad_(False), nn.Tanh(), nn.Linear(width, 1))
+
+
+class Regressor(lightning.LightningModule):
+    def __init__(self, net, optimizer, scheduler):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.net = net
+
+    def training_step(self, batch):
+        return nn.functional.mse_loss(self.net(batch), batch[:, :1])
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(torch.linspace(-1, 1, 16 * 128).view(16, 128), batch_size=4)
+
+    def configure_optimizers(self):
+        optimizer = self.hparams.optimizer(params=self.parameters())
+        return {"optimizer": optimizer, "lr_scheduler": self.hparams.scheduler(optimizer=optimizer)}
