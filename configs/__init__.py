@@ -1,1 +1,50 @@
-"""Hydra config groups, found through `pkg://lightning_kit.configs`."""
+"""Hydra config groups, found through `pkg://lightning_kit.configs`, and the resolvers that they use.
+
+Hydra imports this package when it searches it, so an app has nothing to register.
+"""
+
+import os
+import uuid
+from pathlib import Path
+
+import xxhash
+from omegaconf import OmegaConf
+
+from lightning_kit.errors import ConfigError
+from lightning_kit.files.storage import atomic_write
+
+_STARTED = "LIGHTNING_KIT_RUN_STARTED"
+
+
+def _run_name(name: object) -> str | None:
+    if isinstance(name, float):  # 1.10 and 1.1 would continue each other.
+        raise ConfigError(f"run_name was read as the number {name}. Quote it, as in 'run_name=\"1.10\"'.")
+    return None if name in (None, "", "None") else str(name)
+
+
+def _run_folder(name: object, now: str) -> str:
+    """The run's name, or else the time at which the first process began: those that DDP starts inherit it."""
+    if folder := _run_name(name):
+        return folder
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        os.environ[_STARTED] = now
+    return os.environ.get(_STARTED, now)
+
+
+def _run_id(folder: str) -> str | None:
+    """An id that lasts as long as the folder. With the name as id, W&B would join unrelated runs."""
+    from pytorch_lightning.utilities import rank_zero_only
+
+    path = Path(folder, "run_id.txt")
+    if rank_zero_only.rank == 0 and not path.exists():
+        with atomic_write(path) as file:
+            file.write(uuid.uuid4().hex[:12].encode())
+    return path.read_text().strip() if path.exists() else None
+
+
+def _digest(text: str) -> str:
+    return xxhash.xxh32_hexdigest(text.encode())
+
+
+for _resolver in (_run_name, _run_folder, _run_id, _digest):
+    OmegaConf.register_new_resolver(f"lightning_kit.{_resolver.__name__[1:]}", _resolver, replace=True)

@@ -2,10 +2,11 @@
 
 import pytorch_lightning as pl
 import torch
+from loaders import whole
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from lightning_kit import get_optimizer, get_scheduler
 
@@ -26,6 +27,7 @@ class Classifier(pl.LightningModule):
         for layer in (self.base[0], self.base[4]):
             nn.init.kaiming_normal_(layer.weight)
         self.head = nn.Sequential(nn.BatchNorm1d(features, affine=False), nn.Linear(features, 10))
+        self.example_input_array = torch.zeros(1, 1, 8, 8)  # For the export, if a resume has no batch left.
 
     def forward(self, images):
         return self.head(self.base(images))
@@ -75,12 +77,7 @@ class Digits(pl.LightningDataModule):
         return DataLoader(self.train, self.batch_size, shuffle=True, drop_last=True)
 
     def val_dataloader(self):
-        return self.whole(self.val)
+        return whole(self.val, self.batch_size)
 
     def test_dataloader(self):
-        return self.whole(self.test)
-
-    def whole(self, split):
-        """Give each rank every image. Sharing them out would repeat some, and so bend the score."""
-        sampler = DistributedSampler(split, num_replicas=1, rank=0, shuffle=False)
-        return DataLoader(split, self.batch_size, sampler=sampler)
+        return whole(self.test, self.batch_size)

@@ -1,15 +1,14 @@
-"""Train the experiment that conf/train.yaml describes. docs/hydra.md lists things to try."""
+"""Train the experiment that conf/train.yaml describes. docs/examples.md lists things to try."""
 
 import gc
-import os
-import time
+from pathlib import Path
 
 import hydra
 import pytorch_lightning as pl
 from console import print_summary, quieten
-from hydra.utils import instantiate
+from hydra.utils import call, instantiate
 
-from lightning_kit import ConfigError, EMACallback, build_trainer, close_loggers, use_weights
+from lightning_kit import ConfigError, EMACallback, build_trainer, close_loggers, read_metadata, use_weights
 
 
 @hydra.main(config_path="conf", config_name="train", version_base="1.3")
@@ -25,24 +24,38 @@ def main(config):
 
     status = "failed"
     try:
-        trainer.fit(model, data, ckpt_path=config.ckpt_path)
-        (validation,) = trainer.validate(model, data, verbose=False)
+        if config.evaluate:
+            check_model(config)
+        else:
+            has_begun = Path(trainer.default_root_dir, "checkpoints/last.ckpt").exists()
+            trainer.fit(model, data, ckpt_path="last" if has_begun else config.ckpt_path)
+        (validation,) = trainer.validate(model, data, ckpt_path=config.evaluate, verbose=False)
         scores = test(trainer, model, data)
         status = "success"
     finally:
         close_loggers(trainer.loggers, status=status)  # Each job of a multirun gets its own W&B run.
 
     if trainer.is_global_zero:
-        print_summary(trainer, scores)
+        notes = call(config.report, trainer, model, data) if config.report and not config.evaluate else {}
+        print_summary(trainer, config, validation, scores, notes)
     if config.metric not in validation:
         raise ConfigError(f"metric={config.metric!r} is not logged. Choose from {', '.join(validation)}.")
     return validation[config.metric]
 
 
+def check_model(config):
+    """Weights can fit a model whose other settings differ, and would then get a wrong score."""
+    saved = read_metadata(config.evaluate).get("config")
+    if saved and saved["model"] != config.model:
+        raise ConfigError(
+            f"{config.evaluate} was trained with model={saved['model']}. "
+            "Pass the experiment= and the model's overrides of that run."
+        )
+
+
 def test(trainer, model, data):
     """Score each average and the training weights. A plain `trainer.test` scores the evaluated average."""
-    emas = [each for each in trainer.callbacks if isinstance(each, EMACallback) and each.num_updates]
-    averages = [name for ema in emas for name in ema.settings]
+    averages = [each.name for each in trainer.callbacks if isinstance(each, EMACallback) and each.num_updates]
     scores = {}
     for weights in [*averages, "training"]:
         with use_weights(model, weights):
@@ -56,6 +69,4 @@ def test(trainer, model, data):
 
 
 if __name__ == "__main__":
-    # Names the output folder. The processes that DDP starts inherit it.
-    os.environ.setdefault("TRAIN_STARTED", time.strftime("%Y-%m-%d/%H-%M-%S"))
     main()

@@ -9,5 +9,5 @@ wandb:
   save_dir: ${hydra:runtime.output_dir}
   project: null
   entity: null
-  name: null
-  id: null
+  name: ${oc.select:wandb_name,null}  # lightning_kit/run sets these two
+  id: ${oc.select:wandb_id,null}

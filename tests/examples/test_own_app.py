@@ -10,12 +10,12 @@ import hydra
 import pytest
 from omegaconf import OmegaConf
 
-from lightning_kit import build_trainer, read_metadata
-from tests.examples.test_train import PAGE
+from lightning_kit import ConfigError, build_trainer, read_metadata
 from tests.helpers import ROOT
 
+PAGE = (ROOT / "docs/hydra.md").read_text(encoding="utf-8")
 FIVE = {"ema", "trainable_only", "watch", "hparams", "executable"}
-CHANGE, DROP, CHOOSE, ADD = map(shlex.split, re.findall(r"`python (app\.py .*?)`", PAGE))
+CHANGE, DROP, CHOOSE, ADD, NAMED = map(shlex.split, re.findall(r"`python (app\.py .*?)`", PAGE))
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def project(tmp_path, monkeypatch):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text)
     Path("my_project.py").write_text(
-        "from tests.helpers import Model as MyModule, loader\ntrain_loader = loader()"
+        "from tests.helpers import Model as MyModule, loader\ntrain_loader, val_loader = loader(), loader()"
     )
     monkeypatch.syspath_prepend(tmp_path)
 
@@ -33,7 +33,7 @@ def run(monkeypatch, *command):
     """Run the app in this process, and return what its checkpoint says."""
     monkeypatch.setattr(sys, "argv", [*command, "hydra/job_logging=none", "hydra/hydra_logging=none"])
     runpy.run_path(str(Path("app.py").resolve()), run_name="__main__")
-    (checkpoint,) = Path().rglob("*.ckpt")
+    (checkpoint,) = (path for path in Path().rglob("*.ckpt") if path.name != "best.ckpt")
     return read_metadata(checkpoint)
 
 
@@ -56,6 +56,21 @@ def test_the_documented_commands_train(monkeypatch, command, callbacks, decay):
     assert bool(list(Path().glob("outputs/*/*/csv/*/hparams.yaml"))) == (command == ADD)
 
 
+def test_the_run_group_continues_a_run_of_the_apps_own(monkeypatch):
+    assert run(monkeypatch, *NAMED)["averages"] == {"ema": 4}
+    best = Path("outputs/first/checkpoints/best.ckpt")
+    written = best.stat().st_mtime_ns
+    assert run(monkeypatch, *NAMED)["averages"] == {"ema": 4}
+    assert best.stat().st_mtime_ns == written
+    assert run(monkeypatch, *NAMED, "trainer.max_epochs=2")["averages"] == {"ema": 8}
+
+
+def test_the_run_group_asks_for_a_metric(monkeypatch):
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    with pytest.raises(ConfigError, match=r"callbacks\.best\.monitor"):
+        run(monkeypatch, *NAMED[:2])
+
+
 def test_the_apps_own_callbacks_group_merges_with_ours(monkeypatch):
     Path("conf/callbacks").mkdir()
     Path("conf/callbacks/ema.yaml").write_text("timer:\n  _target_: lightning.pytorch.callbacks.Timer\n")
@@ -76,8 +91,10 @@ def test_windows_line_ends_a_byte_order_mark_and_quoted_values_give_the_same_run
 def test_the_examples_online_logger_differs_from_the_offline_one_in_mode():
     def wandb_arguments(name):
         with hydra.initialize_config_dir(str(ROOT / "examples/conf"), version_base="1.3"):
-            config = hydra.compose("train", [f"logger={name}", "logger.wandb.save_dir=."])
-        return build_trainer({"logger": OmegaConf.to_container(config.logger.wandb)}).logger._wandb_init
+            config = hydra.compose("train", [f"logger={name}", "logger.wandb.save_dir=.", "wandb_id=a"])
+        return build_trainer(
+            {"logger": OmegaConf.to_container(config.logger.wandb, resolve=True)}
+        ).logger._wandb_init
 
     assert wandb_arguments("offline")["mode"] == "offline"
     assert "mode" not in wandb_arguments("wandb")

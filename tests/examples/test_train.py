@@ -1,4 +1,4 @@
-"""examples/train.py, run as its users run it. The commands come from docs/hydra.md."""
+"""examples/train.py, run as its users run it. The commands come from docs/examples.md."""
 
 import csv
 import os
@@ -14,24 +14,10 @@ from safetensors.torch import load_file
 from lightning_kit import read_metadata
 from lightning_kit.cli import main as command_line
 from tests import wandb_log
-from tests.helpers import ROOT, run_python
+from tests.examples.script import QUICK, documented, run_here, run_in_new_process
+from tests.helpers import run_python
 
-PAGE = (ROOT / "docs/hydra.md").read_text(encoding="utf-8")
-COMMANDS = [shlex.split(line) for line in re.findall(r"^python examples/train\.py(.*)", PAGE, re.MULTILINE)]
-DEFAULT, SHORT, RESUME, SWEEP, DDP = COMMANDS
-QUICK = ["trainer.max_epochs=1", "model.features=64"]
-
-
-def train(*arguments, cwd="."):
-    """Run without the settings that keep W&B offline and quiet in other tests: the example needs none."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("WANDB_MODE", "WANDB_SILENT", "WANDB_ERROR_REPORTING"):
-            patch.delenv(name)
-        # Should the example's own offline setting break, W&B stops for want of a key.
-        patch.delenv("WANDB_API_KEY", raising=False)
-        patch.setenv("NETRC", os.devnull)
-        done = run_python(ROOT / "examples/train.py", *arguments, cwd=cwd, input="")
-    return done.stdout + done.stderr
+DEFAULT, SHORT, BRANCH, SWEEP, DDP = documented("Digits")
 
 
 def accuracies(printed):
@@ -47,7 +33,7 @@ def wandb_run(output):
 @pytest.fixture(scope="module")
 def default(tmp_path_factory):
     folder = tmp_path_factory.mktemp("café run")
-    printed = train(*DEFAULT, cwd=folder)
+    printed = run_in_new_process(*DEFAULT, cwd=folder)
     assert os.listdir(folder) == ["outputs"]
     (output,) = folder.glob("outputs/*/*")
     return printed, output
@@ -119,27 +105,35 @@ def test_the_exported_program_gives_the_averages_score_without_lightning_or_the_
     assert list(served) == pytest.approx([logged["test/accuracy/ema"], logged["test/loss/ema"]], rel=1e-3)
 
 
-def test_overriding_dropping_and_resuming():
-    train(*SHORT, "logger=csv")
-    first = read_metadata("short/checkpoints/last.ckpt")
+def test_overriding_dropping_and_beginning_from_another_run(caplog):
+    run_here(*SHORT, "logger=csv")
+    first = read_metadata("outputs/short/checkpoints/last.ckpt")
     assert first["config"]["callbacks"]["ema"]["decay"] == 0.5
-    with open("short/csv/version_0/metrics.csv") as file:
+    with open("outputs/short/csv/version_0/metrics.csv") as file:
         assert 0.49 < max(float(row["ema/decay"] or 0) for row in csv.DictReader(file)) <= 0.5
-    assert not Path("short/model.pt2").exists()
+    assert not Path("outputs/short/model.pt2").exists()
 
-    printed = train(*RESUME, "logger=csv", "callbacks.executable.export_path=null")
-    assert "callbacks.ema.decay: 0.5 -> 0.99" in printed
-    (resumed,) = Path().glob("outputs/*/*/checkpoints/last.ckpt")
+    caplog.set_level("INFO", "lightning_kit")
+    run_here(*BRANCH, "logger=csv", "callbacks.executable.export_path=null")
+    assert "callbacks.ema.decay: 0.5 -> 0.99" in caplog.text
+    resumed = Path("outputs/longer/checkpoints/last.ckpt")
     assert [(each["step"], each["averages"]["ema"]) for each in (first, read_metadata(resumed))] == [
         (18, 18),
         (36, 36),
     ]
 
+    caplog.clear()  # The same command again continues this run, and not the one that it began from.
+    run_here(*BRANCH, "logger=csv", "callbacks.executable.export_path=null")
+    assert "callbacks.ema.decay" not in caplog.text
 
-def test_each_job_of_a_multirun_has_its_own_run_and_a_true_summary_without_callbacks():
+
+def test_each_job_of_a_multirun_has_its_own_run_and_a_true_summary_without_callbacks(capsys):
     dropped = [f"~callbacks.{name}" for name in ("ema", "trainable_only", "watch", "executable")]
-    printed = train(*SWEEP, *QUICK, *dropped)
-    jobs = sorted(Path().glob("outputs/*/*/[0-9]"))
+    returned = run_here(*SWEEP, *QUICK, *dropped)
+    printed, jobs = capsys.readouterr().out, sorted(Path().glob("outputs/*/*/[0-9]-*"))
+    logged = [next(row for row in wandb_log.history(wandb_run(job)) if "val/loss" in row) for job in jobs]
+    assert returned == pytest.approx([row["val/loss"] for row in logged])
+    assert len({(job / "run_id.txt").read_text() for job in jobs}) == 2
     assert [wandb_log.config(wandb_run(job))["_config"]["optimizer"]["lr"] for job in jobs] == [3e-4, 3e-3]
     assert accuracies(printed).keys() == {"training"}
     assert printed.count("with nothing left out") == 2
@@ -147,11 +141,11 @@ def test_each_job_of_a_multirun_has_its_own_run_and_a_true_summary_without_callb
 
 
 def test_a_ddp_multirun_writes_into_one_folder():
-    printed = train(*DDP, *QUICK, "callbacks.executable.export_path=null")
+    printed = run_in_new_process(*DDP, *QUICK)
     (output,) = Path().glob("outputs/*/*")
     assert printed.count("Try next") == 2
     assert not re.search(r"warn", printed, re.IGNORECASE), printed
-    for job, seed in (("0", 1), ("1", 2)):
-        assert wandb_log.config(wandb_run(output / job))["_config"]["seed"] == seed
+    for job, seed in zip(sorted(output.glob("[0-9]-*")), (1, 2), strict=True):
+        assert wandb_log.config(wandb_run(job))["_config"]["seed"] == seed
         # Two ranks share the 18 batches of an epoch.
-        assert read_metadata(output / job / "checkpoints/last.ckpt")["averages"] == {"ema": 9}
+        assert read_metadata(job / "checkpoints/last.ckpt")["averages"] == {"ema": 9}
