@@ -1,0 +1,136 @@
+"""Fine-tuning a pretrained language model with LoRA, on Python's help topics or on a text file."""
+
+import codecs
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytorch_lightning as pl
+import torch
+from loaders import whole
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from lightning_kit import ConfigError, export_weights, get_optimizer, get_scheduler, read_metadata
+
+LARGEST_FILE = 20_000_000  # bytes; the whole text is tokenized in memory
+# UTF-32 comes first, because its mark begins with that of UTF-16.
+BYTE_ORDER_MARKS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+    (codecs.BOM_UTF8,): "utf-8-sig",
+}
+
+
+class LanguageModel(pl.LightningModule):
+    def __init__(self, name, lora, optimizer, scheduler):
+        super().__init__()
+        self.save_hyperparameters(logger=False)  # HparamLogger logs the whole config.
+        pretrained = AutoModelForCausalLM.from_pretrained(name)
+        self.net = get_peft_model(pretrained, LoraConfig(task_type="CAUSAL_LM", **lora))
+        self.train()  # from_pretrained leaves dropout off.
+
+    def loss(self, tokens):
+        logits = self.net(tokens[:, :-1], use_cache=False).logits
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+    def training_step(self, tokens, batch_idx):
+        loss = self.loss(tokens)
+        self.log("train/loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, tokens, batch_idx):
+        self.log("val/loss", self.loss(tokens), prog_bar=True, sync_dist=True)
+
+    def test_step(self, tokens, batch_idx):
+        self.log("test/loss", self.loss(tokens), logger=False, sync_dist=True)
+
+    def configure_optimizers(self):
+        trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        optimizer = get_optimizer(trainable, self.hparams.optimizer)
+        scheduler = get_scheduler(optimizer, self.hparams.scheduler)
+        return [optimizer], [scheduler] if scheduler else []
+
+
+class Text(pl.LightningDataModule):
+    """Blocks of tokens. Validation and test each take a fixed tenth of them, up to `held_out`."""
+
+    def __init__(self, name, path, encoding, length, batch_size, held_out):
+        super().__init__()
+        self.batch_size = batch_size
+        text = help_topics() if path is None else read_text(path, encoding)
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        tokens = torch.tensor(self.tokenizer(text, verbose=False).input_ids)
+        count, size = len(tokens) // (length + 1), length + 1  # One more, for the last token's target.
+        if count < 3:
+            raise ConfigError(
+                f"data.path={path} has {len(tokens)} tokens, and training, validation and test need {size} "
+                "each. Give a longer text, or lower data.length."
+            )
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+        blocks = tokens[: count * size].view(count, size)[order]
+        held_out = min(held_out, max(count // 10, 1))
+        self.val, self.test, self.train = blocks.split([held_out, held_out, count - 2 * held_out])
+
+    def train_dataloader(self):
+        return DataLoader(self.train, self.batch_size, shuffle=True)
+
+    def val_dataloader(self):
+        return whole(self.val, self.batch_size)
+
+    def test_dataloader(self):
+        return whole(self.test, self.batch_size)
+
+
+def help_topics():
+    """Topics quote each other. Each paragraph is taken once, so that held-out text is not trained on."""
+    paragraphs = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
+    return "\n".join(dict.fromkeys(filter(None, paragraphs)))
+
+
+def read_text(path, encoding):
+    """A byte-order mark overrules `encoding`, and every kind of line end becomes a newline."""
+    file = Path(str(path)).expanduser()
+    if not file.is_file():
+        raise ConfigError(f"data.path={path} is not a file. Give the path of one text file.")
+    if file.stat().st_size > LARGEST_FILE:
+        raise ConfigError(f"data.path={path} is over {LARGEST_FILE // 10**6} MB. Give a part of it.")
+    raw = file.read_bytes()
+    encoding = next((name for marks, name in BYTE_ORDER_MARKS.items() if raw.startswith(marks)), encoding)
+    try:
+        text = file.read_text(encoding)
+    except LookupError as error:
+        raise ConfigError(f"data.encoding={encoding} is unknown. Try utf-8 or cp1252.") from error
+    except UnicodeError:
+        text = None
+    if text is None or "\0" in text:
+        raise ConfigError(
+            f"data.path={path} is not plain text in {encoding}. Save it as UTF-8, or name its encoding, "
+            "as in data.encoding=cp1252."
+        )
+    return text
+
+
+@torch.no_grad()
+def report(trainer, model, data, prompt):
+    """Export the adapter, and use it as someone would who has only PEFT."""
+    folder = Path(trainer.default_root_dir)
+    last, adapter = folder / "checkpoints/last.ckpt", folder / "adapter"
+    if not last.exists() or read_metadata(last)["step"] != trainer.global_step:
+        return {"Adapter": "not exported, since last.ckpt does not hold the last step"}
+    export_weights(last, adapter, format="peft")
+
+    model.to(trainer.strategy.root_device).eval()
+    with model.net.disable_adapter():
+        total = sum(len(tokens) * model.loss(tokens.to(model.device)) for tokens in data.test_dataloader())
+
+    tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model.hparams.name), adapter)
+    inputs = data.tokenizer(str(prompt), return_tensors="pt")
+    (tokens,) = tuned.generate(
+        **inputs, max_new_tokens=40, no_repeat_ngram_size=3, pad_token_id=data.tokenizer.eos_token_id
+    )
+    return {
+        "Test, before training": f"loss {total / len(data.test):.4f}",
+        "Adapter": adapter,
+        "It writes": repr(data.tokenizer.decode(tokens)),
+    }
