@@ -1,0 +1,30 @@
+# @package _global_
+defaults:
+  - override /lightning_kit/callbacks: [all, posthoc_ema]
+
+data:
+  _target_: digits.Digits
+  batch_size: 128
+
+model:
+  _target_: diffusion.Diffusion
+  width: 256
+  depth: 3
+  dropout: 0.2
+
+report:
+  _target_: diffusion.report
+  sigma_rels: [0.02, 0.035, 0.05, 0.075, 0.1, 0.125, 0.15, 0.175, 0.2, 0.225, 0.25]
+
+trainer:
+  max_epochs: 600  # of 9 steps
+  check_val_every_n_epoch: 20
+  log_every_n_steps: 9
+
+callbacks:
+  ema:
+    decay: 0.998  # a horizon of 500 steps
+  posthoc_ema:
+    snapshot_every_n_steps: 270
+  last:
+    every_n_train_steps: 180  # Before the first snapshot, so that a rerun knows the snapshots as its own.

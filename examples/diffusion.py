@@ -1,0 +1,126 @@
+"""A small diffusion model of the 8x8 digits, and a picture of what averaging does for it."""
+
+import copy
+import math
+from pathlib import Path
+
+import pytorch_lightning as pl
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+
+from lightning_kit import EMACallback, get_optimizer, get_scheduler, reconstruct_ema, use_weights
+
+PIXELS, FREQUENCIES, HELD_OUT_LEVELS, GRID = 64, 16, 16, 8
+
+
+class Diffusion(pl.LightningModule):
+    """At angle a, the input is cos(a) * image + sin(a) * noise. The network predicts its derivative by a."""
+
+    def __init__(self, width, depth, dropout, optimizer, scheduler):
+        super().__init__()
+        self.save_hyperparameters(logger=False)  # HparamLogger logs the whole config.
+        self.first = nn.Linear(PIXELS + FREQUENCIES, width)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.LayerNorm(width),
+                nn.Linear(width, width),
+                nn.SiLU(),
+                nn.Dropout(dropout),
+                nn.Linear(width, width),
+            )
+            for _ in range(depth)
+        )
+        self.last = nn.Linear(width, PIXELS)
+
+    def forward(self, noisy, angles):
+        waves = torch.cos(2 * angles * torch.arange(1, FREQUENCIES + 1, device=angles.device))
+        hidden = self.first(torch.cat([noisy, waves], dim=1))
+        for block in self.blocks:
+            hidden = hidden + block(hidden)
+        return self.last(hidden)
+
+    def loss(self, images, levels, noise):
+        clean, angles = images.flatten(1) * 2 - 1, levels[:, None] * math.pi / 2
+        noisy = angles.cos() * clean + angles.sin() * noise
+        return nn.functional.mse_loss(self(noisy, angles), angles.cos() * noise - angles.sin() * clean)
+
+    def held_out_loss(self, images, batch_idx):
+        """Each image at evenly spaced levels, with the same noise every time, so that scores compare."""
+        levels = ((torch.arange(HELD_OUT_LEVELS) + 0.5) / HELD_OUT_LEVELS).repeat_interleave(len(images))
+        noise = torch.randn(len(levels), PIXELS, generator=torch.Generator().manual_seed(batch_idx))
+        return self.loss(images.repeat(HELD_OUT_LEVELS, 1, 1, 1), levels.to(images), noise.to(images))
+
+    def training_step(self, batch, batch_idx):
+        images, _ = batch
+        levels = torch.rand(len(images), device=self.device)
+        loss = self.loss(images, levels, torch.randn_like(images.flatten(1)))
+        self.log("train/loss", loss)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val/loss", self.held_out_loss(batch[0], batch_idx), prog_bar=True, sync_dist=True)
+
+    def test_step(self, batch, batch_idx):
+        self.log("test/loss", self.held_out_loss(batch[0], batch_idx), logger=False, sync_dist=True)
+
+    def sample(self, count, steps=50):
+        """Denoise deterministically (DDIM), from the same noise every time."""
+        noisy = torch.randn(count, PIXELS, generator=torch.Generator().manual_seed(0)).to(self.device)
+        turn = math.pi / 2 / steps
+        for step in range(steps, 0, -1):
+            derivative = self(noisy, noisy.new_full((count, 1), step * turn))
+            noisy = math.cos(turn) * noisy - math.sin(turn) * derivative
+        return (noisy.view(count, 8, 8).clamp(-1, 1) + 1) / 2
+
+    def configure_optimizers(self):
+        optimizer = get_optimizer(self.parameters(), self.hparams.optimizer)
+        scheduler = get_scheduler(optimizer, self.hparams.scheduler)
+        return [optimizer], [scheduler] if scheduler else []
+
+
+def validation_loss(model, data):
+    batches = enumerate(images for images, _ in data.val_dataloader())
+    total = sum(len(images) * model.held_out_loss(images.to(model.device), i) for i, images in batches)
+    return total.item() / len(data.val)
+
+
+@torch.no_grad()
+def report(trainer, model, data, sigma_rels):
+    """Draw samples from each set of weights, and the validation loss of averages made after the run."""
+    folder = Path(trainer.default_root_dir)
+    averages = [each.name for each in trainer.callbacks if isinstance(each, EMACallback) and each.num_updates]
+    samples, losses, curve = {}, {}, {}
+    model.eval()
+    for weights in ["training", *averages]:
+        with use_weights(model, weights):
+            label = "Training weights" if weights == "training" else f"Averaged weights ({weights})"
+            samples[label], losses[label] = model.sample(GRID**2), validation_loss(model, data)
+
+    rebuilt = copy.deepcopy(model)
+    for sigma_rel in sigma_rels:
+        rebuilt.load_state_dict(reconstruct_ema(folder / "posthoc", sigma_rel), strict=False)
+        curve[sigma_rel] = validation_loss(rebuilt, data)
+
+    draw(samples, losses, curve).savefig(folder / "diffusion.png", dpi=110)
+    best = min(curve, key=curve.get)
+    return {
+        "Best post-hoc average": f"sigma_rel {best}, validation loss {curve[best]:.4f}",
+        "Picture": folder / "diffusion.png",
+    }
+
+
+def draw(samples, losses, curve):
+    figure = Figure(figsize=(3.6 * len(samples) + 4.6, 3.9), layout="constrained")
+    *panels, chart = figure.subplots(1, len(samples) + 1, width_ratios=[1] * len(samples) + [1.15])
+    for panel, (label, images) in zip(panels, samples.items(), strict=True):
+        framed = nn.functional.pad(images.cpu(), (1, 1, 1, 1)).unflatten(0, (GRID, GRID))
+        panel.imshow(framed.transpose(1, 2).reshape(GRID * 10, -1), cmap="gray_r", vmin=0, vmax=1)
+        panel.set_title(label, parse_math=False)
+        panel.set_axis_off()
+    chart.plot(list(curve), list(curve.values()), marker="o", label="Post-hoc averages")
+    for index, (label, loss) in enumerate(losses.items(), start=1):
+        chart.axhline(loss, color=f"C{index}", linestyle="--", label=label)
+    chart.set(title="Held-out loss", xlabel="sigma_rel")
+    chart.legend()
+    return figure

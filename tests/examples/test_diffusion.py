@@ -1,0 +1,51 @@
+"""experiment=diffusion, with a small network and a short run."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from matplotlib.image import imread
+
+from lightning_kit import load_from_checkpoint
+from tests.examples.script import documented, example, run_here
+
+(COMMAND,) = documented("Diffusion")
+diffusion = example("diffusion")
+
+
+def test_the_picture_shows_each_set_of_weights_and_the_post_hoc_curve(monkeypatch):
+    drawn, draw = [], diffusion.draw
+
+    def noting_draw(*values):
+        drawn.extend(values)
+        return draw(*values)
+
+    monkeypatch.setattr(diffusion, "draw", noting_draw)
+    short = ["model.width=32", "trainer.max_epochs=10", "trainer.check_val_every_n_epoch=5"]
+    posthoc = ["callbacks.posthoc_ema.snapshot_every_n_steps=9", "report.sigma_rels=[0.05,0.2]"]
+    (score,) = run_here(*COMMAND, *short, *posthoc, "run_name=short", "logger=csv")
+    samples, losses, curve = drawn
+    assert imread("outputs/short/diffusion.png").std() > 0.1
+    assert not torch.equal(samples["Training weights"], samples["Averaged weights (ema)"])
+    assert losses["Averaged weights (ema)"] == pytest.approx(score, rel=1e-5)
+
+    data = example("digits").Digits(128)
+    data.setup("validate")
+    last = Path("outputs/short/checkpoints/last.ckpt")
+    for weights, plotted in (("training", losses["Training weights"]), ("posthoc-0.05", curve[0.05])):
+        model = load_from_checkpoint(diffusion.Diffusion, last, weights=weights).eval()
+        assert diffusion.validation_loss(model, data) == pytest.approx(plotted, rel=1e-4)
+    assert curve[0.05] < curve[0.2]  # While the loss still falls fast, a wider average lags behind.
+
+
+def test_a_perfect_network_has_no_loss_and_samples_its_one_image():
+    image = torch.rand(1, 1, 8, 8)
+
+    class Perfect(diffusion.Diffusion):
+        def forward(self, noisy, angles):
+            return (angles.cos() * noisy - (image.flatten(1) * 2 - 1)) / angles.sin()
+
+    model = Perfect(4, 1, 0.0, None, None)
+    assert math.isclose(model.held_out_loss(image, 0), 0, abs_tol=1e-9)
+    torch.testing.assert_close(model.sample(3, steps=500), image[0].expand(3, 8, 8), rtol=0, atol=0.01)
