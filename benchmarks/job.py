@@ -1,0 +1,127 @@
+"""The whole job: the LoRA experiment of examples/train.py with no callbacks, the kit, and the stock stack.
+
+Each way has a process of its own, and the same model, data, validation and loggers (CSV, and W&B offline).
+The kit and the stock stack also average, watch and save at the same steps. "Fit" is `trainer.fit` and the
+closing of the loggers; "whole" adds the imports and the loading of the model and the text.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import hydra
+import pytorch_lightning as pl
+import torch
+from common import resident_memory, table
+from hydra.utils import instantiate
+from pytorch_lightning.callbacks import EMAWeightAveraging
+from pytorch_lightning.loggers import WandbLogger
+
+from lightning_kit import build_trainer, close_loggers
+
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+WAYS = ("No callbacks", "The kit", "Stock stack")
+
+
+def trainer_for(way, config, model):
+    if way == "The kit":
+        return build_trainer(config)
+    sections = {"trainer": config.trainer, "logger": config.logger}
+    if way == "No callbacks":
+        return build_trainer({**sections, "trainer": {**config.trainer, "enable_checkpointing": False}})
+    ours = config.callbacks
+    trainer = build_trainer(
+        {**sections, "callbacks": [EMAWeightAveraging(decay=ours.ema.decay), ours.best, ours.last]}
+    )
+    (wandb,) = (logger for logger in trainer.loggers if isinstance(logger, WandbLogger))
+    # Without the graph, which the kit's defaults leave out too.
+    wandb.watch(model, log=ours.watch.log, log_freq=ours.watch.log_freq, log_graph=False)
+    return trainer
+
+
+@hydra.main(config_path=str(EXAMPLES / "conf"), config_name="train", version_base="1.3")
+def run_one_way(config):
+    pl.seed_everything(config.seed, verbose=False)
+    data = instantiate(config.data)
+    training = {"optimizer": config.optimizer, "scheduler": config.scheduler}
+    model = instantiate(config.model, **training, _recursive_=False, _convert_="all")
+    start = time.perf_counter()
+    trainer = trainer_for(config.way, config, model)
+    trainer.fit(model, data)
+    close_loggers(trainer.loggers)
+    device = trainer.strategy.root_device
+    result = {
+        "fit": time.perf_counter() - start,
+        "host": resident_memory("VmHWM"),
+        "device": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0,
+        "saved": sum(path.stat().st_size for path in Path().rglob("checkpoints/*")),
+        "loss": trainer.callback_metrics["val/loss"].item(),
+    }
+    Path("result.json").write_text(json.dumps(result))
+
+
+def measure(way, overrides):
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        done = subprocess.run(
+            [sys.executable, Path(__file__).resolve(), f"+way={way}", "experiment=lora", *overrides],
+            cwd=folder,
+            env={**os.environ, "OMP_NUM_THREADS": "2"},
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode:
+            raise SystemExit(f"{way} failed:\n{done.stdout}{done.stderr}")
+        return {"whole": time.perf_counter() - start, **json.loads(Path(folder, "result.json").read_text())}
+
+
+def compare():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", type=torch.device)
+    parser.add_argument("--random-weights", action="store_true", help="distilgpt2's shapes, with no download")
+    parser.add_argument("overrides", nargs="*", help="for the experiment, such as trainer.max_steps=700")
+    options = parser.parse_args()
+    device = options.device
+    overrides = [f"trainer.accelerator={device.type}", "+trainer.enable_progress_bar=false"]
+    if device.index is not None:
+        overrides.append(f"trainer.devices=[{device.index}]")
+
+    with tempfile.TemporaryDirectory() as model:
+        if options.random_weights:
+            from random_gpt2 import save_random_gpt2
+
+            save_random_gpt2(model, n_layer=6)
+        else:  # Fetched here, so that no way's time holds the download.
+            from transformers import AutoModelForCausalLM, AutoTokenizer
+
+            for kind in (AutoTokenizer, AutoModelForCausalLM):
+                kind.from_pretrained("distilbert/distilgpt2").save_pretrained(model)
+        results = {
+            way: measure(way, [f"model.name='{model}'", *overrides, *options.overrides]) for way in WAYS
+        }
+
+    compared = {"fit": "Fit", "whole": "Whole job", "host": "Peak RAM"}
+    if device.type == "cuda":
+        compared["device"] = "Peak GPU memory"
+
+    def cell(result, key):
+        value, plain = result[key], results[WAYS[0]][key]
+        text = f"{value:.1f} s" if key in ("fit", "whole") else f"{value / 1e6:,.0f} MB"
+        return text if result is results[WAYS[0]] else f"{text} ({value / plain - 1:+.1%})"
+
+    rows = [
+        (way, *(cell(each, key) for key in compared), f"{each['saved'] / 1e6:,.1f} MB", f"{each['loss']:.3f}")
+        for way, each in results.items()
+    ]
+    table(["LoRA on distilgpt2", *compared.values(), "Checkpoints", "Validation loss"], rows)
+
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(EXAMPLES))
+    is_child = any(argument.startswith("+way=") for argument in sys.argv)
+    (run_one_way if is_child else compare)()
