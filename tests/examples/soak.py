@@ -128,9 +128,10 @@ def test_twenty_kills_end_in_the_uninterrupted_runs_weights(uninterrupted):
     print(f"\nSOAK_SEED={seed}")
     chance = random.Random(seed)
     middle = chance.sample(["starting"] * 2 + ["training"] * 8 + ["saving"] * 8, 18)
-    steps = [0, *sorted(chance.sample(range(STEPS - 200), 18)), STEPS]
+    steps = [0, *sorted(chance.sample(range(1, STEPS - 200), 18)), STEPS]
     torn = 0
     for moment, step in zip(["saving", *middle, "exporting"], steps, strict=True):
+        leftovers = half_written()
         with attempt() as process:
             if moment == "starting":  # Between Hydra's start and the first steps.
                 wait_until(lambda: "GPU available" in printed(), process)
@@ -145,7 +146,7 @@ def test_twenty_kills_end_in_the_uninterrupted_runs_weights(uninterrupted):
             elif moment == "exporting":
                 wait_until(lambda: half_written(RUN), process, pause=0.001)
         assert process.returncode == -signal.SIGKILL, printed()
-        is_torn = bool(half_written() or (moment == "exporting" and half_written(RUN)))
+        is_torn = bool(half_written() - leftovers or (moment == "exporting" and half_written(RUN)))
         torn += is_torn
         print(f"Killed while {moment}; last.ckpt holds step {saved_step()}; in mid-write: {is_torn}")
         read_every_file()
