@@ -11,7 +11,7 @@ nox.options.sessions = ["lint", "tests"]
 PROJECT = nox.project.load_toml("pyproject.toml")
 PINNED = ("-c", str(Path("constraints.txt").resolve()))
 EVERYTHING = ("-e", ".[examples,lora]", *nox.project.dependency_groups(PROJECT, "test"))
-PYTEST = ("pytest", "-n", "2", "--dist", "loadfile")
+PYTEST = ("pytest", "-n", "2", "--dist", "loadfile", "--no-loadscope-reorder")
 
 
 @nox.session

@@ -1,4 +1,7 @@
+import functools
+import gc
 import os
+import sys
 
 # Set before anything imports the libraries that read them; subprocesses inherit them.
 os.environ.update(
@@ -16,6 +19,14 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # The suite builds thousands of Trainers, and each would search all installed packages for callbacks.
+    for package in ("lightning_fabric", "lightning.fabric"):
+        if registry := sys.modules.get(f"{package}.utilities.registry"):
+            registry.entry_points = functools.cache(registry.entry_points)
+    gc.freeze()  # Spares each collection a walk through torch's own objects.
 
 
 def pytest_runtest_setup(item):

@@ -33,8 +33,9 @@ from lightning_kit.files.sharded import Folder
 from lightning_kit.files.storage import PathLike, local_copy
 from lightning_kit.integrations import model_parallel, spawn
 from lightning_kit.integrations.checkpoint_io import home_of, stock_io
+from lightning_kit.integrations.collectives import from_each_rank
 from lightning_kit.integrations.lightning import Callback, has_opaque_strategy, wrap
-from lightning_kit.integrations.ranks import ExceptionGuard, common_to_all, failing_together, on_rank_zero
+from lightning_kit.integrations.ranks import ExceptionGuard, failing_together, on_rank_zero
 from lightning_kit.integrations.restore import restore_averages
 
 C = TypeVar("C")
@@ -160,7 +161,8 @@ class Pipeline:
         averages = attached(self._module, Averages)
         averages.drop_stale()
         if averages.by_name:
-            for name in averages.updated().keys() - common_to_all(self.trainer, set(averages.updated())):
+            own = set(averages.updated())
+            for name in own - own.intersection(*from_each_rank(self.trainer, own)):
                 averages.drop(name)
 
     def save(self, filepath: PathLike, *args: Any, **kwargs: Any) -> None:

@@ -11,6 +11,7 @@ import pytorch_lightning as pl
 import torch.distributed as dist
 
 from lightning_kit.errors import CheckpointError, LightningKitError
+from lightning_kit.integrations.collectives import from_each_rank
 from lightning_kit.integrations.lightning import is_a, private, wrap
 
 T = TypeVar("T")
@@ -19,24 +20,16 @@ _COLLECTIVES = ("barrier", "broadcast", "reduce_boolean_decision")
 _SECONDS_FOR_ALL_TO_FAIL = 5
 
 
-def _is_distributed(trainer: pl.Trainer) -> bool:
-    return trainer.world_size > 1 and dist.is_available() and dist.is_initialized()
-
-
 @contextmanager
 def failing_together(trainer: pl.Trainer) -> Iterator[None]:
     """If the block fails on any rank, it fails on all of them with that error."""
-    if not _is_distributed(trainer) or trainer.interrupted:
-        yield
-        return
     error = None
     try:
         yield
     except Exception as caught:
         error = caught
     kind = type(error) if isinstance(error, LightningKitError) else CheckpointError
-    reports: list[Any] = [None] * trainer.world_size
-    dist.all_gather_object(reports, error and (kind, f"On rank {trainer.global_rank}: {error}"))
+    reports = from_each_rank(trainer, (kind, f"On rank {trainer.global_rank}: {error}") if error else None)
     if error:
         raise error
     for kind, message in filter(None, reports):
@@ -51,15 +44,6 @@ def on_rank_zero(trainer: pl.Trainer, job: Callable[[], T], then_on_all: Callabl
         finally:
             then_on_all()
     return cast(T, trainer.strategy.broadcast(result))
-
-
-def common_to_all(trainer: pl.Trainer, own: set[T]) -> set[T]:
-    """The members that every rank's set has."""
-    if not _is_distributed(trainer) or trainer.interrupted:
-        return own
-    sets = [own] * trainer.world_size
-    dist.all_gather_object(sets, own)
-    return own.intersection(*sets)
 
 
 class ExceptionGuard:
@@ -94,7 +78,7 @@ class ExceptionGuard:
 
     def _is_alone(self) -> bool:
         trainer = self._trainer
-        if not (self.is_handling and _is_distributed(trainer)):
+        if not (self.is_handling and trainer.world_size > 1 and dist.is_initialized()):
             return False
         if self._alone is None:
             # Without shards, rank zero holds everything and needs nobody.

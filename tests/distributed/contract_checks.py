@@ -36,7 +36,7 @@ def check_all_five_against_an_oracle_and_a_run_without_them(make_trainer, shard)
         trainer.fit(model, loader(8), loader(2))
         return trainer
 
-    fit(NoisyUneven(shard), Record("plain.pt"))
+    fit(NoisyUneven(shard), Record("plain.pt"), reference=True)
     states, model, oracle = torch.load("plain.pt"), NoisyUneven(shard), Uneven().eval()
     callbacks = *kit("five"), ModelCheckpoint("five", "last")
     trainer = fit(model, *callbacks, logger=CSVLogger("five", version=0), log_every_n_steps=4)
@@ -61,9 +61,10 @@ def check_all_five_against_an_oracle_and_a_run_without_them(make_trainer, shard)
 
 def check_exact_resume_in_the_other_order(make_trainer, shard):
     def fit(model, order, *callbacks, ckpt_path=None):
+        logger = CSVLogger("resume", version=0)
         ours = *kit("resume", list(BUILDERS)[:4]), ExactResume(0)
         posthoc = PostHocEMACallback(snapshot_every_n_steps=2, dirpath="resume/posthoc")
-        trainer = make_trainer(*(*ours, posthoc)[::order], *callbacks, logger=CSVLogger("resume", version=0))
+        trainer = make_trainer(*(*ours, posthoc)[::order], *callbacks, logger=logger, reference=not ckpt_path)
         trainer.fit(model, loader(8), loader(2), ckpt_path=ckpt_path)
         return [whole(model, name) for name in ("training", "ema", "posthoc-0.1")]
 

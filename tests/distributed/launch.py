@@ -88,7 +88,9 @@ def main(strategy, devices, nodes, *modules):
     from lightning_kit import LightningKitWarning
     from tests import helpers
 
-    def make_trainer(*callbacks, **options):
+    def make_trainer(*callbacks, reference=False, **options):
+        if reference and strategy == "ddp_spawn":
+            options["strategy"] = "ddp_fork"  # The same training, without importing torch twice more.
         chosen = ModelParallelStrategy(int(devices), 1) if strategy == "fsdp2" else strategy
         defaults = {"strategy": chosen, "devices": int(devices), "num_nodes": int(nodes)}
         return helpers.make_trainer(*callbacks, **{**defaults, **options})
