@@ -42,7 +42,7 @@ def print_summary(trainer, config, validation, scores, notes):
         rows.append((f"Best {best.monitor}", f"{best.best_model_score:.4f}, {_short(best.best_model_path)}"))
     checkpoint = Path(config.evaluate or output / "checkpoints/last.ckpt")
     if checkpoint.is_file():
-        size, omitted = checkpoint.stat().st_size, _omitted_bytes(trainer.lightning_module, checkpoint)
+        size, omitted = checkpoint.stat().st_size, read_metadata(checkpoint)["base_size"]
         beside = f"instead of {(size + omitted) / 1e6:.2f} MB" if omitted else "with nothing left out"
         rows.append(("Checkpoint", f"{size / 1e6:.2f} MB, {beside}"))
         commands.append(["lightning-kit", "inspect", _short(checkpoint)])
@@ -57,12 +57,6 @@ def print_summary(trainer, config, validation, scores, notes):
     width = max(len(label) for label, _ in rows) + 2
     print("", *(f"{label:<{width}}{text}" for label, text in rows), "\nTry next:", sep="\n")
     print(*(f"  {shlex.join(command)}" for command in commands), sep="\n", flush=True)
-
-
-def _omitted_bytes(model, checkpoint):
-    """Tied weights count once, as in a full checkpoint."""
-    state, omitted = model.state_dict(), read_metadata(checkpoint)["omitted"]
-    return sum({state[name].data_ptr(): size for name, size in omitted.items()}.values())
 
 
 def _scores(metrics):

@@ -54,7 +54,7 @@ def inspect(path: str, as_json: bool, trusted: bool) -> None:
         return
     if "sizes" in facts:
         omitted = facts["omitted"]
-        total = f"{len(omitted)} tensors, {format_size(sum(omitted.values()))}"
+        total = f"{len(omitted)} tensors, {format_size(facts.pop('base_size'))}"
         facts["omitted"] = f"{total} ({first_names(omitted)})" if omitted else "nothing"
         facts["sizes"] = {name: format_size(size) for name, size in facts["sizes"].items()}
         facts["averages"] = {name: f"{count} updates" for name, count in facts["averages"].items()}

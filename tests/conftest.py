@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import signal
 import sys
 
 # Set before anything imports the libraries that read them; subprocesses inherit them.
@@ -38,6 +39,8 @@ def pytest_runtest_setup(item):
 def isolated(tmp_path, monkeypatch):
     """Each test runs in its own folder, and leaves the environment as it was."""
     monkeypatch.chdir(tmp_path)
+    # Lightning leaves Ctrl-C ignored after one, and so does a shell for its background jobs.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     environment = dict(os.environ)
     yield
     os.environ.clear()

@@ -33,6 +33,8 @@ def _read(key: str, value: Any, kinds: set[str]) -> Any:
         )
     takes_none = bool(kinds & {"None", "Optional"})
     read = _from_text(value, kinds, takes_none) if isinstance(value, str) else value
+    if type(read) in (int, float) and "str" in kinds and kinds <= {"str", *_STRUCTURE}:
+        return str(read)  # YAML reads `name: 7` as a number.
     if type(read) is float and read.is_integer() and "int" in kinds and "float" not in kinds:
         return int(read)
     if type(read) is int and "float" in kinds and "int" not in kinds:

@@ -1,8 +1,9 @@
 """Reading an executable: a `torch.export` archive with the kit's record inside."""
 
 import json
+import warnings
 import zipfile
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -65,7 +66,7 @@ def load_executable(
         compare(record, path, on_mismatch, current_versions(), {})
         try:
             with local.open("rb") as file:
-                program = torch.export.load(file)
+                program = load_program(file)
         except Exception as error:
             raise CheckpointError(
                 f"torch {torch.__version__} cannot open {path}, which torch {record.versions.get('torch')} "
@@ -76,6 +77,13 @@ def load_executable(
 
         program = move_to_device_pass(program, target)
     return Executable(program.module(), record, target)
+
+
+def load_program(file: IO[bytes]) -> torch.export.ExportedProgram:
+    with warnings.catch_warnings():
+        # torch 2.11 warns about its own way of reading the weights.
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        return torch.export.load(file)
 
 
 def read_executable_record(local: PathLike) -> dict[str, Any] | None:

@@ -19,7 +19,7 @@ from lightning_kit.core.nested import leaves, map_tensors, tensors_in, to_builti
 from lightning_kit.core.rng import get_rng_state, set_rng_state
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
 from lightning_kit.files.dynamic import DynamicSizes
-from lightning_kit.files.executable import RECORD_NAME
+from lightning_kit.files.executable import RECORD_NAME, load_program
 from lightning_kit.files.record import FORMAT, Record, class_name, current_versions
 from lightning_kit.files.signature import Call
 from lightning_kit.files.standalone import gather_shards, never_calling, standalone_copy
@@ -81,7 +81,7 @@ def write_executable(
         with _explained(CheckpointError, f"The program of {record.model} could not be saved and read back"):
             torch.export.save(program, file)
             file.seek(0)
-            saved = torch.export.load(file).module()
+            saved = load_program(file).module()
         _check(saved, copied, call, sizes)
     # The check settles which sizes are allowed, so the record can only be added after it.
     record = record.model_copy(update={"inputs": call.describe(sizes.shapes), "sizes": sizes.bounds})

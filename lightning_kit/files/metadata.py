@@ -36,6 +36,7 @@ def describe(path: PathLike, *, trusted: bool) -> dict[str, Any]:
         },
         "sizes": _sizes({**checkpoint, KEY: None, **ours}),
         "omitted": {key: record.size for key, record in base.tensors.items()},
+        "base_size": sum({record.digest: record.size for record in base.tensors.values()}.values()),
         "base_file": base.file,
     }
 

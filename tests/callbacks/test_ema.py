@@ -1,7 +1,6 @@
 import copy
 import csv
 import gc
-import signal
 import weakref
 
 import pytest
@@ -207,10 +206,8 @@ def test_interrupt_during_validation_keeps_training_weights(error):
 
     model, trajectory = Failing(), Trajectory()
     saver = ModelCheckpoint(".", "failed", save_on_exception=True)
-    handler = signal.getsignal(signal.SIGINT)
     with pytest.raises((RuntimeError, SystemExit)):
         fit(model, saver, EMACallback(DECAY), trajectory)
-    signal.signal(signal.SIGINT, handler)  # Lightning leaves it ignored.
     assert_identical(weights(model), trajectory.states[-1])
     loaded = Model()
     make_trainer(EMACallback()).test(loaded, loader(1), ckpt_path="failed.ckpt")

@@ -91,6 +91,7 @@ def test_omission_goes_by_content(caplog):
     with caplog.at_level(logging.INFO):
         model = saved(Various(), ModelCheckpoint("run", every_n_train_steps=1), keep="kept")
     assert omitted() == {"base.weight", "tied.weight", "constant"}
+    assert read_metadata("run/one.ckpt")["base_size"] == BASE_SIZE + model.constant.nbytes
     assert len(safetensors.torch.load_file(base_files()[0])) == 2
     (line,) = [line for line in caplog.messages if "stay in the checkpoint" in line]
     assert "changed after the base was recorded: queue." in line

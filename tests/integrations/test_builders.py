@@ -203,3 +203,8 @@ def test_shipped_optimizers_and_schedulers_take_a_step(optimizer, scheduler):
     weight.sum().backward()
     built.optimizer.step()
     assert weight.tolist() == pytest.approx([1 - config.optimizer.lr] * 2, abs=1e-4)
+
+
+def test_a_number_typed_for_a_name_is_text():
+    trainer = build_trainer({"logger": {"_target_": "pytorch_lightning.loggers.WandbLogger", "name": 7}})
+    assert trainer.logger._wandb_init["name"] == "7"
