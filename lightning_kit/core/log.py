@@ -42,9 +42,11 @@ def warn(message: str) -> None:
 
 def progress(items: Collection[T], label: str) -> Iterable[T]:
     """Show a bar on a terminal, once the work has taken two seconds."""
+    if not (is_rank_zero() and sys.stderr and sys.stderr.isatty()):
+        return items
     from tqdm import tqdm
 
-    return tqdm(items, desc=label, delay=2, leave=False, disable=None if is_rank_zero() else True)
+    return tqdm(items, desc=label, delay=2, leave=False)
 
 
 def first_names(names: Collection[str], limit: int = 3) -> str:
