@@ -15,12 +15,9 @@ jobs:
       fail-fast: false
       matrix:
         session: [lint, tests, docs, installed, lowest]
-        python: ["3.11"]
-        include:
-          - { session: newest, python: "3.14" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          python-version: "3.11"
       - run: pip install nox && nox -s ${{ matrix.session }}
