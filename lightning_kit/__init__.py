@@ -35,8 +35,7 @@ _EXPORTS = {
     "files.snapshots": ["reconstruct_ema"],
     "files.weights": ["load_from_checkpoint", "load_weights", "save_model_checkpoint"],
     "integrations.builders": ["build_trainer", "get_optimizer", "get_scheduler"],
-    "integrations.hparams": ["log_hyperparameters"],
-    "integrations.loggers": ["close_loggers"],
+    "integrations.loggers": ["close_loggers", "log_hyperparameters"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
@@ -69,8 +68,8 @@ if TYPE_CHECKING:
     from lightning_kit.integrations.builders import build_trainer as build_trainer
     from lightning_kit.integrations.builders import get_optimizer as get_optimizer
     from lightning_kit.integrations.builders import get_scheduler as get_scheduler
-    from lightning_kit.integrations.hparams import log_hyperparameters as log_hyperparameters
     from lightning_kit.integrations.loggers import close_loggers as close_loggers
+    from lightning_kit.integrations.loggers import log_hyperparameters as log_hyperparameters
 else:
     __all__ = sorted(_HOMES)
 

@@ -7,13 +7,13 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 
-from lightning_kit.core.arguments import checked, flag
+from lightning_kit.core.arguments import checked, flag, invalid
 from lightning_kit.core.attached import attached
 from lightning_kit.core.averages import TRAINING, Averages, use_weights
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.schedule import Schedule, Warmup
 from lightning_kit.core.selection import Selection
-from lightning_kit.core.state import check_architecture, fitted_to, shapes_of
+from lightning_kit.core.state import loadable
 from lightning_kit.errors import ConfigError, LightningKitError
 from lightning_kit.integrations.averaging import AveragingCallback
 from lightning_kit.integrations.lightning import logger_step
@@ -60,7 +60,7 @@ class EMACallback(AveragingCallback):
     ) -> None:
         super().__init__()
         if not isinstance(name, str) or name in ("", TRAINING):
-            raise ConfigError(f"name={name!r} is not valid: it must be text other than '' and {TRAINING!r}.")
+            raise invalid("name", name, f"text other than '' and {TRAINING!r}")
         schedule = Schedule.parse(decay, warmup, start_step, every_n_steps, inv_gamma, power)
         self.settings = {name: (schedule, Selection.parse(include, exclude, buffers, device))}
         self.evaluated = name if flag("evaluate", evaluate) else None
@@ -92,8 +92,7 @@ class EMACallback(AveragingCallback):
                 "copy_to got a module that shares parameters with the trained one. Pass a copy."
             )
         with use_weights(self._module, self.name):
-            state = fitted_to(module, self._module.state_dict())
-            check_architecture(module, shapes_of(state), f"The average {self.name!r}", strict=True)
+            state = loadable(module, self._module.state_dict(), f"The average {self.name!r}", strict=True)
             module.load_state_dict(state)
 
     def after_step(self, trainer: pl.Trainer) -> None:

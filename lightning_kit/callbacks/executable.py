@@ -10,16 +10,15 @@ from lightning_kit.core.arguments import checked, choice, flag
 from lightning_kit.core.log import warn
 from lightning_kit.core.rng import set_rng_state
 from lightning_kit.errors import ConfigError
+from lightning_kit.files.call import Call, FirstCall
 from lightning_kit.files.export import check_export_path
-from lightning_kit.files.record import MISMATCH_POLICIES, Input, Record, compare, parse_record
-from lightning_kit.files.signature import Call
+from lightning_kit.files.record import MISMATCH_POLICIES, Input, compare, parse_record
 from lightning_kit.files.standalone import refuse_tensor_parallel
 from lightning_kit.files.storage import PathLike
 from lightning_kit.integrations.exporter import Exporter, best_tracker, find_part
-from lightning_kit.integrations.first_call import FirstCall
 from lightning_kit.integrations.lightning import refuse_opaque_strategy
 from lightning_kit.integrations.pipeline import Describer
-from lightning_kit.integrations.run_record import options_to_compare, record_of, versions
+from lightning_kit.integrations.run_record import options_to_compare, record_of, rng_of_this_rank, versions
 
 
 class ExecutableMetadataCallback(Describer):
@@ -93,7 +92,8 @@ class ExecutableMetadataCallback(Describer):
         record = parse_record(saved, path)
         compare(record, path, self.on_mismatch, versions(trainer), options_to_compare(trainer))
         if self._may_resume and self.restore_rng:
-            self._resume_rng(trainer, record, path)
+            self._seed, self._rng = record.seed, rng_of_this_rank(trainer, record, path)
+            self._restore_rng(trainer)  # For the loaders, which are seeded before training starts.
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         part = find_part(pl_module, self.export_module)
@@ -108,8 +108,7 @@ class ExecutableMetadataCallback(Describer):
         self._in_first_batch = True
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._rng:
-            set_rng_state(self._rng, trainer.strategy.root_device)
+        self._restore_rng(trainer)
         self._may_resume, self._rng = False, None
 
     def on_train_batch_end(
@@ -139,6 +138,10 @@ class ExecutableMetadataCallback(Describer):
     ) -> None:
         self._stop_watching()
 
+    def _restore_rng(self, trainer: pl.Trainer) -> None:
+        if self._rng:
+            set_rng_state(self._rng, trainer.strategy.root_device)
+
     def _stop_watching(self) -> None:
         if first_call := self._first_call:
             self._first_call = None
@@ -150,18 +153,3 @@ class ExecutableMetadataCallback(Describer):
             self._inputs = call.describe()
             if self._exporter:
                 self._example = call.map(lambda _, tensor: tensor.detach().to("cpu", copy=True))
-
-    def _resume_rng(self, trainer: pl.Trainer, record: Record, path: str) -> None:
-        self._seed = record.seed
-        if len(record.rng) < trainer.world_size:
-            saved_on_exception = len(record.rng) < record.options.get("world_size", 1)
-            whose = (
-                "was saved on an exception, so it holds the random state of rank zero alone"
-                if saved_on_exception
-                else f"holds the random state of {len(record.rng)} of the {trainer.world_size} ranks"
-            )
-            warn(f"{path} {whose}. The other ranks keep their present state.")
-        if trainer.global_rank < len(record.rng):
-            # Now for the data loaders, whose iterators are seeded before training starts, and then again.
-            self._rng = record.rng[trainer.global_rank]
-            set_rng_state(self._rng, trainer.strategy.root_device)

@@ -2,22 +2,22 @@
 
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakSet
 
 import pytorch_lightning as pl
-from pytorch_lightning.utilities.seed import isolate_rng
 
 from lightning_kit.core.arguments import checked, patterns
 from lightning_kit.core.changes import describe_changes, optimizer_settings, overridden
+from lightning_kit.core.counts import count_parameters, unbuilt_parameters
 from lightning_kit.core.log import first_names, get_pylogger, warn
 from lightning_kit.core.plain import to_plain
+from lightning_kit.core.rng import isolated_rng
 from lightning_kit.core.secrets import Secrets
 from lightning_kit.errors import ConfigError
-from lightning_kit.integrations.hparams import check_names, count_parameters, unbuilt_parameters, with_prefix
+from lightning_kit.integrations.delivery import Delivery
 from lightning_kit.integrations.lightning import is_a
-from lightning_kit.integrations.loggers import TensorBoardEntry, is_tensorboard, send
+from lightning_kit.integrations.loggers import check_names
 from lightning_kit.integrations.origin import describe_origin, hydra_job_config
 from lightning_kit.integrations.pipeline import Describer, in_role
 
@@ -25,16 +25,6 @@ log = get_pylogger(__name__)
 
 # A test after a fit must not replace what the fit logged, though its callback may be a new instance.
 _loggers_of_fits: WeakSet[Any] = WeakSet()
-
-
-@dataclass
-class _Start:
-    """What waits for the first batch, when the model is complete and any checkpoint is restored."""
-
-    loggers: list[Any] = field(default_factory=list)
-    tensorboards: list[TensorBoardEntry] = field(default_factory=list)
-    waited_for_lazy_layers: bool = False
-    saved: Mapping[str, Any] | None = None
 
 
 class HparamLogger(Describer):
@@ -69,40 +59,37 @@ class HparamLogger(Describer):
         self._pickled: tuple[Secrets, dict[str, Any]] | None = None
         self._values: dict[str, Any] = {}
         self._optimizers: dict[str, Any] = {}
-        self._start: _Start | None = None
+        # These wait for the first batch, when the model is complete and any checkpoint is restored.
+        self._delivery: Delivery | None = None
+        self._saved: Mapping[str, Any] | None = None
+        self._has_begun = False
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned process has neither the Hydra job nor its resolvers, so it is sent the finished values.
-        return {**vars(self), "config": None, "extras": {}, "_pickled": self._collect(), "_start": None}
+        return {**vars(self), "config": None, "extras": {}, "_pickled": self._collect(), "_delivery": None}
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if len(in_role(trainer, HparamLogger)) > 1:
             raise ConfigError("A Trainer takes one HparamLogger. Give the other's values to it as `extras`.")
-        self._start = start = _Start()
-        secrets, values = self._collect()
-        self._values = values
-        if not trainer.is_global_zero:
+        secrets, self._values = self._collect()
+        self._saved, self._has_begun = None, False
+        loggers = [each for each in trainer.loggers if stage == "fit" or each not in _loggers_of_fits]
+        if not (loggers and trainer.is_global_zero):
             return
-        if hparams := getattr(trainer.datamodule, "hparams", None):  # type: ignore[attr-defined]
-            values = {**values, **secrets.mask({"datamodule": hparams})}
-        values = with_prefix(self.key_prefix, values)
-        for logger in trainer.loggers:
-            if stage == "fit":
-                _loggers_of_fits.add(logger)
-            elif logger in _loggers_of_fits:
-                continue
-            if is_tensorboard(logger):
-                start.tensorboards.append(TensorBoardEntry(logger))
-                start.tensorboards[-1].values.update(values)
-            else:
-                start.loggers.append(logger)
-                send(logger, values)
-            if is_a(logger, "WandbLogger") and secrets.mask_arguments(sys.argv) != sys.argv:
-                warn(
-                    "The command line holds a secret. It is masked here, but W&B records the command line "
-                    "by itself. Pass secrets in environment variables, as in ${oc.env:NAME}."
-                )
+        if stage == "fit":
+            _loggers_of_fits.update(loggers)
+        hparams = getattr(trainer.datamodule, "hparams", None)  # type: ignore[attr-defined]
+        self._delivery = Delivery(loggers, self.key_prefix)
+        self._delivery.send({**self._values, **secrets.mask({"datamodule": hparams} if hparams else {})})
+        if (
+            any(is_a(each, "WandbLogger") for each in loggers)
+            and secrets.mask_arguments(sys.argv) != sys.argv
+        ):
+            warn(
+                "The command line holds a secret. It is masked here, but W&B records the command line "
+                "by itself. Pass secrets in environment variables, as in ${oc.env:NAME}."
+            )
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._optimizers = _optimizer_settings(trainer)
@@ -110,13 +97,15 @@ class HparamLogger(Describer):
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any
     ) -> None:
-        if self._start is None or trainer.sanity_checking:
+        if trainer.sanity_checking:
             return
-        self._check_optimizers(trainer, self._start)
-        if self._start.waited_for_lazy_layers or not unbuilt_parameters(pl_module):
+        if self._saved is not None:
+            first, self._saved = self._saved.get("optimizers") or None, None
+            self._check_optimizers(trainer, first)
+        # Lazy layers get one batch in which to take shape.
+        if self._delivery and (self._has_begun or not unbuilt_parameters(pl_module)):
             self._finish(trainer, count=True)
-        else:
-            self._start.waited_for_lazy_layers = True
+        self._has_begun = True
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = on_train_batch_start
 
@@ -126,7 +115,6 @@ class HparamLogger(Describer):
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
     ) -> None:
-        super().on_exception(trainer, pl_module, exception)
         self._finish(trainer, count=False)  # The model may be half built.
 
     def describe(self, trainer: pl.Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -134,10 +122,10 @@ class HparamLogger(Describer):
         return {"config": values.get("config"), "origin": values["origin"], "optimizers": self._optimizers}
 
     def review(self, trainer: pl.Trainer, saved: Any, checkpoint: dict[str, Any], path: str) -> None:
-        if trainer.state.fn != "fit" or self._start is None:
+        if trainer.state.fn != "fit" or self._has_begun:  # A later load is a tuner's.
             return
-        self._start.saved = saved or {}
-        old, new = self._start.saved.get("config"), self._values.get("config")
+        self._saved = saved or {}
+        old, new = self._saved.get("config"), self._values.get("config")
         if old is not None and new is not None:
             # The file may have been written with fewer `extra_secret_keys`.
             old = Secrets(self.extra_secret_keys).mask({"config": old})["config"]
@@ -149,15 +137,12 @@ class HparamLogger(Describer):
             return self._pickled
         secrets = Secrets(self.extra_secret_keys)
         config = hydra_job_config() if self.config is None else self.config
-        with isolate_rng(include_cuda=False):  # A resolver may draw random numbers.
+        with isolated_rng():  # A resolver may draw random numbers.
             secrets.mask_arguments(sys.argv)  # Its secrets may stand in the config under other names.
             values = secrets.mask({**({} if config is None else {"config": config}), **self.extras})
         return secrets, {**values, "origin": to_plain(describe_origin(secrets))}
 
-    def _check_optimizers(self, trainer: pl.Trainer, start: _Start) -> None:
-        if start.saved is None:
-            return
-        first, start.saved = start.saved.get("optimizers") or None, None
+    def _check_optimizers(self, trainer: pl.Trainer, first: Any) -> None:
         configured, restored = self._optimizers, _optimizer_settings(trainer)
         if lost := overridden(configured, restored, first):
             # The next checkpoint must not claim that the new settings were in force.
@@ -169,19 +154,14 @@ class HparamLogger(Describer):
             )
 
     def _finish(self, trainer: pl.Trainer, *, count: bool) -> None:
-        start, self._start = self._start, None
-        if start is None or not (start.loggers or start.tensorboards):
+        delivery, self._delivery = self._delivery, None
+        if delivery is None:
             return
-        counts = {}
         if count and is_a(trainer.strategy, "FSDPStrategy", "XLAFSDPStrategy", "DeepSpeedStrategy"):
             warn(f"Parameter counts are not logged: {type(trainer.strategy).__name__} hides the true sizes.")
         elif count:
-            counts = with_prefix(self.key_prefix, count_parameters(trainer.lightning_module))
-            for logger in start.loggers:
-                send(logger, counts)
-        for entry in start.tensorboards:
-            entry.values.update(counts)
-            entry.write()
+            delivery.send(count_parameters(trainer.lightning_module))
+        delivery.finish()
 
 
 def _optimizer_settings(trainer: pl.Trainer) -> dict[str, Any]:

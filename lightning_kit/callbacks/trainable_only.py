@@ -34,11 +34,8 @@ class TrainableOnlyCheckpoint(Omitter):
         save_base: bool | str | os.PathLike[str] = True,
         on_base_mismatch: str = "error",
     ) -> None:
-        is_folder = isinstance(save_base, str | os.PathLike) and str(save_base).lower() not in (
-            "true",
-            "false",
-            "",
-        )
+        is_text = isinstance(save_base, str | os.PathLike)
+        is_folder = is_text and str(save_base).lower() not in ("true", "false", "")
         self.omission = Omission(
             patterns("keep", keep) or (),
             str(save_base) if is_folder else flag("save_base", save_base),

@@ -7,11 +7,10 @@ import pytorch_lightning as pl
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_kit.core.arguments import checked, choice, flag, patterns, whole_number
+from lightning_kit.core.arguments import checked, choice, flag, invalid, patterns, whole_number
 from lightning_kit.core.graph import GraphRecorder
 from lightning_kit.core.log import warn
 from lightning_kit.core.watchlist import Modules, Watchlist
-from lightning_kit.errors import ConfigError
 from lightning_kit.integrations.charts import send_graph, takes_graph, takes_histograms
 from lightning_kit.integrations.lightning import Callback, refuse_opaque_strategy
 from lightning_kit.integrations.watcher import Plan, Watcher
@@ -52,9 +51,7 @@ class WatchCallback(Callback):
         self._histograms = flag("histograms", histograms)
         self._raises = choice("on_nonfinite", on_nonfinite, ("warn", "raise")) == "raise"
         if not isinstance(criterion, nn.Module | None):
-            raise ConfigError(
-                f"criterion={criterion!r} is not valid: it must be a module, as nn.MSELoss() is."
-            )
+            raise invalid("criterion", criterion, "a module, as nn.MSELoss() is")
         if criterion is not None and not self._log_graph:
             warn("criterion only adds to the graph, so it has no effect without log_graph=True.")
         self._criterion = criterion

@@ -23,6 +23,10 @@ def suggest(name: object, valid: Iterable[str]) -> str:
     return f"Valid names: {', '.join(by_lower_case.values()) or 'none'}."
 
 
+def invalid(name: str, value: Any, valid: str) -> ConfigError:
+    return ConfigError(f"{name}={value!r} is not valid: it must be {valid}.")
+
+
 def checked(function: Callable[P, T]) -> Callable[P, T]:
     """Name the nearest argument for a misspelt one, and read YAML's string "None" as None."""
     names = [name for name in inspect.signature(function).parameters if name != "self"]
@@ -46,7 +50,7 @@ def number(name: str, value: Any, valid: str, accept: Callable[[float], bool]) -
         with suppress(ValueError):
             if accept(float(value)):
                 return float(value)
-    raise ConfigError(f"{name}={value!r} is not valid: it must be {valid}.")
+    raise invalid(name, value, valid)
 
 
 def whole_number(name: str, value: Any, minimum: int) -> int:
@@ -59,14 +63,14 @@ def flag(name: str, value: Any) -> bool:
     """Read a boolean. A quoted "false" is false, where `bool` would call it true."""
     text = str(value).lower()
     if text not in ("true", "false", "1", "0"):
-        raise ConfigError(f"{name}={value!r} is not valid: it must be true or false.")
+        raise invalid(name, value, "true or false")
     return text in ("true", "1")
 
 
 def choice(name: str, value: T, valid: Collection[Any]) -> T:
     """Return `value` if it is one of `valid`."""
     if value not in tuple(valid):
-        raise ConfigError(f"{name}={value!r} is not valid: it must be one of {', '.join(map(repr, valid))}.")
+        raise invalid(name, value, f"one of {', '.join(map(repr, valid))}")
     return value
 
 
@@ -77,5 +81,5 @@ def patterns(name: str, value: str | Iterable[str] | None) -> tuple[str, ...] | 
     several = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     # YAML reads the name of a Sequential's layer as an integer.
     if not all(type(pattern) in (str, int) for pattern in several):
-        raise ConfigError(f"{name}={value!r} is not valid: it must be a name pattern or a list of them.")
+        raise invalid(name, value, "a name pattern or a list of them")
     return tuple(map(str, several))

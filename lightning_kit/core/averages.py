@@ -160,7 +160,6 @@ class Averages:
     @contextmanager
     def carried_over(self) -> Iterator[None]:
         """Whatever the block does to the weights, such as a cast, the averages are still theirs."""
-        self.drop_stale()
         with self.suspended():
             yield
             for name in list(self.seals):

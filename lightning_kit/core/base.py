@@ -40,8 +40,8 @@ class Base:
         return self.digests
 
     def adopt(self, digests: set[str], file: str | None) -> None:
-        """Take over the base of a checkpoint that was loaded."""
-        self.digests = (self.digests or set()) | digests
+        """Take over the base of a checkpoint, before its weights are loaded."""
+        self.record().update(digests)
         if file:
             self.files.setdefault(file, set()).update(digests)
 

@@ -21,6 +21,15 @@ def is_dense(value: object) -> bool:
     )
 
 
+def is_ordinary(value: object) -> bool:
+    """Whether the value is a dense tensor, whole or sharded."""
+    return is_dense(value) or is_sharded(value)
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def address(value: Any) -> Hashable:
     """Equal for two values that are the same view of the same memory, such as tied weights."""
     if is_dense(value) and value.numel():

@@ -4,11 +4,14 @@ import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from lightning_kit.core.names import join
+
+T = TypeVar("T")
 
 
 def children(value: Any) -> dict[Any, Any] | None:
@@ -36,12 +39,12 @@ def tensors_in(value: Any) -> dict[str, Tensor]:
     return {name: leaf for name, leaf in leaves(value) if isinstance(leaf, Tensor)}
 
 
-def map_tensors(value: Any, change: Callable[[str, Tensor], Any], name: str = "") -> Any:
-    """Replace each tensor by `change(dotted name, tensor)`, in new containers of the same classes."""
+def map_leaves(value: Any, kind: type[T], change: Callable[[str, T], Any], name: str = "") -> Any:
+    """Replace each leaf of a kind by `change(dotted name, leaf)`, in new containers of the same classes."""
     parts = children(value)
     if parts is None:
-        return change(name, value) if isinstance(value, Tensor) else value
-    changed = {key: map_tensors(part, change, join(name, str(key))) for key, part in parts.items()}
+        return change(name, value) if isinstance(value, kind) else value
+    changed = {key: map_leaves(part, kind, change, join(name, str(key))) for key, part in parts.items()}
     if isinstance(value, list | tuple):
         return getattr(value, "_make", type(value))(changed.values())
     if isinstance(value, dict | UserDict) or not isinstance(value, Mapping):
@@ -56,6 +59,10 @@ def map_tensors(value: Any, change: Callable[[str, Tensor], Any], name: str = ""
         else:
             object.__setattr__(rebuilt, key, part)  # The dataclass may be frozen.
     return rebuilt
+
+
+def copy_tensors(value: Any, device: torch.device | str) -> Any:
+    return map_leaves(value, Tensor, lambda _, tensor: tensor.detach().to(device, copy=True))
 
 
 def builtin_type(container: Any) -> type:

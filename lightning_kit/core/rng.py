@@ -1,11 +1,22 @@
-"""The global random generators of Python, NumPy, torch and one accelerator, as plain data."""
+"""The global random generators of Python, NumPy, torch and one accelerator, as plain data or from seeds.
+
+A seed is derived from a place in a run, so that the place decides the random numbers and history does not.
+"""
 
 import base64
+import hashlib
 import random
-from typing import Any
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+
+Place: TypeAlias = tuple[int | str, ...]
+
+CPU = torch.device("cpu")
 
 
 def get_rng_state(device: torch.device) -> dict[str, Any]:
@@ -29,6 +40,33 @@ def set_rng_state(state: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(torch.from_numpy(_unpack(state["torch"])))
     if device.type in state:
         torch.get_device_module(device).set_rng_state(torch.from_numpy(_unpack(state[device.type])), device)
+
+
+@contextmanager
+def isolated_rng(device: torch.device = CPU, place: Place | None = None) -> Iterator[None]:
+    """Put the generators back after a block. With a `place`, the block draws what that decides."""
+    state = get_rng_state(device)
+    if place is not None:
+        reseed(place, device)
+    try:
+        yield
+    finally:
+        set_rng_state(state, device)
+
+
+def derive_seeds(place: Place) -> tuple[int, ...]:
+    """Four unrelated seeds: NumPy and torch would draw the same bits from equal ones."""
+    return struct.unpack("<QIQQ", hashlib.blake2b(repr(place).encode(), digest_size=28).digest())
+
+
+def reseed(place: Place, device: torch.device = CPU) -> None:
+    """Seed the global generators of Python, NumPy and torch, and that of the device."""
+    for_python, for_numpy, for_cpu, for_accelerator = derive_seeds(place)
+    random.seed(for_python)
+    np.random.seed(for_numpy)
+    torch.default_generator.manual_seed(for_cpu)  # `torch.manual_seed` would visit every kind of device.
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(for_accelerator)
 
 
 def _pack(value: Any) -> Any:

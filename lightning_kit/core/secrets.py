@@ -8,6 +8,7 @@ from typing import Any
 
 from omegaconf import Container
 
+from lightning_kit.core.nested import map_leaves
 from lightning_kit.core.plain import Converter
 
 MASK = "***"
@@ -123,10 +124,9 @@ class Secrets:
 
     def hide(self, plain: Any) -> Any:
         """Mask and remember each value beneath a secret key. Switches and empty values give nothing away."""
-        if isinstance(plain, dict):
-            return {key: self.hide(child) for key, child in plain.items()}
-        if isinstance(plain, list):
-            return [self.hide(child) for child in plain]
+        return map_leaves(plain, object, self._hide_leaf)
+
+    def _hide_leaf(self, _: str, plain: Any) -> Any:
         if str(plain).lower() in _EMPTY:
             return plain
         if not str(plain).startswith("${"):

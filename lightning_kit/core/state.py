@@ -50,30 +50,30 @@ def sharded_as(module: nn.Module, state: State) -> State:
     return state
 
 
-def check_architecture(module: nn.Module, shapes: Mapping[str, Any], source: str, *, strict: bool) -> None:
-    """Refuse what `load_state_dict` would refuse, before it has overwritten half of the weights.
-
-    `shapes` maps each key to its shape, or to None for an entry that is no tensor.
-    """
+def loadable(module: nn.Module, state: Mapping[str, Any], source: str, *, strict: bool) -> State:
+    """As `fitted_to`, but refuse now what `load_state_dict` would refuse after overwriting weights."""
+    state = fitted_to(module, state)
     if type(module).load_state_dict is not nn.Module.load_state_dict:
-        return
+        return state
     # These parts may accept what looks wrong from outside, so they are left to judge for themselves.
     exempt = tuple(
         f"{prefix}." if prefix else ""
         for prefix, part in module.named_modules(remove_duplicate=False)
         if loads_its_own_way(part)
     )
-    own = {key: shape for key, shape in shapes_of(module.state_dict()).items() if not key.startswith(exempt)}
-    saved = {key: shape for key, shape in shapes.items() if not key.startswith(exempt)}
+    own, saved = (
+        {key: _shape(value) for key, value in entries.items() if not key.startswith(exempt)}
+        for entries in (module.state_dict(), state)
+    )
     faults = {
         "not in the file": [
             k for k in own if strict and k not in saved and not k.endswith("batches_tracked")
         ],
         "not in the module": [key for key in saved if strict and key not in own],
         "of another shape": [
-            f"{key} is {list(saved[key])}, not {list(shape)}"
+            f"{key} is {saved[key]}, not {shape}"
             for key, shape in own.items()
-            if shape and saved.get(key) is not None and tuple(saved[key]) != tuple(shape)
+            if shape and saved.get(key) not in (None, shape)
         ],
     }
     if found := [f"{len(keys)} {fault} ({first_names(keys)})" for fault, keys in faults.items() if keys]:
@@ -82,11 +82,9 @@ def check_architecture(module: nn.Module, shapes: Mapping[str, Any], source: str
             "Build the model as it was when the file was saved, or set `strict_loading = False` on it to "
             "skip unmatched names."
         )
+    return state
 
 
-def shapes_of(state: Mapping[str, Any]) -> State:
-    return {key: value.shape if _has_shape(value) else None for key, value in state.items()}
-
-
-def _has_shape(value: object) -> bool:
-    return isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and not value.is_nested
+def _shape(value: Any) -> list[int] | None:
+    has_one = isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and not value.is_nested
+    return list(value.shape) if has_one else None

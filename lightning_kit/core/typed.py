@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from lightning_kit.errors import ConfigError
+from lightning_kit.core.arguments import invalid
 
 _SCALARS = {"int": "a whole number", "float": "a number", "bool": "true or false"}
 # Words of an annotation that let no text through.
@@ -43,7 +43,7 @@ def _read(key: str, value: Any, kinds: set[str]) -> Any:
     is_fraction = type(read) is float and "float" not in kinds and math.isfinite(read)
     is_wrong = isinstance(read, str) or is_fraction or (read is None and not takes_none)
     if expected and kinds <= {*_SCALARS, *_STRUCTURE} and is_wrong:
-        raise ConfigError(f"{key}={value!r} is not valid: it must be {' or '.join(expected)}.")
+        raise invalid(key, value, f"{' or '.join(expected)}")
     return read
 
 

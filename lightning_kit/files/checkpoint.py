@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -20,8 +20,9 @@ KEY = "lightning_kit"
 FORMAT = 1
 
 Checkpoint = dict[str, Any]
+M = TypeVar("M", bound=BaseModel)
 
-_EARLIER = "Use an earlier checkpoint, or copy this one again from where it was written."
+_EARLIER = "Use an earlier file, or copy this one again from where it was written."
 # What zipfile raises for a damaged directory, which can claim any offset, name or compression.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, OverflowError)
 
@@ -60,22 +61,30 @@ class Sections(BaseModel):
     averages: AveragesSection | None = None
     hyperparameters: list[tuple[list[Any], str]] = []
 
+    @property
+    def has_base(self) -> bool:
+        return "base" in self.model_fields_set
+
 
 def sections_of(checkpoint: Checkpoint, path: PathLike) -> Sections:
-    """Check the format's version, and return our sections; empty ones for a plain Lightning checkpoint."""
-    ours = checkpoint.get(KEY, {"format": FORMAT})
-    version = ours.get("format") if isinstance(ours, dict) else None
+    """Our sections; empty ones for a plain Lightning checkpoint."""
+    return validated(Sections, checkpoint.get(KEY, {"format": FORMAT}), FORMAT, path)
+
+
+def validated(model: type[M], saved: Any, newest: int, path: object) -> M:
+    """Read what the kit stored with a `format` number, or refuse it as too new or damaged."""
+    version = saved.get("format") if isinstance(saved, dict) else None
     if not isinstance(version, int):
-        raise CheckpointError(f"{path} is damaged: its {KEY!r} entry has no format number. {_EARLIER}")
-    if version > FORMAT:
+        raise CheckpointError(f"{path} is damaged: the kit's entry has no format number. {_EARLIER}")
+    if version > newest:
         raise CheckpointError(
-            f"{path} has format {version}, and this version reads up to {FORMAT}. Upgrade lightning_kit."
+            f"{path} has format {version}, and this version reads up to {newest}. Upgrade lightning_kit."
         )
     try:
-        return Sections.model_validate(ours)
+        return model.model_validate(saved)
     except ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"]))
-        raise CheckpointError(f"{path} is damaged: {KEY}.{where} is not valid. {_EARLIER}") from error
+        raise CheckpointError(f"{path} is damaged: the kit's {where} is not valid. {_EARLIER}") from error
 
 
 def verify_archive(local_path: Path | IO[bytes], shown_name: PathLike, *, contents: bool = True) -> None:

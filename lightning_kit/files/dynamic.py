@@ -12,8 +12,8 @@ from lightning_kit.core.arguments import suggest
 from lightning_kit.core.names import join
 from lightning_kit.core.nested import children, tensors_in
 from lightning_kit.errors import ConfigError
+from lightning_kit.files.call import Call
 from lightning_kit.files.record import Bounds
-from lightning_kit.files.signature import Call
 
 BATCH = "batch"
 _EXAMPLE = "such as {'input_ids': {1: 'length'}}"

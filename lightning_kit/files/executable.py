@@ -9,9 +9,9 @@ import torch
 
 from lightning_kit.core.arguments import choice
 from lightning_kit.errors import CheckpointError, ConfigError
+from lightning_kit.files.call_check import CallCheck, show_all
 from lightning_kit.files.checkpoint import verify_archive
 from lightning_kit.files.record import MISMATCH_POLICIES, Record, compare, current_versions, parse_record
-from lightning_kit.files.signature import CallCheck, show_all
 from lightning_kit.files.storage import PathLike, local_copy
 
 RECORD_NAME = "extra/lightning_kit.json"
@@ -57,7 +57,7 @@ def load_executable(
         if local.is_dir():
             raise CheckpointError(f"{path} is a folder, not an executable. Name a .pt2 file.")
         verify_archive(local, str(path))
-        record = _read_record(local, path)
+        record = read_record(local, path)
         if record is None:
             raise CheckpointError(
                 f"{path} is not an executable of lightning_kit. Read a checkpoint with load_weights, and "
@@ -86,13 +86,8 @@ def load_program(file: IO[bytes]) -> torch.export.ExportedProgram:
         return torch.export.load(file)
 
 
-def read_executable_record(local: PathLike) -> dict[str, Any] | None:
-    """Return a local executable's record without running anything in it, or None for any other zip file."""
-    record = _read_record(local, local)
-    return record.to_dict() if record else None
-
-
-def _read_record(local: PathLike, shown: PathLike) -> Record | None:
+def read_record(local: PathLike, shown: PathLike) -> Record | None:
+    """A local executable's record, read without running anything in it. None for any other zip file."""
     try:
         with zipfile.ZipFile(local) as archive:
             # What is left of a cut file may end in one of the zip files that torch nests in it.

@@ -14,18 +14,18 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from lightning_kit.core.arguments import invalid
 from lightning_kit.core.log import is_rank_zero, warn
-from lightning_kit.core.nested import leaves, map_tensors, tensors_in, to_builtin
-from lightning_kit.core.rng import get_rng_state, set_rng_state
+from lightning_kit.core.nested import leaves, map_leaves, tensors_in, to_builtin
+from lightning_kit.core.rng import CPU, get_rng_state, isolated_rng
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
+from lightning_kit.files.call import Call
 from lightning_kit.files.dynamic import DynamicSizes
 from lightning_kit.files.executable import RECORD_NAME, load_program
 from lightning_kit.files.record import FORMAT, Record, class_name, current_versions
-from lightning_kit.files.signature import Call
 from lightning_kit.files.standalone import gather_shards, never_calling, standalone_copy
 from lightning_kit.files.storage import PathLike, atomic_write, is_local, locate
 
-_CPU = torch.device("cpu")
 _SMALL_SIZE = 3
 _CONSTANTS = (bool, int, float, str, type(None))
 
@@ -52,7 +52,7 @@ def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic
         versions=current_versions(),
         model=class_name(module),
         seed=torch.initial_seed(),
-        rng=[get_rng_state(next((p.device for p in module.parameters()), _CPU))],
+        rng=[get_rng_state(next((p.device for p in module.parameters()), CPU))],
     )
     with atomic_write(path) as file, never_calling(module):
         copied = standalone_copy(module, whole)
@@ -61,7 +61,7 @@ def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic
 
 def check_export_path(argument: str, path: Any) -> None:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path).endswith(".pt2"):
-        raise ConfigError(f"{argument}={path!r} is not valid: it must be a file name that ends in .pt2.")
+        raise invalid(argument, path, "a file name that ends in .pt2")
     if is_local(path) and os.path.isdir(locate(path)[1]):
         raise ConfigError(f"{argument}={path!r} is a folder. Name a file.")
 
@@ -94,11 +94,12 @@ def write_executable(
 @contextmanager
 def _plain_execution() -> Iterator[None]:
     """Keep the caller's modes out of the program, and the export's random draws out of the caller's run."""
-    rng, fast_path = get_rng_state(_CPU), torch.backends.mha.get_fastpath_enabled()
+    fast_path = torch.backends.mha.get_fastpath_enabled()
     # A trace never takes attention's fast path, which gives other values at padded positions.
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with (
+            isolated_rng(),
             torch.inference_mode(False),
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
@@ -107,7 +108,6 @@ def _plain_execution() -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
-        set_rng_state(rng, _CPU)
 
 
 @contextmanager
@@ -137,7 +137,7 @@ def _give_builtin_interface(copied: nn.Module, call: Call) -> Call:
 
     def restore_classes(_: nn.Module, args: Any, kwargs: Any) -> Any:
         given = tensors_in((args, kwargs))
-        return map_tensors(example, lambda name, _: given[name])
+        return map_leaves(example, torch.Tensor, lambda name, _: given[name])
 
     def remove_classes(_: nn.Module, args: Any, output: Any) -> Any:
         remedy = "Leave it out of the output. For a Hugging Face model, set model.config.use_cache = False."

@@ -1,13 +1,13 @@
 """What a checkpoint or an executable says about itself, and whether it is whole."""
 
 import zipfile
-from pathlib import Path
 from typing import Any
 
 from lightning_kit.core.content import address, content_size
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.files.checkpoint import KEY, verify_archive
-from lightning_kit.files.executable import read_executable_record
+from lightning_kit.files.executable import read_record
+from lightning_kit.files.record import Record
 from lightning_kit.files.storage import PathLike, local_copy
 from lightning_kit.files.stored import Stored
 
@@ -18,10 +18,9 @@ def read_metadata(path: PathLike) -> dict[str, Any]:
 
 
 def describe(path: PathLike, *, trusted: bool) -> dict[str, Any]:
-    with local_copy(path) as local_path:
-        if (record := _executable_record(local_path)) is not None:
-            return record
-    stored = Stored(path, trusted=trusted, read_tensors=False)
+    stored = _open(path, trusted=trusted, check_bytes=False)
+    if isinstance(stored, Record):
+        return stored.to_dict()
     checkpoint, base, averages = stored.checkpoint, stored.sections.base, stored.averages
     ours = checkpoint.get(KEY, {})
     return {
@@ -43,12 +42,8 @@ def describe(path: PathLike, *, trusted: bool) -> dict[str, Any]:
 
 def verify(path: PathLike, *, trusted: bool) -> str:
     """Check every byte of a file, and of its base file. Returns the state of the base, for the report."""
-    with local_copy(path) as local_path:
-        if _executable_record(local_path) is not None:
-            verify_archive(local_path, path)
-            return "included"
-    stored = Stored(path, trusted=trusted)
-    if not stored.sections.base.tensors:
+    stored = _open(path, trusted=trusted, check_bytes=True)
+    if isinstance(stored, Record) or not stored.sections.base.tensors:
         return "included"
     if stored.sections.base.file is None:
         return "not saved"
@@ -56,8 +51,13 @@ def verify(path: PathLike, *, trusted: bool) -> str:
     return "verified"
 
 
-def _executable_record(local_path: Path) -> dict[str, Any] | None:
-    return read_executable_record(local_path) if zipfile.is_zipfile(local_path) else None
+def _open(path: PathLike, *, trusted: bool, check_bytes: bool) -> Stored | Record:
+    with local_copy(path) as local_path:
+        if not (zipfile.is_zipfile(local_path) and (record := read_record(local_path, path))):
+            return Stored(path, trusted=trusted, read_tensors=check_bytes, downloaded=local_path)
+        if check_bytes:
+            verify_archive(local_path, path)
+        return record
 
 
 def _sizes(sections: dict[str, Any]) -> dict[str, int]:

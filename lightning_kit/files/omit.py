@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_kit.core.attached import attached
 from lightning_kit.core.base import Base, digests_of, large_entries
-from lightning_kit.core.content import address, content_size, is_dense
+from lightning_kit.core.content import address, content_size, dtype_name, is_dense, is_ordinary
 from lightning_kit.core.log import first_names, format_size, get_pylogger
 from lightning_kit.core.names import clean_key, matching, named_parameters, select
 from lightning_kit.core.shards import is_sharded, whole
@@ -40,8 +40,7 @@ def _here(job: Callable[[], Any], _: object = None) -> Any:
 
 
 def describe_omitted(value: Any, digest: str) -> Omitted:
-    ordinary = is_dense(value) or is_sharded(value)
-    dtype, shape = (str(value.dtype).removeprefix("torch."), list(value.shape)) if ordinary else (None, None)
+    dtype, shape = (dtype_name(value), list(value.shape)) if is_ordinary(value) else (None, None)
     return Omitted(digest=digest, size=content_size(value), dtype=dtype, shape=shape)
 
 

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from lightning_kit import __version__
 from lightning_kit.core.log import warn
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.errors import CheckpointError
+from lightning_kit.files.checkpoint import validated
 
 FORMAT = 1
 MISMATCH_POLICIES = ("warn", "error", "ignore")
@@ -65,18 +66,7 @@ class Record(BaseModel):
 
 
 def parse_record(saved: Any, path: object) -> Record:
-    found = saved.get("format") if isinstance(saved, dict) else None
-    if isinstance(found, int) and found > FORMAT:
-        raise CheckpointError(
-            f"{path} has a record of format {found}, and lightning_kit {__version__} reads up to format "
-            f"{FORMAT}. Upgrade lightning_kit."
-        )
-    try:
-        return Record.model_validate(saved)
-    except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(map(str, ("record", *first["loc"])))
-        raise CheckpointError(f"{path} is damaged ({field}: {first['msg']}). Use another copy.") from error
+    return validated(Record, saved, FORMAT, path)
 
 
 def current_versions() -> dict[str, str]:

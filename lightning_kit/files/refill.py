@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_kit.core.base import large_entries
-from lightning_kit.core.content import digest, is_dense
+from lightning_kit.core.content import digest, dtype_name, is_ordinary
 from lightning_kit.core.log import first_names, warn
 from lightning_kit.core.names import clean_key, named_parameters
 from lightning_kit.core.shards import is_sharded
@@ -30,7 +30,6 @@ def refill(
     section: BaseSection,
     path: PathLike,
     module: nn.Module | None = None,
-    *,
     on_mismatch: str = "error",
     extra_folder: str | None = None,
 ) -> None:
@@ -97,9 +96,9 @@ def _finder(own: State, dtypes: set[str | None]) -> Callable[[str, Omitted], Any
     return find
 
 
-def _cast(value: Any, dtype_name: str | None) -> Any:
-    castable = (is_dense(value) or is_sharded(value)) and value.dtype in _PRECISIONS.values()
-    return value.to(_PRECISIONS[dtype_name]) if castable and dtype_name in _PRECISIONS else value
+def _cast(value: Any, dtype: str | None) -> Any:
+    castable = is_ordinary(value) and value.dtype in _PRECISIONS.values()
+    return value.to(_PRECISIONS[dtype]) if castable and dtype in _PRECISIONS else value
 
 
 def _can_take(value: Any, record: Omitted, *, any_shape: bool) -> bool:
@@ -108,7 +107,7 @@ def _can_take(value: Any, record: Omitted, *, any_shape: bool) -> bool:
         return True
     if not isinstance(value, Tensor) or not (any_shape or list(value.shape) == record.shape):
         return False
-    dtypes = {str(value.dtype).removeprefix("torch."), record.dtype}
+    dtypes = {dtype_name(value), record.dtype}
     return len(dtypes) == 1 or dtypes <= _PRECISIONS.keys()
 
 

@@ -1,6 +1,7 @@
 """A checkpoint opened outside a Trainer: a file or a sharded folder, ours or plain Lightning's."""
 
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -19,8 +20,10 @@ from lightning_kit.files.storage import PathLike, local_copy
 
 
 class Stored:
-    def __init__(self, path: PathLike, *, trusted: bool = False, read_tensors: bool = True) -> None:
-        with local_copy(path) as local_path:
+    def __init__(
+        self, path: PathLike, *, trusted: bool, read_tensors: bool = True, downloaded: Path | None = None
+    ) -> None:
+        with local_copy(downloaded or path) as local_path:
             if local_path.is_dir():
                 checkpoint = Folder(local_path, trusted=trusted).checkpoint(read_tensors=read_tensors)
             else:

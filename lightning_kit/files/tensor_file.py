@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import torch
 
-from lightning_kit.core.content import content_size, is_dense, raw_bytes
+from lightning_kit.core.content import content_size, is_ordinary, raw_bytes
 from lightning_kit.core.log import progress
 from lightning_kit.core.shards import is_sharded
 
@@ -30,7 +30,7 @@ DTYPE_CODES = {
 
 def is_native(value: Any) -> bool:
     """Whether safetensors can hold the value as it is."""
-    return (is_dense(value) or is_sharded(value)) and value.dtype in DTYPE_CODES
+    return is_ordinary(value) and value.dtype in DTYPE_CODES
 
 
 def write_tensors(

@@ -15,16 +15,9 @@ from lightning_kit.core.averages import Averages
 from lightning_kit.core.base import Base, digests_of
 from lightning_kit.core.content import address
 from lightning_kit.core.names import unwrap_model
-from lightning_kit.core.state import (
-    State,
-    check_architecture,
-    fitted_to,
-    get_state_dict,
-    shapes_of,
-    sharded_as,
-)
+from lightning_kit.core.state import State, fitted_to, get_state_dict, loadable, sharded_as
 from lightning_kit.errors import ConfigError
-from lightning_kit.files.checkpoint import FORMAT, KEY, BaseSection, write_checkpoint
+from lightning_kit.files.checkpoint import FORMAT, KEY, BaseSection, Checkpoint, write_checkpoint
 from lightning_kit.files.hyperparameters import rebuilt, stand_in_within
 from lightning_kit.files.omit import describe_omitted
 from lightning_kit.files.storage import PathLike
@@ -95,7 +88,7 @@ def load_from_checkpoint(
 
 
 @contextmanager
-def borrowed_weights(module: nn.Module, path: PathLike) -> Iterator[None]:
+def borrowed_weights(module: nn.Module, path: PathLike) -> Iterator[Checkpoint]:
     """Inside the block the module holds the evaluated weights of a checkpoint that this run wrote."""
     # The module's hyperparameters may be pickled in it, and it is no stranger's file.
     stored = Stored(path, trusted=True)
@@ -106,8 +99,8 @@ def borrowed_weights(module: nn.Module, path: PathLike) -> Iterator[None]:
             key: deepcopy(value) for key, value in own.items() if address(value) != address(state.get(key))
         }
         try:
-            module.load_state_dict(state, strict=getattr(module, "strict_loading", True))
-            yield
+            module.load_state_dict(state, strict=_is_strict(module))
+            yield stored.checkpoint
         finally:
             module.load_state_dict({**module.state_dict(), **backup}, strict=False)
 
@@ -119,30 +112,28 @@ def _load(
     submodule: str | None = None,
     on_base_mismatch: str = "error",
 ) -> None:
-    base, has_base = attached(module, Base), "base" in stored.sections.model_fields_set and not submodule
     with attached(module, Averages).loading():
-        if has_base:
-            base.record()
+        if stored.sections.has_base and not submodule:
+            attached(module, Base).adopt(stored.sections.base.digests(), stored.sections.base.file)
         state = _prepared(module, stored, weights, submodule, on_base_mismatch)
-        module.load_state_dict(state, strict=getattr(module, "strict_loading", True))
-    if has_base:
-        base.adopt(stored.sections.base.digests(), stored.sections.base.file)
+        module.load_state_dict(state, strict=_is_strict(module))
 
 
 def _prepared(
     module: nn.Module, stored: Stored, weights: str | None, submodule: str | None, on_base_mismatch: str
 ) -> State:
     """The state dict to load, after the module's own hook, and checked against the module."""
-    state = fitted_to(module, stored.state(weights, submodule, module, on_base_mismatch=on_base_mismatch))
+    state = stored.state(weights, submodule, module, on_base_mismatch=on_base_mismatch)
+    checkpoint = {**stored.checkpoint, "state_dict": fitted_to(module, state)}
     hook = getattr(module, "on_load_checkpoint", None)
     if callable(hook) and stored.state_key == "state_dict" and not submodule:
-        checkpoint = {**stored.checkpoint, "state_dict": state}
         hook(checkpoint)
-        state = fitted_to(module, checkpoint["state_dict"])
-    check_architecture(
-        module, shapes_of(state), str(stored.path), strict=getattr(module, "strict_loading", True)
-    )
+    state = loadable(module, checkpoint["state_dict"], str(stored.path), strict=_is_strict(module))
     return sharded_as(module, state)
+
+
+def _is_strict(module: nn.Module) -> bool:
+    return getattr(module, "strict_loading", True)
 
 
 def _arguments(cls: type, stored: Stored, init_args: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import pytorch_lightning as pl
-from torch.optim import Optimizer
 
 from lightning_kit.core.attached import attached
 from lightning_kit.core.average import Average
@@ -82,7 +81,7 @@ class AveragingCallback(Averager):
             if averages.by_name[name].progress.pending:
                 averages.by_name[name].step()
 
-    def _before_step(self, optimizer: Optimizer) -> None:
+    def _before_step(self) -> None:
         for average in self._kept():
             average.prepare()
 

@@ -1,13 +1,16 @@
-"""Where and how a Trainer writes its checkpoints."""
+"""Where and how a Trainer reads and writes its checkpoints."""
 
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 
-from lightning_kit.files.checkpoint import write_checkpoint
-from lightning_kit.files.storage import PathLike, absolute, folder_of, is_local, make_folder
-from lightning_kit.integrations.lightning import is_a, namespace
+from lightning_kit.core.overrides import Stock
+from lightning_kit.files.checkpoint import Checkpoint, verified, write_checkpoint
+from lightning_kit.files.sharded import Folder
+from lightning_kit.files.storage import PathLike, absolute, folder_of, is_local, local_copy, make_folder
+from lightning_kit.integrations import model_parallel
+from lightning_kit.integrations.lightning import has_opaque_strategy, is_a, namespace
 
 
 def stock_io(trainer: pl.Trainer) -> Any:
@@ -16,6 +19,22 @@ def stock_io(trainer: pl.Trainer) -> Any:
     while is_a(plugin, "_WrappingCheckpointIO") and hasattr(plugin, "checkpoint_io"):
         plugin = plugin.checkpoint_io
     return plugin if type(plugin) is namespace(trainer).plugins.TorchCheckpointIO else None
+
+
+def read_checkpoint(trainer: pl.Trainer, stock: Stock, path: str, *, trusted: bool) -> Checkpoint:
+    """Read with the strategy's own method where it can, and verify all that no plugin of the user's reads."""
+    checkpoint: Checkpoint
+    if model_parallel.is_used(trainer):
+        checkpoint = model_parallel.read(trainer, path, trusted=trusted)
+    elif has_opaque_strategy(trainer) or not stock_io(trainer) or path.startswith(("http://", "https://")):
+        checkpoint = stock(path, weights_only=not trusted)
+    else:
+        with local_copy(path) as local_path:
+            if local_path.is_dir():
+                return Folder(local_path, trusted=trusted).checkpoint(read_tensors=True)
+            with verified(local_path, path):
+                checkpoint = stock(local_path, weights_only=not trusted)
+    return checkpoint
 
 
 def home_of(trainer: pl.Trainer, path: PathLike) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from lightning_kit.core.nested import map_tensors
+from lightning_kit.core.nested import copy_tensors
 from lightning_kit.integrations.fit_position import Position
 from lightning_kit.integrations.lightning import namespace, private
 
@@ -30,17 +30,13 @@ class _Restored:
         return True
 
 
-def copy_to(device: Any, value: Any) -> Any:
-    return map_tensors(value, lambda _, tensor: tensor.detach().to(device, copy=True))
-
-
 def capture_metrics(trainer: pl.Trainer, position: Position) -> dict[str, Any]:
     """This rank's metrics, as tensors and primitives."""
     captured: dict[str, Any] = {
         "epoch_metrics": _logged_so_far(trainer) if position.within_epoch else {},
         "torchmetrics": _torchmetrics(trainer, position),
     }
-    return dict(copy_to("cpu", captured))
+    return dict(copy_tensors(captured, "cpu"))
 
 
 def _logged_so_far(trainer: pl.Trainer) -> dict[str, Any]:
@@ -75,7 +71,7 @@ def _state_of(metric: Any) -> dict[str, Any]:
 
 def restore_torchmetrics(trainer: pl.Trainer, states: dict[str, Any]) -> None:
     for name, part in trainer.lightning_module.named_modules():
-        vars(part).update(copy_to(trainer.strategy.root_device, states.get(name, {})))
+        vars(part).update(copy_tensors(states.get(name, {}), trainer.strategy.root_device))
 
 
 def restore_epoch_metrics(trainer: pl.Trainer, captured: dict[str, Any]) -> None:
@@ -83,7 +79,7 @@ def restore_epoch_metrics(trainer: pl.Trainer, captured: dict[str, Any]) -> None
     module = import_module(f"{namespace(trainer).__name__}.trainer.connectors.logger_connector.result")
     parts = dict(trainer.lightning_module.named_modules())
     device = trainer.strategy.root_device
-    for key, saved in copy_to(device, captured).items():
+    for key, saved in copy_tensors(captured, device).items():
         options = private(module, "_Metadata")(**saved["options"])
         options.sync = private(module, "_Sync")(fn=trainer.strategy.reduce, **saved["sync"])
         result = private(module, "_ResultMetric")(_Restored(options), saved["is_tensor"]).to(device)

@@ -14,10 +14,10 @@ from lightning_kit.core.log import get_pylogger
 from lightning_kit.core.names import clean_key, named_modules
 from lightning_kit.core.shards import reshard
 from lightning_kit.errors import CheckpointError, ConfigError
+from lightning_kit.files.call import Call
+from lightning_kit.files.call_check import show_all
 from lightning_kit.files.export import write_executable
-from lightning_kit.files.metadata import read_metadata
 from lightning_kit.files.record import Record, class_name
-from lightning_kit.files.signature import Call, show_all
 from lightning_kit.files.standalone import gather_shards, never_calling, standalone_copy
 from lightning_kit.files.storage import atomic_write, folder_of, make_folder
 from lightning_kit.files.weights import borrowed_weights
@@ -73,9 +73,8 @@ class Exporter:
                 with failing_together(trainer):
                     if self.best:
                         path = self._best_path(trainer)
-                        weights.enter_context(borrowed_weights(trainer.lightning_module, path))
-                        saved = read_metadata(path)
-                        record.step, record.epoch = saved["step"], saved["epoch"]
+                        saved = weights.enter_context(borrowed_weights(trainer.lightning_module, path))
+                        record.step, record.epoch = saved["global_step"], saved["epoch"]
                     else:
                         weights.enter_context(evaluated_weights(trainer))
                 self._write(trainer, call, record, keep=True)

@@ -9,9 +9,9 @@ from typing import Any
 import pytorch_lightning as pl
 from tqdm.auto import tqdm
 
-from lightning_kit.core.seeds import Place, seeded
+from lightning_kit.core.overrides import overridden
+from lightning_kit.core.rng import Place, isolated_rng
 from lightning_kit.integrations.lightning import private
-from lightning_kit.integrations.overrides import overridden
 from lightning_kit.integrations.seeded_loader import (
     SeededLoader,
     has_stock_iterator,
@@ -45,7 +45,7 @@ class FitData:
 
     def build_loaders(self, stock: Callable[[], None], seed: int) -> None:
         # The same on all ranks, since a `random_split` may be among what is built.
-        with seeded((seed, "loaders", self._reload_epoch()), self.trainer.strategy.root_device):
+        with isolated_rng(self.trainer.strategy.root_device, (seed, "loaders", self._reload_epoch())):
             stock()
 
     def open_validation(self, stock: Callable[[], None], place: Place) -> None:

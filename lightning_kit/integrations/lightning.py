@@ -4,8 +4,6 @@
 """
 
 import operator
-from collections.abc import Callable, Mapping
-from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -54,13 +52,6 @@ def private(owner: object, path: str) -> Any:
             f"lightning_kit needs {type(owner).__name__}.{path}, which this version of Lightning does not "
             "have. Upgrade lightning_kit, or install the Lightning version in its constraints.txt."
         ) from error
-
-
-def wrap(owner: object, wrappers: Mapping[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
-    """Replace methods on one object, which stays picklable, and return those that were there."""
-    stock = {name: vars(owner).get(name) or partial(private(type(owner), name), owner) for name in wrappers}
-    vars(owner).update(wrappers)
-    return stock
 
 
 def logger_step(trainer: pl.Trainer) -> int:

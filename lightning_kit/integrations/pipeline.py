@@ -5,7 +5,6 @@ the save hooks, and those follow list order. Here the phases run in one fixed or
 fills its own slot. docs/architecture.md has the table.
 """
 
-import math
 from contextlib import AbstractContextManager, ExitStack
 from copy import deepcopy
 from functools import partial
@@ -17,37 +16,28 @@ import pytorch_lightning as pl
 from lightning_kit.core.attached import attached
 from lightning_kit.core.averages import TRAINING, Averages, use_weights
 from lightning_kit.core.base import Base
-from lightning_kit.core.log import get_pylogger
 from lightning_kit.core.names import clean_key
+from lightning_kit.core.overrides import Stock, Wrapper
 from lightning_kit.core.schedule import Schedule
 from lightning_kit.core.selection import Selection
-from lightning_kit.core.state import check_architecture, fitted_to, renamed, shapes_of
+from lightning_kit.core.state import fitted_to, loadable, renamed
 from lightning_kit.errors import CheckpointError
 from lightning_kit.files.adapters import describe_adapters
-from lightning_kit.files.checkpoint import FORMAT, KEY, AveragesSection, Checkpoint, sections_of, verified
+from lightning_kit.files.checkpoint import FORMAT, KEY, AveragesSection, Checkpoint, sections_of
 from lightning_kit.files.copies import Copies, averages_section, lightnings_own_average
 from lightning_kit.files.hyperparameters import make_safe
 from lightning_kit.files.omit import Omission
 from lightning_kit.files.refill import refill
-from lightning_kit.files.sharded import Folder
-from lightning_kit.files.storage import PathLike, local_copy
+from lightning_kit.files.storage import PathLike
 from lightning_kit.integrations import model_parallel, spawn
-from lightning_kit.integrations.checkpoint_io import home_of, stock_io
-from lightning_kit.integrations.collectives import from_each_rank
-from lightning_kit.integrations.lightning import Callback, has_opaque_strategy, wrap
-from lightning_kit.integrations.ranks import ExceptionGuard, failing_together, on_rank_zero
+from lightning_kit.integrations.checkpoint_io import home_of, read_checkpoint, stock_io
+from lightning_kit.integrations.exception_guard import ExceptionGuard
+from lightning_kit.integrations.lightning import Callback, has_opaque_strategy
+from lightning_kit.integrations.ranks import failing_together, from_each_rank, on_rank_zero
 from lightning_kit.integrations.restore import restore_averages
 
 C = TypeVar("C")
 
-log = get_pylogger(__name__)
-
-_WRAPPED = (
-    "setup",
-    "save_checkpoint",
-    "load_checkpoint",
-    "load_model_state_dict",
-)
 _TUNER_FILES = (".lr_find_", ".scale_batch_size_")
 
 
@@ -92,9 +82,8 @@ def in_role(trainer: pl.Trainer, role: type[C]) -> list[C]:
 def _evaluated(trainer: pl.Trainer) -> str:
     if averagers := in_role(trainer, Averager):
         return next((each.evaluated for each in averagers if each.evaluated), TRAINING)
-    return attached(
-        trainer.lightning_module, Averages
-    ).resting  # Nothing is swapped, so what is there is scored.
+    # Nothing is swapped, so what is there is scored.
+    return attached(trainer.lightning_module, Averages).resting
 
 
 def evaluated_weights(trainer: pl.Trainer) -> AbstractContextManager[None]:
@@ -110,22 +99,32 @@ def _set_up_parent(trainer: pl.Trainer) -> None:
 
 class Pipeline:
     def __init__(self, trainer: pl.Trainer) -> None:
-        self.trainer = trainer
-        self._loaded_step = -1.0  # the step of the file that this run loaded; infinite while that fails
+        self.trainer, strategy = trainer, trainer.strategy
         self._loading: tuple[str, Copies | None] = ("The checkpoint", None)  # from the read until the load
-        # An opaque strategy handles the weights out of our sight, so the file gains descriptions alone.
-        names = ("save_checkpoint", "load_checkpoint") if has_opaque_strategy(trainer) else _WRAPPED
-        self._stock = wrap(trainer.strategy, {name: getattr(self, name) for name in names})
-        self._stock_save = wrap(trainer, {"save_checkpoint": self.save})["save_checkpoint"]
         self._guard = ExceptionGuard(trainer)
-        vars(trainer.strategy)["_lightning_kit"] = self
+        self._wrappers = [
+            Wrapper(trainer, "save_checkpoint", self._save),
+            Wrapper(strategy, "save_checkpoint", self._write),
+            Wrapper(strategy, "load_checkpoint", self._read),
+            *self._guard.wrappers,
+            *spawn.send_back_after_fit(trainer, _set_up_parent),
+        ]
+        if not has_opaque_strategy(trainer):  # One that hides the weights gets the descriptions alone.
+            self._wrappers.append(Wrapper(strategy, "setup", self._set_up))
+            self._wrappers.append(Wrapper(strategy, "load_model_state_dict", self._load))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy of the Trainer has no wrappers, and gets its own in `setup`.
 
     @classmethod
     def install(cls, trainer: pl.Trainer) -> None:
-        pipeline = vars(trainer.strategy).get("_lightning_kit") or cls(trainer)
-        pipeline._loaded_step = -1
+        pipeline = vars(trainer.strategy).get("_lightning_kit")
+        if pipeline is None or pipeline.trainer is not trainer:
+            # A loop over folds may give one strategy object to several Trainers.
+            for wrapper in pipeline._wrappers if pipeline else ():
+                wrapper.remove()
+            pipeline = vars(trainer.strategy)["_lightning_kit"] = cls(trainer)
         pipeline._guard.start_run()
-        spawn.send_back_after_fit(trainer, _set_up_parent)
 
     @property
     def _module(self) -> pl.LightningModule:
@@ -143,7 +142,7 @@ class Pipeline:
     def _describers(self) -> list[Describer]:
         return sorted(in_role(self.trainer, Describer), key=lambda each: each.section)
 
-    def setup(self, trainer: pl.Trainer) -> None:
+    def _set_up(self, stock: Stock, trainer: pl.Trainer) -> None:
         """The strategy moves, casts and materialises the module. It is the same module afterwards."""
         self._drop_stale_averages()
         base = attached(self._module, Base)
@@ -151,7 +150,7 @@ class Pipeline:
             stack.enter_context(attached(self._module, Averages).carried_over())
             if trainer.precision in ("bf16-true", "16-true", "64-true"):
                 stack.enter_context(base.carried_over())
-            self._stock["setup"](trainer)
+            stock(trainer)
         if omission := self._omission:
             omission.check(self._module)
             base.record()
@@ -165,21 +164,17 @@ class Pipeline:
             for name in own - own.intersection(*from_each_rank(self.trainer, own)):
                 averages.drop(name)
 
-    def save(self, filepath: PathLike, *args: Any, **kwargs: Any) -> None:
-        """`Trainer.save_checkpoint`. Every hook that it calls finds the evaluated weights in the module."""
-        if self._guard.is_handling and self.trainer.global_step <= self._loaded_step:
-            # The module may be half loaded, and the path is often that of the very file being resumed.
-            log.info(f"{filepath} is not saved: the run failed before it took a step beyond its checkpoint.")
-            return
-        self._guard.need_all_ranks()
-        self._drop_stale_averages()
-        with evaluated_weights(self.trainer):
-            self._stock_save(filepath, *args, **kwargs)
+    def _save(self, stock: Stock, filepath: PathLike, *args: Any, **kwargs: Any) -> None:
+        """Every hook that `Trainer.save_checkpoint` calls finds the evaluated weights in the module."""
+        if self._guard.allows_save(filepath):
+            self._drop_stale_averages()
+            with evaluated_weights(self.trainer):
+                stock(filepath, *args, **kwargs)
 
-    def save_checkpoint(
-        self, checkpoint: Checkpoint, filepath: PathLike, storage_options: Any = None
+    def _write(
+        self, stock: Stock, checkpoint: Checkpoint, filepath: PathLike, storage_options: Any = None
     ) -> None:
-        write = partial(self._stock["save_checkpoint"], checkpoint, storage_options=storage_options)
+        write = partial(stock, checkpoint, storage_options=storage_options)
         if "pytorch-lightning_version" not in checkpoint or KEY in checkpoint:
             write(filepath)  # Somebody's own dict, sent through the strategy.
             return
@@ -224,11 +219,11 @@ class Pipeline:
             return
         checkpoint[KEY]["base"] = section.model_dump()
 
-    def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> Checkpoint:
+    def _read(self, stock: Stock, checkpoint_path: PathLike, weights_only: bool | None = None) -> Checkpoint:
         path, module, omission = str(checkpoint_path), self._module, self._omission
-        self._loaded_step = math.inf
+        self._guard.start_load()
         with failing_together(self.trainer):
-            checkpoint = self._read(path, trusted=weights_only is False)
+            checkpoint = read_checkpoint(self.trainer, stock, path, trusted=weights_only is False)
             if not isinstance(checkpoint, dict) or "pytorch-lightning_version" not in checkpoint:
                 raise CheckpointError(
                     f"{path} is not a checkpoint of Lightning's. Weights alone load with load_weights."
@@ -236,19 +231,14 @@ class Pipeline:
             sections = sections_of(checkpoint, path)
             for each in self._describers:
                 each.review(self.trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
-        self._loaded_step = max(checkpoint.get("global_step", 0), self.trainer.global_step)
         if has_opaque_strategy(self.trainer):
             return checkpoint
 
         with failing_together(self.trainer), attached(module, Averages).suspended():
             state = renamed(checkpoint.get("state_dict", {}), clean_key)
-            if omission:
-                attached(module, Base).record()
-            on_mismatch, folder = (
-                (omission.on_base_mismatch, omission.folder) if omission else ("error", None)
-            )
-            refill(state, sections.base, path, module, on_mismatch=on_mismatch, extra_folder=folder)
-            if "base" in sections.model_fields_set:
+            options = (omission.on_base_mismatch, omission.folder) if omission else ()
+            refill(state, sections.base, path, module, *options)
+            if omission or sections.has_base:
                 attached(module, Base).adopt(sections.base.digests(), sections.base.file)
             if "state_dict" in checkpoint:
                 checkpoint["state_dict"] = fitted_to(module, state)
@@ -256,40 +246,21 @@ class Pipeline:
             self._loading = path, Copies(averages, state, module) if averages and averages.weights else None
         return checkpoint
 
-    def _read(self, path: str, *, trusted: bool) -> Checkpoint:
-        checkpoint: Checkpoint
-        if model_parallel.is_used(self.trainer):
-            checkpoint = model_parallel.read(self.trainer, path, trusted=trusted)
-        elif has_opaque_strategy(self.trainer) or not stock_io(self.trainer) or path.startswith("http"):
-            checkpoint = self._stock["load_checkpoint"](path, weights_only=not trusted)
-        else:
-            with local_copy(path) as local_path:
-                if local_path.is_dir():
-                    return Folder(local_path, trusted=trusted).checkpoint(read_tensors=True)
-                with verified(local_path, path):
-                    checkpoint = self._stock["load_checkpoint"](local_path, weights_only=not trusted)
-        return checkpoint
-
     def _take_over_lightnings_average(self, checkpoint: Checkpoint) -> AveragesSection | None:
         evaluated = _evaluated(self.trainer)
-        if evaluated not in self._average_names or not (
-            section := lightnings_own_average(checkpoint, evaluated)
-        ):
+        section = lightnings_own_average(checkpoint, evaluated) if evaluated in self._average_names else None
+        if section is None:
             return None
         # Lightning would otherwise ask for the callback that wrote it.
         states = checkpoint.get("callbacks", {})
         checkpoint["callbacks"] = {key: s for key, s in states.items() if set(s) != {"latest_update_step"}}
         return section
 
-    def load_model_state_dict(self, checkpoint: Checkpoint, strict: bool = True) -> None:
+    def _load(self, stock: Stock, checkpoint: Checkpoint, strict: bool = True) -> None:
         (path, copies), self._loading = self._loading, ("The checkpoint", None)
-        module = self._module
+        load = partial(model_parallel.load, self.trainer) if model_parallel.is_used(self.trainer) else stock
         with failing_together(self.trainer):
-            state = fitted_to(module, checkpoint["state_dict"])
-            check_architecture(module, shapes_of(state), path, strict=strict)
-        with failing_together(self.trainer), attached(module, Averages).suspended():
-            if model_parallel.is_used(self.trainer):
-                model_parallel.load(self.trainer, {**checkpoint, "state_dict": state}, strict=strict)
-            else:
-                self._stock["load_model_state_dict"]({**checkpoint, "state_dict": state}, strict=strict)
+            state = loadable(self._module, checkpoint["state_dict"], path, strict=strict)
+        with failing_together(self.trainer), attached(self._module, Averages).suspended():
+            load({**checkpoint, "state_dict": state}, strict=strict)
             restore_averages(self.trainer, self._average_names, copies, checkpoint, path)

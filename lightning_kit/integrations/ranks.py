@@ -1,23 +1,33 @@
-"""Errors on several ranks: all ranks end with them, and none waits for a rank that has gone."""
+"""Small values and errors, shared among the ranks. Every rank must make the same calls."""
 
-import sys
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Any, TypeVar, cast
+from contextlib import contextmanager
+from typing import TypeVar, cast
 
 import pytorch_lightning as pl
+import torch
 import torch.distributed as dist
 
 from lightning_kit.errors import CheckpointError, LightningKitError
-from lightning_kit.integrations.collectives import from_each_rank
-from lightning_kit.integrations.lightning import is_a, private, wrap
 
 T = TypeVar("T")
 
-_COLLECTIVES = ("barrier", "broadcast", "reduce_boolean_decision")
-_SECONDS_FOR_ALL_TO_FAIL = 5
+
+def from_each_rank(trainer: pl.Trainer, own: T) -> list[T]:
+    """The ranks' values in order. After an exception the others may be anywhere, so only this rank's."""
+    if trainer.world_size == 1 or trainer.interrupted or not dist.is_initialized():
+        return [own]
+    values = [own] * trainer.world_size
+    dist.all_gather_object(values, own)
+    return values
+
+
+def over_ranks(trainer: pl.Trainer, value: int, operation: str) -> int:
+    """The "min" or "max" of a number over all ranks."""
+    if trainer.world_size == 1:
+        return value
+    strategy = trainer.strategy
+    return int(strategy.reduce(torch.tensor(value, device=strategy.root_device), reduce_op=operation))
 
 
 @contextmanager
@@ -44,67 +54,3 @@ def on_rank_zero(trainer: pl.Trainer, job: Callable[[], T], then_on_all: Callabl
         finally:
             then_on_all()
     return cast(T, trainer.strategy.broadcast(result))
-
-
-class ExceptionGuard:
-    """Keeps a save on an exception from waiting for ranks that are still training, or gone.
-
-    While callbacks handle an exception, the strategy's collectives answer with this rank's own value.
-    """
-
-    def __init__(self, trainer: pl.Trainer) -> None:
-        self._trainer = trainer
-        collectives = {name: partial(self._collective, name) for name in _COLLECTIVES}
-        self._stock = wrap(trainer.strategy, {**collectives, "on_exception": self._after_callbacks})
-        self.start_run()
-
-    def start_run(self) -> None:
-        self._alone: bool | None = None  # not known before an exception needs it
-        self._is_over = False
-
-    @property
-    def is_handling(self) -> bool:
-        """Whether the Trainer is passing an exception to its callbacks."""
-        return self._trainer.interrupted and not self._is_over
-
-    def _after_callbacks(self, exception: BaseException) -> None:
-        self._is_over = True
-        self._stock["on_exception"](exception)
-
-    def _collective(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        if self._is_alone():
-            return next(iter((*args, *kwargs.values())), None)
-        return self._stock[name](*args, **kwargs)
-
-    def _is_alone(self) -> bool:
-        trainer = self._trainer
-        if not (self.is_handling and trainer.world_size > 1 and dist.is_initialized()):
-            return False
-        if self._alone is None:
-            # Without shards, rank zero holds everything and needs nobody.
-            self._alone = not (is_a(trainer.strategy, "ModelParallelStrategy") and _all_ranks_failed(trainer))
-        return self._alone
-
-    def need_all_ranks(self) -> None:
-        """Give up a save that needs the other ranks' shards, by raising the exception that led to it."""
-        exception = sys.exception()
-        if exception and is_a(self._trainer.strategy, "ModelParallelStrategy") and self._is_alone():
-            exception.add_note(
-                "No checkpoint was saved on this exception: other ranks hold shards, and went on."
-            )
-            raise exception
-
-
-def _all_ranks_failed(trainer: pl.Trainer) -> bool:
-    """Whether every rank has the exception, as after SIGTERM. The store is asked, since it can time out."""
-    with suppress(dist.DistError):
-        store = private(dist, "distributed_c10d._get_default_store")()
-        turn = store.add(f"lightning_kit/failures/{trainer.global_rank}", 1)
-        count, verdict = f"lightning_kit/failed/{turn}", f"lightning_kit/verdict/{turn}"
-        store.add(count, 1)
-        deadline = time.monotonic() + _SECONDS_FOR_ALL_TO_FAIL
-        while not (is_all := store.add(count, 0) == trainer.world_size) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        # The first verdict holds, or a latecomer would wait for ranks that have given up.
-        return bool(store.compare_set(verdict, "", str(is_all)) == b"True")
-    return False

@@ -6,25 +6,25 @@ counters are set as if the run had never stopped, and whatever the saved step st
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
 
 from lightning_kit.core.log import get_pylogger
-from lightning_kit.core.seeds import reseed, seeded
+from lightning_kit.core.nested import copy_tensors
+from lightning_kit.core.overrides import Stock, Wrapper, wrapping
+from lightning_kit.core.rng import isolated_rng, reseed
 from lightning_kit.integrations import epoch_metrics
-from lightning_kit.integrations.collectives import over_ranks
 from lightning_kit.integrations.fit_data import FitData, data_rank
 from lightning_kit.integrations.fit_position import Next, Position
 from lightning_kit.integrations.lightning import is_a, namespace, private
-from lightning_kit.integrations.overrides import wrapping
+from lightning_kit.integrations.ranks import over_ranks
 from lightning_kit.integrations.signals import StopRequest, save_last
 from lightning_kit.integrations.steps import StepClock
 
 log = get_pylogger(__name__)
-Stock = Callable[..., Any]
 
 _EPOCH, _VALIDATION = "fit_loop.epoch_loop", "fit_loop.epoch_loop.val_loop"
 # Used without being wrapped. They are looked up ahead, so that their loss does not show first at a resume.
@@ -70,7 +70,7 @@ class ResumableFit:
         self._held_metrics: dict[str, Any] | None = None
         self._shared_validation_batches = 0
 
-        wrappers: dict[str, Stock] = {
+        wrappers: dict[str, Callable[..., Any]] = {
             "_signal_connector._sigterm_notifier_fn": lambda _, *signal: self.stop.record(*signal),
             "_signal_connector._slurm_sigusr_handler_fn": lambda _, *signal: self.stop.record(*signal),
             "fit_loop.run": self._run,
@@ -96,7 +96,7 @@ class ResumableFit:
         self._undo = ExitStack()
         for path, wrapper in wrappers.items():
             owner, _, name = path.rpartition(".")
-            self._undo.enter_context(wrapping([private(trainer, owner)], name, wrapper))
+            self._undo.callback(Wrapper(private(trainer, owner), name, wrapper).remove)
 
     def close(self) -> None:
         self._undo.close()
@@ -121,7 +121,7 @@ class ResumableFit:
         has_batches_left = self.position.within_epoch and not self.current_position().is_last_batch
         return {
             **(self._held_metrics or epoch_metrics.capture_metrics(self.trainer, self.position)),
-            "callback_metrics": epoch_metrics.copy_to("cpu", self._callback_metrics),
+            "callback_metrics": copy_tensors(self._callback_metrics, "cpu"),
             "loaders": self.data.states(has_batches_left),
         }
 
@@ -161,9 +161,12 @@ class ResumableFit:
         place = (self.seed, data_rank(self.trainer), self.position.epoch, self.position.batch, *occasion)
         reseed(place, self.trainer.strategy.root_device)
 
+    def _seeded(self, occasion: str) -> AbstractContextManager[None]:
+        return isolated_rng(self.trainer.strategy.root_device, (self.seed, data_rank(self.trainer), occasion))
+
     def _run(self, stock: Stock) -> None:
-        trainer, fit_loop, device = self.trainer, self.fit_loop, self.trainer.strategy.root_device
-        with self.stop.catching_ctrl_c(), seeded((self.seed, data_rank(trainer), "start"), device):
+        fit_loop = self.fit_loop
+        with self.stop.catching_ctrl_c(), self._seeded("start"):
             self._take_position()
             is_step_unfinished = self.position.next in ("validation", "after_validation")
             if is_step_unfinished and self.epoch_loop.done and fit_loop.done:
@@ -184,7 +187,7 @@ class ResumableFit:
         if self._resumed is None:
             self.position = Position.guess(trainer)
         else:
-            metrics = epoch_metrics.copy_to(trainer.strategy.root_device, self._resumed["callback_metrics"])
+            metrics = copy_tensors(self._resumed["callback_metrics"], trainer.strategy.root_device)
             self._callback_metrics.update(metrics)
             if any(map(_has_stopped_early, trainer.early_stopping_callbacks)):
                 log.info("EarlyStopping has ended this run. Remove that callback to train on.")
@@ -202,7 +205,7 @@ class ResumableFit:
             stock()
 
     def _start_callback(self, stock: Stock, *arguments: Any) -> None:
-        with seeded((self.seed, data_rank(self.trainer), "callback"), self.trainer.strategy.root_device):
+        with self._seeded("callback"):
             stock(*arguments)
 
     def _start_epoch(self, stock: Stock) -> None:

@@ -1,4 +1,4 @@
-"""What a Trainer contributes to the record."""
+"""What a Trainer contributes to the record, and takes from it."""
 
 import socket
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
+from lightning_kit.core.log import warn
 from lightning_kit.core.plain import to_plain
 from lightning_kit.core.rng import get_rng_state
 from lightning_kit.files.record import FORMAT, OptimizerSettings, Record, class_name, current_versions
-from lightning_kit.integrations.collectives import from_each_rank
 from lightning_kit.integrations.lightning import is_a, namespace
+from lightning_kit.integrations.ranks import from_each_rank
 
 # Recorded, though most are not compared: people change them on purpose when they resume.
 _SCHEDULE = (
@@ -48,6 +49,18 @@ def record_of(trainer: pl.Trainer, seed: int) -> Record:
         seed=seed,
         rng=from_each_rank(trainer, get_rng_state(trainer.strategy.root_device)),
     )
+
+
+def rng_of_this_rank(trainer: pl.Trainer, record: Record, path: str) -> dict[str, Any] | None:
+    if len(record.rng) < trainer.world_size:
+        saved_on_exception = len(record.rng) < record.options.get("world_size", 1)
+        whose = (
+            "was saved on an exception, so it holds the random state of rank zero alone"
+            if saved_on_exception
+            else f"holds the random state of {len(record.rng)} of the {trainer.world_size} ranks"
+        )
+        warn(f"{path} {whose}. The other ranks keep their present state.")
+    return record.rng[trainer.global_rank] if trainer.global_rank < len(record.rng) else None
 
 
 def versions(trainer: pl.Trainer) -> dict[str, str]:

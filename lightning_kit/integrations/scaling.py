@@ -1,14 +1,12 @@
-"""What a GradScaler does to gradients and to the count of steps."""
+"""What a GradScaler does to gradients."""
 
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_kit.integrations.lightning import private
-from lightning_kit.integrations.steps import StepClock
 
 
 class LossScaling:
@@ -38,39 +36,3 @@ class LossScaling:
         if self._scaler is None:
             return False
         return self._scaler.get_scale() > 1 and all(loss.isfinite().all() for loss in self._losses)
-
-
-class StepCounter(StepClock):
-    """Counts steps, but asks the device whether a fused optimizer skipped one only when `steps` is called."""
-
-    def __init__(self, start: int) -> None:
-        super().__init__()
-        self._overflows: list[Tensor] = []
-        self.restart(start)
-
-    def restart(self, start: int = 0) -> None:
-        self._sure = start
-        self._unsure: list[list[Tensor]] = []
-
-    def count_batch(self, trainer: pl.Trainer) -> bool:
-        """End a batch, and return whether it may have been a step."""
-        overflows, self._overflows = self._overflows, []
-        if self.end_batch(trainer):
-            self._sure += 1
-            return True
-        if overflows:
-            self._unsure.append(overflows)
-        return bool(overflows)
-
-    def steps(self) -> int:
-        if self._unsure:
-            skipped = torch.stack([torch.stack(overflows).all() for overflows in self._unsure])
-            self.restart(self._sure + int((~skipped).sum()))
-        return self._sure
-
-    def _after(self, optimizer: Optimizer, *arguments: Any) -> None:
-        overflow = getattr(optimizer, "found_inf", None)
-        if isinstance(overflow, Tensor):
-            self._overflows.append(overflow)
-        else:
-            super()._after(optimizer, *arguments)

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_kit.core.content import is_dense
 from lightning_kit.core.nested import leaves
-from lightning_kit.core.seeds import Place, derive_seeds, reseed
-from lightning_kit.integrations.overrides import overridden
+from lightning_kit.core.overrides import overridden
+from lightning_kit.core.rng import Place, derive_seeds, reseed
 from lightning_kit.integrations.workers import start_worker
 
 

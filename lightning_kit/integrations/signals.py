@@ -14,8 +14,8 @@ from typing import Any
 import pytorch_lightning as pl
 
 from lightning_kit.core.log import get_pylogger
-from lightning_kit.integrations.collectives import over_ranks
 from lightning_kit.integrations.lightning import is_a, namespace, private
+from lightning_kit.integrations.ranks import over_ranks
 
 log = get_pylogger(__name__)
 

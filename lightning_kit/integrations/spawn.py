@@ -17,20 +17,22 @@ import torch
 from lightning_kit.core.attached import attached
 from lightning_kit.core.averages import Averages
 from lightning_kit.core.base import Base
+from lightning_kit.core.overrides import Stock, Wrapper
 from lightning_kit.core.schedule import Progress
 from lightning_kit.integrations.lightning import is_a, private
 
 SetUp = Callable[[pl.Trainer], None]
 
 
-def send_back_after_fit(trainer: pl.Trainer, set_up_parent: SetUp) -> None:
+def send_back_after_fit(trainer: pl.Trainer, set_up_parent: SetUp) -> list[Wrapper]:
     launcher = trainer.strategy.launcher
-    if is_a(launcher, "_MultiProcessingLauncher"):
-        stock = partial(private(type(launcher), "get_extra_results"), launcher)
-        vars(launcher)["get_extra_results"] = partial(_extra_results, stock, set_up_parent)
+    if not is_a(launcher, "_MultiProcessingLauncher"):
+        return []
+    private(launcher, "get_extra_results")
+    return [Wrapper(launcher, "get_extra_results", partial(_extra_results, set_up_parent))]
 
 
-def _extra_results(stock: Callable[[pl.Trainer], Any], set_up_parent: SetUp, trainer: pl.Trainer) -> Any:
+def _extra_results(set_up_parent: SetUp, stock: Stock, trainer: pl.Trainer) -> Any:
     if trainer.state.fn != "fit":
         return stock(trainer)
     averages, base = attached(trainer.lightning_module, Averages), attached(trainer.lightning_module, Base)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -14,10 +16,10 @@ from torch.utils.hooks import RemovableHandle
 class StepClock:
     """Watches a Trainer's optimizers. Call `start_batch` before each training batch, and `close` at the end.
 
-    `before_step` is called with each optimizer as its `step` begins, which may be before its closure runs.
+    `before_step` is called as each optimizer's `step` begins, which may be before its closure runs.
     """
 
-    def __init__(self, before_step: Callable[[Optimizer], None] | None = None) -> None:
+    def __init__(self, before_step: Callable[[], object] = tuple) -> None:
         self._before_step = before_step
         self._optimizers: list[Optimizer] = []
         self._handles: list[RemovableHandle] = []
@@ -51,9 +53,8 @@ class StepClock:
         self._optimizers, self._handles = [], []
         self._stepped, self._global_step = False, None
 
-    def _before(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._before_step:
-            self._before_step(optimizer)
+    def _before(self, *_: Any) -> None:
+        self._before_step()
 
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
         # A GradScaler calls a fused optimizer even on an overflow, and leaves the skipping to its kernel.
@@ -63,3 +64,39 @@ class StepClock:
 def _runs_hooks(optimizer: Optimizer) -> bool:
     """Wrappers such as Lookahead skip `Optimizer.__init__`, which is what makes `step` run its hooks."""
     return hasattr(type(optimizer).step, "hooked") and hasattr(optimizer, "_optimizer_step_post_hooks")
+
+
+class StepCounter(StepClock):
+    """Counts steps, but asks the device whether a fused optimizer skipped one only when `steps` is called."""
+
+    def __init__(self, start: int) -> None:
+        super().__init__()
+        self._overflows: list[Tensor] = []
+        self.restart(start)
+
+    def restart(self, start: int = 0) -> None:
+        self._sure = start
+        self._unsure: list[list[Tensor]] = []
+
+    def count_batch(self, trainer: pl.Trainer) -> bool:
+        """End a batch, and return whether it may have been a step."""
+        overflows, self._overflows = self._overflows, []
+        if self.end_batch(trainer):
+            self._sure += 1
+            return True
+        if overflows:
+            self._unsure.append(overflows)
+        return bool(overflows)
+
+    def steps(self) -> int:
+        if self._unsure:
+            skipped = torch.stack([torch.stack(overflows).all() for overflows in self._unsure])
+            self.restart(self._sure + int((~skipped).sum()))
+        return self._sure
+
+    def _after(self, optimizer: Optimizer, *arguments: Any) -> None:
+        overflow = getattr(optimizer, "found_inf", None)
+        if isinstance(overflow, Tensor):
+            self._overflows.append(overflow)
+        else:
+            super()._after(optimizer, *arguments)

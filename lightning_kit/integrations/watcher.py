@@ -14,9 +14,10 @@ from lightning_kit.core.statistics import Summary, may_be_nonfinite, summarize
 from lightning_kit.core.watchlist import Watchlist
 from lightning_kit.errors import LightningKitError
 from lightning_kit.integrations.charts import send
-from lightning_kit.integrations.collectives import from_each_rank, over_ranks
 from lightning_kit.integrations.lightning import logger_step
-from lightning_kit.integrations.scaling import LossScaling, StepCounter
+from lightning_kit.integrations.ranks import from_each_rank, over_ranks
+from lightning_kit.integrations.scaling import LossScaling
+from lightning_kit.integrations.steps import StepCounter
 
 
 @dataclass(frozen=True)

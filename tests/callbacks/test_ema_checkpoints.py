@@ -1,6 +1,7 @@
 import pytest
 import torch
 from pytorch_lightning.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint, ModelPruning
+from pytorch_lightning.strategies import SingleDeviceStrategy
 from torch import nn
 
 from lightning_kit import (
@@ -297,3 +298,11 @@ def test_hooks_that_rename_and_halve_lose_no_precision_on_resume():
     first, resumed = saved_after_one_epoch(Halving(), EMACallback(DECAY)), Halving()
     fit(resumed, EMACallback(DECAY), ckpt_path="one.ckpt", max_epochs=1)
     assert_identical(both(resumed), both(first))
+
+
+def test_trainers_that_share_a_strategy_object_each_save_their_own_average():
+    strategy = SingleDeviceStrategy()
+    for fold in range(2):
+        trainer = fit(model := Model(fold), EMACallback(DECAY), strategy=strategy, accelerator="auto")
+        trainer.save_checkpoint("fold.ckpt")
+        assert_identical(dict(torch.load("fold.ckpt")["state_dict"]), averaged(model))

@@ -412,6 +412,19 @@ def test_refused_resume_does_not_overwrite_the_checkpoint():
     assert read_metadata("on_exception.ckpt")["step"] == 4
 
 
+@pytest.mark.parametrize(("hook", "expected_step"), [("on_fit_start", 4), ("on_validation_end", 8)])
+def test_used_trainer_that_goes_back_to_a_file_saves_on_an_exception_once_it_has_trained(hook, expected_step):
+    def fail(*_):
+        raise RuntimeError("preempted")
+
+    trainer = fit(model := Model(), TrainableOnlyCheckpoint(), OnExceptionCheckpoint("."), max_epochs=3)
+    saved(Model(), path="on_exception.ckpt")
+    trainer.callbacks.insert(0, LambdaCallback(**{hook: fail}))
+    with pytest.raises(RuntimeError, match="preempted"):
+        trainer.fit(model, loader(), loader(1), ckpt_path="on_exception.ckpt")
+    assert read_metadata("on_exception.ckpt")["step"] == expected_step
+
+
 def test_base_is_written_once_when_a_metric_has_a_slash():
     class Slashed(Model):
         def validation_step(self, batch, batch_idx):

@@ -14,7 +14,7 @@ from lightning_kit import (
     load_executable,
     read_metadata,
 )
-from lightning_kit.files.executable import read_executable_record
+from lightning_kit.files.executable import read_record
 from tests.helpers import ROOT, run_python
 
 FIXTURE = ROOT / "tests/fixtures/format1/model.pt2"
@@ -74,7 +74,7 @@ def test_the_record_is_read_without_loading(path, program):
     assert program.metadata["model"] == f"{__name__}.Net"
     assert repr(program).endswith("Net(x: float32[batch, 3], extra: {ids: [int64[batch]]}, mode: 'fast')")
     torch.save({}, "other.pt")
-    assert read_executable_record("other.pt") is None
+    assert read_record("other.pt", "other.pt") is None
 
 
 @pytest.mark.parametrize(

@@ -1,80 +1,15 @@
-"""A call of a module: its description without the data, and the check of a later call against that."""
+"""Checking a call of an executable against the inputs that it was exported for."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_kit.core.names import unwrap_model
-from lightning_kit.core.nested import builtin_type, children, map_tensors, tensors_in
+from lightning_kit.core.content import dtype_name
+from lightning_kit.core.nested import builtin_type, children
 from lightning_kit.errors import ConfigError
+from lightning_kit.files.call import Call
 from lightning_kit.files.record import Bounds, Input, Value
-
-Shapes = Mapping[str, list[int | str]]
-
-
-@dataclass(frozen=True)
-class Call:
-    """The arguments of one call by name. The first `num_positional` were given without their names."""
-
-    arguments: dict[str, Any]
-    num_positional: int
-    positions: dict[str, int]
-
-    @classmethod
-    def of(cls, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Self:
-        parameters = inspect.signature(unwrap_model(module).forward).parameters.values()
-        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        names += [f"arg{index}" for index in range(len(names), len(args))]
-        arguments = {**dict(zip(names, args, strict=False)), **kwargs}
-        return cls(arguments, len(args), {name: index for index, name in enumerate(names)})
-
-    @classmethod
-    def from_example(cls, module: nn.Module, example: Any) -> Self:
-        """Read an example as Lightning does: a tuple or list is `*args`, and a mapping `**kwargs`."""
-        if isinstance(example, Mapping):
-            return cls.of(module, (), example)
-        return cls.of(module, tuple(example) if isinstance(example, list | tuple) else (example,), {})
-
-    def split(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Return `args` and `kwargs`."""
-        items = list(self.arguments.items())
-        return tuple(value for _, value in items[: self.num_positional]), dict(items[self.num_positional :])
-
-    def map(self, change: Callable[[str, Tensor], Tensor]) -> Self:
-        return replace(self, arguments=map_tensors(self.arguments, change))
-
-    def describe(self, shapes: Shapes | None = None) -> dict[str, Input]:
-        """Types, dtypes and shapes. With a program's `shapes`, also the constants that it has built in."""
-        return {
-            name: Input(
-                **dict(_describe(value, name, shapes)),
-                position=self.positions.get(name),
-                keyword=index >= self.num_positional,
-            )
-            for index, (name, value) in enumerate(self.arguments.items())
-        }
-
-
-def _describe(value: Any, name: str, shapes: Shapes | None) -> Value:
-    if isinstance(value, Tensor):
-        own: list[int | str] | None = None if value.is_nested else list(value.shape)
-        return Value(type="tensor", dtype=_dtype(value), shape=shapes[name] if shapes else own)
-    parts = children(value)
-    if parts is None:
-        return Value(type=type(value).__name__, value=value if shapes else None)
-    kind = builtin_type(value).__name__
-    if not shapes and not tensors_in(value):  # Such as a batch of raw texts, which may be very long.
-        return Value(type=kind)
-    return Value(
-        type=kind, items={str(k): _describe(part, f"{name}.{k}", shapes) for k, part in parts.items()}
-    )
-
-
-def _dtype(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
 
 
 def show(value: Value) -> str:
@@ -145,8 +80,8 @@ class CallCheck:
 
     def _tensor_fault(self, name: str, tensor: Tensor, wanted: Value) -> str | None:
         shape = wanted.shape or []
-        if _dtype(tensor) != wanted.dtype:
-            return f"its dtype is {_dtype(tensor)}"
+        if dtype_name(tensor) != wanted.dtype:
+            return f"its dtype is {dtype_name(tensor)}"
         actual = f"its shape is {list(tensor.shape)}"
         if tensor.ndim != len(shape):
             return f"{actual}, of rank {tensor.ndim} instead of {len(shape)}"

@@ -1,0 +1,55 @@
+"""Replacing methods and attributes on single objects that belong to others, and putting them back."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeAlias
+
+Stock: TypeAlias = Callable[..., Any]  # the method that a wrapper stands in for
+
+
+@contextmanager
+def overridden(owner: object, **attributes: Any) -> Iterator[None]:
+    """Set attributes or methods on one instance for a block, past any `__setattr__` of its class."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+class Wrapper:
+    """Sends calls of one instance's method to `function`, with that method as the first argument."""
+
+    def __init__(self, owner: object, name: str, function: Callable[..., Any]) -> None:
+        self._owner, self._name, self._function = owner, name, function
+        self._was_own = name in vars(owner)
+        self.__wrapped__ = getattr(owner, name)
+        vars(owner)[name] = self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self.__wrapped__, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the owner gets the plain method. Loader workers and spawned ranks are sent such copies.
+        return (partial, (self.__wrapped__,)) if self._was_own else (getattr, (self._owner, self._name))
+
+    def remove(self) -> None:
+        own = vars(self._owner)
+        if own.get(self._name) is self:  # Or somebody has wrapped this one, and still calls it.
+            del own[self._name]
+            if self._was_own:
+                own[self._name] = self.__wrapped__
+
+
+@contextmanager
+def wrapping(owners: Iterable[object], name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Wrap each owner's method for a block."""
+    with ExitStack() as stack:
+        for owner in owners:
+            stack.callback(Wrapper(owner, name, function).remove)
+        yield
