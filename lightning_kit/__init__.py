@@ -16,8 +16,8 @@ _EXPORTS = {
     "callbacks.posthoc": ["PostHocEMACallback"],
     "callbacks.trainable_only": ["TrainableOnlyCheckpoint"],
     "callbacks.watch": ["WatchCallback"],
-    "core.averages": ["use_weights"],
-    "core.ema": ["EMA"],
+    "core.averaging.averages": ["use_weights"],
+    "core.averaging.ema": ["EMA"],
     "core.log": ["get_pylogger"],
     "core.names": ["unwrap_model"],
     "core.state": ["get_state_dict"],
@@ -28,12 +28,12 @@ _EXPORTS = {
         "LightningKitError",
         "LightningKitWarning",
     ],
-    "files.convert": ["export_weights"],
-    "files.executable": ["load_executable"],
-    "files.export": ["export_executable"],
+    "files.checkpoints.convert": ["export_weights"],
+    "files.executables.load": ["load_executable"],
+    "files.executables.export": ["export_executable"],
     "files.metadata": ["read_metadata"],
     "files.snapshots": ["reconstruct_ema"],
-    "files.weights": ["load_from_checkpoint", "load_weights", "save_model_checkpoint"],
+    "files.checkpoints.weights": ["load_from_checkpoint", "load_weights", "save_model_checkpoint"],
     "integrations.builders": ["build_trainer", "get_optimizer", "get_scheduler"],
     "integrations.loggers": ["close_loggers", "log_hyperparameters"],
 }
@@ -47,8 +47,8 @@ if TYPE_CHECKING:
     from lightning_kit.callbacks.posthoc import PostHocEMACallback as PostHocEMACallback
     from lightning_kit.callbacks.trainable_only import TrainableOnlyCheckpoint as TrainableOnlyCheckpoint
     from lightning_kit.callbacks.watch import WatchCallback as WatchCallback
-    from lightning_kit.core.averages import use_weights as use_weights
-    from lightning_kit.core.ema import EMA as EMA
+    from lightning_kit.core.averaging.averages import use_weights as use_weights
+    from lightning_kit.core.averaging.ema import EMA as EMA
     from lightning_kit.core.log import get_pylogger as get_pylogger
     from lightning_kit.core.names import unwrap_model as unwrap_model
     from lightning_kit.core.state import get_state_dict as get_state_dict
@@ -57,14 +57,14 @@ if TYPE_CHECKING:
     from lightning_kit.errors import ConfigError as ConfigError
     from lightning_kit.errors import LightningKitError as LightningKitError
     from lightning_kit.errors import LightningKitWarning as LightningKitWarning
-    from lightning_kit.files.convert import export_weights as export_weights
-    from lightning_kit.files.executable import load_executable as load_executable
-    from lightning_kit.files.export import export_executable as export_executable
+    from lightning_kit.files.checkpoints.convert import export_weights as export_weights
+    from lightning_kit.files.checkpoints.weights import load_from_checkpoint as load_from_checkpoint
+    from lightning_kit.files.checkpoints.weights import load_weights as load_weights
+    from lightning_kit.files.checkpoints.weights import save_model_checkpoint as save_model_checkpoint
+    from lightning_kit.files.executables.export import export_executable as export_executable
+    from lightning_kit.files.executables.load import load_executable as load_executable
     from lightning_kit.files.metadata import read_metadata as read_metadata
     from lightning_kit.files.snapshots import reconstruct_ema as reconstruct_ema
-    from lightning_kit.files.weights import load_from_checkpoint as load_from_checkpoint
-    from lightning_kit.files.weights import load_weights as load_weights
-    from lightning_kit.files.weights import save_model_checkpoint as save_model_checkpoint
     from lightning_kit.integrations.builders import build_trainer as build_trainer
     from lightning_kit.integrations.builders import get_optimizer as get_optimizer
     from lightning_kit.integrations.builders import get_scheduler as get_scheduler

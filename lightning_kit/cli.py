@@ -44,7 +44,7 @@ def main() -> None:
 @_trusted
 def inspect(path: str, as_json: bool, trusted: bool) -> None:
     """Describe a checkpoint or an executable."""
-    from lightning_kit.core.plain import to_plain
+    from lightning_kit.core.settings.plain import to_plain
     from lightning_kit.files.metadata import describe
 
     facts = describe(path, trusted=trusted)
@@ -90,7 +90,7 @@ def verify(path: str, as_json: bool, trusted: bool) -> None:
 @_trusted
 def export(path: str, out: str, **options: Any) -> None:
     """Write a checkpoint's weights in a format that needs no kit."""
-    from lightning_kit.files.convert import export_weights
+    from lightning_kit.files.checkpoints.convert import export_weights
 
     export_weights(path, out, **options)
     click.echo(f"Wrote {out}")
@@ -103,7 +103,7 @@ def export(path: str, out: str, **options: Any) -> None:
 @click.option("--step", type=int, help="The step at which the average ends.  [default: the last]")
 def posthoc(dirpath: str, out: str, sigma_rel: float, step: int | None) -> None:
     """Make an average of any width from snapshots, as safetensors."""
-    from lightning_kit.files.convert import write_safetensors
+    from lightning_kit.files.checkpoints.convert import write_safetensors
     from lightning_kit.files.snapshots import reconstruct_ema
 
     write_safetensors(reconstruct_ema(dirpath, sigma_rel, step=step), out)

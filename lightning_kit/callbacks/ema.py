@@ -9,10 +9,10 @@ from torch import nn
 
 from lightning_kit.core.arguments import checked, flag, invalid
 from lightning_kit.core.attached import attached
-from lightning_kit.core.averages import TRAINING, Averages, use_weights
+from lightning_kit.core.averaging.averages import TRAINING, Averages, use_weights
+from lightning_kit.core.averaging.schedule import Schedule, Warmup
+from lightning_kit.core.averaging.selection import Selection
 from lightning_kit.core.names import unwrap_model
-from lightning_kit.core.schedule import Schedule, Warmup
-from lightning_kit.core.selection import Selection
 from lightning_kit.core.state import loadable
 from lightning_kit.errors import ConfigError, LightningKitError
 from lightning_kit.integrations.averaging import AveragingCallback

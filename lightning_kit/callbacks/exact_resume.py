@@ -8,9 +8,9 @@ import torch
 
 from lightning_kit.core.arguments import checked, whole_number
 from lightning_kit.errors import ConfigError
-from lightning_kit.integrations.pipeline import Describer, in_role
-from lightning_kit.integrations.resumable_fit import ResumableFit
-from lightning_kit.integrations.resume_section import resume, section_of
+from lightning_kit.integrations.checkpoints.pipeline import Describer, in_role
+from lightning_kit.integrations.resume.fit import ResumableFit
+from lightning_kit.integrations.resume.section import resume, section_of
 
 
 class ExactResume(Describer):

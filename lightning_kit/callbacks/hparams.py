@@ -8,18 +8,18 @@ from weakref import WeakSet
 import pytorch_lightning as pl
 
 from lightning_kit.core.arguments import checked, patterns
-from lightning_kit.core.changes import describe_changes, optimizer_settings, overridden
-from lightning_kit.core.counts import count_parameters, unbuilt_parameters
 from lightning_kit.core.log import first_names, get_pylogger, warn
-from lightning_kit.core.plain import to_plain
 from lightning_kit.core.rng import isolated_rng
-from lightning_kit.core.secrets import Secrets
+from lightning_kit.core.settings.changes import describe_changes, optimizer_settings, overridden
+from lightning_kit.core.settings.counts import count_parameters, unbuilt_parameters
+from lightning_kit.core.settings.plain import to_plain
+from lightning_kit.core.settings.secrets import Secrets
 from lightning_kit.errors import ConfigError
+from lightning_kit.integrations.checkpoints.pipeline import Describer, in_role
 from lightning_kit.integrations.delivery import Delivery
 from lightning_kit.integrations.lightning import is_a
 from lightning_kit.integrations.loggers import check_names
 from lightning_kit.integrations.origin import describe_origin, hydra_job_config
-from lightning_kit.integrations.pipeline import Describer, in_role
 
 log = get_pylogger(__name__)
 

@@ -9,9 +9,9 @@ from functools import partial
 import pytorch_lightning as pl
 
 from lightning_kit.core.arguments import checked, whole_number
-from lightning_kit.core.posthoc import exponent_of, power_decay
-from lightning_kit.core.schedule import Schedule
-from lightning_kit.core.selection import Selection
+from lightning_kit.core.averaging.posthoc import exponent_of, power_decay
+from lightning_kit.core.averaging.schedule import Schedule
+from lightning_kit.core.averaging.selection import Selection
 from lightning_kit.core.shards import gathered, like
 from lightning_kit.errors import ConfigError
 from lightning_kit.files.snapshots import refuse_other_runs, step_of, write_snapshot

@@ -7,10 +7,10 @@ import pytorch_lightning as pl
 
 from lightning_kit.core.arguments import checked, choice, flag, patterns
 from lightning_kit.errors import ConfigError
-from lightning_kit.files.omit import Omission
-from lightning_kit.integrations.checkpoint_io import make_writes_atomic
+from lightning_kit.files.checkpoints.omit import Omission
+from lightning_kit.integrations.checkpoints.checkpoint_io import make_writes_atomic
+from lightning_kit.integrations.checkpoints.pipeline import Omitter, in_role
 from lightning_kit.integrations.lightning import refuse_opaque_strategy
-from lightning_kit.integrations.pipeline import Omitter, in_role
 
 
 class TrainableOnlyCheckpoint(Omitter):

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_kit.core.arguments import checked, choice, flag, invalid, patterns, whole_number
-from lightning_kit.core.graph import GraphRecorder
 from lightning_kit.core.log import warn
-from lightning_kit.core.watchlist import Modules, Watchlist
-from lightning_kit.integrations.charts import send_graph, takes_graph, takes_histograms
+from lightning_kit.core.watching.graph import GraphRecorder
+from lightning_kit.core.watching.watchlist import Modules, Watchlist
 from lightning_kit.integrations.lightning import Callback, refuse_opaque_strategy
-from lightning_kit.integrations.watcher import Plan, Watcher
+from lightning_kit.integrations.watching.charts import send_graph, takes_graph, takes_histograms
+from lightning_kit.integrations.watching.watcher import Plan, Watcher
 
 
 class WatchCallback(Callback):

@@ -5,11 +5,12 @@ from typing import Any
 
 from lightning_kit.core.content import address, content_size
 from lightning_kit.core.nested import tensors_in
-from lightning_kit.files.checkpoint import KEY, verify_archive
-from lightning_kit.files.executable import read_record
-from lightning_kit.files.record import Record
+from lightning_kit.files.archive import verify_archive
+from lightning_kit.files.checkpoints.sections import KEY
+from lightning_kit.files.checkpoints.stored import Stored
+from lightning_kit.files.executables.load import read_record
+from lightning_kit.files.executables.record import Record
 from lightning_kit.files.storage import PathLike, local_copy
-from lightning_kit.files.stored import Stored
 
 
 def read_metadata(path: PathLike) -> dict[str, Any]:

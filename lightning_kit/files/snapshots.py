@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from lightning_kit.core.arguments import whole_number
+from lightning_kit.core.averaging.posthoc import Profile, combine, exponent_of
+from lightning_kit.core.averaging.schedule import Progress
 from lightning_kit.core.log import progress, warn
-from lightning_kit.core.posthoc import Profile, combine, exponent_of
-from lightning_kit.core.schedule import Progress
 from lightning_kit.errors import CheckpointError, ConfigError
-from lightning_kit.files.checkpoint import FORMAT, KEY, load_file, sections_of, write_checkpoint
+from lightning_kit.files.archive import load_file, write_file
+from lightning_kit.files.checkpoints.sections import FORMAT, KEY, sections_of
 from lightning_kit.files.storage import PathLike, absolute, exists, local_copy, locate, make_folder
 
 _NAME = re.compile(r"(?P<run>[0-9a-f]+)-(?P<serial>\d+)-step-(?P<step>\d+)\.pt")
@@ -52,7 +53,7 @@ def write_snapshot(
     lineage = (*at.snapshots, f"{at.run}-{serial:05}-step-{at.averaged_steps}.pt")
     contents = {KEY: {"format": FORMAT, "snapshot": {"lineage": list(lineage), "averages": averages}}}
     make_folder(dirpath)
-    write_checkpoint(contents, posixpath.join(absolute(dirpath), lineage[-1]))
+    write_file(contents, posixpath.join(absolute(dirpath), lineage[-1]))
     return lineage
 
 

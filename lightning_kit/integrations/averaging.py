@@ -5,13 +5,13 @@ from typing import Any
 import pytorch_lightning as pl
 
 from lightning_kit.core.attached import attached
-from lightning_kit.core.average import Average
-from lightning_kit.core.averages import TRAINING, Averages
+from lightning_kit.core.averaging.average import Average
+from lightning_kit.core.averaging.averages import TRAINING, Averages
 from lightning_kit.core.log import warn
 from lightning_kit.errors import ConfigError
-from lightning_kit.files.checkpoint import KEY
+from lightning_kit.files.checkpoints.sections import KEY
+from lightning_kit.integrations.checkpoints.pipeline import Averager, in_role
 from lightning_kit.integrations.lightning import is_a, refuse_opaque_strategy
-from lightning_kit.integrations.pipeline import Averager, in_role
 from lightning_kit.integrations.steps import StepClock
 
 

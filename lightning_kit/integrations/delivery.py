@@ -14,7 +14,7 @@ from pytorch_lightning.core.saving import save_hparams_to_yaml
 from lightning_kit.core.log import first_names, warn
 from lightning_kit.core.nested import map_leaves
 from lightning_kit.core.overrides import Stock, Wrapper
-from lightning_kit.core.plain import CUT, flatten
+from lightning_kit.core.settings.plain import CUT, flatten
 from lightning_kit.errors import LightningKitWarning
 from lightning_kit.files.storage import local_copy, make_folder
 from lightning_kit.integrations.lightning import is_a, private

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from lightning_kit.core.arguments import checked, choice, invalid
-from lightning_kit.core.counts import count_parameters
 from lightning_kit.core.log import is_rank_zero, warn
-from lightning_kit.core.secrets import Secrets
+from lightning_kit.core.settings.counts import count_parameters
+from lightning_kit.core.settings.secrets import Secrets
 from lightning_kit.errors import ConfigError
 from lightning_kit.integrations.delivery import Delivery
 from lightning_kit.integrations.lightning import is_a, private

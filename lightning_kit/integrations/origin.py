@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import run_job
 from omegaconf import OmegaConf
 
-from lightning_kit.core.secrets import Secrets
+from lightning_kit.core.settings.secrets import Secrets
 
 _GIT_TIMEOUT_SECONDS = 10
 

@@ -7,9 +7,15 @@ import pytorch_lightning as pl
 import torch
 
 from lightning_kit.core.log import warn
-from lightning_kit.core.plain import to_plain
 from lightning_kit.core.rng import get_rng_state
-from lightning_kit.files.record import FORMAT, OptimizerSettings, Record, class_name, current_versions
+from lightning_kit.core.settings.plain import to_plain
+from lightning_kit.files.executables.record import (
+    FORMAT,
+    OptimizerSettings,
+    Record,
+    class_name,
+    current_versions,
+)
 from lightning_kit.integrations.lightning import is_a, namespace
 from lightning_kit.integrations.ranks import from_each_rank
 

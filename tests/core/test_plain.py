@@ -14,7 +14,15 @@ import torch
 from omegaconf import OmegaConf
 
 from lightning_kit import LightningKitWarning
-from lightning_kit.core.plain import CUT, MAX_DEPTH, MAX_ITEMS, MAX_TEXT, MAX_VALUES, flatten, to_plain
+from lightning_kit.core.settings.plain import (
+    CUT,
+    MAX_DEPTH,
+    MAX_ITEMS,
+    MAX_TEXT,
+    MAX_VALUES,
+    flatten,
+    to_plain,
+)
 
 
 class Mode(enum.StrEnum):

@@ -4,8 +4,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from lightning_kit import LightningKitWarning
-from lightning_kit.core.plain import MAX_TEXT
-from lightning_kit.core.secrets import MASK, Secrets
+from lightning_kit.core.settings.plain import MAX_TEXT
+from lightning_kit.core.settings.secrets import MASK, Secrets
 
 SECRET_KEYS = """api_key apiKey APIKEY WANDB_API_KEY x-api-key api_key_2 api_key_prod password
 dbpassword db_pass pass db_pwd passphrase secret client_secret secret_key

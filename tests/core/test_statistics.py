@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_kit.core.sampling import _positions
-from lightning_kit.core.statistics import may_be_nonfinite, summarize
+from lightning_kit.core.watching.sampling import _positions
+from lightning_kit.core.watching.statistics import may_be_nonfinite, summarize
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -14,7 +14,7 @@ from lightning_kit import (
     load_executable,
     read_metadata,
 )
-from lightning_kit.files.executable import read_record
+from lightning_kit.files.executables.load import read_record
 from tests.helpers import ROOT, run_python
 
 FIXTURE = ROOT / "tests/fixtures/format1/model.pt2"

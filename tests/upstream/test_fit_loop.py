@@ -11,7 +11,7 @@ from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from lightning_kit.integrations.lightning import private
-from lightning_kit.integrations.resumable_fit import NEEDED
+from lightning_kit.integrations.resume.fit import NEEDED
 from tests.helpers import Model, fit, loader, make_trainer
 from tests.resume_helpers import Noisy, shuffled
 

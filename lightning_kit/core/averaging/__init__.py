@@ -1,0 +1,1 @@
+"""Running averages of weights, and swapping them into a module."""

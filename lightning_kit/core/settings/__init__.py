@@ -1,0 +1,1 @@
+"""A run's settings as plain data: converted, masked, counted and compared."""

@@ -1,0 +1,1 @@
+"""Statistics of gradients and parameters, and the graph of what ran."""

@@ -1,0 +1,1 @@
+"""Executables: tracing a copy of a module, checking the result, and loading it."""

@@ -1,0 +1,239 @@
+"""Writing an executable: trace a copy of the module, save it, check the saved file, add the record."""
+
+import json
+import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from inspect import Parameter, Signature
+from typing import IO, Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from lightning_kit.core.arguments import invalid
+from lightning_kit.core.log import is_rank_zero, warn
+from lightning_kit.core.nested import leaves, map_leaves, tensors_in, to_builtin
+from lightning_kit.core.rng import CPU, get_rng_state, isolated_rng
+from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
+from lightning_kit.files.executables.call import Call
+from lightning_kit.files.executables.dynamic import DynamicSizes
+from lightning_kit.files.executables.load import RECORD_NAME, load_program
+from lightning_kit.files.executables.record import FORMAT, Record, class_name, current_versions
+from lightning_kit.files.executables.standalone import gather_shards, never_calling, standalone_copy
+from lightning_kit.files.storage import PathLike, atomic_write, is_local, locate
+
+_SMALL_SIZE = 3
+_CONSTANTS = (bool, int, float, str, type(None))
+
+
+def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic_shapes: Any = None) -> None:
+    """Write the module, as it runs in eval mode, to one `.pt2` file that runs without its source.
+
+    The file is checked against the module before it replaces anything, and the module is left as it was.
+    For a sharded module every rank must call this, and rank zero writes.
+
+    Args:
+        module: The model. `torch.compile` and DDP wrappers are removed.
+        path: A path or URL that ends in `.pt2`.
+        inputs: An example: one tensor, a tuple of positional arguments or a dict of keyword arguments.
+        dynamic_shapes: The sizes that may vary besides the batch, such as `{"input_ids": {1: "length"}}`.
+    """
+    check_export_path("path", path)
+    whole = gather_shards(module)
+    if whole and not is_rank_zero():
+        return
+    record = Record(
+        format=FORMAT,
+        purpose="inference",
+        versions=current_versions(),
+        model=class_name(module),
+        seed=torch.initial_seed(),
+        rng=[get_rng_state(next((p.device for p in module.parameters()), CPU))],
+    )
+    with atomic_write(path) as file, never_calling(module):
+        copied = standalone_copy(module, whole)
+        write_executable(file, copied, Call.from_example(module, inputs), dynamic_shapes, record)
+
+
+def check_export_path(argument: str, path: Any) -> None:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path).endswith(".pt2"):
+        raise invalid(argument, path, "a file name that ends in .pt2")
+    if is_local(path) and os.path.isdir(locate(path)[1]):
+        raise ConfigError(f"{argument}={path!r} is a folder. Name a file.")
+
+
+def write_executable(
+    file: IO[bytes], copied: nn.Module, call: Call, dynamic_shapes: Any, record: Record
+) -> Record:
+    """Export a `standalone_copy`, which is used up. Return the record, with the inputs filled in."""
+    _refuse_objects(call.arguments, "Input", "Pass tensors, or set export_module to a part that takes them.")
+    if not tensors_in(call.arguments):
+        raise ConfigError("The example inputs hold no tensor, so there is nothing to export.")
+    with _plain_execution():
+        sizes = DynamicSizes(call, dynamic_shapes)
+        call = sizes.traceable(call.map(lambda _, tensor: tensor.detach().cpu()))
+        call = _give_builtin_interface(copied, call)
+        program = _trace(copied, call, sizes)
+        with _explained(CheckpointError, f"The program of {record.model} could not be saved and read back"):
+            torch.export.save(program, file)
+            file.seek(0)
+            saved = load_program(file).module()
+        _check(saved, copied, call, sizes)
+    # The check settles which sizes are allowed, so the record can only be added after it.
+    record = record.model_copy(update={"inputs": call.describe(sizes.shapes), "sizes": sizes.bounds})
+    with zipfile.ZipFile(file, "a") as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        archive.writestr(zipfile.ZipInfo(f"{root}/{RECORD_NAME}"), json.dumps(record.to_dict()))
+    return record
+
+
+@contextmanager
+def _plain_execution() -> Iterator[None]:
+    """Keep the caller's modes out of the program, and the export's random draws out of the caller's run."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    # A trace never takes attention's fast path, which gives other values at padded positions.
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with (
+            isolated_rng(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+@contextmanager
+def _explained(kind: type[LightningKitError], what: str, remedy: str = "") -> Iterator[None]:
+    try:
+        yield
+    except LightningKitError:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n\n")[0][:600]
+        raise kind(f"{what}. {remedy}\n{type(error).__name__}: {reason}") from error
+
+
+def _refuse_objects(value: Any, role: str, remedy: str) -> None:
+    for name, leaf in leaves(value):
+        if not isinstance(leaf, torch.Tensor | torch.SymInt) and type(leaf) not in _CONSTANTS:
+            raise ConfigError(
+                f"{role} {name}".strip()
+                + f" is a {type(leaf).__name__}, but an executable can only take and return tensors, "
+                f"numbers, strings and containers of them. {remedy}"
+            )
+
+
+def _give_builtin_interface(copied: nn.Module, call: Call) -> Call:
+    """Make the copy take and return built-in containers, as the reader will not have the user's classes."""
+    example = call.split()
+
+    def restore_classes(_: nn.Module, args: Any, kwargs: Any) -> Any:
+        given = tensors_in((args, kwargs))
+        return map_leaves(example, torch.Tensor, lambda name, _: given[name])
+
+    def remove_classes(_: nn.Module, args: Any, output: Any) -> Any:
+        remedy = "Leave it out of the output. For a Hugging Face model, set model.config.use_cache = False."
+        _refuse_objects(output, "Output", remedy)
+        return to_builtin(output)
+
+    # torch cannot match dynamic sizes to the contents of **kwargs, so show it each argument by name.
+    forward: Any = partial(copied.forward)
+    forward.__signature__ = Signature(
+        [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in call.arguments]
+    )
+    vars(copied)["forward"] = forward
+    copied.register_forward_pre_hook(restore_classes, with_kwargs=True, prepend=True)
+    copied.register_forward_hook(remove_classes)
+    return replace(call, arguments=to_builtin(call.arguments))
+
+
+def _trace(copied: nn.Module, call: Call, sizes: DynamicSizes) -> ExportedProgram:
+    remedy = (
+        "Its forward must run on the CPU with the example inputs, and must not branch on the values in a "
+        "tensor (see torch.cond). Change it, or export a part of the model."
+    )
+    with _explained(ConfigError, f"torch.export cannot trace {class_name(copied)}", remedy):
+        program = torch.export.export(
+            copied, *call.split(), dynamic_shapes=sizes.for_torch(call), strict=False
+        )
+    sizes.read(program, call)
+    # The example is the user's data. Without one, though, torch would not check a call against the
+    # conditions on sizes under which the trace holds.
+    program.example_inputs = call.map(lambda _, tensor: tensor.new_zeros(()).expand(tensor.shape)).split()
+    for part in program.graph_module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            for node in part.graph.nodes:
+                node.meta.pop("stack_trace", None)  # Absolute paths and lines of the source.
+    return program
+
+
+def _check(saved: nn.Module, eager: nn.Module, call: Call, sizes: DynamicSizes) -> None:
+    """Compare on a small call where possible, as a whole batch may take long on the CPU; then at size one."""
+
+    def difference_at(chosen: dict[str, int]) -> str | None:
+        return _difference(saved, eager, sizes.resized(call, chosen))
+
+    example = sizes.sizes_in(call)
+    base = {label: min(size, max(_SMALL_SIZE, sizes.bounds[label].min)) for label, size in example.items()}
+    try:
+        difference = difference_at(base)
+    except Exception:  # Cutting an example can spoil it, as it does a graph's edge list.
+        base = example
+        with _explained(ConfigError, f"{class_name(eager)} does not run on the CPU with the example inputs"):
+            difference = difference_at(base)
+    if difference:
+        raise CheckpointError(
+            f"The exported program differs from {class_name(eager)}, so it was not kept. Look for Python "
+            "state or Python random numbers in its forward, which an export takes for constants.\n"
+            + difference
+        )
+    # torch traces as if no free size were one, and lets such a call through all the same.
+    for label, bounds in sizes.bounds.items():
+        if bounds.min == 1:
+            try:
+                difference = difference_at(base | {label: 1})
+            except Exception as error:
+                difference = f"{type(error).__name__}: {error}"
+            if difference:
+                bounds.min = 2
+                warn(
+                    f"The executable will refuse calls in which {label} is 1, as it could not be shown to "
+                    f"match {class_name(eager)} there. Look for a branch on that size.\n{difference}"
+                )
+
+
+def _difference(saved: nn.Module, eager: nn.Module, call: Call) -> str | None:
+    def run(module: nn.Module) -> dict[str, Any]:
+        args, kwargs = call.map(lambda _, tensor: tensor.clone()).split()  # A model may write to its inputs.
+        with torch.random.fork_rng(devices=[]):  # A model that samples gets the same numbers both times.
+            return dict(leaves(module(*args, **kwargs), "output"))
+
+    expected, actual = run(eager), run(saved)
+    if list(actual) != list(expected):
+        return f"It returns {list(actual)} instead of {list(expected)}."
+    for name, wanted in expected.items():
+        if isinstance(wanted, torch.Tensor):
+            try:
+                torch.testing.assert_close(actual[name], wanted, equal_nan=True, **_tolerances(wanted))
+            except AssertionError as error:
+                return f"{name}: {' '.join(str(error).split())}"
+        elif actual[name] != wanted:
+            return f"{name} is {actual[name]!r} instead of {wanted!r}."
+    return None
+
+
+def _tolerances(wanted: torch.Tensor) -> dict[str, Any]:
+    """Half of the dtype's digits, at the typical size of the values: a mask's -1e9 must not set the scale."""
+    if not wanted.is_floating_point():
+        return {}
+    relative = torch.finfo(wanted.dtype).eps ** 0.5
+    magnitudes = wanted[wanted.isfinite() & (wanted != 0)].abs()
+    return {"rtol": relative, "atol": relative * float(magnitudes.median()) if len(magnitudes) else 0.0}

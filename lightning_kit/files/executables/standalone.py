@@ -1,0 +1,143 @@
+"""A copy of a module to export: on the CPU, in eval mode, unsharded, and free of wrappers and observers.
+
+Tracing runs the user's code on fake tensors, which must never reach the module that is being trained.
+`copy.deepcopy` cannot make this copy. It refuses sharded modules, locks and non-leaf tensors, would double
+the accelerator's memory, and leaves closures pointing at the original.
+"""
+
+import copy
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_kit.core.names import named_tensors, unwrap_model
+from lightning_kit.core.shards import gathered, is_sharded, reshard
+from lightning_kit.errors import ConfigError
+from lightning_kit.files.executables.record import own_class
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+# Hooks from these packages watch or gather. Any other hook may be a part of the model, as weight norm's is.
+_OBSERVERS = ("lightning_kit.", "wandb.", "torch.distributed.fsdp.")
+
+
+def refuse_tensor_parallel(module: nn.Module) -> None:
+    hooks = [hook for part in module.modules() for name in _HOOKS for hook in vars(part)[name].values()]
+    if any(_home(hook).startswith("torch.distributed.tensor.") for hook in hooks):
+        raise ConfigError(
+            "A tensor-parallel module cannot be exported, as its code may count on seeing only a part of "
+            "each layer. Load a checkpoint into an unsplit module, and call export_executable on that."
+        )
+
+
+def gather_shards(module: nn.Module) -> dict[int, Tensor]:
+    """Gather the sharded tensors to rank zero, one at a time, by `id`. Every rank calls this."""
+    refuse_tensor_parallel(module)
+    reshard(module)
+    sharded: dict[int, Any] = {id(each): each for each in named_tensors(module).values() if is_sharded(each)}
+    # Under CPU offload the shards rest on the host, where the mesh's backend cannot gather them.
+    return {
+        key: _own_copy(gathered(tensor.detach().to(tensor.device_mesh.device_type)), like=tensor)
+        for key, tensor in sharded.items()
+    }
+
+
+def standalone_copy(module: nn.Module, whole: dict[int, Tensor]) -> nn.Module:
+    """`whole` is what `gather_shards` returned."""
+    copied: nn.Module = _Copier(whole).copy(module)
+    copied.eval()
+    return copied
+
+
+@contextmanager
+def never_calling(original: nn.Module) -> Iterator[None]:
+    """Stop a copy that reaches the original through a shared object. It may be in train mode."""
+    names = {id(module): name for name, module in original.named_modules()}
+
+    def refuse(module: nn.Module, _: Any) -> None:
+        if id(module) in names:
+            raise ConfigError(
+                f"forward calls {names[id(module)] or 'the model'} through a global or an object that is no "
+                "nn.Module, where an export cannot put it in eval mode. Reach it through self instead."
+            )
+
+    with nn.modules.module.register_module_forward_pre_hook(refuse):
+        yield
+
+
+def _own_copy(tensor: Tensor, like: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        data = tensor.detach().to("cpu", copy=True)
+        return nn.Parameter(data, requires_grad=False) if isinstance(like, nn.Parameter) else data
+
+
+def _home(hook: Any) -> str:
+    return str(getattr(hook.func if isinstance(hook, partial) else hook, "__module__", ""))
+
+
+class _Copier:
+    """Copies modules, tensors and whatever commonly points at them. Other objects are shared."""
+
+    def __init__(self, whole: dict[int, Tensor]) -> None:
+        self._copies: dict[int, Any] = dict(whole)
+
+    def copy(self, value: Any) -> Any:
+        if id(value) not in self._copies:
+            self._copies[id(value)] = self._build(value)
+        return self._copies[id(value)]
+
+    def _build(self, value: Any) -> Any:
+        if isinstance(value, torch.jit.ScriptModule | torch.fx.GraphModule):
+            # Their mode and code live in C++ or in their class, which a copy of the attributes would share.
+            tensors = {id(tensor): self.copy(tensor) for tensor in named_tensors(value).values()}
+            return copy.deepcopy(value, tensors).cpu()
+        if isinstance(value, nn.Module):
+            return self._module(value) if unwrap_model(value) is value else self.copy(unwrap_model(value))
+        if isinstance(value, Tensor):
+            return _own_copy(value, like=value)
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        if isinstance(value, MethodType):
+            return MethodType(value.__func__, self.copy(value.__self__))
+        if isinstance(value, FunctionType) and value.__closure__:
+            return self._closure(value)
+        if type(value) is partial:
+            return partial(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
+        if type(value) in (tuple, set):
+            return type(value)(map(self.copy, value))
+        if type(value) in (list, deque, dict, OrderedDict, defaultdict):
+            container = self._copies[id(value)] = copy.copy(value)  # Noted first, as it may hold itself.
+            for key in value if isinstance(value, dict) else range(len(value)):
+                container[key] = self.copy(value[key])
+            return container
+        return value
+
+    def _module(self, module: nn.Module) -> nn.Module:
+        copied: nn.Module = object.__new__(own_class(module))
+        self._copies[id(module)] = copied
+        for name, value in vars(module).items():
+            vars(copied)[name] = self._hooks(value) if name in _HOOKS else self.copy(value)
+        if any(kind.__name__ == "LightningModule" for kind in type(module).__mro__):
+            vars(copied)["log"] = lambda *args, **kwargs: None  # It would hand fake tensors to the Trainer.
+        return copied
+
+    def _hooks(self, hooks: dict[int, Any]) -> dict[int, Any]:
+        kept = {key: hook for key, hook in hooks.items() if not _home(hook).startswith(_OBSERVERS)}
+        return OrderedDict((key, self.copy(hook)) for key, hook in kept.items())
+
+    def _closure(self, function: FunctionType) -> FunctionType:
+        originals = function.__closure__ or ()
+        cells = tuple(CellType() for _ in originals)
+        copied = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+        copied.__kwdefaults__ = function.__kwdefaults__
+        self._copies[id(function)] = copied
+        vars(copied).update(self.copy(vars(function)))
+        for cell, original in zip(cells, originals, strict=True):
+            with suppress(ValueError):  # The variable has no value yet.
+                cell.cell_contents = self.copy(original.cell_contents)
+        return copied

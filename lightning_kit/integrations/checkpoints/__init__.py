@@ -1,0 +1,1 @@
+"""The pipeline through which a Trainer saves and loads."""

@@ -1,0 +1,1 @@
+"""Following a fit's steps for WatchCallback, and sending what they show."""
