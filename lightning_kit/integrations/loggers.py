@@ -20,7 +20,13 @@ _RESERVED = ("config", "datamodule", "origin", "num_params", "wandb")
 
 
 def log_hyperparameters(
-    logger: Any, config: Any = None, model: nn.Module | None = None, *, key_prefix: str = "_", **extras: Any
+    logger: Any,
+    config: Any = None,
+    model: nn.Module | None = None,
+    *,
+    key_prefix: str = "_",
+    extra_secret_keys: str | Iterable[str] = (),
+    **extras: Any,
 ) -> None:
     """Log a config, parameter counts and extras from rank zero, as plain data with secrets masked.
 
@@ -29,6 +35,7 @@ def log_hyperparameters(
         config: A dict, DictConfig, dataclass or Namespace, logged as `_config`.
         model: The module to count, for `_num_params/total`, `/trainable` and `/non_trainable`.
         key_prefix: What stands before each key, to keep it apart from the module's own hyperparameters.
+        extra_secret_keys: Words, dotted keys or glob patterns to mask, beside the built-in rule.
         **extras: More values: `fold=3` is logged as `_fold`.
     """
     loggers = as_list(logger)
@@ -36,7 +43,7 @@ def log_hyperparameters(
     if not loggers:
         warn("log_hyperparameters was given no logger, so nothing was logged.")
     elif is_rank_zero():
-        values = Secrets().mask(extras if config is None else {"config": config, **extras})
+        values = Secrets(extra_secret_keys).mask(extras if config is None else {"config": config, **extras})
         counts = {} if model is None else count_parameters(model)
         delivery = Delivery(loggers, key_prefix)
         delivery.send({**values, **counts})

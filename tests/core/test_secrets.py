@@ -8,8 +8,8 @@ from lightning_kit.core.settings.plain import MAX_TEXT
 from lightning_kit.core.settings.secrets import MASK, Secrets
 
 SECRET_KEYS = """api_key apiKey APIKEY WANDB_API_KEY x-api-key api_key_2 api_key_prod password
-dbpassword db_pass pass db_pwd passphrase secret client_secret secret_key
-aws_secret_access_key private_key token hf_token hub_token slackToken access_token use_auth_token
+dbpassword db_pass pass db_pwd Pwd passphrase secret client_secret secret_key
+aws_secret_access_key private_key token any_token hf_token hub_token slackToken access_token use_auth_token
 Authorization auth credentials cookie webhook_url wandb_key""".split()  # noqa: SIM905
 
 ORDINARY = {
@@ -22,6 +22,13 @@ ORDINARY = {
     "num_token": 4,
     "boi_token": "<|boi|>",
     "placeholder_token": "sks",
+    "sos_token": "SOS",
+    "concept_token": "backpack",
+    "language_token": "en",
+    "reserved_token": "<|reserved_special_token_0|>",
+    "s3_key": "datasets/imagenet/2024/train",
+    "model_key": "stable-diffusion-xl-base-1-0",
+    "pwd": "/home/someone/project",
     "mask_token": {"content": "[MASK]"},
     "special_tokens": ["a", "b"],
     "token_type": "bpe",
@@ -73,6 +80,14 @@ def test_secret_keys_are_masked_in_configs_and_on_command_lines(key):
     assert Secrets().mask_arguments(typed) == expected
 
 
+@pytest.mark.parametrize("key", ["any_key", "any_token"])
+@pytest.mark.parametrize(
+    "value", ["AIzaSyA_" + "aB3" * 10, "aB3/" + "aB3" * 10, "123e4567-e89b-12d3-a456-426614174abc"]
+)
+def test_any_key_or_token_with_a_random_value_is_masked(key, value):
+    assert masked({key: value}) == {key: MASK}
+
+
 def test_ordinary_settings_are_never_masked():
     assert masked(ORDINARY) == ORDINARY
     arguments = [f"model.{key}={value}" for key, value in ORDINARY.items()]
@@ -89,6 +104,8 @@ def test_ordinary_settings_are_never_masked():
         ("host=db password='a b' port=1", "host=db password=*** port=1"),
         ('{"api_key": "abc", "n": 1}', '{"api_key": ***, "n": 1}'),
         ("{user: me, password: abc}", "{user: me, password: ***}"),
+        ("Uid=u;Pwd=abc;", "Uid=u;Pwd=***;"),
+        ("https://hooks.slack.com/services/T0/B0/x", "https://hooks.slack.com/services/***"),
         ("Bearer abc.def", "Bearer ***"),
         ("use hf_" + "aB3" * 11, "use ***"),
     ],

@@ -90,3 +90,9 @@ def test_each_job_gets_its_own_wandb_run_and_closing_starts_none(tmp_path):
     assert [wandb_log.config(file)["_job"] for file in files] == [0, 1]
     exits = [r.exit.exit_code for file in files for r in wandb_log.records(file) if r.HasField("exit")]
     assert exits == [0, 1]
+
+
+def test_extra_secret_keys_are_masked_and_not_logged_as_an_extra():
+    logger = pl.loggers.CSVLogger("logs")
+    log_hyperparameters(logger, {"patient": "Jane"}, extra_secret_keys="patient")
+    assert logger.experiment.hparams == {"_config": {"patient": "***"}}

@@ -8,6 +8,7 @@ from typing import Any
 
 from omegaconf import Container
 
+from lightning_kit.core.arguments import patterns
 from lightning_kit.core.nested import map_leaves
 from lightning_kit.core.settings.plain import Converter
 
@@ -21,22 +22,20 @@ _ANYWHERE = re.compile(
 _DESCRIBES = re.compile(r"_(file|path|dir|env|var|name|type|mode|method|len|length|size|dim|bits|weight)_$")
 _AT_THE_END = re.compile(
     r"_(auth|bearer|cookies?|creds|jwt|[a-z]+_pwd|(db|user|admin|smtp|ftp|proxy)_pass"
-    r"|(wandb|comet|openai|anthropic|aws|azure|hf|account|client|app|service|subscription)_key)_$"
-)
-_TOKENIZER_ROLE = re.compile(
-    r"_(pad|padding|bos|eos|eot|eod|unk|unknown|oov|sep|cls|class|mask|blank|null|start|end|stop|special"
-    r"|image|video|audio|placeholder|initializer|instance|delimiter|prefix|suffix|lang|task|per|first|last"
-    r"|next|pool|pooling|split|trigger|think)_token_$"
+    r"|(wandb|comet|openai|anthropic|aws|azure|hf|hub|huggingface|git|github|gitlab|slack|telegram|discord"
+    r"|account|client|app|service|session|subscription|bearer|jwt|bot|deploy)_(key|token))_$"
 )
 _KEY_TAIL = 200
 _NUMBER = re.compile(r"[-+\d.e]{1,12}")
-_MARKUP = re.compile(r"<.*>|\[.*\]|\W*")
-_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+/=-]{24,}")
+_NO_WORD = re.compile(r"(?=.{20}|.*\d)[^<\[]{6,}")
+# Unlike "stable-diffusion-xl-base-1-0", it has a long run of letters and digits.
+_RANDOM = re.compile(r"(?=.*?(?=[A-Za-z]{0,11}\d)[A-Za-z\d]{12})[\w+/=-]{20,}")
 
 # In each pattern, the first group stays and the rest of the match is the secret.
 _IN_TEXT = (
     re.compile(r"(://[^\s/:@]*:)(?!\d+/)[^\s,]{1,256}(?=@)"),
     re.compile(r"(https?://)[^\s/:@]+(?=@)"),
+    re.compile(r"(hooks\.slack\.com/services/|discord\.com/api/webhooks/)\S+"),
     re.compile(r"(?i)([?&](?:[\w-]*signature|sig|key)=)[^\s&]+"),
     re.compile(r"(\bBearer |(?i:authorization): ?(?:Basic|Token) )[\w.~+/=-]{6,}"),
     re.compile(
@@ -66,13 +65,11 @@ def looks_secret(key: str, value: Any) -> bool:
     if not isinstance(value, str) or _NUMBER.fullmatch(value):
         # `secret_lr: 0.1` is a setting. So are `eos_token: 2` and the tables under `mask_token` and `key`.
         return any(found.end() == len(words) - 1 for found in _ANYWHERE.finditer(words))
-    if _ANYWHERE.search(words) or words == "_pass_":
+    if _ANYWHERE.search(words) or words in ("_pass_", "_token_") or (words == "_pwd_" and value[:1] != "/"):
         return True
-    if words.endswith(("_key_", "_token_")) and _RANDOM.fullmatch(value):
-        return True
-    return words.endswith("_token_") and not (
-        _TOKENIZER_ROLE.search(words) or _MARKUP.fullmatch(value.strip())
-    )
+    if words.endswith("_token_"):  # `sos_token: SOS` is a setting. Capitals are the environment's.
+        return key.isupper() or bool(_NO_WORD.fullmatch(value))
+    return words.endswith("_key_") and bool(_RANDOM.fullmatch(value))
 
 
 def _words(key: str) -> str:
@@ -84,7 +81,8 @@ def _words(key: str) -> str:
 class Secrets:
     """Remembers each secret that it meets, in order to hide it wherever else it turns up."""
 
-    def __init__(self, extra_keys: Iterable[str] = ()) -> None:
+    def __init__(self, extra_keys: str | Iterable[str] | None = ()) -> None:
+        extra_keys = patterns("extra_secret_keys", extra_keys) or ()
         self._patterns = [f"*{_words(pattern)}*".replace("*_*", "*") for pattern in extra_keys]
         self.known: set[str] = set()
         self.from_environment: set[str] = set()
