@@ -7,6 +7,7 @@ import os
 import uuid
 from pathlib import Path
 
+import omegaconf
 import xxhash
 from omegaconf import OmegaConf
 
@@ -31,10 +32,12 @@ def _run_folder(name: object, now: str) -> str:
     return os.environ.get(_STARTED, now)
 
 
-def _run_id(folder: str) -> str | None:
+def _run_id(folder: str | None) -> str | None:
     """An id that lasts as long as the folder. With the name as id, W&B would join unrelated runs."""
     from pytorch_lightning.utilities import rank_zero_only
 
+    if folder is None:  # `--cfg job --resolve` runs no job.
+        return None
     path = Path(folder, "run_id.txt")
     if rank_zero_only.rank == 0 and not path.exists():
         with atomic_write(path) as file:
@@ -46,5 +49,7 @@ def _digest(text: str) -> str:
     return xxhash.xxh32_hexdigest(text.encode())
 
 
+# OmegaConf 2.4 deprecates the longer name, and gives the shorter one its meaning.
+_register = OmegaConf.register_new_resolver if omegaconf.__version__ < "2.4" else OmegaConf.register_resolver
 for _resolver in (_run_name, _run_folder, _run_id, _digest):
-    OmegaConf.register_new_resolver(f"lightning_kit.{_resolver.__name__[1:]}", _resolver, replace=True)
+    _register(f"lightning_kit.{_resolver.__name__[1:]}", _resolver, replace=True)

@@ -1,6 +1,5 @@
 """Fine-tuning a pretrained language model with LoRA, on Python's help topics or on a text file."""
 
-import codecs
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -14,12 +13,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lightning_kit import ConfigError, export_weights, get_optimizer, get_scheduler, read_metadata
 
 LARGEST_FILE = 20_000_000  # bytes; the whole text is tokenized in memory
-# UTF-32 comes first, because its mark begins with that of UTF-16.
-BYTE_ORDER_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-    (codecs.BOM_UTF8,): "utf-8-sig",
-}
 
 
 class LanguageModel(pl.LightningModule):
@@ -27,6 +20,8 @@ class LanguageModel(pl.LightningModule):
         super().__init__()
         self.save_hyperparameters(logger=False)  # HparamLogger logs the whole config.
         pretrained = AutoModelForCausalLM.from_pretrained(name)
+        if str(targets := lora.get("target_modules")).isidentifier() and targets:
+            lora = {**lora, "target_modules": [targets]}  # PEFT reads one name as a regex over whole paths.
         self.net = get_peft_model(pretrained, LoraConfig(task_type="CAUSAL_LM", **lora))
         self.train()  # from_pretrained leaves dropout off.
 
@@ -89,25 +84,20 @@ def help_topics():
 
 
 def read_text(path, encoding):
-    """A byte-order mark overrules `encoding`, and every kind of line end becomes a newline."""
     file = Path(str(path)).expanduser()
     if not file.is_file():
         raise ConfigError(f"data.path={path} is not a file. Give the path of one text file.")
     if file.stat().st_size > LARGEST_FILE:
         raise ConfigError(f"data.path={path} is over {LARGEST_FILE // 10**6} MB. Give a part of it.")
-    raw = file.read_bytes()
-    encoding = next((name for marks, name in BYTE_ORDER_MARKS.items() if raw.startswith(marks)), encoding)
     try:
         text = file.read_text(encoding)
-    except LookupError as error:
-        raise ConfigError(f"data.encoding={encoding} is unknown. Try utf-8 or cp1252.") from error
-    except UnicodeError:
-        text = None
-    if text is None or "\0" in text:
+        if "\0" in text:
+            raise UnicodeError("it holds zero bytes")
+    except (LookupError, UnicodeError) as error:
         raise ConfigError(
-            f"data.path={path} is not plain text in {encoding}. Save it as UTF-8, or name its encoding, "
-            "as in data.encoding=cp1252."
-        )
+            f"data.path={path} is not plain text in data.encoding={encoding}: {error}. Save it as UTF-8, or "
+            "name its encoding, as in data.encoding=cp1252 or data.encoding=utf-16."
+        ) from error
     return text
 
 

@@ -1,20 +1,23 @@
 """Train the experiment that conf/train.yaml describes. docs/examples.md lists things to try."""
 
+import argparse
 import gc
 from pathlib import Path
 
 import hydra
 import pytorch_lightning as pl
+from checks import check_same_run, tidy
 from console import print_summary, quieten
 from hydra.utils import call, instantiate
 
-from lightning_kit import ConfigError, EMACallback, build_trainer, close_loggers, read_metadata, use_weights
+from lightning_kit import ConfigError, EMACallback, build_trainer, close_loggers, use_weights
 
 
 @hydra.main(config_path="conf", config_name="train", version_base="1.3")
 def main(config):
     gc.collect()  # Frees the previous job of a multirun.
     quieten()
+    tidy(config)
     pl.seed_everything(config.seed, workers=True, verbose=False)
     data = instantiate(config.data)
     # The model gets plain dicts, which a checkpoint can hold, and builds the optimizer from them later.
@@ -24,11 +27,11 @@ def main(config):
 
     status = "failed"
     try:
-        if config.evaluate:
-            check_model(config)
-        else:
-            has_begun = Path(trainer.default_root_dir, "checkpoints/last.ckpt").exists()
-            trainer.fit(model, data, ckpt_path="last" if has_begun else config.ckpt_path)
+        last = Path(trainer.default_root_dir, "checkpoints/last.ckpt")
+        if config.evaluate or last.exists():
+            check_same_run(config, config.evaluate or last, trainer)
+        if not config.evaluate:
+            trainer.fit(model, data, ckpt_path="last" if last.exists() else config.ckpt_path)
         (validation,) = trainer.validate(model, data, ckpt_path=config.evaluate, verbose=False)
         scores = test(trainer, model, data)
         status = "success"
@@ -41,16 +44,6 @@ def main(config):
     if config.metric not in validation:
         raise ConfigError(f"metric={config.metric!r} is not logged. Choose from {', '.join(validation)}.")
     return validation[config.metric]
-
-
-def check_model(config):
-    """Weights can fit a model whose other settings differ, and would then get a wrong score."""
-    saved = read_metadata(config.evaluate).get("config")
-    if saved and saved["model"] != config.model:
-        raise ConfigError(
-            f"{config.evaluate} was trained with model={saved['model']}. "
-            "Pass the experiment= and the model's overrides of that run."
-        )
 
 
 def test(trainer, model, data):
@@ -69,4 +62,5 @@ def test(trainer, model, data):
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser._check_help = lambda *_: None  # Or Hydra 1.3 cannot start on Python 3.14.
     main()

@@ -1,5 +1,7 @@
+import argparse
 import functools
 import gc
+import multiprocessing
 import os
 import signal
 import sys
@@ -16,7 +18,14 @@ os.environ.update(
 
 import pytest
 import torch
+from hydra.core.hydra_config import HydraConfig
 from hypothesis import settings
+
+# Python 3.14 needs both: the line of docs/hydra.md, and workers that do not each import torch anew.
+argparse.ArgumentParser._check_help = lambda *_: None
+multiprocessing.set_forkserver_preload(
+    ["pytest", "tests.resume_helpers", "lightning_kit.callbacks.exact_resume"]
+)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("seeded")
@@ -43,5 +52,6 @@ def isolated(tmp_path, monkeypatch):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     environment = dict(os.environ)
     yield
+    HydraConfig.instance().cfg = None  # A multirun leaves it set.
     os.environ.clear()
     os.environ.update(environment)

@@ -14,10 +14,10 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, tests, docs, installed, lowest]
+        session: [lint, tests, docs, installed, lowest, newest]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.session == 'newest' && '3.14' || '3.11' }}
       - run: pip install nox && nox -s ${{ matrix.session }}

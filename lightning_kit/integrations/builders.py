@@ -5,19 +5,19 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from hydra.utils import get_object
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_kit.core.arguments import suggest
-from lightning_kit.core.typed import as_declared
+from lightning_kit.core.arguments import invalid, suggest
+from lightning_kit.core.settings.typed import as_declared
 from lightning_kit.errors import ConfigError
 from lightning_kit.integrations.lightning import is_a, private
 
@@ -53,6 +53,8 @@ def get_scheduler(optimizer: Optimizer, config: Any) -> Any:
 
 def _scheduler(key: str, spec: Any, optimizer: Optimizer) -> Any:
     key, target, arguments = _choose(key, spec, torch.optim.lr_scheduler, LRScheduler)
+    if str(arguments.get("T_max")).startswith("-"):  # torch takes it, and halts every second epoch.
+        raise invalid(f"{key}.T_max", arguments["T_max"], "the run's length. Set it if max_epochs is -1")
     if isinstance(parts := arguments.get("schedulers"), list):
         built = [_scheduler(f"{key}.schedulers.{i}", part, optimizer) for i, part in enumerate(parts)]
         return _call(key, target, {**arguments, "schedulers": built, "optimizer": optimizer})
@@ -105,12 +107,12 @@ def build_trainer(config: Any) -> pl.Trainer:
 
 def _group(key: str, group: Any, package: str) -> list[Any]:
     """Build one member, a list of them, or a mapping of them by name."""
-    if group in _NOTHING:
+    if group in _NOTHING and key.count(".") < 2:  # Deeper down it is an argument, under a misspelt name.
         return []
     if isinstance(group, list) or (isinstance(group, dict) and "_target_" not in group):
         entries = group.items() if isinstance(group, dict) else enumerate(group)
         return [member for name, entry in entries for member in _group(f"{key}.{name}", entry, package)]
-    if isinstance(group, str | int | float):
+    if isinstance(group, str | int | float | None):
         raise ConfigError(
             f"{key}={group!r} belongs to no class. Check the spelling of {key.rpartition('.')[0] or key}, "
             "or give it a `_target_`."
@@ -126,7 +128,7 @@ def _read(key: str, value: Any, entry: str | None = None) -> Any:
     """Copy a config, or one entry of it, into dicts and lists. Built objects stay as they are."""
     try:
         value = value if entry is None else value[entry]
-        if isinstance(value, DictConfig | ListConfig):
+        if OmegaConf.is_config(value):
             value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key or key}: {str(error).splitlines()[0]}") from error
@@ -176,11 +178,11 @@ def _locate(key: str, target: Any, package: str | None = None) -> Any:
     for other in _LIGHTNING if package else ():
         path = f"{package}{path.removeprefix(other)}" if path.startswith(f"{other}.") else path
     try:
-        return get_object(path)
-    except (ImportError, ValueError) as error:
+        return resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
         module, _, name = path.rpartition(".")
         classes = [each for each in dir(sys.modules.get(module)) if each[0].isupper()]
-        hint = suggest(name, classes) if classes else str(error.__cause__ or error)
+        hint = suggest(name, classes) if classes else str(error)
         raise ConfigError(f"{key}: cannot import {path!r}. {hint}") from error
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import run_job
 from omegaconf import OmegaConf
 
 from lightning_kit.core.settings.secrets import Secrets
@@ -23,8 +22,8 @@ def hydra_job_config() -> Any:
     Hydra publishes only a copy, which lacks the job's own changes and what its resolvers have cached.
     """
     for frame, _ in traceback.walk_stack(None):
-        if frame.f_code is run_job.__code__:
-            return frame.f_locals.get("task_cfg")
+        if frame.f_globals.get("__name__") == "hydra.core.utils" and "task_cfg" in frame.f_locals:
+            return frame.f_locals["task_cfg"]
     return None
 
 

@@ -297,7 +297,7 @@ def test_a_second_instance_is_refused():
 
 
 SHARDED_APP = """
-import hydra, pytorch_lightning as pl, torch, wandb
+import argparse, hydra, pytorch_lightning as pl, torch, wandb
 from pathlib import Path
 from torch.distributed.fsdp import fully_shard
 from lightning_kit import HparamLogger, close_loggers, log_hyperparameters
@@ -320,6 +320,7 @@ def main(config):
     trainer.strategy.barrier()
     close_loggers(loggers)
 
+argparse.ArgumentParser._check_help = lambda *_: None
 main()
 """
 

@@ -10,7 +10,7 @@ from omegaconf.errors import InterpolationResolutionError
 
 from lightning_kit import ConfigError, read_metadata
 from tests import wandb_log
-from tests.examples.script import QUICK, assert_same_end, documented, run_here
+from tests.examples.script import EXAMPLES, QUICK, assert_same_end, documented, run_here
 
 FIRST, EVALUATE = documented("The life of a run")
 # The loss falls, so the first epoch stays the best only if its score is remembered.
@@ -74,6 +74,26 @@ def test_a_finished_run_only_exports_again_and_a_deleted_one_starts_over():
     assert name == "7"
 
 
+def test_a_smoke_test_leaves_nothing_for_the_named_run_to_continue():
+    command = ["run_name=first", *QUICK, "logger=csv"]
+    run_here(*command, "+trainer.fast_dev_run=true")
+    assert run_here(*command, "ckpt_path=None", "evaluate=None") == run_here(*command, "run_name=whole")
+    assert_same_end(Path("outputs/first"), Path("outputs/whole"))
+
+
+def test_an_experiment_behind_a_byte_order_mark_is_refused():
+    Path("experiment").mkdir()
+    text = (EXAMPLES / "conf/experiment/digits.yaml").read_text()
+    Path("experiment/own.yaml").write_text(text, encoding="utf-8-sig")
+    with pytest.raises(ConfigError, match="byte-order mark"):
+        run_here("--config-dir=.", "experiment=own")
+
+
+def test_the_resolved_config_prints_without_a_run(capsys):
+    run_here("--cfg=job", "--resolve", "run_name=first")
+    assert "wandb_name: first" in capsys.readouterr().out
+
+
 def test_runs_without_a_name_never_continue_each_other():
     for nothing in ("run_name=None", "run_name="):
         run_here(nothing, *QUICK, "logger=csv", "trainer.max_steps=1")
@@ -109,6 +129,10 @@ def test_evaluating_gives_the_score_that_the_checkpoint_had(capsys):
 
     with pytest.raises(ConfigError, match=r"trained with model=.*'label_smoothing': 0\.1"):
         run_here(*EVALUATE, *settings, "model.label_smoothing=0")
+    with pytest.raises(ConfigError, match=r"holds the average 'ema'\. Keep callbacks\.ema"):
+        run_here(*EVALUATE, *settings, "~callbacks.ema")
+    with pytest.warns(UserWarning, match="other data than its own.*'batch_size': 64"):
+        run_here(*EVALUATE, *settings, "data.batch_size=32")
     with pytest.raises(FileNotFoundError, match=r"nothing\.ckpt"):
         run_here("evaluate=nothing.ckpt", *settings)
     with pytest.raises(ConfigError, match="Choose from val/accuracy, val/loss"):

@@ -24,7 +24,7 @@ def tiny(tmp_path_factory):
     return str(folder)
 
 
-def text(name, path, encoding="utf-8"):
+def text(name, path, encoding="utf-8-sig"):
     return lora.Text(name, path, encoding, length=64, batch_size=4, held_out=24)
 
 
@@ -63,6 +63,8 @@ def test_the_adapter_learns_and_works_in_peft_and_its_checkpoint_evaluates(tiny,
         ConfigError, match="'lora_alpha': 16"
     ):  # The weights would fit, and mean other things.
         run_here(*evaluate, "model.lora.lora_alpha=32")
+    with pytest.raises(ConfigError, match="'lora_alpha': 16"):
+        run_here(*settings, "model.lora.lora_alpha=32")
 
 
 @pytest.mark.network
@@ -71,8 +73,14 @@ def test_distilgpt2_learns_the_help_topics():
 
 
 def test_a_short_file_of_ones_own_trains_over_several_epochs(tiny, capsys):
-    Path("my notes.txt").write_text(NOTES, encoding="utf-16", newline="\r\n")
-    run_here(*OWN_FILE, f"model.name={tiny}", "logger=csv", "trainer.max_steps=35")
+    Path("my notes.txt").write_text(NOTES, encoding="utf-8-sig", newline="\r\n")
+    run_here(
+        *OWN_FILE,
+        f"model.name={tiny}",
+        "model.lora.target_modules=c_attn",
+        "logger=csv",
+        "trainer.max_steps=35",
+    )
     printed = capsys.readouterr().out
     assert printed_losses(printed)["averaged"] < printed_losses(printed)["before"]
     assert re.search(r"It writes +.Today", printed)
@@ -83,12 +91,11 @@ def test_a_short_file_of_ones_own_trains_over_several_epochs(tiny, capsys):
 @pytest.mark.parametrize(
     ("saved_as", "mark", "newline", "encoding"),
     [
-        ("utf-8", "", "\n", "utf-8"),
-        ("utf-8", "\ufeff", "\r\n", "utf-8"),
-        ("utf-8", "\ufeff", "\r", "cp1252"),
-        ("utf-16-le", "\ufeff", "\r\n", "utf-8"),
-        ("utf-16-be", "\ufeff", "\n", "utf-8"),
-        ("utf-32-le", "\ufeff", "\n", "utf-8"),
+        ("utf-8", "", "\n", "utf-8-sig"),
+        ("utf-8", "\ufeff", "\r\n", "utf-8-sig"),
+        ("utf-8", "\ufeff", "\r", "utf-8-sig"),
+        ("utf-16-le", "\ufeff", "\r\n", "utf-16"),
+        ("utf-16-be", "\ufeff", "\n", "utf-16"),
         ("cp1252", "", "\r\n", "cp1252"),
     ],
 )
@@ -103,12 +110,13 @@ def test_a_file_is_the_same_text_however_it_was_saved(saved_as, mark, newline, e
     [
         (b"", "utf-8", "has 0 tokens.*lower data.length"),
         (b"Too short.", "utf-8", "has 10 tokens"),
-        (NOTES.encode("cp1252"), "utf-8", "not plain text in utf-8.*data.encoding=cp1252"),
+        (NOTES.encode("cp1252"), "utf-8", "not plain text in data.encoding=utf-8.*data.encoding=cp1252"),
+        (NOTES.encode("utf-16"), "utf-8-sig", "not plain text.*data.encoding=utf-16"),
         ("No mark".encode("utf-16-le"), "utf-8", "not plain text"),
         (b"PK\3\4\0\0", "cp1252", "not plain text"),
-        (b"Text", "ansi-ish", "data.encoding=ansi-ish is unknown"),
+        (b"Text", "ansi-ish", "data.encoding=ansi-ish: unknown encoding"),
     ],
-    ids=["empty", "short", "cp1252", "unmarked", "zip", "encoding"],
+    ids=["empty", "short", "cp1252", "utf-16", "unmarked", "zip", "encoding"],
 )
 def test_an_unusable_file_is_refused_with_the_remedy(tiny, content, encoding, message):
     Path("notes.txt").write_bytes(content)

@@ -1,4 +1,5 @@
 import os
+import pickle
 import stat
 from pathlib import Path
 
@@ -71,7 +72,7 @@ def test_clean_up_spares_a_living_writer():
 @pytest.mark.parametrize("path", ["model.pt", "memory://storage/model.pt"])
 def test_failed_write_changes_nothing(path):
     save_model_checkpoint(Model(), path, epoch=1)
-    with pytest.raises(AttributeError):
+    with pytest.raises((AttributeError, pickle.PicklingError)):
         save_model_checkpoint(Model(), path, epoch=2, unpicklable=lambda: None)
     with fsspec.open(path) as file:
         assert torch.load(file)["epoch"] == 1

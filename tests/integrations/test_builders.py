@@ -102,6 +102,28 @@ def test_nested_schedulers_follow_their_closed_form_and_load_safely():
         get_scheduler(optimizer, Choice("StepLr"))
 
 
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("MultiStepLR", {"milestones": "2, 4"}, r"milestones='2, 4' .* a list as \[a, b\]"),
+        ("CosineAnnealingLR", {"T_max": -1}, "T_max=-1 .* max_epochs"),
+    ],
+)
+def test_a_schedule_that_torch_would_misread_is_refused(name, arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        get_scheduler(torch.optim.SGD(parameters()), {"type": name, "args": arguments})
+
+
+class Unannotated(pl.Callback):
+    def __init__(self, tag=None, rate=0, verbose=True, limit=3):
+        self.given = tag, rate, verbose, limit
+
+
+def test_without_an_annotation_only_a_default_turns_text_into_a_number():
+    entry = {"_target_": Unannotated, "tag": "007", "rate": "1e-3", "verbose": "false", "limit": "auto"}
+    assert build_trainer({"callbacks": [entry]}).callbacks[0].given == ("007", 1e-3, False, "auto")
+
+
 CSV = {"_target_": "pytorch_lightning.loggers.CSVLogger", "save_dir": ".", "name": "1e3", "version": "007"}
 
 
@@ -155,6 +177,8 @@ def test_arguments_alone_lists_and_built_objects_are_accepted():
             {"trainer": {}, "callbacks": {"emma": {"decay": 0.9}}},
             "callbacks.emma.decay=0.9 belongs to no class",
         ),
+        ({"callbacks": {"emma": {"evaluate": False}}}, "callbacks.emma.evaluate=False belongs to no class"),
+        ({"callbacks": {"emma": {"device": None}}}, "callbacks.emma.device=None belongs to no class"),
         ({"callbacks": {"e": {"_target_": "lightning_kit.EMACallback", "decai": 1}}}, r"e\.decai: .*'decay'"),
         (
             {"callbacks": {"e": {"_target_": "lightning_kit.EMACallback", "decay": 2}}},

@@ -3,7 +3,7 @@
 import inspect
 
 import pytorch_lightning as pl
-from hydra.core.utils import run_job
+from hydra.core import utils
 from omegaconf import OmegaConf
 
 from tests.logged import hparams_tab, hparams_yaml
@@ -33,4 +33,4 @@ def test_omegaconf_nodes_show_what_was_written():
 
 
 def test_hydra_calls_the_job_with_a_local_called_task_cfg():
-    assert "task_function(task_cfg)" in inspect.getsource(run_job)
+    assert "task_function(task_cfg)" in inspect.getsource(utils)

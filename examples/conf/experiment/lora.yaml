@@ -3,7 +3,7 @@ data:
   _target_: lora.Text
   name: ${model.name}
   path: null  # a text file; by default, Python's help topics
-  encoding: utf-8
+  encoding: utf-8-sig  # UTF-8, with or without a byte-order mark
   length: 64
   batch_size: 4
   held_out: 24

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import DictConfig, ListConfig
+from omegaconf import Container, DictConfig
 
 from lightning_kit.core.log import first_names, warn
 
@@ -109,7 +109,7 @@ class Converter:
         return entries
 
     def _children(self, container: Any) -> Iterator[tuple[Any, Any]]:
-        if not isinstance(container, DictConfig | ListConfig):
+        if not isinstance(container, Container):
             yield from container.items() if isinstance(container, Mapping) else enumerate(container)
             return
         config: Any = container
@@ -160,13 +160,15 @@ def _simplify(value: Any) -> Any:
 
 
 def _contents(value: Any) -> Any:
+    if isinstance(value, functools.partial):  # First, as Python 3.14 counts it among the routines.
+        return {"_target_": value.func, **({"_args_": value.args} if value.args else {}), **value.keywords}
     if isinstance(value, type) or inspect.isroutine(value):
         return _name(value)
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
-    if isinstance(value, Mapping | list | tuple | deque | ListConfig):
+    if isinstance(value, Mapping | list | tuple | deque | Container):
         return value
     if isinstance(value, Set):
         return sorted(islice(value, MAX_ITEMS + 1), key=str)
@@ -174,8 +176,6 @@ def _contents(value: Any) -> Any:
         if math.prod(value.shape) > MAX_ARRAY or getattr(value, "is_meta", False):
             return f"<{type(value).__name__} of shape {list(value.shape)}, {value.dtype}>"
         return _simplify(value.tolist())
-    if isinstance(value, functools.partial):
-        return {"_target_": value.func, **({"_args_": value.args} if value.args else {}), **value.keywords}
     if isinstance(value, argparse.Namespace | SimpleNamespace):
         return vars(value)
     if dataclasses.is_dataclass(value):

@@ -10,7 +10,8 @@ from lightning_kit.core.arguments import invalid
 
 _SCALARS = {"int": "a whole number", "float": "a number", "bool": "true or false"}
 # Words of an annotation that let no text through.
-_STRUCTURE = {"class", "typing", "Union", "Optional", "None", "NoneType", "torch", "Tensor", "tuple", "list"}
+_LISTS = {"tuple", "list", "Tuple", "List", "collections", "abc", "Iterable", "Sequence"}
+_STRUCTURE = {"class", "typing", "Union", "Optional", "None", "NoneType", "torch", "Tensor", *_LISTS}
 
 
 def as_declared(key: str, value: Any, parameter: inspect.Parameter) -> Any:
@@ -18,19 +19,22 @@ def as_declared(key: str, value: Any, parameter: inspect.Parameter) -> Any:
     # The annotation is read as text: it may be a string that cannot be evaluated here.
     annotation = "" if parameter.annotation is parameter.empty else str(parameter.annotation)
     kinds = set(re.findall(r"\w+", annotation))
-    if not kinds and isinstance(parameter.default, str):
-        kinds = {"str"}
-    if parameter.default is None and kinds:
+    if not kinds:  # The default is then a hint at what is meant, and no ground for refusing anything.
+        is_numeric = isinstance(parameter.default, int | float | tuple | list)
+        kinds = (
+            {"str"}
+            if isinstance(parameter.default, str)
+            else {"Any", "None", *(_SCALARS if is_numeric else ())}
+        )
+    if parameter.default is None:
         kinds.add("None")
     return _read(key, value, kinds)
 
 
 def _read(key: str, value: Any, kinds: set[str]) -> Any:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list):
         items = [_read(f"{key}.{index}", item, kinds) for index, item in enumerate(value)]
-        return (
-            tuple(items) if isinstance(value, tuple) or ("tuple" in kinds and "list" not in kinds) else items
-        )
+        return tuple(items) if "tuple" in kinds and "list" not in kinds else items
     takes_none = bool(kinds & {"None", "Optional"})
     read = _from_text(value, kinds, takes_none) if isinstance(value, str) else value
     if type(read) in (int, float) and "str" in kinds and kinds <= {"str", *_STRUCTURE}:
@@ -43,18 +47,19 @@ def _read(key: str, value: Any, kinds: set[str]) -> Any:
     is_fraction = type(read) is float and "float" not in kinds and math.isfinite(read)
     is_wrong = isinstance(read, str) or is_fraction or (read is None and not takes_none)
     if expected and kinds <= {*_SCALARS, *_STRUCTURE} and is_wrong:
-        raise invalid(key, value, f"{' or '.join(expected)}")
+        in_a_list = " (write a list as [a, b])" if kinds & _LISTS else ""
+        raise invalid(key, value, " or ".join(expected) + in_a_list)
     return read
 
 
 def _from_text(text: str, kinds: set[str], takes_none: bool) -> Any:
     word = text.strip().lower()
-    if text in ("None", "null") and (takes_none or not kinds):
+    if text in ("None", "null") and takes_none:
         return None
-    if word in ("true", "false") and ("bool" in kinds or not kinds):
+    if word in ("true", "false") and "bool" in kinds:
         return word == "true"
     # Where a name is as good as an integer, "007" is a name.
-    if not kinds or "float" in kinds or ("int" in kinds and "str" not in kinds):
+    if "float" in kinds or ("int" in kinds and "str" not in kinds):
         for number in (int, float):
             with suppress(ValueError):
                 return number(word)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_kit.core.base import SMALLEST_OMITTED
@@ -61,7 +61,7 @@ def _safe(value: Any, where: list[Any], notes: Notes, base: Collection[str], par
         return str(value)
     is_cycle, parents = id(value) in parents, parents | {id(value)}
     content, kind = value, None
-    if isinstance(value, DictConfig | ListConfig):
+    if OmegaConf.is_config(value):
         content, kind = _resolved(value), "config"
     elif type(value) is Namespace:
         content, kind = vars(value), "namespace"
@@ -81,7 +81,8 @@ def _safe(value: Any, where: list[Any], notes: Notes, base: Collection[str], par
 
 def _resolved(config: Any) -> Any:
     """Resolve leaf by leaf, as the config's parent is not stored. The environment's values stay out."""
-    plain: Any = OmegaConf.to_container(config)
+    written: Any = OmegaConf.to_container(config)
+    plain = list(written) if isinstance(written, tuple) else written
     for key in range(len(plain)) if isinstance(plain, list) else list(plain):
         if isinstance(plain[key], str) and "${oc.env:" in plain[key]:
             continue

@@ -313,7 +313,10 @@ class ResumableFit:
         if not self.accumulating:  # So that running a finished job again trains nothing.
             save_last(self.trainer, monitored_too=False)
         self._reseed("end")
-        stock()
+        # Lightning writes `last.ckpt` here even in a `fast_dev_run`, and the real run would continue that.
+        savers = self.trainer.checkpoint_callbacks if private(self.trainer, "fast_dev_run") else []
+        with wrapping(savers, "on_train_end", lambda *_: None):
+            stock()
 
 
 def _modes(module: pl.LightningModule) -> dict[str, int]:
