@@ -2,12 +2,15 @@
 
 Each way has a process of its own, and the same model, data, validation and loggers (CSV, and W&B offline).
 The kit and the stock stack also average, watch and save at the same steps. "Fit" is `trainer.fit` and the
-closing of the loggers; "whole" adds the imports and the loading of the model and the text.
+closing of the loggers; "whole" adds the imports and the loading of the model and the text. The second run
+with no callbacks shows the noise that is left.
 """
 
 import argparse
 import json
+import math
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -25,14 +28,15 @@ from pytorch_lightning.loggers import WandbLogger
 from lightning_kit import build_trainer, close_loggers
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
-WAYS = ("No callbacks", "The kit", "Stock stack")
+WAYS = ("No callbacks", "No callbacks again", "The kit", "Stock stack")
+TURN_SECONDS = 0.5
 
 
 def trainer_for(way, config, model):
     if way == "The kit":
         return build_trainer(config)
     sections = {"trainer": config.trainer, "logger": config.logger}
-    if way == "No callbacks":
+    if way.startswith("No callbacks"):
         return build_trainer({**sections, "trainer": {**config.trainer, "enable_checkpointing": False}})
     ours = config.callbacks
     trainer = build_trainer(
@@ -50,13 +54,13 @@ def run_one_way(config):
     data = instantiate(config.data)
     training = {"optimizer": config.optimizer, "scheduler": config.scheduler}
     model = instantiate(config.model, **training, _recursive_=False, _convert_="all")
-    start = time.perf_counter()
+    start = time.monotonic()
     trainer = trainer_for(config.way, config, model)
     trainer.fit(model, data)
     close_loggers(trainer.loggers)
     device = trainer.strategy.root_device
     result = {
-        "fit": time.perf_counter() - start,
+        "fit": (start, time.monotonic()),
         "host": resident_memory("VmHWM"),
         "device": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0,
         "saved": sum(path.stat().st_size for path in Path().rglob("checkpoints/*")),
@@ -65,19 +69,49 @@ def run_one_way(config):
     Path("result.json").write_text(json.dumps(result))
 
 
-def measure(way, overrides):
-    with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        done = subprocess.run(
+def measure(overrides, root):
+    """Run all ways in turns. A shared machine's speed drifts by more than the kit costs."""
+    running, turns, results = {}, {way: [] for way in WAYS}, {}
+    try:
+        while len(results) < len(WAYS):
+            for way in (each for each in WAYS if each not in results):
+                folder, start = Path(root, way), time.monotonic()
+                if way not in running:
+                    running[way] = launch(way, overrides, folder)
+                os.killpg(running[way].pid, signal.SIGCONT)
+                try:
+                    failed = running[way].wait(TURN_SECONDS)
+                except subprocess.TimeoutExpired:
+                    os.killpg(running[way].pid, signal.SIGSTOP)
+                else:
+                    if failed:
+                        raise SystemExit(f"{way} failed:\n{(folder / 'output.txt').read_text()}")
+                    results[way] = json.loads((folder / "result.json").read_text())
+                turns[way].append((start, time.monotonic()))
+    finally:
+        for process in running.values():
+            process.kill()
+
+    def seconds(way, first=0, last=math.inf):
+        return sum(max(0, min(end, last) - max(start, first)) for start, end in turns[way])
+
+    return {
+        way: {**results[way], "whole": seconds(way), "fit": seconds(way, *results[way]["fit"])}
+        for way in WAYS
+    }
+
+
+def launch(way, overrides, folder):
+    folder.mkdir()
+    with (folder / "output.txt").open("w") as output:
+        return subprocess.Popen(
             [sys.executable, Path(__file__).resolve(), f"+way={way}", "experiment=lora", *overrides],
             cwd=folder,
             env={**os.environ, "OMP_NUM_THREADS": "2"},
-            capture_output=True,
-            text=True,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
         )
-        if done.returncode:
-            raise SystemExit(f"{way} failed:\n{done.stdout}{done.stderr}")
-        return {"whole": time.perf_counter() - start, **json.loads(Path(folder, "result.json").read_text())}
 
 
 def compare():
@@ -91,7 +125,8 @@ def compare():
     if device.index is not None:
         overrides.append(f"trainer.devices=[{device.index}]")
 
-    with tempfile.TemporaryDirectory() as model:
+    with tempfile.TemporaryDirectory() as root:
+        model = Path(root, "model")
         if options.random_weights:
             from random_gpt2 import save_random_gpt2
 
@@ -101,9 +136,7 @@ def compare():
 
             for kind in (AutoTokenizer, AutoModelForCausalLM):
                 kind.from_pretrained("distilbert/distilgpt2").save_pretrained(model)
-        results = {
-            way: measure(way, [f"model.name='{model}'", *overrides, *options.overrides]) for way in WAYS
-        }
+        results = measure([f"model.name='{model}'", *overrides, *options.overrides], root)
 
     compared = {"fit": "Fit", "whole": "Whole job", "host": "Peak RAM"}
     if device.type == "cuda":
