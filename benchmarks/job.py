@@ -90,7 +90,8 @@ def measure(overrides, root):
                 turns[way].append((start, time.monotonic()))
     finally:
         for process in running.values():
-            process.kill()
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)  # With W&B's helper, which is stopped too.
 
     def seconds(way, first=0, last=math.inf):
         return sum(max(0, min(end, last) - max(start, first)) for start, end in turns[way])

@@ -25,7 +25,7 @@ class _Commands(click.Group):
         except (LightningKitError, OSError, ImportError) as error:
             click.echo(f"Error: {_printable(str(error))}", err=True)
             ctx.exit(
-                3 if isinstance(error, BaseMismatchError) else 2 if isinstance(error, ConfigError) else 1
+                2 if isinstance(error, ConfigError) else 3 if isinstance(error, BaseMismatchError) else 1
             )
 
 

@@ -8,7 +8,8 @@ import torch
 
 from lightning_kit.core.arguments import checked, whole_number
 from lightning_kit.errors import ConfigError
-from lightning_kit.integrations.checkpoints.pipeline import Describer, in_role
+from lightning_kit.integrations.checkpoints.pipeline import Describer
+from lightning_kit.integrations.lightning import refuse_a_second
 from lightning_kit.integrations.resume.fit import ResumableFit
 from lightning_kit.integrations.resume.section import resume, section_of
 
@@ -39,19 +40,17 @@ class ExactResume(Describer):
         super().setup(trainer, pl_module, stage)
         if stage != "fit":
             return
-        self.teardown(trainer, pl_module, stage)  # In case another callback's error got in its way.
+        self.teardown()  # In case another callback's error got in its way.
+        refuse_a_second(trainer, ExactResume, "Remove the other.")
         _refuse_unsupported(trainer)
         seed = int(torch.randint(2**48, (), device="cpu")) if self.seed is None else self.seed
         self._fit = ResumableFit(trainer, trainer.strategy.broadcast(seed))
 
-    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+    def teardown(self, *_: Any, **__: Any) -> None:
         if self._fit is not None:
             self._fit.close()  # It is kept, for a save after the fit.
 
-    def on_exception(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
-    ) -> None:
-        self.teardown(trainer, pl_module, "fit")
+    on_exception = teardown
 
     def describe(self, trainer: pl.Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
         fit = self._fit
@@ -74,5 +73,3 @@ def _refuse_unsupported(trainer: pl.Trainer) -> None:
             "ExactResume cannot count the batches that training_step takes from `dataloader_iter`. "
             "Take `batch` instead, or remove the callback."
         )
-    if len(in_role(trainer, ExactResume)) > 1:
-        raise ConfigError("The Trainer has more than one ExactResume. Keep one.")

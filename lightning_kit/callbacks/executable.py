@@ -111,9 +111,7 @@ class ExecutableMetadataCallback(Describer):
         self._restore_rng(trainer)
         self._may_resume, self._rng = False, None
 
-    def on_train_batch_end(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any
-    ) -> None:
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
         if self._in_first_batch:
             self._in_first_batch = False
             self._stop_watching()
@@ -133,20 +131,17 @@ class ExecutableMetadataCallback(Describer):
         else:
             self._exporter.export(trainer, self._example, record_of(trainer, self._seed))
 
-    def on_exception(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
-    ) -> None:
-        self._stop_watching()
-
     def _restore_rng(self, trainer: pl.Trainer) -> None:
         if self._rng:
             set_rng_state(self._rng, trainer.strategy.root_device)
 
-    def _stop_watching(self) -> None:
+    def _stop_watching(self, *_: Any, **__: Any) -> None:
         if first_call := self._first_call:
             self._first_call = None
             first_call.close()
             self._note(first_call.call())
+
+    on_exception = _stop_watching
 
     def _note(self, call: Call | None) -> None:
         if call:

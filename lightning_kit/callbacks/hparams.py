@@ -10,14 +10,13 @@ import pytorch_lightning as pl
 from lightning_kit.core.arguments import checked, patterns
 from lightning_kit.core.log import first_names, get_pylogger, warn
 from lightning_kit.core.rng import isolated_rng
-from lightning_kit.core.settings.changes import describe_changes, optimizer_settings, overridden
+from lightning_kit.core.settings.changes import describe_changes, optimizer_settings, undone_settings
 from lightning_kit.core.settings.counts import count_parameters, unbuilt_parameters
 from lightning_kit.core.settings.plain import to_plain
 from lightning_kit.core.settings.secrets import Secrets
-from lightning_kit.errors import ConfigError
-from lightning_kit.integrations.checkpoints.pipeline import Describer, in_role
+from lightning_kit.integrations.checkpoints.pipeline import Describer
 from lightning_kit.integrations.delivery import Delivery
-from lightning_kit.integrations.lightning import is_a
+from lightning_kit.integrations.lightning import among, is_a, refuse_a_second
 from lightning_kit.integrations.loggers import check_names
 from lightning_kit.integrations.origin import describe_origin, hydra_job_config
 
@@ -70,8 +69,7 @@ class HparamLogger(Describer):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if len(in_role(trainer, HparamLogger)) > 1:
-            raise ConfigError("A Trainer takes one HparamLogger. Give the other's values to it as `extras`.")
+        refuse_a_second(trainer, HparamLogger, "Give the other's values to it as `extras`.")
         secrets, self._values = self._collect()
         self._saved, self._has_begun = None, False
         loggers = [each for each in trainer.loggers if stage == "fit" or each not in _loggers_of_fits]
@@ -82,10 +80,7 @@ class HparamLogger(Describer):
         hparams = getattr(trainer.datamodule, "hparams", None)  # type: ignore[attr-defined]
         self._delivery = Delivery(loggers, self.key_prefix)
         self._delivery.send({**self._values, **secrets.mask({"datamodule": hparams} if hparams else {})})
-        if (
-            any(is_a(each, "WandbLogger") for each in loggers)
-            and secrets.mask_arguments(sys.argv) != sys.argv
-        ):
+        if among(loggers, "WandbLogger") and secrets.mask_arguments(sys.argv) != sys.argv:
             warn(
                 "The command line holds a secret. It is masked here, but W&B records the command line "
                 "by itself. Pass secrets in environment variables, as in ${oc.env:NAME}."
@@ -94,16 +89,14 @@ class HparamLogger(Describer):
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._optimizers = _optimizer_settings(trainer)
 
-    def on_train_batch_start(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any
-    ) -> None:
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
         if trainer.sanity_checking:
             return
         if self._saved is not None:
             first, self._saved = self._saved.get("optimizers") or None, None
             self._check_optimizers(trainer, first)
         # Lazy layers get one batch in which to take shape.
-        if self._delivery and (self._has_begun or not unbuilt_parameters(pl_module)):
+        if self._delivery and (self._has_begun or not unbuilt_parameters(trainer.lightning_module)):
             self._finish(trainer, count=True)
         self._has_begun = True
 
@@ -112,9 +105,7 @@ class HparamLogger(Describer):
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._finish(trainer, count=True)
 
-    def on_exception(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
-    ) -> None:
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: Any) -> None:
         self._finish(trainer, count=False)  # The model may be half built.
 
     def describe(self, trainer: pl.Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -144,7 +135,7 @@ class HparamLogger(Describer):
 
     def _check_optimizers(self, trainer: pl.Trainer, first: Any) -> None:
         configured, restored = self._optimizers, _optimizer_settings(trainer)
-        if lost := overridden(configured, restored, first):
+        if lost := undone_settings(configured, restored, first):
             # The next checkpoint must not claim that the new settings were in force.
             self._optimizers = {**configured, **{name: (first or restored)[name] for name in lost}}
             lines = [f"{name} is {restored[name]}, not {configured[name]}" for name in lost]

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytorch_lightning as pl
 
-from lightning_kit.core.arguments import checked, whole_number
+from lightning_kit.core.arguments import checked, invalid, one_or_several, whole_number
 from lightning_kit.core.averaging.posthoc import exponent_of, power_decay
 from lightning_kit.core.averaging.schedule import Schedule
 from lightning_kit.core.averaging.selection import Selection
@@ -38,11 +38,9 @@ class PostHocEMACallback(AveragingCallback):
         dirpath: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
-        is_several = isinstance(sigma_rels, Iterable) and not isinstance(sigma_rels, str)
-        widths = list(sigma_rels) if is_several else [sigma_rels]  # type: ignore[arg-type]
-        if not widths:
-            raise ConfigError(f"sigma_rels={sigma_rels!r} is not valid: it must hold at least one width.")
-        self._exponents = {exponent_of("sigma_rels", each): f"posthoc-{float(each):g}" for each in widths}  # type: ignore[arg-type]
+        if not (widths := one_or_several(sigma_rels)):
+            raise invalid("sigma_rels", sigma_rels, "one width or several")
+        self._exponents = {exponent_of("sigma_rels", each): f"posthoc-{float(each):g}" for each in widths}
         self.settings = {
             name: (Schedule(1.0, partial(power_decay, exponent)), Selection())
             for exponent, name in self._exponents.items()

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 import pytorch_lightning as pl
 
 from lightning_kit.core.arguments import checked, choice, flag, patterns
-from lightning_kit.errors import ConfigError
 from lightning_kit.files.checkpoints.omit import Omission
 from lightning_kit.integrations.checkpoints.checkpoint_io import make_writes_atomic
-from lightning_kit.integrations.checkpoints.pipeline import Omitter, in_role
-from lightning_kit.integrations.lightning import refuse_opaque_strategy
+from lightning_kit.integrations.checkpoints.pipeline import Omitter
+from lightning_kit.integrations.lightning import refuse_a_second, refuse_opaque_strategy
 
 
 class TrainableOnlyCheckpoint(Omitter):
@@ -44,9 +43,6 @@ class TrainableOnlyCheckpoint(Omitter):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         refuse_opaque_strategy(trainer, self)
-        if len(in_role(trainer, Omitter)) > 1:
-            raise ConfigError(
-                "The Trainer has two TrainableOnlyCheckpoints. One covers every save; remove the other."
-            )
+        refuse_a_second(trainer, TrainableOnlyCheckpoint, "It covers every save, so remove the other.")
         super().setup(trainer, pl_module, stage)
         make_writes_atomic(trainer)

@@ -11,8 +11,8 @@ from lightning_kit.core.arguments import checked, choice, flag, invalid, pattern
 from lightning_kit.core.log import warn
 from lightning_kit.core.watching.graph import GraphRecorder
 from lightning_kit.core.watching.watchlist import Modules, Watchlist
-from lightning_kit.integrations.lightning import Callback, refuse_opaque_strategy
-from lightning_kit.integrations.watching.charts import send_graph, takes_graph, takes_histograms
+from lightning_kit.integrations.lightning import Callback, among, refuse_opaque_strategy
+from lightning_kit.integrations.watching.charts import WITH_GRAPH, WITH_HISTOGRAMS, send_graph
 from lightning_kit.integrations.watching.watcher import Plan, Watcher
 
 
@@ -77,13 +77,12 @@ class WatchCallback(Callback):
         if self._stopped:
             return
         self._watchlist.start(pl_module)
-        self._warn_of_missing_loggers(trainer)
-        self._graph_is_due = (
-            self._log_graph and trainer.is_global_zero and any(map(takes_graph, trainer.loggers))
-        )
+        shows_graph = bool(among(trainer.loggers, WITH_GRAPH))
+        self._warn_of_missing_loggers(trainer, shows_graph)
+        self._graph_is_due = self._log_graph and trainer.is_global_zero and shows_graph
         # Some scripts give loggers to rank zero alone, and all ranks must enter the same collectives.
         has_logger, draws = trainer.strategy.broadcast(
-            (bool(trainer.loggers), any(map(takes_histograms, trainer.loggers)))
+            (bool(trainer.loggers), bool(among(trainer.loggers, *WITH_HISTOGRAMS)))
         )
         plan = Plan(
             every=self._log_freq,
@@ -124,36 +123,28 @@ class WatchCallback(Callback):
         if self._watcher and not self._stopped:
             self._watcher.end_batch()
 
-    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._stop_recording()  # A module can cancel a batch that has started, and its epoch with it.
-
-    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._release()
-
-    def on_exception(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
-    ) -> None:
-        self._release()
-
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_watcher": None, "_recorder": None}
 
-    def _warn_of_missing_loggers(self, trainer: pl.Trainer) -> None:
+    def _warn_of_missing_loggers(self, trainer: pl.Trainer, shows_graph: bool) -> None:
         if trainer.loggers:
-            if self._log_graph and not any(map(takes_graph, trainer.loggers)):
+            if self._log_graph and not shows_graph:
                 warn("log_graph=True has no effect: only W&B shows the graph. Add a WandbLogger.")
         elif (self._kinds or self._log_graph or not self._raises) and not self._warned_of_no_logger:
             self._warned_of_no_logger = True
             effect = "only checks for NaN and inf" if self._raises else "does nothing"
             warn(f"The Trainer has no logger, so WatchCallback {effect}. Pass one, such as CSVLogger.")
 
-    def _stop_recording(self) -> None:
+    def _stop_recording(self, *_: Any, **__: Any) -> None:
         if self._recorder:
             self._recorder.stop()
         self._recorder = None
 
-    def _release(self) -> None:
+    def _release(self, *_: Any, **__: Any) -> None:
         self._stop_recording()
         if self._watcher:
             self._watcher.close()
         self._watcher, self._graph_is_due = None, False
+
+    on_train_epoch_end = _stop_recording  # A module can cancel a batch that has started, and its epoch too.
+    on_train_end = on_exception = _release

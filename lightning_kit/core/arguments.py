@@ -74,11 +74,15 @@ def choice(name: str, value: T, valid: Collection[Any]) -> T:
     return value
 
 
+def one_or_several(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
 def patterns(name: str, value: str | Iterable[str] | None) -> tuple[str, ...] | None:
     """Read one glob pattern or several."""
     if value is None:
         return None
-    several = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    several = one_or_several(value)
     # YAML reads the name of a Sequential's layer as an integer.
     if not all(type(pattern) in (str, int) for pattern in several):
         raise invalid(name, value, "a name pattern or a list of them")

@@ -37,7 +37,7 @@ def refuse_other_runs(dirpath: PathLike, run: str) -> None:
     if other := next((match.string for match in _listing(dirpath) if match["run"] != run), None):
         raise ConfigError(
             f"{dirpath} holds snapshots of another run, such as {other}. Give each run its own dirpath, "
-            "or continue that run with ckpt_path=."
+            "continue that run with ckpt_path=, or delete the folder if that run left no checkpoint."
         )
 
 

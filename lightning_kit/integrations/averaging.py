@@ -10,8 +10,8 @@ from lightning_kit.core.averaging.averages import TRAINING, Averages
 from lightning_kit.core.log import warn
 from lightning_kit.errors import ConfigError
 from lightning_kit.files.checkpoints.sections import KEY
-from lightning_kit.integrations.checkpoints.pipeline import Averager, in_role
-from lightning_kit.integrations.lightning import is_a, refuse_opaque_strategy
+from lightning_kit.integrations.checkpoints.pipeline import Averager
+from lightning_kit.integrations.lightning import among, in_role, private, refuse_opaque_strategy
 from lightning_kit.integrations.steps import StepClock
 
 
@@ -105,9 +105,7 @@ class AveragingCallback(Averager):
     def after_step(self, trainer: pl.Trainer) -> None:
         """Called once the averages have taken a step in."""
 
-    def on_exception(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
-    ) -> None:
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: Any) -> None:
         self._note_pending_step(trainer)
         self.teardown(trainer, pl_module, str(trainer.state.fn))
 
@@ -122,12 +120,11 @@ class AveragingCallback(Averager):
 
 
 def _refuse_conflicts(trainer: pl.Trainer) -> None:
-    for callback in in_role(trainer, object):
-        if is_a(callback, "StochasticWeightAveraging", "WeightAveraging"):
-            raise ConfigError(
-                f"{type(callback).__name__} also averages and swaps the weights, and the two would overwrite "
-                "each other. Remove it: EMACallback takes over a WeightAveraging checkpoint."
-            )
+    if rivals := among(private(trainer, "callbacks"), "StochasticWeightAveraging", "WeightAveraging"):
+        raise ConfigError(
+            f"{type(rivals[0]).__name__} also averages and swaps the weights, and the two would overwrite "
+            "each other. Remove it: EMACallback takes over a WeightAveraging checkpoint."
+        )
     averagers = in_role(trainer, Averager)
     names = [name for each in averagers for name in each.settings]
     if repeated := {name for name in names if names.count(name) > 1}:

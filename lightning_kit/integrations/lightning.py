@@ -4,14 +4,17 @@
 """
 
 import operator
+from collections.abc import Iterable
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytorch_lightning as pl
 
 from lightning_kit.errors import ConfigError
+
+C = TypeVar("C")
 
 _NAMESPACES = {"pytorch_lightning": "pytorch_lightning", "lightning": "lightning.pytorch"}
 
@@ -41,6 +44,20 @@ def is_a(instance: object, *class_names: str) -> bool:
         base.__name__ in class_names and base.__module__.startswith(("pytorch_lightning.", "lightning"))
         for base in type(instance).__mro__
     )
+
+
+def among(instances: Iterable[Any], *class_names: str) -> list[Any]:
+    return [instance for instance in instances if is_a(instance, *class_names)]
+
+
+def in_role(trainer: Any, role: type[C]) -> list[C]:
+    """The callbacks of a kind. They are looked up each time, as the list may change between runs."""
+    return [callback for callback in trainer.callbacks if isinstance(callback, role)]
+
+
+def refuse_a_second(trainer: pl.Trainer, kind: type, remedy: str) -> None:
+    if len(in_role(trainer, kind)) > 1:
+        raise ConfigError(f"A Trainer takes one {kind.__name__}. {remedy}")
 
 
 def private(owner: object, path: str) -> Any:

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from lightning_kit.core.arguments import checked, choice, invalid
+from lightning_kit.core.arguments import checked, choice, invalid, one_or_several
 from lightning_kit.core.log import is_rank_zero, warn
 from lightning_kit.core.settings.counts import count_parameters
 from lightning_kit.core.settings.secrets import Secrets
 from lightning_kit.errors import ConfigError
 from lightning_kit.integrations.delivery import Delivery
-from lightning_kit.integrations.lightning import is_a, private
+from lightning_kit.integrations.lightning import among, private
 
 # `_wandb` is where W&B keeps its own records.
 _RESERVED = ("config", "datamodule", "origin", "num_params", "wandb")
@@ -71,7 +71,7 @@ def close_loggers(loggers: Any = None, *, status: str = "success") -> None:
     exit_code = int(choice("status", status, ("success", "failed")) == "failed")
     several = as_list(loggers)
     # `logger.experiment` would start a run that has not begun.
-    runs = [private(logger, "_experiment") for logger in several if is_a(logger, "WandbLogger")]
+    runs = [private(logger, "_experiment") for logger in among(several, "WandbLogger")]
     runs.append(getattr(sys.modules.get("wandb"), "run", None))
     with ExitStack() as closing:  # One logger's failure must not leave the others open.
         for run in {id(run): run for run in runs if run is not None}.values():
@@ -82,10 +82,10 @@ def close_loggers(loggers: Any = None, *, status: str = "success") -> None:
 
 def as_list(loggers: Any) -> list[Any]:
     """Read one logger, several or none."""
-    if hasattr(loggers, "log_hyperparams"):
+    if hasattr(loggers, "log_hyperparams"):  # DummyLogger can be iterated over, without end.
         return [loggers]
-    several = loggers.values() if isinstance(loggers, Mapping) else loggers or ()
-    found = [logger for logger in (several if isinstance(several, Iterable) else [several]) if logger]
+    several = loggers.values() if isinstance(loggers, Mapping) else loggers
+    found = [logger for logger in one_or_several(several) if logger]
     for logger in found:
         if not hasattr(logger, "log_hyperparams"):
             raise ConfigError(

@@ -16,7 +16,7 @@ from lightning_kit.files.executables.record import (
     class_name,
     current_versions,
 )
-from lightning_kit.integrations.lightning import is_a, namespace
+from lightning_kit.integrations.lightning import among, namespace, private
 from lightning_kit.integrations.ranks import from_each_rank
 
 # Recorded, though most are not compared: people change them on purpose when they resume.
@@ -94,7 +94,7 @@ def training_options(trainer: pl.Trainer) -> dict[str, Any]:
         "benchmark": torch.backends.cudnn.benchmark,
         "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
     }
-    if any(is_a(c, "GradientAccumulationScheduler") for c in trainer.callbacks):  # type: ignore[attr-defined]
+    if among(private(trainer, "callbacks"), "GradientAccumulationScheduler"):
         del options["accumulate_grad_batches"]  # The scheduler has yet to set it.
     return dict(to_plain(options))
 

@@ -445,7 +445,7 @@ def test_unsupported_setups_are_refused_before_training(monkeypatch):
 
     with pytest.raises(ConfigError, match="dataloader_iter"):
         run(model=Fetching)
-    with pytest.raises(ConfigError, match="more than one ExactResume"):
+    with pytest.raises(ConfigError, match="takes one ExactResume"):
         run(ExactResume(3))
     monkeypatch.delattr(pl.loops._FitLoop, "_load_combined_loader_states")
     trainer = make_trainer(ExactResume())

@@ -47,7 +47,7 @@ def _named(owner: str, state: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def overridden(configured: Mapping[str, Any], restored: Mapping[str, Any], first: Any) -> list[str]:
+def undone_settings(configured: Mapping[str, Any], restored: Mapping[str, Any], first: Any) -> list[str]:
     """Name the configured settings that a restore has undone.
 
     `first` is what the saved run was configured with. It tells a new choice from a value that moved in

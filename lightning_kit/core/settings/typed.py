@@ -9,8 +9,8 @@ from typing import Any
 from lightning_kit.core.arguments import invalid
 
 _SCALARS = {"int": "a whole number", "float": "a number", "bool": "true or false"}
-# Words of an annotation that let no text through.
 _LISTS = {"tuple", "list", "Tuple", "List", "collections", "abc", "Iterable", "Sequence"}
+# Words of an annotation that let no text through.
 _STRUCTURE = {"class", "typing", "Union", "Optional", "None", "NoneType", "torch", "Tensor", *_LISTS}
 
 
@@ -19,13 +19,10 @@ def as_declared(key: str, value: Any, parameter: inspect.Parameter) -> Any:
     # The annotation is read as text: it may be a string that cannot be evaluated here.
     annotation = "" if parameter.annotation is parameter.empty else str(parameter.annotation)
     kinds = set(re.findall(r"\w+", annotation))
-    if not kinds:  # The default is then a hint at what is meant, and no ground for refusing anything.
-        is_numeric = isinstance(parameter.default, int | float | tuple | list)
-        kinds = (
-            {"str"}
-            if isinstance(parameter.default, str)
-            else {"Any", "None", *(_SCALARS if is_numeric else ())}
-        )
+    # Without one, the default hints at what is meant. "Any" keeps it from refusing anything.
+    if not kinds and isinstance(parameter.default, int | float | tuple | list):
+        kinds = {"Any", "None", *_SCALARS}
+    kinds = kinds or ({"str"} if isinstance(parameter.default, str) else {"Any", "None"})
     if parameter.default is None:
         kinds.add("None")
     return _read(key, value, kinds)

@@ -3,6 +3,7 @@
 import json
 import posixpath
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -52,9 +53,8 @@ def _describe(peft: Any, model: Any, prefix: str, adapter: str) -> dict[str, Any
 
 
 def _jsonable(value: Any) -> Any:
-    return (
-        sorted(value) if isinstance(value, set) else list(value) if hasattr(value, "__iter__") else str(value)
-    )
+    is_several = isinstance(value, Iterable)
+    return sorted(value) if isinstance(value, set) else list(value) if is_several else str(value)
 
 
 def choose_model(described: dict[str, Any], submodule: str | None, path: PathLike) -> dict[str, Any]:

@@ -21,10 +21,7 @@ from lightning_kit.files.checkpoints.sections import AveragesSection, Checkpoint
 
 
 def averages_section(
-    averages: Averages,
-    saved: Collection[str],
-    state: State,
-    store: Callable[[Tensor], Tensor],
+    averages: Averages, saved: Collection[str], state: State, store: Callable[[Tensor], Tensor]
 ) -> AveragesSection:
     """Describe the `saved` averages beside `state`, which was taken from the module as it is now."""
     evaluated = averages.held
@@ -151,17 +148,15 @@ class Copies:
             elif found and not _holds(self._scored[name], self.weights[TRAINING][name]):
                 ambiguous.append(name)
 
-        lost = [name for name in lost if name not in arrived]
-        from_file = (
-            {each for entry in self._entries for each in _digests_as(entry, dtypes)} if lost else set()
-        )
+        if not (lost := [name for name in lost if name not in arrived]):
+            return arrived, []
+        from_file = {each for entry in self._entries for each in _digests_as(entry, dtypes)}
         is_migrated = any(
             (each not in from_file or name in lost)
             and each != self._module_digests.get(name)
             and name not in arrived.values()
             for each, names in unclaimed.items()
             for name in names
-            if lost
         )
         return arrived, lost if is_migrated else ambiguous
 

@@ -73,11 +73,7 @@ class Stored:
             return {}
         if averages is None or weights not in averages.weights:
             held = list(averages.weights if averages else ()) or [evaluated]
-            why = (
-                " A weights-only file keeps the evaluated weights alone."
-                if averages and len(held) == 1
-                else ""
-            )
+            why = " A weights-only file keeps no others." if averages and len(held) == 1 else ""
             raise ConfigError(
                 f"{self.path} has no weights called {weights!r}. It has: {', '.join(held)}.{why}"
             )

@@ -15,18 +15,18 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from lightning_kit.core.arguments import invalid
-from lightning_kit.core.log import is_rank_zero, warn
+from lightning_kit.core.log import is_rank_zero
 from lightning_kit.core.nested import leaves, map_leaves, tensors_in, to_builtin
 from lightning_kit.core.rng import CPU, get_rng_state, isolated_rng
-from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
+from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.files.executables.call import Call
 from lightning_kit.files.executables.dynamic import DynamicSizes
 from lightning_kit.files.executables.load import RECORD_NAME, load_program
 from lightning_kit.files.executables.record import FORMAT, Record, class_name, current_versions
 from lightning_kit.files.executables.standalone import gather_shards, never_calling, standalone_copy
+from lightning_kit.files.executables.verify import check_program, explained
 from lightning_kit.files.storage import PathLike, atomic_write, is_local, locate
 
-_SMALL_SIZE = 3
 _CONSTANTS = (bool, int, float, str, type(None))
 
 
@@ -78,11 +78,11 @@ def write_executable(
         call = sizes.traceable(call.map(lambda _, tensor: tensor.detach().cpu()))
         call = _give_builtin_interface(copied, call)
         program = _trace(copied, call, sizes)
-        with _explained(CheckpointError, f"The program of {record.model} could not be saved and read back"):
+        with explained(CheckpointError, f"The program of {record.model} could not be saved and read back"):
             torch.export.save(program, file)
             file.seek(0)
             saved = load_program(file).module()
-        _check(saved, copied, call, sizes)
+        check_program(saved, copied, call, sizes)
     # The check settles which sizes are allowed, so the record can only be added after it.
     record = record.model_copy(update={"inputs": call.describe(sizes.shapes), "sizes": sizes.bounds})
     with zipfile.ZipFile(file, "a") as archive:
@@ -108,17 +108,6 @@ def _plain_execution() -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
-
-
-@contextmanager
-def _explained(kind: type[LightningKitError], what: str, remedy: str = "") -> Iterator[None]:
-    try:
-        yield
-    except LightningKitError:
-        raise
-    except Exception as error:
-        reason = str(error).strip().partition("\n\n")[0][:600]
-        raise kind(f"{what}. {remedy}\n{type(error).__name__}: {reason}") from error
 
 
 def _refuse_objects(value: Any, role: str, remedy: str) -> None:
@@ -160,7 +149,7 @@ def _trace(copied: nn.Module, call: Call, sizes: DynamicSizes) -> ExportedProgra
         "Its forward must run on the CPU with the example inputs, and must not branch on the values in a "
         "tensor (see torch.cond). Change it, or export a part of the model."
     )
-    with _explained(ConfigError, f"torch.export cannot trace {class_name(copied)}", remedy):
+    with explained(ConfigError, f"torch.export cannot trace {class_name(copied)}", remedy):
         program = torch.export.export(
             copied, *call.split(), dynamic_shapes=sizes.for_torch(call), strict=False
         )
@@ -173,67 +162,3 @@ def _trace(copied: nn.Module, call: Call, sizes: DynamicSizes) -> ExportedProgra
             for node in part.graph.nodes:
                 node.meta.pop("stack_trace", None)  # Absolute paths and lines of the source.
     return program
-
-
-def _check(saved: nn.Module, eager: nn.Module, call: Call, sizes: DynamicSizes) -> None:
-    """Compare on a small call where possible, as a whole batch may take long on the CPU; then at size one."""
-
-    def difference_at(chosen: dict[str, int]) -> str | None:
-        return _difference(saved, eager, sizes.resized(call, chosen))
-
-    example = sizes.sizes_in(call)
-    base = {label: min(size, max(_SMALL_SIZE, sizes.bounds[label].min)) for label, size in example.items()}
-    try:
-        difference = difference_at(base)
-    except Exception:  # Cutting an example can spoil it, as it does a graph's edge list.
-        base = example
-        with _explained(ConfigError, f"{class_name(eager)} does not run on the CPU with the example inputs"):
-            difference = difference_at(base)
-    if difference:
-        raise CheckpointError(
-            f"The exported program differs from {class_name(eager)}, so it was not kept. Look for Python "
-            "state or Python random numbers in its forward, which an export takes for constants.\n"
-            + difference
-        )
-    # torch traces as if no free size were one, and lets such a call through all the same.
-    for label, bounds in sizes.bounds.items():
-        if bounds.min == 1:
-            try:
-                difference = difference_at(base | {label: 1})
-            except Exception as error:
-                difference = f"{type(error).__name__}: {error}"
-            if difference:
-                bounds.min = 2
-                warn(
-                    f"The executable will refuse calls in which {label} is 1, as it could not be shown to "
-                    f"match {class_name(eager)} there. Look for a branch on that size.\n{difference}"
-                )
-
-
-def _difference(saved: nn.Module, eager: nn.Module, call: Call) -> str | None:
-    def run(module: nn.Module) -> dict[str, Any]:
-        args, kwargs = call.map(lambda _, tensor: tensor.clone()).split()  # A model may write to its inputs.
-        with torch.random.fork_rng(devices=[]):  # A model that samples gets the same numbers both times.
-            return dict(leaves(module(*args, **kwargs), "output"))
-
-    expected, actual = run(eager), run(saved)
-    if list(actual) != list(expected):
-        return f"It returns {list(actual)} instead of {list(expected)}."
-    for name, wanted in expected.items():
-        if isinstance(wanted, torch.Tensor):
-            try:
-                torch.testing.assert_close(actual[name], wanted, equal_nan=True, **_tolerances(wanted))
-            except AssertionError as error:
-                return f"{name}: {' '.join(str(error).split())}"
-        elif actual[name] != wanted:
-            return f"{name} is {actual[name]!r} instead of {wanted!r}."
-    return None
-
-
-def _tolerances(wanted: torch.Tensor) -> dict[str, Any]:
-    """Half of the dtype's digits, at the typical size of the values: a mask's -1e9 must not set the scale."""
-    if not wanted.is_floating_point():
-        return {}
-    relative = torch.finfo(wanted.dtype).eps ** 0.5
-    magnitudes = wanted[wanted.isfinite() & (wanted != 0)].abs()
-    return {"rtol": relative, "atol": relative * float(magnitudes.median()) if len(magnitudes) else 0.0}

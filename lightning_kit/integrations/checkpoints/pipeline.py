@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import pytorch_lightning as pl
 
@@ -33,10 +33,8 @@ from lightning_kit.integrations.checkpoints import model_parallel, spawn
 from lightning_kit.integrations.checkpoints.checkpoint_io import home_of, read_checkpoint, stock_io
 from lightning_kit.integrations.checkpoints.exception_guard import ExceptionGuard
 from lightning_kit.integrations.checkpoints.restore import restore_averages
-from lightning_kit.integrations.lightning import Callback, has_opaque_strategy
+from lightning_kit.integrations.lightning import Callback, has_opaque_strategy, in_role
 from lightning_kit.integrations.ranks import failing_together, from_each_rank, on_rank_zero
-
-C = TypeVar("C")
 
 _TUNER_FILES = (".lr_find_", ".scale_batch_size_")
 
@@ -72,11 +70,6 @@ class Describer(PipelineCallback):
 
     def review(self, trainer: pl.Trainer, saved: Any, checkpoint: Checkpoint, path: str) -> None:
         """Look at the section of a file being loaded (None if it has none), before any weight is touched."""
-
-
-def in_role(trainer: pl.Trainer, role: type[C]) -> list[C]:
-    """The callbacks that fill a slot. They are looked up each time, as the list may change between runs."""
-    return [callback for callback in trainer.callbacks if isinstance(callback, role)]  # type: ignore[attr-defined]
 
 
 def _evaluated(trainer: pl.Trainer) -> str:

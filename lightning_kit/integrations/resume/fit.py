@@ -16,7 +16,7 @@ from lightning_kit.core.log import get_pylogger
 from lightning_kit.core.nested import copy_tensors
 from lightning_kit.core.overrides import Stock, Wrapper, wrapping
 from lightning_kit.core.rng import isolated_rng, reseed
-from lightning_kit.integrations.lightning import is_a, namespace, private
+from lightning_kit.integrations.lightning import among, namespace, private
 from lightning_kit.integrations.ranks import over_ranks
 from lightning_kit.integrations.resume import epoch_metrics
 from lightning_kit.integrations.resume.data import FitData, data_rank
@@ -189,7 +189,7 @@ class ResumableFit:
         else:
             metrics = copy_tensors(self._resumed["callback_metrics"], trainer.strategy.root_device)
             self._callback_metrics.update(metrics)
-            if any(map(_has_stopped_early, trainer.early_stopping_callbacks)):
+            if any(each.stopping_reason.name != "NOT_STOPPED" for each in trainer.early_stopping_callbacks):
                 log.info("EarlyStopping has ended this run. Remove that callback to train on.")
                 trainer.should_stop = True
         self.position.impose(trainer)
@@ -215,9 +215,8 @@ class ResumableFit:
         if self.position.within_epoch and self.position.epoch == self.trainer.current_epoch:
             self.fit_loop._restart_stage = "restarted_mid_epoch"  # Leaves out the epoch's start hooks.
             stock()
-            for callback in private(self.trainer, "callbacks"):
-                if is_a(callback, *_STARTED_AGAIN):
-                    callback.on_train_epoch_start(self.trainer, self.trainer.lightning_module)
+            for callback in among(private(self.trainer, "callbacks"), *_STARTED_AGAIN):
+                callback.on_train_epoch_start(self.trainer, self.trainer.lightning_module)
         else:
             self.position = Position(self.trainer.current_epoch)
             self._reseed("epoch start")
@@ -253,7 +252,11 @@ class ResumableFit:
         saves: list[Stock] = []
         if not self.trainer.lightning_module.automatic_optimization:
             self.clock.start_batch(self.trainer)
-        with wrapping(self.trainer.checkpoint_callbacks, "on_train_batch_end", partial(_put_off, saves)):
+        with wrapping(
+            self.trainer.checkpoint_callbacks,
+            "on_train_batch_end",
+            lambda hook, *args: saves.append(partial(hook, *args)),
+        ):
             stock(fetcher)
         self.position, self.accumulating = self.current_position(), self._is_accumulating()
         if not self.accumulating:
@@ -324,11 +327,3 @@ def _modes(module: pl.LightningModule) -> dict[str, int]:
         "the number of modules in eval mode": sum(not part.training for part in module.modules()),
         "the number of trainable tensors": sum(parameter.requires_grad for parameter in module.parameters()),
     }
-
-
-def _put_off(calls: list[Stock], hook: Stock, *arguments: Any) -> None:
-    calls.append(partial(hook, *arguments))
-
-
-def _has_stopped_early(callback: Any) -> bool:
-    return bool(callback.stopping_reason.name != "NOT_STOPPED")

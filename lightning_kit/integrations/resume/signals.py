@@ -9,12 +9,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from typing import Any
 
 import pytorch_lightning as pl
 
 from lightning_kit.core.log import get_pylogger
-from lightning_kit.integrations.lightning import is_a, namespace, private
+from lightning_kit.integrations.lightning import among, namespace, private
 from lightning_kit.integrations.ranks import over_ranks
 
 log = get_pylogger(__name__)
@@ -72,14 +71,10 @@ class StopRequest:
 
 def save_last(trainer: pl.Trainer, *, monitored_too: bool) -> list[str]:
     """Have each `ModelCheckpoint(save_last=True)` write its `last.ckpt` now, and return the paths."""
-    savers: list[Any] = [] if private(trainer, "fast_dev_run") else trainer.checkpoint_callbacks
-    paths = []
+    savers = (
+        [] if private(trainer, "fast_dev_run") else among(trainer.checkpoint_callbacks, "ModelCheckpoint")
+    )
+    savers = [saver for saver in savers if saver.save_last is True and (monitored_too or not saver.monitor)]
     for saver in savers:
-        if (
-            is_a(saver, "ModelCheckpoint")
-            and saver.save_last is True
-            and (monitored_too or not saver.monitor)
-        ):
-            private(saver, "_save_last_checkpoint")(trainer, private(saver, "_monitor_candidates")(trainer))
-            paths.append(saver.last_model_path)
-    return paths
+        private(saver, "_save_last_checkpoint")(trainer, private(saver, "_monitor_candidates")(trainer))
+    return [saver.last_model_path for saver in savers]

@@ -5,15 +5,9 @@ from itertools import pairwise
 from typing import Any
 
 from lightning_kit.core.watching.statistics import Summary
-from lightning_kit.integrations.lightning import is_a, private
+from lightning_kit.integrations.lightning import among, is_a, private
 
-
-def takes_histograms(logger: object) -> bool:
-    return is_a(logger, "WandbLogger", "TensorBoardLogger")
-
-
-def takes_graph(logger: object) -> bool:
-    return is_a(logger, "WandbLogger")
+WITH_HISTOGRAMS, WITH_GRAPH = ("WandbLogger", "TensorBoardLogger"), "WandbLogger"
 
 
 def send(
@@ -41,7 +35,7 @@ def send_graph(loggers: Iterable[Any], nodes: Sequence[dict[str, Any]]) -> None:
     """Put the graph where `wandb.watch` puts it, which is where W&B's pages look for it."""
     import wandb
 
-    for logger in filter(takes_graph, loggers):
+    for logger in among(loggers, WITH_GRAPH):
         graph = wandb.Graph("torch")  # type: ignore[no-untyped-call]
         for node in nodes:
             graph.add_node(id=node["name"], **node)  # type: ignore[no-untyped-call]
