@@ -66,20 +66,20 @@ def test_before_start_step_the_average_is_the_training_weights():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_model_does_not_stall(dtype):
-    model = nn.Linear(700, 500, dtype=dtype)  # more than one block
+    model = nn.Linear(1200, 500, dtype=dtype)  # more than one block
     nn.init.ones_(model.weight)
     ema = EMA(model, 0.9999, warmup="none")
     nn.init.constant_(model.weight, 2)
     for _ in range(200):
         ema.update()
     torch.testing.assert_close(
-        ema.shadow["weight"], torch.full((500, 700), 2 - 0.9999**200), rtol=2e-5, atol=0
+        ema.shadow["weight"], torch.full((500, 1200), 2 - 0.9999**200), rtol=2e-5, atol=0
     )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.complex64])
 def test_restore_is_bit_exact_and_leaves_the_average_alone(dtype):
-    model = nn.Conv2d(200, 200, 3, dtype=dtype).to(memory_format=torch.channels_last)
+    model = nn.Conv2d(250, 250, 3, dtype=dtype).to(memory_format=torch.channels_last)
     ema = EMA(model, 0.5)
     training = walk(model, ema, 3)[-1]
     held, average = ema.shadow["weight"], copy.deepcopy(ema.shadow)

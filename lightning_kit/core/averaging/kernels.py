@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 # Elements in a block: few enough to stay in cache, and on a GPU enough to hide the kernel launches.
-_CPU_BLOCK, _DEVICE_BLOCK = 2**18, 2**22
+_CPU_BLOCK, _DEVICE_BLOCK = 2**19, 2**22
 
 
 def _block_size(first: Tensor, second: Tensor) -> int:
