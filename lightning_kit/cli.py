@@ -45,9 +45,9 @@ def main() -> None:
 def inspect(path: str, as_json: bool, trusted: bool) -> None:
     """Describe a checkpoint or an executable."""
     from lightning_kit.core.settings.plain import to_plain
-    from lightning_kit.files.metadata import describe
+    from lightning_kit.files.metadata import read_metadata
 
-    facts = describe(path, trusted=trusted)
+    facts = read_metadata(path, trusted=trusted)
     facts.pop("rng", None)
     if as_json:
         click.echo(json.dumps(facts, indent=2, default=to_plain))

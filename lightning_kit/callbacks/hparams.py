@@ -148,7 +148,7 @@ class HparamLogger(Describer):
         delivery, self._delivery = self._delivery, None
         if delivery is None:
             return
-        if count and is_a(trainer.strategy, "FSDPStrategy", "XLAFSDPStrategy", "DeepSpeedStrategy"):
+        if count and is_a(trainer.strategy, "FSDPStrategy", "DeepSpeedStrategy"):
             warn(f"Parameter counts are not logged: {type(trainer.strategy).__name__} hides the true sizes.")
         elif count:
             delivery.send(count_parameters(trainer.lightning_module))

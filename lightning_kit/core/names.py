@@ -1,12 +1,16 @@
-"""Dotted names of modules and tensors, without the prefixes that wrappers add."""
+"""Dotted names of modules, tensors and classes, without the prefixes that wrappers add."""
 
 import difflib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from lightning_kit.core.shards import own_class
 from lightning_kit.errors import ConfigError
+
+T = TypeVar("T")
 
 # What torch.compile and activation checkpointing call the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -54,6 +58,21 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
         for leaf, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             tensors[join(prefix, leaf)] = buffer
     return tensors
+
+
+def untied(tensors: Mapping[str, T]) -> dict[str, T]:
+    """Keep each tensor under the first of its names alone."""
+    first = {id(tensor): name for name, tensor in reversed(list(tensors.items()))}
+    return {name: tensor for name, tensor in tensors.items() if first[id(tensor)] == name}
+
+
+def dotted_name(definition: Any) -> str:
+    return f"{definition.__module__}.{definition.__qualname__}"
+
+
+def class_name(instance: object) -> str:
+    """The name of the class that the user wrote, under any wrappers and `fully_shard`."""
+    return dotted_name(own_class(unwrap_model(instance) if isinstance(instance, nn.Module) else instance))
 
 
 def join(prefix: str, leaf: str) -> str:

@@ -55,6 +55,11 @@ def own_part(tensor: Tensor, model_tensor: Any) -> Tensor:
     return local(tensor)
 
 
+def own_class(instance: object) -> type:
+    """`fully_shard` swaps a module's class for a subclass. Return the class that it had before."""
+    return next(k for k in type(instance).__mro__ if all(base.__name__ != "FSDPModule" for base in k.__mro__))
+
+
 def reshard(model: nn.Module) -> None:
     """Make FSDP2 show its shards. After a forward without a backward it holds gathered copies instead."""
     for module in model.modules():

@@ -13,12 +13,11 @@ from lightning_kit.files.executables.record import Record
 from lightning_kit.files.storage import PathLike, local_copy
 
 
-def read_metadata(path: PathLike) -> dict[str, Any]:
-    """Describe a checkpoint or an executable, without reading its weights or running any code from it."""
-    return describe(path, trusted=False)
+def read_metadata(path: PathLike, *, trusted: bool = False) -> dict[str, Any]:
+    """Describe a checkpoint or an executable, without reading its weights.
 
-
-def describe(path: PathLike, *, trusted: bool) -> dict[str, Any]:
+    No code from the file runs, unless `trusted` allows a checkpoint with pickled objects.
+    """
     stored = _open(path, trusted=trusted, check_bytes=False)
     if isinstance(stored, Record):
         return stored.to_dict()

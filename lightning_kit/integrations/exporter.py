@@ -11,14 +11,14 @@ from torch import nn
 
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.log import get_pylogger
-from lightning_kit.core.names import clean_key, named_modules
+from lightning_kit.core.names import class_name, clean_key, named_modules
 from lightning_kit.core.shards import reshard
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.files.checkpoints.weights import borrowed_weights
 from lightning_kit.files.executables.call import Call
 from lightning_kit.files.executables.call_check import show_all
 from lightning_kit.files.executables.export import write_executable
-from lightning_kit.files.executables.record import Record, class_name
+from lightning_kit.files.executables.record import Record
 from lightning_kit.files.executables.standalone import gather_shards, never_calling, standalone_copy
 from lightning_kit.files.storage import atomic_write, folder_of, make_folder
 from lightning_kit.integrations.checkpoints.pipeline import evaluated_weights

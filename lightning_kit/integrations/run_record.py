@@ -7,15 +7,10 @@ import pytorch_lightning as pl
 import torch
 
 from lightning_kit.core.log import warn
+from lightning_kit.core.names import class_name
 from lightning_kit.core.rng import get_rng_state
 from lightning_kit.core.settings.plain import to_plain
-from lightning_kit.files.executables.record import (
-    FORMAT,
-    OptimizerSettings,
-    Record,
-    class_name,
-    current_versions,
-)
+from lightning_kit.files.executables.record import FORMAT, OptimizerSettings, Record, current_versions
 from lightning_kit.integrations.lightning import among, namespace, private
 from lightning_kit.integrations.ranks import from_each_rank
 

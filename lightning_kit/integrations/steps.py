@@ -23,7 +23,7 @@ class StepClock:
         self._before_step = before_step
         self._optimizers: list[Optimizer] = []
         self._handles: list[RemovableHandle] = []
-        self._stepped = False
+        self._skips: list[Tensor | bool] = []  # for each call of a `step`, whether it was skipped
         self._global_step: int | None = None
 
     def start_batch(self, trainer: pl.Trainer) -> None:
@@ -33,32 +33,30 @@ class StepClock:
             for optimizer in filter(_runs_hooks, self._optimizers):
                 self._handles.append(optimizer.register_step_pre_hook(self._before))
                 self._handles.append(optimizer.register_step_post_hook(self._after))
-        self._stepped = False
         all_hooked = len(self._handles) == 2 * len(self._optimizers)
-        self._global_step = None if all_hooked else trainer.global_step
+        self._skips, self._global_step = [], None if all_hooked else trainer.global_step
 
     def stepped(self, trainer: pl.Trainer) -> bool:
         """Whether an optimizer has stepped since `start_batch`."""
-        return self._stepped or self._global_step not in (None, trainer.global_step)
+        return not all(self._skips) or self._global_step not in (None, trainer.global_step)
 
     def end_batch(self, trainer: pl.Trainer) -> bool:
         """Whether the batch was a step. Each step is reported once."""
         stepped = self.stepped(trainer)
-        self._stepped, self._global_step = False, None
+        self._skips, self._global_step = [], None
         return stepped
 
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._optimizers, self._handles = [], []
-        self._stepped, self._global_step = False, None
+        self._optimizers, self._handles, self._skips, self._global_step = [], [], [], None
 
     def _before(self, *_: Any) -> None:
         self._before_step()
 
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
         # A GradScaler calls a fused optimizer even on an overflow, and leaves the skipping to its kernel.
-        self._stepped = self._stepped or not getattr(optimizer, "found_inf", False)
+        self._skips.append(getattr(optimizer, "found_inf", False))
 
 
 def _runs_hooks(optimizer: Optimizer) -> bool:
@@ -71,7 +69,6 @@ class StepCounter(StepClock):
 
     def __init__(self, start: int) -> None:
         super().__init__()
-        self._overflows: list[Tensor] = []
         self.restart(start)
 
     def restart(self, start: int = 0) -> None:
@@ -80,7 +77,8 @@ class StepCounter(StepClock):
 
     def count_batch(self, trainer: pl.Trainer) -> bool:
         """End a batch, and return whether it may have been a step."""
-        overflows, self._overflows = self._overflows, []
+        overflows = [skip for skip in self._skips if isinstance(skip, Tensor)]
+        self._skips = [skip for skip in self._skips if not isinstance(skip, Tensor)]
         if self.end_batch(trainer):
             self._sure += 1
             return True
@@ -93,10 +91,3 @@ class StepCounter(StepClock):
             skipped = torch.stack([torch.stack(overflows).all() for overflows in self._unsure])
             self.restart(self._sure + int((~skipped).sum()))
         return self._sure
-
-    def _after(self, optimizer: Optimizer, *arguments: Any) -> None:
-        overflow = getattr(optimizer, "found_inf", None)
-        if isinstance(overflow, Tensor):
-            self._overflows.append(overflow)
-        else:
-            super()._after(optimizer, *arguments)

@@ -246,6 +246,8 @@ def test_copy_to_fills_another_module_completely():
     fit(model, ema)
     ema.copy_to(other)
     assert_identical(weights(other), averaged(model))
+    with pytest.raises(ConfigError, match="shares parameters"):
+        ema.copy_to(copy.copy(model))
 
 
 @pytest.mark.parametrize("applied", [False, True])

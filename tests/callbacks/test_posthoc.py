@@ -89,6 +89,8 @@ def test_requests_that_cannot_be_met(run):
         reconstruct_ema("nowhere", 0.1)
     with pytest.raises(ConfigError, match="snapshot_every_n_steps=0"):
         PostHocEMACallback(snapshot_every_n_steps=0)
+    with pytest.raises(ConfigError, match=r"sigma_rels=\[\]"):
+        PostHocEMACallback([], snapshot_every_n_steps=1)
 
 
 def test_resume_ignores_an_abandoned_future_and_other_runs_are_refused():

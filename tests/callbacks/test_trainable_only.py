@@ -448,3 +448,8 @@ def test_url_with_brackets():
     fit(model := Model(), TrainableOnlyCheckpoint()).save_checkpoint("memory://dims=[1,2]/one.ckpt")
     load_weights(loaded := Model(seed=1), "memory://dims=[1,2]/one.ckpt")
     assert_identical(weights(loaded), weights(model))
+
+
+def test_a_second_one_is_refused():
+    with pytest.raises(ConfigError, match="takes one TrainableOnlyCheckpoint"):
+        fit(Model(), TrainableOnlyCheckpoint(), TrainableOnlyCheckpoint(save_base=False))

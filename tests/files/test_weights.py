@@ -175,6 +175,8 @@ def test_pickled_file_runs_nothing_unless_trusted():
             read()
     assert not Path("ran").exists()
     load_weights(Model(), "pickled.pt", trusted=True)
+    Path("ran").rmdir()
+    assert read_metadata("pickled.pt", trusted=True)["evaluated"] == "training"
     assert Path("ran").exists()
 
 

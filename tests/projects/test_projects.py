@@ -3,6 +3,7 @@
 import runpy
 import shutil
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,13 @@ from pytorch_lightning.cli import LightningCLI
 
 from lightning_kit import ConfigError, load_from_checkpoint, read_metadata
 from tests.averaging import averaged
-from tests.helpers import Model, assert_identical, loader, weights
+from tests.helpers import ROOT, Model, assert_identical, loader, weights
+
+
+def test_the_wheel_lists_every_subpackage():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("lightning_kit/**/*.py")}
+    assert set(listed) == {*found, "lightning_kit.configs"}
 
 
 def test_project_laid_out_like_lightning_hydra_template(monkeypatch):

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_kit.core.averaging.interrupts import uninterrupted
 from lightning_kit.core.averaging.kernels import Pairs, exchange
 from lightning_kit.core.averaging.schedule import Progress, Schedule
 from lightning_kit.core.averaging.selection import Scan, Selection
 from lightning_kit.core.content import address
+from lightning_kit.core.interrupts import uninterrupted
 from lightning_kit.core.names import named_tensors
 from lightning_kit.core.shards import is_sharded, local, reshard
 from lightning_kit.errors import LightningKitError

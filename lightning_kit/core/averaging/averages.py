@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.attached import attached
 from lightning_kit.core.averaging.average import Average
-from lightning_kit.core.averaging.interrupts import uninterrupted
 from lightning_kit.core.averaging.schedule import Progress
 from lightning_kit.core.content import digest
 from lightning_kit.core.internals import versions_preserved
+from lightning_kit.core.interrupts import uninterrupted
 from lightning_kit.core.log import warn
 from lightning_kit.core.names import named_tensors
 from lightning_kit.core.shards import local

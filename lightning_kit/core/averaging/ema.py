@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from lightning_kit.core.arguments import checked
 from lightning_kit.core.averaging.average import Average
-from lightning_kit.core.averaging.interrupts import uninterrupted
 from lightning_kit.core.averaging.schedule import Progress, Schedule, Warmup
 from lightning_kit.core.averaging.selection import Selection
+from lightning_kit.core.interrupts import uninterrupted
 from lightning_kit.core.log import first_names
 from lightning_kit.core.names import named_tensors
 from lightning_kit.core.shards import local

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_kit.core import arguments
 from lightning_kit.core.internals import registries
 from lightning_kit.core.log import first_names, warn
-from lightning_kit.core.names import join, matching, named_modules, named_tensors, select
+from lightning_kit.core.names import join, matching, named_modules, named_tensors, select, untied
 from lightning_kit.core.shards import is_sharded, local, reshard
 from lightning_kit.errors import ConfigError
 
@@ -58,8 +58,7 @@ class Selection:
             names = matching(self.include, names)
         chosen = {id(tensors[name]) for name in names | named_buffers if name in tensors}
         chosen -= {id(tensors[name]) for name in matching(self.exclude or (), tensors)}
-        first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
-        return {name: t for name, t in tensors.items() if id(t) in chosen and first_names[id(t)] == name}
+        return {name: tensor for name, tensor in untied(tensors).items() if id(tensor) in chosen}
 
 
 def _is_normalisation(module: nn.Module) -> bool:

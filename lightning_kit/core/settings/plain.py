@@ -23,6 +23,7 @@ import torch
 from omegaconf import Container, DictConfig
 
 from lightning_kit.core.log import first_names, warn
+from lightning_kit.core.names import dotted_name
 
 MAX_VALUES = 10_000
 MAX_DEPTH = 20
@@ -156,14 +157,14 @@ def _simplify(value: Any) -> Any:
         return str(value)
     with suppress(Exception):  # Other people's objects run code when they are looked at.
         return _contents(value)
-    return f"<{_name(type(value))}>"
+    return f"<{dotted_name(type(value))}>"
 
 
 def _contents(value: Any) -> Any:
     if isinstance(value, functools.partial):  # First, as Python 3.14 counts it among the routines.
         return {"_target_": value.func, **({"_args_": value.args} if value.args else {}), **value.keywords}
     if isinstance(value, type) or inspect.isroutine(value):
-        return _name(value)
+        return dotted_name(value)
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -184,8 +185,4 @@ def _contents(value: Any) -> Any:
         return dict(value)
     if hasattr(type(value), "to_dict") and not hasattr(value, "shape"):  # Hugging Face configs, but no tables
         return dict(value.to_dict())
-    return f"<{_name(type(value))}>"
-
-
-def _name(definition: Any) -> str:
-    return f"{definition.__module__}.{definition.__qualname__}"
+    return f"<{dotted_name(type(value))}>"

@@ -9,7 +9,7 @@ from torch import nn
 from lightning_kit.core.arguments import patterns
 from lightning_kit.core.content import is_dense
 from lightning_kit.core.log import warn
-from lightning_kit.core.names import join, matching, named_modules, named_parameters, select
+from lightning_kit.core.names import join, matching, named_modules, named_parameters, select, untied
 from lightning_kit.core.shards import is_sharded, local, reshard
 from lightning_kit.errors import ConfigError
 
@@ -52,10 +52,8 @@ class Watchlist:
     def parameters(self, model: nn.Module) -> dict[str, nn.Parameter]:
         """Each watched parameter once, under the first of its watched names."""
         everything = dict(self._all_parameters(model))
-        first_names: dict[int, str] = {}
-        for name in self._watched(everything):
-            first_names.setdefault(id(everything[name]), name)
-        return {name: everything[name] for name in first_names.values() if _has_values(everything[name])}
+        watched = untied({name: everything[name] for name in self._watched(everything)})
+        return {name: parameter for name, parameter in watched.items() if _has_values(parameter)}
 
     def is_sharded(self, model: nn.Module) -> bool:
         """Whether reading takes every rank. After a validation, FSDP2 hides its shards until told not to."""

@@ -1,7 +1,7 @@
 """The safetensors file that holds what checkpoints leave out. docs/formats.md defines it."""
 
 import posixpath
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import xxhash
@@ -52,8 +52,3 @@ def _unpacked_or_none(stored: Any) -> Any:
         return unpacked(stored)
     except Exception:  # Damaged bytes can fail in any way; the caller reports the tensor as damaged.
         return None
-
-
-def index_of(digests: Mapping[str, str]) -> dict[str, str]:
-    """The file's metadata: from each digest to the first key that has it."""
-    return {found: key for key, found in reversed(list(digests.items()))}

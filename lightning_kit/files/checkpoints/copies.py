@@ -99,10 +99,10 @@ class Copies:
     def __init__(self, section: AveragesSection, state: State, module: nn.Module) -> None:
         self.section, self.module = section, module
         state = {clean_key(key): value for key, value in state.items()}
-        self.weights: dict[str, dict[str, Tensor]] = {
-            which: {n: state[t] if isinstance(t, str) else t for n, t in entries.items() if _has(state, t)}
-            for which, entries in section.weights.items()
-        }
+        self.weights: dict[str, dict[str, Tensor]] = {}
+        for which, entries in section.weights.items():
+            found = {name: state.get(t) if isinstance(t, str) else t for name, t in entries.items()}
+            self.weights[which] = {name: tensor for name, tensor in found.items() if tensor is not None}
         exact = {**self.weights[TRAINING], **self.weights[section.evaluated]}
         self._scored = {name: exact[name].to(t.dtype) for name, t in self.weights[TRAINING].items()}
         self._scored.update((name, state[key]) for key, name in section.names.items() if key in state)
@@ -165,10 +165,6 @@ class Copies:
         tensors = named_tensors(self.module)
         found = {arrived[name]: tensor for name, tensor in self.weights[which].items() if name in arrived}
         return {name: own_part(tensor, tensors[name]) for name, tensor in found.items()}
-
-
-def _has(state: State, entry: Tensor | str) -> bool:
-    return not isinstance(entry, str) or entry in state
 
 
 def _as_loaded(tensor: Tensor, dtype: torch.dtype) -> Iterator[str]:

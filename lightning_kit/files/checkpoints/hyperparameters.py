@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lightning_kit.core.base import SMALLEST_OMITTED
 from lightning_kit.core.content import content_size, digest
+from lightning_kit.core.names import dotted_name
 from lightning_kit.files.checkpoints.sections import Checkpoint
 
 Notes = list[tuple[list[Any], str]]  # where a value was, and its kind: "config", "path" or "namespace"
@@ -73,7 +74,7 @@ def _safe(value: Any, where: list[Any], notes: Notes, base: Collection[str], par
     elif type(content) is set and all(type(item) in _PRIMITIVES for item in content):
         safe = content
     else:
-        return STAND_IN.format(f"{type(value).__module__}.{type(value).__qualname__}")
+        return STAND_IN.format(dotted_name(type(value)))
     if kind:
         notes.append((where, kind))
     return safe

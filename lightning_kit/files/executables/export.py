@@ -16,13 +16,14 @@ from torch.export import ExportedProgram
 
 from lightning_kit.core.arguments import invalid
 from lightning_kit.core.log import is_rank_zero
+from lightning_kit.core.names import class_name
 from lightning_kit.core.nested import leaves, map_leaves, tensors_in, to_builtin
 from lightning_kit.core.rng import CPU, get_rng_state, isolated_rng
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.files.executables.call import Call
 from lightning_kit.files.executables.dynamic import DynamicSizes
 from lightning_kit.files.executables.load import RECORD_NAME, load_program
-from lightning_kit.files.executables.record import FORMAT, Record, class_name, current_versions
+from lightning_kit.files.executables.record import FORMAT, Record, current_versions
 from lightning_kit.files.executables.standalone import gather_shards, never_calling, standalone_copy
 from lightning_kit.files.executables.verify import check_program, explained
 from lightning_kit.files.storage import PathLike, atomic_write, is_local, locate

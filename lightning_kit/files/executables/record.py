@@ -9,7 +9,6 @@ from pydantic import BaseModel
 
 from lightning_kit import __version__
 from lightning_kit.core.log import warn
-from lightning_kit.core.names import unwrap_model
 from lightning_kit.errors import CheckpointError
 from lightning_kit.files.archive import validated
 
@@ -75,19 +74,6 @@ def current_versions() -> dict[str, str]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
     }
-
-
-def class_name(instance: object) -> str:
-    """The dotted name of the class that the user wrote, under any wrappers and `fully_shard`."""
-    kind = own_class(unwrap_model(instance) if isinstance(instance, torch.nn.Module) else instance)
-    return f"{kind.__module__}.{kind.__qualname__}"
-
-
-def own_class(instance: object) -> type:
-    """`fully_shard` swaps a module's class for a subclass. Return the class that it had before."""
-    return next(
-        kind for kind in type(instance).__mro__ if all(base.__name__ != "FSDPModule" for base in kind.__mro__)
-    )
 
 
 def compare(

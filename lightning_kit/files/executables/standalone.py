@@ -17,9 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_kit.core.names import named_tensors, unwrap_model
-from lightning_kit.core.shards import gathered, is_sharded, reshard
+from lightning_kit.core.shards import gathered, is_sharded, own_class, reshard
 from lightning_kit.errors import ConfigError
-from lightning_kit.files.executables.record import own_class
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 # Hooks from these packages watch or gather. Any other hook may be a part of the model, as weight norm's is.

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from lightning_kit.core.log import warn
+from lightning_kit.core.names import class_name
 from lightning_kit.core.nested import leaves
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
 from lightning_kit.files.executables.call import Call
 from lightning_kit.files.executables.dynamic import DynamicSizes
-from lightning_kit.files.executables.record import class_name
 
 _SMALL_SIZE = 3
 

@@ -5,13 +5,12 @@ it can cross another. Ctrl-C lands anywhere, even inside the optimizer.
 """
 
 import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import import_module
 
 import pytorch_lightning as pl
 
+from lightning_kit.core.interrupts import handling_ctrl_c
 from lightning_kit.core.log import get_pylogger
 from lightning_kit.integrations.lightning import among, namespace, private
 from lightning_kit.integrations.ranks import over_ranks
@@ -35,20 +34,10 @@ class StopRequest:
         with suppress(RuntimeError):  # The signal may have interrupted another write to the console.
             log.info(f"Received {signal.Signals(number).name}: finishing this step first.{hint}")
 
-    @contextmanager
-    def catching_ctrl_c(self) -> Iterator[None]:
+    def catching_ctrl_c(self) -> AbstractContextManager[None]:
         """Catch Ctrl-C for a block, unless the user handles or ignores it already."""
-        is_ours = (
-            threading.current_thread() is threading.main_thread()
-            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        )
-        if is_ours:
-            signal.signal(signal.SIGINT, self.record)
-        try:
-            yield
-        finally:
-            if is_ours:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
+        is_free = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        return handling_ctrl_c(self.record) if is_free else nullcontext()
 
     def honour(self) -> None:
         """If any rank has had a signal, write each `last.ckpt` and do what Lightning would have."""
