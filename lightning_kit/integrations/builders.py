@@ -149,7 +149,7 @@ def _choose(key: str, spec: Any, home: Any, base: type) -> tuple[str, Any, dict[
     """The arguments' key, the class and the arguments, from either form of config."""
     if isinstance(spec, partial):
         spec = {"_target_": spec.func, **_read(key, spec.keywords)}
-    if not isinstance(spec, dict) or not ("type" in spec or "_target_" in spec):
+    if not isinstance(spec, dict) or not (spec.get("type") or spec.get("_target_")):
         raise ConfigError(
             f"{key} must name a class: write {{type: NAME, args: {{...}}}}, or give a `_target_`."
         )

@@ -76,6 +76,7 @@ def test_each_form_gives_the_same_optimizer_with_plain_settings(config):
         ),
         (OmegaConf.create({"gan": {"d": {"type": "SDG"}}}).gan.d, "gan.d.type='SDG'"),
         ("AdamW", "optimizer must name a class"),
+        ({"type": None}, "optimizer must name a class"),
     ],
 )
 def test_errors_name_the_key_and_the_nearest_valid_names(config, message):
