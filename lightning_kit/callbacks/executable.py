@@ -1,6 +1,7 @@
 """ExecutableMetadataCallback: a record in every checkpoint, and a model that runs without its source."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import pytorch_lightning as pl
@@ -8,6 +9,7 @@ import torch
 
 from lightning_kit.core.arguments import checked, choice, flag
 from lightning_kit.core.log import warn
+from lightning_kit.core.nested import copy_tensors
 from lightning_kit.core.rng import set_rng_state
 from lightning_kit.errors import ConfigError
 from lightning_kit.files.executables.call import Call, FirstCall
@@ -147,4 +149,4 @@ class ExecutableMetadataCallback(Describer):
         if call:
             self._inputs = call.describe()
             if self._exporter:
-                self._example = call.map(lambda _, tensor: tensor.detach().to("cpu", copy=True))
+                self._example = replace(call, arguments=copy_tensors(call.arguments, "cpu"))

@@ -34,7 +34,8 @@ class StepClock:
                 self._handles.append(optimizer.register_step_pre_hook(self._before))
                 self._handles.append(optimizer.register_step_post_hook(self._after))
         all_hooked = len(self._handles) == 2 * len(self._optimizers)
-        self._skips, self._global_step = [], None if all_hooked else trainer.global_step
+        self._global_step = None if all_hooked else trainer.global_step
+        self._skips = []
 
     def stepped(self, trainer: pl.Trainer) -> bool:
         """Whether an optimizer has stepped since `start_batch`."""
@@ -49,7 +50,8 @@ class StepClock:
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._optimizers, self._handles, self._skips, self._global_step = [], [], [], None
+        self._optimizers, self._handles = [], []
+        self._skips, self._global_step = [], None
 
     def _before(self, *_: Any) -> None:
         self._before_step()

@@ -18,14 +18,17 @@ def as_declared(key: str, value: Any, parameter: inspect.Parameter) -> Any:
     """Read "1e-3", "10", "false" and "None" as what the parameter takes. `key` is for the error."""
     # The annotation is read as text: it may be a string that cannot be evaluated here.
     annotation = "" if parameter.annotation is parameter.empty else str(parameter.annotation)
-    kinds = set(re.findall(r"\w+", annotation))
-    # Without one, the default hints at what is meant. "Any" keeps it from refusing anything.
-    if not kinds and isinstance(parameter.default, int | float | tuple | list):
-        kinds = {"Any", "None", *_SCALARS}
-    kinds = kinds or ({"str"} if isinstance(parameter.default, str) else {"Any", "None"})
+    kinds = set(re.findall(r"\w+", annotation)) or _hinted_by(parameter.default)
     if parameter.default is None:
         kinds.add("None")
     return _read(key, value, kinds)
+
+
+def _hinted_by(default: Any) -> set[str]:
+    """What a parameter without an annotation seems to take. "Any" keeps it from refusing anything."""
+    if isinstance(default, int | float | tuple | list):
+        return {"Any", "None", *_SCALARS}
+    return {"str"} if isinstance(default, str) else {"Any", "None"}
 
 
 def _read(key: str, value: Any, kinds: set[str]) -> Any:

@@ -18,6 +18,11 @@ def base_file_name(digests: Iterable[str]) -> str:
     return f"base-{xxhash.xxh3_64_hexdigest(''.join(sorted(digests)).encode())}.safetensors"
 
 
+def index_of(digests: dict[str, str]) -> dict[str, str]:
+    """The file's metadata: from each digest to the first key that has it."""
+    return {found: key for key, found in reversed(digests.items())}
+
+
 def places(section: BaseSection, checkpoint_path: PathLike, extra_folder: str | None = None) -> list[str]:
     """Where a checkpoint's base file may be, nearest first."""
     if section.file is None:

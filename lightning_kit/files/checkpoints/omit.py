@@ -16,7 +16,7 @@ from lightning_kit.core.log import first_names, format_size, get_pylogger
 from lightning_kit.core.names import clean_key, matching, named_parameters, select
 from lightning_kit.core.shards import is_sharded, whole
 from lightning_kit.core.state import State
-from lightning_kit.files.checkpoints.base_file import base_file_name, read_base
+from lightning_kit.files.checkpoints.base_file import base_file_name, index_of, read_base
 from lightning_kit.files.checkpoints.sections import BaseSection, Omitted
 from lightning_kit.files.checkpoints.tensor_file import write_tensors
 from lightning_kit.files.storage import (
@@ -72,8 +72,7 @@ class Omission:
         self._report_changed({key: frozen[key] for key in frozen.keys() - omitted.keys()})
         section = BaseSection(tensors={key: describe_omitted(state[key], omitted[key]) for key in omitted})
         if omitted and self.save_base:
-            # The file's metadata leads from each digest to the first key that has it.
-            folder, index = self.folder or home, {found: key for key, found in reversed(omitted.items())}
+            folder, index = self.folder or home, index_of(omitted)
             section.file = on_writer(lambda: self._find_file(base, folder, set(index)))
             if section.file is None:
                 section.file = base_file_name(index)

@@ -30,6 +30,7 @@ def refill(
     section: BaseSection,
     path: PathLike,
     module: nn.Module | None = None,
+    *,
     on_mismatch: str = "error",
     extra_folder: str | None = None,
 ) -> None:

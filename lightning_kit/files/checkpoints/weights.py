@@ -125,11 +125,12 @@ def _prepared(
 ) -> State:
     """The state dict to load, after the module's own hook, and checked against the module."""
     state = stored.state(weights, submodule, module, on_base_mismatch=on_base_mismatch)
-    checkpoint = {**stored.checkpoint, "state_dict": fitted_to(module, state)}
     hook = getattr(module, "on_load_checkpoint", None)
     if callable(hook) and stored.state_key == "state_dict" and not submodule:
+        checkpoint = {**stored.checkpoint, "state_dict": fitted_to(module, state)}
         hook(checkpoint)
-    state = loadable(module, checkpoint["state_dict"], str(stored.path), strict=_is_strict(module))
+        state = checkpoint["state_dict"]
+    state = loadable(module, state, str(stored.path), strict=_is_strict(module))
     return sharded_as(module, state)
 
 

@@ -229,8 +229,9 @@ class Pipeline:
 
         with failing_together(self.trainer), attached(module, Averages).suspended():
             state = renamed(checkpoint.get("state_dict", {}), clean_key)
-            options = (omission.on_base_mismatch, omission.folder) if omission else ()
-            refill(state, sections.base, path, module, *options)
+            on_mismatch = omission.on_base_mismatch if omission else "error"
+            folder = omission.folder if omission else None
+            refill(state, sections.base, path, module, on_mismatch=on_mismatch, extra_folder=folder)
             if omission or sections.has_base:
                 attached(module, Base).adopt(sections.base.digests(), sections.base.file)
             if "state_dict" in checkpoint:

@@ -60,9 +60,9 @@ class StopRequest:
 
 def save_last(trainer: pl.Trainer, *, monitored_too: bool) -> list[str]:
     """Have each `ModelCheckpoint(save_last=True)` write its `last.ckpt` now, and return the paths."""
-    savers = (
-        [] if private(trainer, "fast_dev_run") else among(trainer.checkpoint_callbacks, "ModelCheckpoint")
-    )
+    if private(trainer, "fast_dev_run"):
+        return []
+    savers = among(trainer.checkpoint_callbacks, "ModelCheckpoint")
     savers = [saver for saver in savers if saver.save_last is True and (monitored_too or not saver.monitor)]
     for saver in savers:
         private(saver, "_save_last_checkpoint")(trainer, private(saver, "_monitor_candidates")(trainer))

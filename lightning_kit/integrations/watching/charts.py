@@ -7,7 +7,8 @@ from typing import Any
 from lightning_kit.core.watching.statistics import Summary
 from lightning_kit.integrations.lightning import among, is_a, private
 
-WITH_HISTOGRAMS, WITH_GRAPH = ("WandbLogger", "TensorBoardLogger"), "WandbLogger"
+WITH_HISTOGRAMS = ("WandbLogger", "TensorBoardLogger")
+WITH_GRAPH = "WandbLogger"
 
 
 def send(
