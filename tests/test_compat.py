@@ -1,0 +1,114 @@
+"""Imports and pickles that a released version offered must work in every later one."""
+
+import copy
+import pickle
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_kit import load_executable, reconstruct_ema
+from tests.fixtures import pickles
+from tests.helpers import ROOT, assert_identical, run_python, weights
+
+RELEASED = sorted((ROOT / "tests/fixtures").glob("format*/pickles"))
+
+
+def results_of(callbacks, folder):
+    """Everything that the callbacks leave behind after a fit."""
+    Path(folder).mkdir()
+    with chdir(folder):
+        pickles.train(pickles.with_base(), *callbacks)
+        checkpoint = torch.load("saved/best.ckpt", weights_only=True)
+        ours, averages = checkpoint["lightning_kit"], checkpoint["lightning_kit"]["averages"]
+        numbers = [name for name, each in averages["weights"]["slow"].items() if not isinstance(each, str)]
+        assert not numbers  # The evaluated average is the state dict.
+        tensors = (
+            checkpoint["state_dict"],
+            averages["weights"]["training"]["net.1.weight"],
+            reconstruct_ema("snapshots", 0.2),
+            load_executable("net.pt2")(pickles.BATCHES[0]),
+        )
+        facts = (
+            sorted(averages["progress"]),
+            ours["config"]["config"],
+            ours["resume"]["seed"],
+            list(ours["base"]["tensors"]),
+            [len(list(Path(name).iterdir())) for name in ("bases", "snapshots")],
+            Path("logs/version_0/metrics.csv").read_text(),
+            [line for line in Path("logs/version_0/hparams.yaml").read_text().splitlines() if "x_a" in line],
+        )
+    return tensors, facts
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    return results_of(pickles.callbacks(), tmp_path_factory.mktemp("pickles") / "run")
+
+
+@pytest.mark.parametrize("folder", RELEASED, ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("moment", ["new", "in_a_fit", "after_a_fit"])
+def test_released_callbacks_work_as_new_ones(folder, moment, expected):
+    tensors, facts = results_of(pickle.loads((folder / f"callbacks_{moment}.pkl").read_bytes()), "run")
+    assert_identical(tensors, expected[0])
+    assert facts == expected[1]
+
+
+@pytest.mark.parametrize("folder", RELEASED, ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("name", ["ema", "ema_applied"])
+def test_released_ema_goes_on(folder, name):
+    model, uninterrupted = pickle.loads((folder / f"{name}.pkl").read_bytes()), pickles.averaged_model()
+    assert_identical(model.ema.shadow, uninterrupted.ema.shadow)
+    if name == "ema_applied":
+        assert_identical(model[1].weight, uninterrupted.ema.shadow["1.weight"])
+        model.ema.restore()
+    for each in (model, copy.deepcopy(model)):
+        pickles.step(each, 3)
+        assert_identical(weights(each), weights(pickles.averaged_model(4)))
+        assert_identical(each.ema.state_dict()["shadow"], pickles.averaged_model(4).ema.shadow)
+
+
+PROGRAM = """
+from lightning_kit.integrations.checkpoints.pipeline import Describer
+from lightning_kit.integrations.lightning import Callback
+
+import lightning.pytorch
+import lightning_kit.integrations.checkpoints.pipeline
+import pytorch_lightning
+from lightning_kit.callbacks.ema import EMACallback
+from lightning_kit.callbacks.exact_resume import ExactResume
+from lightning_kit.callbacks.executable import ExecutableMetadataCallback
+from lightning_kit.callbacks.hparams import HparamLogger
+from lightning_kit.callbacks.posthoc import PostHocEMACallback
+from lightning_kit.callbacks.trainable_only import TrainableOnlyCheckpoint
+from lightning_kit.callbacks.watch import WatchCallback
+from lightning_kit.cli import main
+from tests.helpers import Model, fit
+
+assert lightning_kit.integrations.checkpoints.pipeline.Describer is Describer
+assert issubclass(Callback, pytorch_lightning.Callback) and issubclass(Callback, lightning.pytorch.Callback)
+assert EMACallback is lightning_kit.EMACallback
+
+
+class DataVersion(Describer):
+    section = "data_version"
+
+    def describe(self, trainer, checkpoint):
+        return {"version": 3}
+
+    def review(self, trainer, saved, checkpoint, path):
+        print(path, saved)
+
+
+fit(Model(), DataVersion(), Callback(), max_epochs=1).save_checkpoint("one.ckpt")
+fit(Model(), DataVersion(), ckpt_path="one.ckpt")
+main(["verify", "one.ckpt"])
+"""
+
+
+def test_released_imports():
+    assert run_python("-c", PROGRAM).stdout.splitlines() == [
+        "one.ckpt {'version': 3}",
+        "one.ckpt is whole. Base: included.",
+    ]
