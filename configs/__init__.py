@@ -12,7 +12,7 @@ import xxhash
 from omegaconf import OmegaConf
 
 from lightning_kit.errors import ConfigError
-from lightning_kit.files.storage import atomic_write
+from lightning_kit.io.storage import atomic_write
 
 _STARTED = "LIGHTNING_KIT_RUN_STARTED"
 

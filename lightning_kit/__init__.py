@@ -6,6 +6,8 @@ Names are imported on first use, so reading a file or serving a model imports no
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from lightning_kit import compat as compat
+
 __version__ = "0.1.0"
 
 _EXPORTS = {
@@ -16,8 +18,8 @@ _EXPORTS = {
     "callbacks.posthoc": ["PostHocEMACallback"],
     "callbacks.trainable_only": ["TrainableOnlyCheckpoint"],
     "callbacks.watch": ["WatchCallback"],
-    "core.averaging.averages": ["use_weights"],
-    "core.averaging.ema": ["EMA"],
+    "ema.averages": ["use_weights"],
+    "ema.standalone": ["EMA"],
     "core.log": ["get_pylogger"],
     "core.names": ["unwrap_model"],
     "core.state": ["get_state_dict"],
@@ -28,18 +30,21 @@ _EXPORTS = {
         "LightningKitError",
         "LightningKitWarning",
     ],
-    "files.checkpoints.convert": ["export_weights"],
-    "files.executables.load": ["load_executable"],
-    "files.executables.export": ["export_executable"],
-    "files.metadata": ["read_metadata"],
-    "files.snapshots": ["reconstruct_ema"],
-    "files.checkpoints.weights": ["load_from_checkpoint", "load_weights", "save_model_checkpoint"],
-    "integrations.builders": ["build_trainer", "get_optimizer", "get_scheduler"],
-    "integrations.loggers": ["close_loggers", "log_hyperparameters"],
+    "checkpoint.convert": ["export_weights"],
+    "export.load": ["load_executable"],
+    "export.trace": ["export_executable"],
+    "export.metadata": ["read_metadata"],
+    "ema.snapshots": ["reconstruct_ema"],
+    "checkpoint.loaders": ["load_from_checkpoint", "load_weights", "save_model_checkpoint"],
+    "builders.targets": ["build_trainer", "get_optimizer", "get_scheduler"],
+    "hparams.log": ["close_loggers", "log_hyperparameters"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if TYPE_CHECKING:
+    from lightning_kit.builders.targets import build_trainer as build_trainer
+    from lightning_kit.builders.targets import get_optimizer as get_optimizer
+    from lightning_kit.builders.targets import get_scheduler as get_scheduler
     from lightning_kit.callbacks.ema import EMACallback as EMACallback
     from lightning_kit.callbacks.exact_resume import ExactResume as ExactResume
     from lightning_kit.callbacks.executable import ExecutableMetadataCallback as ExecutableMetadataCallback
@@ -47,29 +52,26 @@ if TYPE_CHECKING:
     from lightning_kit.callbacks.posthoc import PostHocEMACallback as PostHocEMACallback
     from lightning_kit.callbacks.trainable_only import TrainableOnlyCheckpoint as TrainableOnlyCheckpoint
     from lightning_kit.callbacks.watch import WatchCallback as WatchCallback
-    from lightning_kit.core.averaging.averages import use_weights as use_weights
-    from lightning_kit.core.averaging.ema import EMA as EMA
+    from lightning_kit.checkpoint.convert import export_weights as export_weights
+    from lightning_kit.checkpoint.loaders import load_from_checkpoint as load_from_checkpoint
+    from lightning_kit.checkpoint.loaders import load_weights as load_weights
+    from lightning_kit.checkpoint.loaders import save_model_checkpoint as save_model_checkpoint
     from lightning_kit.core.log import get_pylogger as get_pylogger
     from lightning_kit.core.names import unwrap_model as unwrap_model
     from lightning_kit.core.state import get_state_dict as get_state_dict
+    from lightning_kit.ema.averages import use_weights as use_weights
+    from lightning_kit.ema.snapshots import reconstruct_ema as reconstruct_ema
+    from lightning_kit.ema.standalone import EMA as EMA
     from lightning_kit.errors import BaseMismatchError as BaseMismatchError
     from lightning_kit.errors import CheckpointError as CheckpointError
     from lightning_kit.errors import ConfigError as ConfigError
     from lightning_kit.errors import LightningKitError as LightningKitError
     from lightning_kit.errors import LightningKitWarning as LightningKitWarning
-    from lightning_kit.files.checkpoints.convert import export_weights as export_weights
-    from lightning_kit.files.checkpoints.weights import load_from_checkpoint as load_from_checkpoint
-    from lightning_kit.files.checkpoints.weights import load_weights as load_weights
-    from lightning_kit.files.checkpoints.weights import save_model_checkpoint as save_model_checkpoint
-    from lightning_kit.files.executables.export import export_executable as export_executable
-    from lightning_kit.files.executables.load import load_executable as load_executable
-    from lightning_kit.files.metadata import read_metadata as read_metadata
-    from lightning_kit.files.snapshots import reconstruct_ema as reconstruct_ema
-    from lightning_kit.integrations.builders import build_trainer as build_trainer
-    from lightning_kit.integrations.builders import get_optimizer as get_optimizer
-    from lightning_kit.integrations.builders import get_scheduler as get_scheduler
-    from lightning_kit.integrations.loggers import close_loggers as close_loggers
-    from lightning_kit.integrations.loggers import log_hyperparameters as log_hyperparameters
+    from lightning_kit.export.load import load_executable as load_executable
+    from lightning_kit.export.metadata import read_metadata as read_metadata
+    from lightning_kit.export.trace import export_executable as export_executable
+    from lightning_kit.hparams.log import close_loggers as close_loggers
+    from lightning_kit.hparams.log import log_hyperparameters as log_hyperparameters
 else:
     __all__ = sorted(_HOMES)
 

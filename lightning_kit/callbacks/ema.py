@@ -7,16 +7,16 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 
+from lightning_kit.callbacks.averaging import AveragingCallback
 from lightning_kit.core.arguments import checked, flag, invalid
 from lightning_kit.core.attached import attached
-from lightning_kit.core.averaging.averages import TRAINING, Averages, use_weights
-from lightning_kit.core.averaging.schedule import Schedule, Warmup
-from lightning_kit.core.averaging.selection import Selection
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.state import loadable
+from lightning_kit.ema.averages import TRAINING, Averages, use_weights
+from lightning_kit.ema.schedule import Schedule, Warmup
+from lightning_kit.ema.selection import Selection
 from lightning_kit.errors import ConfigError, LightningKitError
-from lightning_kit.integrations.averaging import AveragingCallback
-from lightning_kit.integrations.lightning import logger_step
+from lightning_kit.trainer.lightning import logger_step
 
 
 class EMACallback(AveragingCallback):

@@ -6,12 +6,12 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
+from lightning_kit.checkpoint.pipeline import Describer
 from lightning_kit.core.arguments import checked, whole_number
 from lightning_kit.errors import ConfigError
-from lightning_kit.integrations.checkpoints.pipeline import Describer
-from lightning_kit.integrations.lightning import refuse_a_second
-from lightning_kit.integrations.resume.fit import ResumableFit
-from lightning_kit.integrations.resume.section import resume, section_of
+from lightning_kit.resume.fit import ResumableFit
+from lightning_kit.resume.section import resume, section_of
+from lightning_kit.trainer.lightning import refuse_a_second
 
 
 class ExactResume(Describer):

@@ -7,18 +7,18 @@ from weakref import WeakSet
 
 import pytorch_lightning as pl
 
+from lightning_kit.checkpoint.pipeline import Describer
 from lightning_kit.core.arguments import checked, patterns
 from lightning_kit.core.log import first_names, get_pylogger, warn
+from lightning_kit.core.plain import to_plain
 from lightning_kit.core.rng import isolated_rng
-from lightning_kit.core.settings.changes import describe_changes, optimizer_settings, undone_settings
-from lightning_kit.core.settings.counts import count_parameters, unbuilt_parameters
-from lightning_kit.core.settings.plain import to_plain
-from lightning_kit.core.settings.secrets import Secrets
-from lightning_kit.integrations.checkpoints.pipeline import Describer
-from lightning_kit.integrations.delivery import Delivery
-from lightning_kit.integrations.lightning import among, is_a, refuse_a_second
-from lightning_kit.integrations.loggers import check_names
-from lightning_kit.integrations.origin import describe_origin, hydra_job_config
+from lightning_kit.hparams.changes import describe_changes, optimizer_settings, undone_settings
+from lightning_kit.hparams.counts import count_parameters, unbuilt_parameters
+from lightning_kit.hparams.log import check_names
+from lightning_kit.hparams.provenance import describe_origin, hydra_job_config
+from lightning_kit.hparams.secrets import Secrets
+from lightning_kit.hparams.writer import Delivery
+from lightning_kit.trainer.lightning import among, is_a, refuse_a_second
 
 log = get_pylogger(__name__)
 

@@ -8,16 +8,16 @@ from functools import partial
 
 import pytorch_lightning as pl
 
+from lightning_kit.callbacks.averaging import AveragingCallback
 from lightning_kit.core.arguments import checked, invalid, one_or_several, whole_number
-from lightning_kit.core.averaging.posthoc import exponent_of, power_decay
-from lightning_kit.core.averaging.schedule import Schedule
-from lightning_kit.core.averaging.selection import Selection
 from lightning_kit.core.shards import gathered, like
+from lightning_kit.ema.posthoc import exponent_of, power_decay
+from lightning_kit.ema.schedule import Schedule
+from lightning_kit.ema.selection import Selection
+from lightning_kit.ema.snapshots import refuse_other_runs, step_of, write_snapshot
 from lightning_kit.errors import ConfigError
-from lightning_kit.files.snapshots import refuse_other_runs, step_of, write_snapshot
-from lightning_kit.integrations.averaging import AveragingCallback
-from lightning_kit.integrations.lightning import private
-from lightning_kit.integrations.ranks import on_rank_zero
+from lightning_kit.trainer.lightning import private
+from lightning_kit.trainer.ranks import on_rank_zero
 
 
 class PostHocEMACallback(AveragingCallback):

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 import pytorch_lightning as pl
 
+from lightning_kit.checkpoint.pipeline import Omitter
+from lightning_kit.checkpoint.trainer_io import make_writes_atomic
 from lightning_kit.core.arguments import checked, choice, flag, patterns
-from lightning_kit.files.checkpoints.omit import Omission
-from lightning_kit.integrations.checkpoints.checkpoint_io import make_writes_atomic
-from lightning_kit.integrations.checkpoints.pipeline import Omitter
-from lightning_kit.integrations.lightning import refuse_a_second, refuse_opaque_strategy
+from lightning_kit.frozen.omit import Omission
+from lightning_kit.trainer.lightning import refuse_a_second, refuse_opaque_strategy
 
 
 class TrainableOnlyCheckpoint(Omitter):

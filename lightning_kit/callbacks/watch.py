@@ -9,11 +9,11 @@ from torch.optim import Optimizer
 
 from lightning_kit.core.arguments import checked, choice, flag, invalid, patterns, whole_number
 from lightning_kit.core.log import warn
-from lightning_kit.core.watching.graph import GraphRecorder
-from lightning_kit.core.watching.watchlist import Modules, Watchlist
-from lightning_kit.integrations.lightning import Callback, among, refuse_opaque_strategy
-from lightning_kit.integrations.watching.charts import WITH_GRAPH, WITH_HISTOGRAMS, send_graph
-from lightning_kit.integrations.watching.watcher import Plan, Watcher
+from lightning_kit.trainer.lightning import Callback, among, refuse_opaque_strategy
+from lightning_kit.watch.charts import WITH_GRAPH, WITH_HISTOGRAMS, send_graph
+from lightning_kit.watch.graph import GraphRecorder
+from lightning_kit.watch.watcher import Plan, Watcher
+from lightning_kit.watch.watchlist import Modules, Watchlist
 
 
 class WatchCallback(Callback):

@@ -13,7 +13,7 @@ from lightning_kit import (
     PostHocEMACallback,
     reconstruct_ema,
 )
-from lightning_kit.core.averaging.posthoc import exponent_of
+from lightning_kit.ema.posthoc import exponent_of
 from tests.averaging import Trajectory, assert_close
 from tests.helpers import Model, assert_identical, fit, make_trainer
 

@@ -14,7 +14,7 @@ import torch
 from omegaconf import OmegaConf
 
 from lightning_kit import LightningKitWarning
-from lightning_kit.core.settings.plain import (
+from lightning_kit.core.plain import (
     CUT,
     MAX_DEPTH,
     MAX_ITEMS,

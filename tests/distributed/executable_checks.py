@@ -27,7 +27,7 @@ from lightning_kit import (
     read_metadata,
 )
 from lightning_kit.core.shards import local, reshard
-from lightning_kit.integrations import exporter
+from lightning_kit.export import exporter
 from tests.helpers import Model, assert_identical, loader
 
 X = torch.linspace(-1, 1, 5 * 128).reshape(5, 128)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_kit import LightningKitError, WatchCallback
 from lightning_kit.core.shards import local
-from lightning_kit.core.watching.statistics import summarize
+from lightning_kit.watch.statistics import summarize
 
 
 class Uneven(pl.LightningModule):

@@ -10,8 +10,8 @@ from pytorch_lightning.trainer.connectors.logger_connector import result
 from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
-from lightning_kit.integrations.lightning import private
-from lightning_kit.integrations.resume.fit import NEEDED
+from lightning_kit.resume.fit import NEEDED
+from lightning_kit.trainer.lightning import private
 from tests.helpers import Model, fit, loader, make_trainer
 from tests.resume_helpers import Noisy, shuffled
 

@@ -9,7 +9,7 @@ from pytorch_lightning.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_kit import ConfigError
-from lightning_kit.integrations.lightning import private
+from lightning_kit.trainer.lightning import private
 from tests.helpers import Model, fit, make_trainer
 
 

@@ -1,0 +1,136 @@
+"""What every callback that keeps averages does: count steps, update, and keep the averages fresh."""
+
+from typing import Any
+
+import pytorch_lightning as pl
+
+from lightning_kit.checkpoint.pipeline import Averager
+from lightning_kit.checkpoint.sections import KEY
+from lightning_kit.core.attached import attached
+from lightning_kit.core.log import warn
+from lightning_kit.ema.accumulate import Average
+from lightning_kit.ema.averages import TRAINING, Averages
+from lightning_kit.errors import ConfigError
+from lightning_kit.trainer.lightning import among, in_role, private, refuse_opaque_strategy
+from lightning_kit.trainer.steps import StepClock
+
+
+class AveragingCallback(Averager):
+    """The averages live with the module. The callback holds only their settings."""
+
+    def __init__(self) -> None:
+        self._module: pl.LightningModule | None = None
+        self._clock = StepClock(before_step=self._before_step)
+        self._first_batch, self._has_stepped = 0, False
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(averages=list(self.settings))
+
+    def state_dict(self) -> dict[str, Any]:
+        # Not empty, so that a Trainer without the kit warns that the file needs this callback.
+        return {KEY: list(self.settings)}
+
+    def _kept(self) -> list[Average]:
+        by_name = {} if self._module is None else attached(self._module, Averages).by_name
+        return [by_name[name] for name in self.settings if name in by_name]
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        refuse_opaque_strategy(trainer, self)
+        _refuse_conflicts(trainer)
+        super().setup(trainer, pl_module, stage)
+        self._module, averages = pl_module, attached(pl_module, Averages)
+        for name, settings in self.settings.items():
+            averages.by_name.setdefault(name, Average(pl_module, *settings))
+        if stage == "fit":
+            averages.rest_on(TRAINING)
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        for optimizer in trainer.optimizers:
+            if callable(getattr(optimizer, "eval", None)) and callable(getattr(optimizer, "train", None)):
+                raise ConfigError(
+                    f"{type(optimizer).__name__} is schedule-free: it averages and swaps the weights for "
+                    f"evaluation itself, and two swaps would corrupt them. Remove {type(self).__name__}."
+                )
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        attached(pl_module, Averages).drop_stale()
+        for average, settings in zip(self._kept(), self.settings.values(), strict=True):
+            average.configure(*settings)
+        self._unseal(pl_module)
+        self._first_batch, self._has_stepped = trainer.fit_loop.total_batch_idx, False
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        # Sealed before the module's own hook, which may well load the best weights.
+        for name in self.settings:
+            attached(pl_module, Averages).seal(name)
+        if not self._has_stepped and trainer.fit_loop.total_batch_idx > self._first_batch + 1:
+            warn(
+                f"{type(self).__name__} averaged nothing in this fit: no optimizer from configure_optimizers "
+                "took a step. Return the optimizer whose `step` changes the weights."
+            )
+
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
+        self._unseal(pl_module)  # The Tuner may have restored a checkpoint since training began.
+        self._clock.start_batch(trainer)
+
+    def _unseal(self, pl_module: pl.LightningModule) -> None:
+        averages = attached(pl_module, Averages)
+        for name in self.settings:
+            averages.seals.pop(name, None)
+            if averages.by_name[name].progress.pending:
+                averages.by_name[name].step()
+
+    def _before_step(self) -> None:
+        for average in self._kept():
+            average.prepare()
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, *_: Any) -> None:
+        self._note_pending_step(trainer)
+
+    def _note_pending_step(self, trainer: pl.Trainer) -> None:
+        """The optimizer has stepped but the batch has not ended: whoever goes on owes the update."""
+        if self._clock.stepped(trainer):
+            for average in self._kept():
+                average.progress.pending = True
+
+    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
+        self._note_pending_step(trainer)
+        if self._clock.end_batch(trainer):
+            self._has_stepped = True
+            for average in self._kept():
+                average.step()
+            self.after_step(trainer)
+
+    def after_step(self, trainer: pl.Trainer) -> None:
+        """Called once the averages have taken a step in."""
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: Any) -> None:
+        self._note_pending_step(trainer)
+        self.teardown(trainer, pl_module, str(trainer.state.fn))
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._clock.close()
+        averages = attached(pl_module, Averages)
+        for name in self.settings.keys() & averages.by_name.keys():
+            if name not in averages.seals:
+                averages.seal(name)
+            else:
+                averages.by_name[name].live()  # Follow the module off its device.
+
+
+def _refuse_conflicts(trainer: pl.Trainer) -> None:
+    if rivals := among(private(trainer, "callbacks"), "StochasticWeightAveraging", "WeightAveraging"):
+        raise ConfigError(
+            f"{type(rivals[0]).__name__} also averages and swaps the weights, and the two would overwrite "
+            "each other. Remove it: EMACallback takes over a WeightAveraging checkpoint."
+        )
+    averagers = in_role(trainer, Averager)
+    names = [name for each in averagers for name in each.settings]
+    if repeated := {name for name in names if names.count(name) > 1}:
+        raise ConfigError(f"Two averages are called {repeated.pop()!r}. Give each EMACallback its own name=.")
+    if len(evaluated := [each.evaluated for each in averagers if each.evaluated]) > 1:
+        raise ConfigError(
+            f"The averages {' and '.join(map(repr, evaluated))} both have evaluate=True, and evaluation can "
+            "score only one. Set evaluate=False on the others, and score them with use_weights."
+        )

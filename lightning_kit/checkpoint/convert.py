@@ -1,0 +1,77 @@
+"""Writing a checkpoint's weights in formats that need no kit."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_kit.checkpoint.adapters import choose_model, write_adapters
+from lightning_kit.checkpoint.hyperparameters import rebuilt
+from lightning_kit.checkpoint.reader import Stored
+from lightning_kit.checkpoint.sections import KEY
+from lightning_kit.core.arguments import choice
+from lightning_kit.core.log import first_names
+from lightning_kit.errors import ConfigError
+from lightning_kit.io.archive import write_file
+from lightning_kit.io.storage import PathLike, absolute, atomic_write
+from lightning_kit.io.tensor_file import is_native, write_tensors
+
+
+def export_weights(
+    path: PathLike,
+    out: PathLike,
+    *,
+    weights: str | None = None,
+    submodule: str | None = None,
+    format: str = "safetensors",
+    trusted: bool = False,
+) -> None:
+    """Write one set of a checkpoint's weights to `out`.
+
+    Args:
+        path: A checkpoint or a sharded folder.
+        out: The file to write; for "peft", the folder.
+        weights: None for the weights that were evaluated, "training", or an average's name.
+        submodule: Write only the part with this dotted name, with the prefix stripped.
+        format: "safetensors", "peft" for an adapter, or "lightning" for a full, ordinary checkpoint.
+        trusted: Allow a file with pickled objects, which can run code as they load.
+    """
+    choice("format", format, ("safetensors", "peft", "lightning"))
+    if os.path.realpath(absolute(out)) == os.path.realpath(absolute(path)):
+        raise ConfigError(f"Exporting onto {path} itself would lose its other weights. Choose another path.")
+    if format == "lightning" and submodule:
+        raise ConfigError(
+            "A Lightning checkpoint holds a whole module. Use format='safetensors' for a submodule."
+        )
+    stored = Stored(path, trusted=trusted)
+    if format == "peft":
+        adapters = choose_model(stored.checkpoint.get(KEY, {}).get("adapters", {}), submodule, path)
+        keys = {key for adapter in adapters.values() for key in adapter["keys"].values()}
+        write_adapters(adapters, stored.state(weights, only=keys), out)
+    elif format == "lightning":
+        write_file(_ordinary_checkpoint(stored, weights), out)
+    else:
+        write_safetensors(stored.state(weights, submodule), out)
+
+
+def write_safetensors(state: Mapping[str, Any], out: PathLike) -> None:
+    """Tied tensors are written under each name, so that a strict `load_state_dict` takes the result."""
+    if foreign := [key for key, value in state.items() if not is_native(value)]:
+        raise ConfigError(f"safetensors cannot hold {first_names(foreign)}. Use format='lightning'.")
+    with atomic_write(out) as file:
+        write_tensors(file, state, {"format": "pt"})
+
+
+def _ordinary_checkpoint(stored: Stored, weights: str | None) -> dict[str, Any]:
+    other_copies = (KEY, "current_model_state", "averaging_state")
+    checkpoint = {key: value for key, value in stored.checkpoint.items() if key not in other_copies}
+    checkpoint[stored.state_key] = stored.state(weights)
+    for prefix in ("", "datamodule_"):
+        if (key := f"{prefix}hyper_parameters") in checkpoint:
+            checkpoint[key] = rebuilt(checkpoint[key], (key,), stored.sections.hyperparameters)
+            if not isinstance(checkpoint[key], dict):
+                checkpoint[f"{prefix}hparams_type"] = type(checkpoint[key])
+    if "callbacks" in checkpoint:  # Lightning would ask for our callbacks by the state that they left.
+        checkpoint["callbacks"] = {
+            key: state for key, state in checkpoint["callbacks"].items() if KEY not in state
+        }
+    return checkpoint

@@ -1,0 +1,95 @@
+"""Saves on an exception: none waits for a rank that has gone, and none replaces the file being resumed."""
+
+import math
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+import pytorch_lightning as pl
+import torch.distributed as dist
+
+from lightning_kit.core.log import get_pylogger
+from lightning_kit.trainer.lightning import is_a, private
+from lightning_kit.trainer.wrapping import Stock, Wrapper
+
+log = get_pylogger(__name__)
+
+_COLLECTIVES = ("barrier", "broadcast", "reduce_boolean_decision")
+_SECONDS_FOR_ALL_TO_FAIL = 5
+
+
+class ExceptionGuard:
+    """While callbacks handle an exception, the strategy's collectives answer with this rank's own value."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._trainer = trainer
+        self.wrappers = [
+            *(Wrapper(trainer.strategy, name, self._collective) for name in _COLLECTIVES),
+            Wrapper(trainer.strategy, "on_train_batch_start", self._start_batch),
+            Wrapper(trainer.strategy, "on_exception", self._after_callbacks),
+        ]
+        self.start_run()
+
+    def start_run(self) -> None:
+        self._alone: bool | None = None  # not known before an exception needs it
+        self._is_over = False
+        self._resumed_step = -math.inf
+
+    def start_load(self) -> None:
+        # Until a batch begins, `global_step` may be that of an earlier run of this Trainer.
+        self._resumed_step = math.inf
+
+    def allows_save(self, path: object) -> bool:
+        """A save that needs the shards of ranks that went on raises the exception that led to it."""
+        if self._is_handling and self._trainer.global_step <= self._resumed_step:
+            # The module may be half loaded, and the path is often that of the very file being resumed.
+            log.info(f"{path} is not saved: the run failed before it took a step beyond its checkpoint.")
+            return False
+        exception = sys.exception()
+        if exception and is_a(self._trainer.strategy, "ModelParallelStrategy") and self._is_alone():
+            exception.add_note(
+                "No checkpoint was saved on this exception: other ranks hold shards, and went on."
+            )
+            raise exception
+        return True
+
+    @property
+    def _is_handling(self) -> bool:
+        """Whether the Trainer is passing an exception to its callbacks."""
+        return self._trainer.interrupted and not self._is_over
+
+    def _start_batch(self, stock: Stock, *args: Any) -> Any:
+        self._resumed_step = min(self._resumed_step, self._trainer.global_step)
+        return stock(*args)
+
+    def _after_callbacks(self, stock: Stock, exception: BaseException) -> None:
+        self._is_over = True
+        stock(exception)
+
+    def _collective(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        return next(iter((*args, *kwargs.values())), None) if self._is_alone() else stock(*args, **kwargs)
+
+    def _is_alone(self) -> bool:
+        trainer = self._trainer
+        if not (self._is_handling and trainer.world_size > 1 and dist.is_initialized()):
+            return False
+        if self._alone is None:
+            # Without shards, rank zero holds everything and needs nobody.
+            self._alone = not (is_a(trainer.strategy, "ModelParallelStrategy") and _all_ranks_failed(trainer))
+        return self._alone
+
+
+def _all_ranks_failed(trainer: pl.Trainer) -> bool:
+    """Whether every rank has the exception, as after SIGTERM. The store is asked, since it can time out."""
+    with suppress(dist.DistError):
+        store = private(dist, "distributed_c10d._get_default_store")()
+        turn = store.add(f"lightning_kit/failures/{trainer.global_rank}", 1)
+        count, verdict = f"lightning_kit/failed/{turn}", f"lightning_kit/verdict/{turn}"
+        store.add(count, 1)
+        deadline = time.monotonic() + _SECONDS_FOR_ALL_TO_FAIL
+        while not (is_all := store.add(count, 0) == trainer.world_size) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        # The first verdict holds, or a latecomer would wait for ranks that have given up.
+        return bool(store.compare_set(verdict, "", str(is_all)) == b"True")
+    return False

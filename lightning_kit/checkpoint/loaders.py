@@ -1,0 +1,171 @@
+"""Saving and loading a model's weights without a Trainer."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from lightning_kit.checkpoint.hyperparameters import rebuilt, stand_in_within
+from lightning_kit.checkpoint.reader import Stored
+from lightning_kit.checkpoint.sections import FORMAT, KEY, BaseSection, Checkpoint
+from lightning_kit.core.arguments import choice, suggest
+from lightning_kit.core.attached import attached
+from lightning_kit.core.content import address
+from lightning_kit.core.names import unwrap_model
+from lightning_kit.core.state import State, fitted_to, get_state_dict, loadable, sharded_as
+from lightning_kit.ema.averages import Averages
+from lightning_kit.errors import ConfigError
+from lightning_kit.frozen.base import Base, digests_of
+from lightning_kit.frozen.omit import describe_omitted
+from lightning_kit.io.archive import write_file
+from lightning_kit.io.storage import PathLike
+
+M = TypeVar("M", bound=nn.Module)
+
+_CLI_NOTES = ("_instantiator", "_class_path")  # what LightningCLI adds to the hyperparameters
+
+
+def save_model_checkpoint(
+    model: nn.Module, save_path: PathLike, *, drop_untrained_params: bool = False, **objects_to_save: Any
+) -> None:
+    """Write `{"model": state_dict, **objects_to_save}` atomically. The folder must exist.
+
+    With `drop_untrained_params`, frozen parameters are left out and `load_weights` checks them by digest.
+    """
+    state = get_state_dict(model, drop_untrained_params)
+    checkpoint = {"model": state, **objects_to_save}
+    if dropped := {key: value for key, value in get_state_dict(model, False).items() if key not in state}:
+        tensors = {key: describe_omitted(dropped[key], found) for key, found in digests_of(dropped).items()}
+        checkpoint[KEY] = {"format": FORMAT, "base": BaseSection(tensors=tensors).model_dump()}
+    write_file(checkpoint, save_path)
+
+
+def load_weights(
+    module: nn.Module,
+    path: PathLike,
+    *,
+    weights: str | None = None,
+    submodule: str | None = None,
+    on_base_mismatch: str = "error",
+    trusted: bool = False,
+) -> None:
+    """Load a checkpoint's weights into a module, strictly, with the base checked.
+
+    Args:
+        module: Any module. A LightningModule's `on_load_checkpoint` and `strict_loading` are respected.
+        path: A checkpoint of ours or of plain Lightning, a sharded folder, or a `save_model_checkpoint` file.
+        weights: None for the weights that were evaluated, "training", or an average's name.
+        submodule: Load only the part with this dotted name, with the prefix stripped.
+        on_base_mismatch: "error", or "warn" to go on with the module's own frozen weights.
+        trusted: Allow a file with pickled objects, which can run code as they load.
+    """
+    choice("on_base_mismatch", on_base_mismatch, ("error", "warn"))
+    _load(unwrap_model(module), Stored(path, trusted=trusted), weights, submodule, on_base_mismatch)
+
+
+def load_from_checkpoint(
+    cls: type[M],
+    path: PathLike,
+    *,
+    weights: str | None = None,
+    init_args: Mapping[str, Any] | None = None,
+    map_location: str | torch.device | None = None,
+    trusted: bool = False,
+) -> M:
+    """Build a module from a checkpoint's hyperparameters, load its weights, and move it to `map_location`.
+
+    `init_args` overrides hyperparameters, and supplies those that could not be stored, such as a network.
+    """
+    stored = Stored(path, trusted=trusted)
+    module = cls(**_arguments(cls, stored, init_args or {}))
+    if callable(configure_model := getattr(module, "configure_model", None)):
+        configure_model()
+    _load(module, stored, weights)
+    return module if map_location is None else module.to(map_location)
+
+
+@contextmanager
+def borrowed_weights(module: nn.Module, path: PathLike) -> Iterator[Checkpoint]:
+    """Inside the block the module holds the evaluated weights of a checkpoint that this run wrote."""
+    # The module's hyperparameters may be pickled in it, and it is no stranger's file.
+    stored = Stored(path, trusted=True)
+    with attached(module, Averages).suspended():
+        state = _prepared(module, stored, None, None, "error")
+        own = module.state_dict()
+        backup = {
+            key: deepcopy(value) for key, value in own.items() if address(value) != address(state.get(key))
+        }
+        try:
+            module.load_state_dict(state, strict=_is_strict(module))
+            yield stored.checkpoint
+        finally:
+            module.load_state_dict({**module.state_dict(), **backup}, strict=False)
+
+
+def _load(
+    module: nn.Module,
+    stored: Stored,
+    weights: str | None,
+    submodule: str | None = None,
+    on_base_mismatch: str = "error",
+) -> None:
+    with attached(module, Averages).loading():
+        if stored.sections.has_base and not submodule:
+            attached(module, Base).adopt(stored.sections.base.digests(), stored.sections.base.file)
+        state = _prepared(module, stored, weights, submodule, on_base_mismatch)
+        module.load_state_dict(state, strict=_is_strict(module))
+
+
+def _prepared(
+    module: nn.Module, stored: Stored, weights: str | None, submodule: str | None, on_base_mismatch: str
+) -> State:
+    """The state dict to load, after the module's own hook, and checked against the module."""
+    state = stored.state(weights, submodule, module, on_base_mismatch=on_base_mismatch)
+    hook = getattr(module, "on_load_checkpoint", None)
+    if callable(hook) and stored.state_key == "state_dict" and not submodule:
+        checkpoint = {**stored.checkpoint, "state_dict": fitted_to(module, state)}
+        hook(checkpoint)
+        state = checkpoint["state_dict"]
+    state = loadable(module, state, str(stored.path), strict=_is_strict(module))
+    return sharded_as(module, state)
+
+
+def _is_strict(module: nn.Module) -> bool:
+    return getattr(module, "strict_loading", True)
+
+
+def _arguments(cls: type, stored: Stored, init_args: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(cls).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if unknown := [name for name in init_args if name not in parameters and not takes_any]:
+        raise ConfigError(f"{cls.__name__} has no argument {unknown[0]!r}. {suggest(unknown[0], parameters)}")
+
+    saved = stored.checkpoint.get("hyper_parameters", {})
+    # `save_hyperparameters(cfg)` stores that one argument as the whole of the hyperparameters.
+    sole: str = stored.checkpoint.get("hparams_name", "")
+    found: dict[str, tuple[Any, tuple[str, ...]]]
+    if sole in parameters and parameters[sole].kind is not inspect.Parameter.VAR_KEYWORD:
+        found = {sole: (saved, ("hyper_parameters",))}
+    else:
+        found = {name: (value, ("hyper_parameters", name)) for name, value in saved.items()}
+    found = {
+        name: entry
+        for name, entry in found.items()
+        if name not in init_args and (name in parameters or (takes_any and name not in _CLI_NOTES))
+    }
+    lacking = {name: stand_in for name, (value, _) in found.items() if (stand_in := stand_in_within(value))}
+    for name, parameter in parameters.items():
+        is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        if parameter.default is parameter.empty and not (is_variadic or name in found or name in init_args):
+            lacking[name] = "<not among the saved hyperparameters>"
+    if lacking:
+        raise ConfigError(
+            f"{stored.path} cannot supply {', '.join(f'{name} {why}' for name, why in lacking.items())} to "
+            f"{cls.__name__}. Pass init_args={{{', '.join(f'{name!r}: ...' for name in lacking)}}}."
+        )
+    notes = stored.sections.hyperparameters
+    return {**{name: rebuilt(value, where, notes) for name, (value, where) in found.items()}, **init_args}

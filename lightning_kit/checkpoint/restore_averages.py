@@ -1,0 +1,68 @@
+"""Taking a loaded checkpoint's weights apart: training weights into the module, averages beside it."""
+
+from collections.abc import Collection
+
+import pytorch_lightning as pl
+
+from lightning_kit.checkpoint.sections import Checkpoint
+from lightning_kit.checkpoint.weight_sets import Copies
+from lightning_kit.core.attached import attached
+from lightning_kit.core.log import first_names, warn
+from lightning_kit.ema.averages import TRAINING, Averages
+from lightning_kit.ema.schedule import Progress
+from lightning_kit.errors import CheckpointError
+
+
+def restore_averages(
+    trainer: pl.Trainer, wanted: Collection[str], copies: Copies | None, checkpoint: Checkpoint, path: str
+) -> None:
+    """Call once the module holds the file's evaluated weights. `wanted` names this Trainer's averages."""
+    averages, is_fitting = attached(trainer.lightning_module, Averages), trainer.state.fn == "fit"
+    averages.clear()
+
+    restored: Collection[str] = ()
+    # To evaluate a file whose scored average this Trainer does not keep, the module is right as it is.
+    if copies and (is_fitting or copies.section.evaluated in (TRAINING, *wanted)):
+        restored = _take_apart(averages, wanted, copies, path, is_fitting=is_fitting)
+    if not (copies and averages.resting == copies.section.evaluated):
+        averages.resting = TRAINING
+    if not is_fitting:
+        return
+    if left_behind := [name for name in (copies.section.progress if copies else ()) if name not in wanted]:
+        warn(
+            f"{path} holds the average {first_names(left_behind)}, which no callback of this Trainer keeps. "
+            "Training goes on from the training weights; later checkpoints will lack it."
+        )
+    steps = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.state_dict", {})
+    for name in wanted:
+        if name not in restored:
+            warn(f"{path} holds no average called {name!r}, so a new one starts here.")
+            averages.by_name[name].reset(progress=Progress(steps.get("_batches_that_stepped", 0)))
+
+
+def _take_apart(
+    averages: Averages, wanted: Collection[str], copies: Copies, path: str, *, is_fitting: bool
+) -> list[str]:
+    arrived, altered = copies.locate()
+    if altered:
+        cause = (
+            f"The module's load hooks changed {first_names(altered)} from {path}. The file holds training "
+            "and averaged copies of these, and the hooks saw only the evaluated one."
+        )
+        if is_fitting:
+            raise CheckpointError(
+                f"{cause} Resume from a file with one copy instead, which "
+                "export_weights(path, out, weights='training', format='lightning') writes."
+            )
+        warn(f"{cause} The module keeps that one, and has no average.")
+        return []
+
+    restored = [name for name in wanted if name in copies.section.progress]
+    for name in restored:
+        # Copied first: an entry that was omitted with the base shares the module's memory.
+        shadow = {key: tensor.detach().clone() for key, tensor in copies.take(name, arrived).items()}
+        averages.by_name[name].reset(shadow, copies.section.progress[name])
+    averages.set_training_weights(copies.take(TRAINING, arrived))
+    for name in restored:
+        averages.seal(name)
+    return restored

@@ -1,0 +1,59 @@
+"""What the kit adds to a checkpoint. docs/formats.md defines it."""
+
+from typing import Any
+
+import torch
+from pydantic import BaseModel, ConfigDict
+
+from lightning_kit.ema.schedule import Progress
+from lightning_kit.io.archive import validated
+from lightning_kit.io.storage import PathLike
+
+KEY = "lightning_kit"
+FORMAT = 1
+
+Checkpoint = dict[str, Any]
+
+
+class Omitted(BaseModel):
+    """A state-dict entry that was left out. One that is not an ordinary tensor has no dtype or shape."""
+
+    digest: str
+    size: int
+    dtype: str | None
+    shape: list[int] | None
+
+
+class BaseSection(BaseModel):
+    tensors: dict[str, Omitted] = {}
+    file: str | None = None
+    folders: list[str] = []
+
+    def digests(self) -> set[str]:
+        return {record.digest for record in self.tensors.values()}
+
+
+class AveragesSection(BaseModel):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    evaluated: str
+    progress: dict[str, Progress]
+    names: dict[str, str]  # state-dict key -> the averaged tensor that it holds
+    weights: dict[str, dict[str, torch.Tensor | str]]  # a string is the key of an equal state-dict entry
+
+
+class Sections(BaseModel):
+    """The sections that loading depends on. The others only describe the run."""
+
+    base: BaseSection = BaseSection()
+    averages: AveragesSection | None = None
+    hyperparameters: list[tuple[list[Any], str]] = []
+
+    @property
+    def has_base(self) -> bool:
+        return "base" in self.model_fields_set
+
+
+def sections_of(checkpoint: Checkpoint, path: PathLike) -> Sections:
+    """Our sections; empty ones for a plain Lightning checkpoint."""
+    return validated(Sections, checkpoint.get(KEY, {"format": FORMAT}), FORMAT, path)

@@ -1,0 +1,126 @@
+"""Folders written by torch.distributed.checkpoint, read without a process group and without unpickling."""
+
+import io
+import pickle
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_kit.checkpoint.sections import KEY, Checkpoint
+from lightning_kit.errors import CheckpointError
+from lightning_kit.io.archive import load_file, verify_archive
+
+_META_FILE = "meta.pt"
+_INDEX_GLOBALS = {
+    "torch.distributed.checkpoint.metadata": {
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
+    "pathlib": {"PosixPath", "WindowsPath"},
+    "pathlib._local": {"PosixPath", "WindowsPath"},
+}
+
+
+def sharded_key(which: str, name: str) -> str:
+    """Only `state_dict` is saved from every rank, so our own tensors travel in it under these keys."""
+    return f"{KEY}.averages.{which}.{name}"
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _INDEX_GLOBALS.get(module, ()):
+            raise pickle.UnpicklingError(f"{module}.{name} has no place in it")
+        return super().find_class(module, name)
+
+
+class Folder:
+    def __init__(self, path: Path, *, trusted: bool) -> None:
+        if not (path / _META_FILE).is_file():
+            raise CheckpointError(
+                f"{path} is a folder, but no whole sharded checkpoint: it has no {_META_FILE}."
+            )
+        self.path, self.trusted = path, trusted
+        self.meta: Checkpoint = load_file(path / _META_FILE, path / _META_FILE, trusted=trusted, verify=True)
+        try:
+            self.index = _IndexUnpickler(io.BytesIO((path / ".metadata").read_bytes())).load()
+        except Exception as error:  # Damaged bytes can fail in any way.
+            raise CheckpointError(f"{path} is damaged: its .metadata cannot be read ({error}).") from error
+
+    def verify(self, rank: int = 0, world_size: int = 1) -> None:
+        """Check this rank's share of the pieces."""
+        for piece in list(self.index.storage_data.values())[rank::world_size]:
+            self._read(piece)
+
+    def checkpoint(self, *, read_tensors: bool) -> Checkpoint:
+        """Assemble what a gathered save would have written. Tensors that are not read are meta tensors."""
+        values = self.blanks("cpu" if read_tensors else "meta")
+        for where, piece in self.index.storage_data.items():
+            if read_tensors and values[where.fqn] is not None:
+                part = self._load(piece)
+                region = tuple(
+                    slice(at, at + size) for at, size in zip(where.offset, part.shape, strict=True)
+                )
+                values[where.fqn][region] = part
+        return self.assemble(values)
+
+    def blanks(self, device: str) -> dict[str, Any]:
+        """An empty tensor for each flat key, or None where the entry is no tensor."""
+        return {
+            key: torch.empty(e.size, dtype=e.properties.dtype, device=device) if hasattr(e, "size") else None
+            for key, e in self.index.state_dict_metadata.items()
+        }
+
+    def assemble(self, values: dict[str, Any]) -> Checkpoint:
+        """Put the filled `blanks` in their places, and read the entries that are no tensors."""
+        pieces = {where.fqn: piece for where, piece in self.index.storage_data.items()}
+        trees: dict[str, Any] = {"state_dict": OrderedDict()}
+        for key, value in values.items():
+            *parents, leaf = self.index.planner_data[key]
+            branch = trees
+            for parent in parents:
+                branch = branch.setdefault(parent, {})
+            branch[leaf] = self._load(pieces[key]) if value is None else value
+        state, ours = trees.pop("state_dict"), self.meta.get(KEY, {})
+        vars(state)["_metadata"] = ours.get("module_versions", {})
+        for which, tensors in ours.get("averages", {}).get("weights", {}).items():
+            tensors.update({n: state.pop(key) for n in tensors if (key := sharded_key(which, n)) in state})
+        optimizers = [
+            {
+                "state": tree.get("state", {}),
+                "param_groups": [g for _, g in sorted(tree["param_groups"].items())],
+            }
+            for tree in (trees[f"optimizer_{number}"] for number in range(len(trees)))
+        ]
+        return {**self.meta, "state_dict": state, **({"optimizer_states": optimizers} if optimizers else {})}
+
+    def _read(self, piece: Any) -> io.BytesIO:
+        path = self.path / Path(piece.relative_path).name
+        if not path.is_file():
+            raise CheckpointError(
+                f"{self.path} is incomplete: {path.name} is missing. Copy it from its node."
+            )
+        with path.open("rb") as file:
+            file.seek(piece.offset)
+            data = io.BytesIO(file.read(piece.length))
+        verify_archive(data, path)
+        data.seek(0)
+        return data
+
+    def _load(self, piece: Any) -> Any:
+        try:
+            return torch.load(self._read(piece), map_location="cpu", weights_only=not self.trusted)
+        except pickle.UnpicklingError as error:
+            raise CheckpointError(
+                f"{self.path} holds pickled objects. If you trust it, pass trusted=True."
+            ) from error

@@ -1,0 +1,178 @@
+"""The "averages" section: every set of weights besides the evaluated one in `state_dict`.
+
+A module's own hooks see `state_dict` alone. What they did to it is worked out from the tensors themselves.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
+from lightning_kit.core.content import address, digest, is_dense
+from lightning_kit.core.names import clean_key, named_tensors
+from lightning_kit.core.shards import is_sharded, like, local, own_part
+from lightning_kit.core.state import State
+from lightning_kit.ema.averages import TRAINING, Averages
+from lightning_kit.ema.schedule import Progress
+
+
+def averages_section(
+    averages: Averages, saved: Collection[str], state: State, store: Callable[[Tensor], Tensor]
+) -> AveragesSection:
+    """Describe the `saved` averages beside `state`, which was taken from the module as it is now."""
+    evaluated = averages.held
+    weights: dict[str, dict[str, Tensor]] = {name: {} for name in (TRAINING, *saved)}
+    live: dict[str, Tensor] = {}
+    for name in saved:
+        if (average := averages.by_name[name]).has_content:
+            live.update(average.live())
+            weights[TRAINING].update(averages.training_weights(average))
+            weights[name].update(average.shadow)
+    names = _link(state, live)
+    keys = {name: key for key, name in names.items()}
+
+    def entry(which: str, name: str) -> Tensor | str:
+        tensor = store(like(weights[which][name], live[name]))
+        if name not in keys or state[keys[name]].dtype != tensor.dtype:
+            return tensor
+        if is_sharded(tensor):  # Every rank must decide alike, so shards are not compared.
+            is_equal = which == (evaluated if name in weights[evaluated] else TRAINING)
+        else:
+            is_equal = _holds(state[keys[name]], tensor)
+        return clean_key(keys[name]) if is_equal else tensor
+
+    return AveragesSection(
+        evaluated=evaluated,
+        progress={name: replace(averages.by_name[name].progress) for name in saved},
+        names={clean_key(key): name for key, name in names.items()},
+        weights={which: {name: entry(which, name) for name in weights[which]} for which in weights},
+    )
+
+
+def _link(state: State, placed: dict[str, Tensor]) -> dict[str, str]:
+    """Find the keys under which the placed tensors ended up, renamed or cast."""
+    by_address = {address(tensor): name for name, tensor in placed.items()}
+    names = {}
+    for key, value in state.items():
+        name = clean_key(key)
+        if name in placed and (is_sharded(placed[name]) or _holds(value, placed[name])):
+            names[key] = name
+        elif address(value) in by_address:
+            names[key] = by_address[address(value)]
+    return names
+
+
+def _holds(value: Any, tensor: Tensor) -> bool:
+    if address(value) == address(tensor):
+        return True
+    return is_dense(value) and value.shape == tensor.shape and torch.equal(value, tensor.detach().to(value))
+
+
+def lightnings_own_average(checkpoint: Checkpoint, name: str) -> AveragesSection | None:
+    """Read what Lightning's WeightAveraging saved as an average of ours."""
+    if "current_model_state" not in checkpoint or "averaging_state" not in checkpoint:
+        return None
+    state, count = checkpoint["state_dict"], int(checkpoint["averaging_state"]["n_averaged"])
+    training = {
+        clean_key(key): value
+        for key, value in checkpoint["current_model_state"].items()
+        if is_dense(value) and key in state and not _holds(state[key], value)
+    }
+    progress = Progress(
+        max(count, int(checkpoint.get("global_step", 0))), count, count, mass=float(count > 0)
+    )
+    return AveragesSection(
+        evaluated=name,
+        progress={name: progress},
+        names={key: key for key in training},
+        weights={TRAINING: dict(training), name: {key: key for key in training}},
+    )
+
+
+class Copies:
+    """A file's sets of weights, from before the module's load hooks run until they have run."""
+
+    def __init__(self, section: AveragesSection, state: State, module: nn.Module) -> None:
+        self.section, self.module = section, module
+        state = {clean_key(key): value for key, value in state.items()}
+        self.weights: dict[str, dict[str, Tensor]] = {}
+        for which, entries in section.weights.items():
+            found = {name: state.get(t) if isinstance(t, str) else t for name, t in entries.items()}
+            self.weights[which] = {name: tensor for name, tensor in found.items() if tensor is not None}
+        exact = {**self.weights[TRAINING], **self.weights[section.evaluated]}
+        self._scored = {name: exact[name].to(t.dtype) for name, t in self.weights[TRAINING].items()}
+        self._scored.update((name, state[key]) for key, name in section.names.items() if key in state)
+        self._entries = [value for value in state.values() if is_dense(value)]
+        self._scored_digests = {name: digest(local(tensor)) for name, tensor in self._scored.items()}
+        self._module_digests = {name: digest(local(tensor)) for name, tensor in named_tensors(module).items()}
+
+    def locate(self) -> tuple[dict[str, str], list[str]]:
+        """After the load, find where each evaluated tensor arrived.
+
+        Returns saved name -> name in the module, and the tensors that were altered on the way, whose other
+        copies are therefore out of date. A tensor that the hooks merely dropped is in neither.
+        """
+        tensors = named_tensors(self.module)
+        if edited := [n for n, t in self._scored.items() if digest(local(t)) != self._scored_digests[n]]:
+            return {}, edited
+        now = {name: digest(local(tensor)) for name, tensor in tensors.items()}
+        arrived = {
+            name: name
+            for name, scored in self._scored.items()
+            if name in tensors
+            and scored.shape == tensors[name].shape
+            and now[name] in _as_loaded(own_part(scored, tensors[name]), tensors[name].dtype)
+        }
+        lost = [name for name in self._scored if name not in arrived]
+        if not lost:
+            return arrived, []
+
+        claimed = {id(tensors[name]) for name in arrived}
+        unclaimed = defaultdict(list)
+        for name, tensor in tensors.items():
+            if id(tensor) not in claimed:
+                claimed.add(id(tensor))
+                unclaimed[now[name]].append(name)
+        dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
+        ambiguous = []
+        for name in lost:
+            found = [
+                new for each in _digests_as(self._scored[name], dtypes) for new in unclaimed.get(each, ())
+            ]
+            if len(found) == 1:
+                arrived[name] = found[0]
+            elif found and not _holds(self._scored[name], self.weights[TRAINING][name]):
+                ambiguous.append(name)
+
+        if not (lost := [name for name in lost if name not in arrived]):
+            return arrived, []
+        from_file = {each for entry in self._entries for each in _digests_as(entry, dtypes)}
+        is_migrated = any(
+            (each not in from_file or name in lost)
+            and each != self._module_digests.get(name)
+            and name not in arrived.values()
+            for each, names in unclaimed.items()
+            for name in names
+        )
+        return arrived, lost if is_migrated else ambiguous
+
+    def take(self, which: str, arrived: dict[str, str]) -> dict[str, Tensor]:
+        """This rank's part of one set of weights, under the module's names."""
+        tensors = named_tensors(self.module)
+        found = {arrived[name]: tensor for name, tensor in self.weights[which].items() if name in arrived}
+        return {name: own_part(tensor, tensors[name]) for name, tensor in found.items()}
+
+
+def _as_loaded(tensor: Tensor, dtype: torch.dtype) -> Iterator[str]:
+    """Digests of the tensor in a module's dtype: as it is, or after a save hook halved its size."""
+    yield digest(tensor.to(dtype))
+    if tensor.is_floating_point():
+        yield from (digest(tensor.to(half).to(dtype)) for half in (torch.float16, torch.bfloat16))
+
+
+def _digests_as(tensor: Tensor, dtypes: set[torch.dtype]) -> set[str]:
+    return {digest(local(tensor).to(dtype)) for dtype in {tensor.dtype, *dtypes}}

@@ -1,1 +1,0 @@
-"""Running averages of weights, and swapping them into a module."""

@@ -1,1 +1,0 @@
-"""A run's settings as plain data: converted, masked, counted and compared."""

@@ -1,1 +1,0 @@
-"""Statistics of gradients and parameters, and the graph of what ran."""

@@ -1,0 +1,1 @@
+"""Running averages of weights: accumulating them, swapping them into a module, and post-hoc snapshots."""

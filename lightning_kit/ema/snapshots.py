@@ -1,0 +1,112 @@
+"""A folder of post-hoc EMA snapshots. docs/formats.md defines it.
+
+No snapshot is ever overwritten. Each lists those that led up to it, so the newest decides which belong to
+the run, and a future that a resume abandoned drops out.
+"""
+
+import posixpath
+import re
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_kit.checkpoint.sections import FORMAT, KEY, sections_of
+from lightning_kit.core.arguments import whole_number
+from lightning_kit.core.log import progress, warn
+from lightning_kit.ema.posthoc import Profile, combine, exponent_of
+from lightning_kit.ema.schedule import Progress
+from lightning_kit.errors import CheckpointError, ConfigError
+from lightning_kit.io.archive import load_file, write_file
+from lightning_kit.io.storage import PathLike, absolute, exists, local_copy, locate, make_folder
+
+_NAME = re.compile(r"(?P<run>[0-9a-f]+)-(?P<serial>\d+)-step-(?P<step>\d+)\.pt")
+_LARGEST_PROFILE_ERROR = 0.1
+
+
+def _listing(dirpath: PathLike) -> list[re.Match[str]]:
+    """The folder's snapshots, oldest first."""
+    filesystem, inner = locate(dirpath)
+    paths = filesystem.ls(inner, detail=False, refresh=True) if exists(dirpath) else []
+    matches = filter(None, (_NAME.fullmatch(posixpath.basename(path)) for path in paths))
+    return sorted(matches, key=lambda match: int(match["serial"]))
+
+
+def refuse_other_runs(dirpath: PathLike, run: str) -> None:
+    if other := next((match.string for match in _listing(dirpath) if match["run"] != run), None):
+        raise ConfigError(
+            f"{dirpath} holds snapshots of another run, such as {other}. Give each run its own dirpath, "
+            "continue that run with ckpt_path=, or delete the folder if that run left no checkpoint."
+        )
+
+
+def step_of(name: str) -> int:
+    return int(name.removesuffix(".pt").rpartition("-")[2])
+
+
+def write_snapshot(
+    dirpath: PathLike, at: Progress, averages: dict[float, dict[str, Tensor]]
+) -> tuple[str, ...]:
+    """Write each exponent's average, and return the run's snapshots so far."""
+    serial = max((int(match["serial"]) for match in _listing(dirpath)), default=0) + 1
+    lineage = (*at.snapshots, f"{at.run}-{serial:05}-step-{at.averaged_steps}.pt")
+    contents = {KEY: {"format": FORMAT, "snapshot": {"lineage": list(lineage), "averages": averages}}}
+    make_folder(dirpath)
+    write_file(contents, posixpath.join(absolute(dirpath), lineage[-1]))
+    return lineage
+
+
+def _read(dirpath: PathLike, name: str, *, verify: bool) -> Any:
+    path = posixpath.join(absolute(dirpath), name)
+    with local_copy(path) as local_path:
+        contents = load_file(local_path, path, trusted=False, verify=verify)
+    sections_of(contents, path)
+    return contents[KEY]["snapshot"]
+
+
+def reconstruct_ema(dirpath: PathLike, sigma_rel: float, *, step: int | None = None) -> dict[str, Tensor]:
+    """Return the average of relative width `sigma_rel` at `step` (by default the last), from name to tensor.
+
+    It holds the averaged tensors alone, under names without `_orig_mod.`. So load it over a model that is not
+    compiled, with `load_state_dict(..., strict=False)`, and see that no key was unexpected.
+    """
+    exponent = exponent_of("sigma_rel", sigma_rel)
+    if not (listing := _listing(dirpath)):
+        raise CheckpointError(f"{dirpath} holds no snapshots. Pass the dirpath of a PostHocEMACallback.")
+    refuse_other_runs(dirpath, listing[-1]["run"])
+    present = {match.string for match in listing}
+    lineage = [
+        name for name in _read(dirpath, listing[-1].string, verify=False)["lineage"] if name in present
+    ]
+    last = step_of(lineage[-1])
+    wanted = Profile(last if step is None else whole_number("step", step, 1), exponent)
+    if wanted.step > last:
+        raise ConfigError(f"step={step} is not valid: it must be at most {last}, the last snapshot's step.")
+
+    # A layer that was unfrozen later is in fewer snapshots, and gets shares of its own.
+    profiles: dict[str, list[Profile]] = defaultdict(list)
+    for name in lineage:
+        for stored, tensors in _read(dirpath, name, verify=False)["averages"].items():
+            for key in tensors:
+                profiles[key].append(Profile(step_of(name), stored))
+    solutions = {group: combine(group, wanted) for group in {tuple(each) for each in profiles.values()}}
+    if (error := max((error for _, error in solutions.values()), default=0)) > _LARGEST_PROFILE_ERROR:
+        warn(
+            f"The snapshots cannot represent sigma_rel={sigma_rel} at step {wanted.step}: the nearest "
+            f"profile is {error:.0%} off. Ask for a snapshot's step and a width near those kept, or take "
+            "more snapshots."
+        )
+    shares = {key: dict(zip(each, solutions[tuple(each)][0], strict=True)) for key, each in profiles.items()}
+
+    sums: dict[str, Tensor] = {}
+    dtypes = {}
+    for name in progress(lineage, "Reading snapshots"):
+        for stored, tensors in _read(dirpath, name, verify=True)["averages"].items():
+            for key, tensor in tensors.items():
+                dtypes[key] = tensor.dtype
+                part = tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+                # Shares may be negative, and a mask's -inf must not cancel to NaN.
+                part = torch.where(part.isinf(), part, part * shares[key][Profile(step_of(name), stored)])
+                sums[key] = sums[key].add_(part) if key in sums else part
+    return {key: sums.pop(key).to(dtype) for key, dtype in dtypes.items()}

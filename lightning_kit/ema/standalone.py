@@ -1,0 +1,107 @@
+"""An exponential moving average for plain PyTorch loops."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_kit.core.arguments import checked
+from lightning_kit.core.log import first_names
+from lightning_kit.core.names import named_tensors
+from lightning_kit.core.shards import local
+from lightning_kit.ema.accumulate import Average
+from lightning_kit.ema.schedule import Progress, Schedule, Warmup
+from lightning_kit.ema.selection import Selection
+from lightning_kit.errors import CheckpointError, LightningKitError
+from lightning_kit.trainer.interrupts import uninterrupted
+
+
+class EMA:
+    """Averages a model's trainable weights. The arguments are those of `EMACallback`."""
+
+    @checked
+    def __init__(
+        self,
+        model: nn.Module,
+        decay: float = 0.999,
+        *,
+        warmup: Warmup = "debias",
+        inv_gamma: float = 1.0,
+        power: float = 2 / 3,
+        start_step: int = 0,
+        every_n_steps: int = 1,
+        include: str | Iterable[str] | None = None,
+        exclude: str | Iterable[str] | None = None,
+        buffers: str | Iterable[str] | None = None,
+        device: str | torch.device | None = None,
+    ) -> None:
+        schedule = Schedule.parse(decay, warmup, start_step, every_n_steps, inv_gamma, power)
+        selection = Selection.parse(include, exclude, buffers, device)
+        selection.check(model)
+        self._average = Average(model, schedule, selection)
+        self._average.prepare()
+        self._is_applied = False
+
+    @property
+    def shadow(self) -> dict[str, Tensor]:
+        """The average, from name to tensor. It is empty before `start_step`."""
+        return self._average.shadow if self._average.has_started else {}
+
+    def update(self) -> None:
+        """Call after each optimizer step."""
+        self._refuse_if_applied("update()")
+        self._average.step()
+        if not self._average.progress.averaged_steps:
+            self._average.prepare()  # At `start_step`, these are the weights that the average starts from.
+
+    def apply_shadow(self) -> None:
+        """Put the average into the model. Until `restore`, a write to a parameter changes its average."""
+        self._refuse_if_applied("apply_shadow()")
+        with uninterrupted():
+            if self._average.has_started:
+                self._average.apply(lend=True)
+            self._is_applied = True
+
+    def restore(self) -> None:
+        """Bring back the training weights, bit for bit."""
+        if not self._is_applied:
+            raise LightningKitError("The average is not applied, so there is nothing to restore.")
+        with uninterrupted():
+            self._average.restore()
+            self._is_applied = False
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The model holds the average inside the block."""
+        self._refuse_if_applied("applied()")
+        try:
+            self.apply_shadow()
+            yield
+        finally:
+            if self._is_applied:
+                self.restore()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and primitives only. As with a module's state dict, the tensors are not copies."""
+        return {"shadow": dict(self.shadow), **asdict(self._average.progress)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue a saved average."""
+        self._refuse_if_applied("load_state_dict()")
+        progress, saved = dict(state), state["shadow"]
+        del progress["shadow"]
+        tensors = named_tensors(self._average.model)
+        if misfits := [n for n in saved if n not in tensors or local(tensors[n]).shape != saved[n].shape]:
+            raise CheckpointError(
+                f"The saved average is another model's: this one has no tensor of the same name and shape "
+                f"for {first_names(misfits)}. Build the model as it was when the average was saved."
+            )
+        self._average.reset({name: tensor.clone() for name, tensor in saved.items()}, Progress(**progress))
+        self._average.prepare()
+
+    def _refuse_if_applied(self, call: str) -> None:
+        if self._is_applied:
+            raise LightningKitError(f"The average is applied to the model. Call restore() before {call}.")

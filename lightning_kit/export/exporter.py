@@ -1,0 +1,121 @@
+"""Exporting from a Trainer: every rank lends its weights, rank zero writes, and all hear how it went."""
+
+import os
+import uuid
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import pytorch_lightning as pl
+from torch import nn
+
+from lightning_kit.checkpoint.loaders import borrowed_weights
+from lightning_kit.checkpoint.pipeline import evaluated_weights
+from lightning_kit.core.arguments import suggest
+from lightning_kit.core.log import get_pylogger
+from lightning_kit.core.names import class_name, clean_key, named_modules
+from lightning_kit.core.shards import reshard
+from lightning_kit.errors import CheckpointError, ConfigError
+from lightning_kit.export.call import Call
+from lightning_kit.export.call_check import show_all
+from lightning_kit.export.record import Record
+from lightning_kit.export.standalone import gather_shards, never_calling, standalone_copy
+from lightning_kit.export.trace import write_executable
+from lightning_kit.io.storage import atomic_write, folder_of, make_folder
+from lightning_kit.trainer.ranks import failing_together
+
+log = get_pylogger(__name__)
+
+
+class _OnlyATrial(Exception):
+    """Leaves `atomic_write` without replacing the target."""
+
+
+def find_part(module: nn.Module, name: str | None) -> nn.Module:
+    """The module that `export_module` names, with its wrappers, as the training code calls it."""
+    if name is None:
+        return module
+    paths: dict[str, nn.Module] = dict(module.named_modules(remove_duplicate=False))
+    found = next((part for path, part in paths.items() if clean_key(path) == clean_key(name)), None)
+    if found is None:
+        names = [path for path, _ in named_modules(module) if path]
+        raise ConfigError(
+            f"export_module={name!r} is no part of {type(module).__name__}. {suggest(name, names)}"
+        )
+    return found
+
+
+def best_tracker(trainer: pl.Trainer) -> Any:
+    """The first ModelCheckpoint that keeps a best file."""
+    for callback in trainer.checkpoint_callbacks:
+        if getattr(callback, "monitor", None) and getattr(callback, "save_top_k", 0):
+            return callback
+    raise ConfigError("export_best=True needs a best checkpoint. Add ModelCheckpoint(monitor='val_loss').")
+
+
+@dataclass(frozen=True)
+class Exporter:
+    """Every rank must call `rehearse` and `export`. Only rank zero's `call` is used."""
+
+    path: str
+    part: str | None
+    best: bool
+    dynamic_shapes: Any
+
+    def rehearse(self, trainer: pl.Trainer, call: Call | None, record: Record) -> None:
+        """Do all that `export` does, with the present weights, and throw the file away."""
+        self._write(trainer, call, record, keep=False)
+
+    def export(self, trainer: pl.Trainer, call: Call | None, record: Record) -> None:
+        """A failure saves the run first: the error ends the user's script, perhaps before its own save."""
+        try:
+            with ExitStack() as weights:
+                with failing_together(trainer):
+                    if self.best:
+                        path = self._best_path(trainer)
+                        saved = weights.enter_context(borrowed_weights(trainer.lightning_module, path))
+                        record.step, record.epoch = saved["global_step"], saved["epoch"]
+                    else:
+                        weights.enter_context(evaluated_weights(trainer))
+                self._write(trainer, call, record, keep=True)
+        except Exception as error:
+            rescue = os.path.join(trainer.default_root_dir, f"export-failed-{uuid.uuid4().hex[:8]}.ckpt")
+            rescue = trainer.strategy.broadcast(rescue)
+            trainer.save_checkpoint(rescue, weights_only=False)
+            raise CheckpointError(
+                f"Training is complete and saved in {rescue}, but {self.path} was not written: {error}"
+            ) from error
+
+    def _best_path(self, trainer: pl.Trainer) -> str:
+        tracker = best_tracker(trainer)
+        path: str = trainer.strategy.broadcast(tracker.best_model_path)
+        if not path:
+            raise CheckpointError(f"export_best=True, but no checkpoint was saved for {tracker.monitor!r}.")
+        return path
+
+    def _write(self, trainer: pl.Trainer, call: Call | None, record: Record, *, keep: bool) -> None:
+        reshard(trainer.lightning_module)
+        part = find_part(trainer.lightning_module, self.part)
+        whole = gather_shards(part)
+        with failing_together(trainer), suppress(_OnlyATrial):
+            if not trainer.is_global_zero:
+                return
+            if call is None:
+                raise ConfigError(self._no_inputs(part))
+            record.purpose, record.model = "inference", class_name(part)
+            record.machine = {}  # A file that travels names no host and no path.
+            make_folder(folder_of(self.path))
+            with atomic_write(self.path) as file, never_calling(trainer.lightning_module):
+                copied = standalone_copy(part, whole)
+                record = write_executable(file, copied, call, self.dynamic_shapes, record)
+                if not keep:
+                    raise _OnlyATrial
+            log.info("Exported %s(%s) to %s", record.model, show_all(record.inputs or {}), self.path)
+
+    def _no_inputs(self, part: nn.Module) -> str:
+        where = f"self.{self.part}" if self.part else "self"
+        names = ", ".join(repr(name) for name, _ in part.named_children()) or "it has none"
+        return (
+            f"export_path is set, but the first batch did not call {where}(...), so its inputs are unknown. "
+            f"Set {where}.example_input_array, or set export_module to the part that is called ({names})."
+        )

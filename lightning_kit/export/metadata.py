@@ -1,0 +1,68 @@
+"""What a checkpoint or an executable says about itself, and whether it is whole."""
+
+import zipfile
+from typing import Any
+
+from lightning_kit.checkpoint.reader import Stored
+from lightning_kit.checkpoint.sections import KEY
+from lightning_kit.core.content import address, content_size
+from lightning_kit.core.nested import tensors_in
+from lightning_kit.export.load import read_record
+from lightning_kit.export.record import Record
+from lightning_kit.io.archive import verify_archive
+from lightning_kit.io.storage import PathLike, local_copy
+
+
+def read_metadata(path: PathLike, *, trusted: bool = False) -> dict[str, Any]:
+    """Describe a checkpoint or an executable, without reading its weights.
+
+    No code from the file runs, unless `trusted` allows a checkpoint with pickled objects.
+    """
+    stored = _open(path, trusted=trusted, check_bytes=False)
+    if isinstance(stored, Record):
+        return stored.to_dict()
+    checkpoint, base, averages = stored.checkpoint, stored.sections.base, stored.averages
+    ours = checkpoint.get(KEY, {})
+    return {
+        "versions": {"lightning": checkpoint.get("pytorch-lightning_version")},
+        **ours.get("metadata", {}),
+        "step": checkpoint.get("global_step"),
+        "epoch": checkpoint.get("epoch"),
+        "config": ours.get("config", {}).get("config"),
+        "evaluated": averages.evaluated if averages else "training",
+        "averages": {
+            name: each.num_updates for name, each in (averages.progress if averages else {}).items()
+        },
+        "sizes": _sizes({**checkpoint, KEY: None, **ours}),
+        "omitted": {key: record.size for key, record in base.tensors.items()},
+        "base_size": sum({record.digest: record.size for record in base.tensors.values()}.values()),
+        "base_file": base.file,
+    }
+
+
+def verify(path: PathLike, *, trusted: bool) -> str:
+    """Check every byte of a file, and of its base file. Returns the state of the base, for the report."""
+    stored = _open(path, trusted=trusted, check_bytes=True)
+    if isinstance(stored, Record) or not stored.sections.base.tensors:
+        return "included"
+    if stored.sections.base.file is None:
+        return "not saved"
+    stored.state()
+    return "verified"
+
+
+def _open(path: PathLike, *, trusted: bool, check_bytes: bool) -> Stored | Record:
+    with local_copy(path) as local_path:
+        if not (zipfile.is_zipfile(local_path) and (record := read_record(local_path, path))):
+            return Stored(path, trusted=trusted, read_tensors=check_bytes, downloaded=local_path)
+        if check_bytes:
+            verify_archive(local_path, path)
+        return record
+
+
+def _sizes(sections: dict[str, Any]) -> dict[str, int]:
+    sizes = {}
+    for name, section in sections.items():
+        distinct = {address(tensor): tensor for tensor in tensors_in(section).values()}
+        sizes[str(name)] = sum(t.nbytes if t.is_meta else content_size(t) for t in distinct.values())
+    return {name: size for name, size in sizes.items() if size}

@@ -1,0 +1,165 @@
+"""Writing an executable: trace a copy of the module, save it, check the saved file, add the record."""
+
+import json
+import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from inspect import Parameter, Signature
+from typing import IO, Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from lightning_kit.core.arguments import invalid
+from lightning_kit.core.log import is_rank_zero
+from lightning_kit.core.names import class_name
+from lightning_kit.core.nested import leaves, map_leaves, tensors_in, to_builtin
+from lightning_kit.core.rng import CPU, get_rng_state, isolated_rng
+from lightning_kit.errors import CheckpointError, ConfigError
+from lightning_kit.export.call import Call
+from lightning_kit.export.dynamic import DynamicSizes
+from lightning_kit.export.load import RECORD_NAME, load_program
+from lightning_kit.export.record import FORMAT, Record, current_versions
+from lightning_kit.export.standalone import gather_shards, never_calling, standalone_copy
+from lightning_kit.export.verify import check_program, explained
+from lightning_kit.io.storage import PathLike, atomic_write, is_local, locate
+
+_CONSTANTS = (bool, int, float, str, type(None))
+
+
+def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic_shapes: Any = None) -> None:
+    """Write the module, as it runs in eval mode, to one `.pt2` file that runs without its source.
+
+    The file is checked against the module before it replaces anything, and the module is left as it was.
+    For a sharded module every rank must call this, and rank zero writes.
+
+    Args:
+        module: The model. `torch.compile` and DDP wrappers are removed.
+        path: A path or URL that ends in `.pt2`.
+        inputs: An example: one tensor, a tuple of positional arguments or a dict of keyword arguments.
+        dynamic_shapes: The sizes that may vary besides the batch, such as `{"input_ids": {1: "length"}}`.
+    """
+    check_export_path("path", path)
+    whole = gather_shards(module)
+    if whole and not is_rank_zero():
+        return
+    record = Record(
+        format=FORMAT,
+        purpose="inference",
+        versions=current_versions(),
+        model=class_name(module),
+        seed=torch.initial_seed(),
+        rng=[get_rng_state(next((p.device for p in module.parameters()), CPU))],
+    )
+    with atomic_write(path) as file, never_calling(module):
+        copied = standalone_copy(module, whole)
+        write_executable(file, copied, Call.from_example(module, inputs), dynamic_shapes, record)
+
+
+def check_export_path(argument: str, path: Any) -> None:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path).endswith(".pt2"):
+        raise invalid(argument, path, "a file name that ends in .pt2")
+    if is_local(path) and os.path.isdir(locate(path)[1]):
+        raise ConfigError(f"{argument}={path!r} is a folder. Name a file.")
+
+
+def write_executable(
+    file: IO[bytes], copied: nn.Module, call: Call, dynamic_shapes: Any, record: Record
+) -> Record:
+    """Export a `standalone_copy`, which is used up. Return the record, with the inputs filled in."""
+    _refuse_objects(call.arguments, "Input", "Pass tensors, or set export_module to a part that takes them.")
+    if not tensors_in(call.arguments):
+        raise ConfigError("The example inputs hold no tensor, so there is nothing to export.")
+    with _plain_execution():
+        sizes = DynamicSizes(call, dynamic_shapes)
+        call = sizes.traceable(call.map(lambda _, tensor: tensor.detach().cpu()))
+        call = _give_builtin_interface(copied, call)
+        program = _trace(copied, call, sizes)
+        with explained(CheckpointError, f"The program of {record.model} could not be saved and read back"):
+            torch.export.save(program, file)
+            file.seek(0)
+            saved = load_program(file).module()
+        check_program(saved, copied, call, sizes)
+    # The check settles which sizes are allowed, so the record can only be added after it.
+    record = record.model_copy(update={"inputs": call.describe(sizes.shapes), "sizes": sizes.bounds})
+    with zipfile.ZipFile(file, "a") as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        archive.writestr(zipfile.ZipInfo(f"{root}/{RECORD_NAME}"), json.dumps(record.to_dict()))
+    return record
+
+
+@contextmanager
+def _plain_execution() -> Iterator[None]:
+    """Keep the caller's modes out of the program, and the export's random draws out of the caller's run."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    # A trace never takes attention's fast path, which gives other values at padded positions.
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with (
+            isolated_rng(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def _refuse_objects(value: Any, role: str, remedy: str) -> None:
+    for name, leaf in leaves(value):
+        if not isinstance(leaf, torch.Tensor | torch.SymInt) and type(leaf) not in _CONSTANTS:
+            raise ConfigError(
+                f"{role} {name}".strip()
+                + f" is a {type(leaf).__name__}, but an executable can only take and return tensors, "
+                f"numbers, strings and containers of them. {remedy}"
+            )
+
+
+def _give_builtin_interface(copied: nn.Module, call: Call) -> Call:
+    """Make the copy take and return built-in containers, as the reader will not have the user's classes."""
+    example = call.split()
+
+    def restore_classes(_: nn.Module, args: Any, kwargs: Any) -> Any:
+        given = tensors_in((args, kwargs))
+        return map_leaves(example, torch.Tensor, lambda name, _: given[name])
+
+    def remove_classes(_: nn.Module, args: Any, output: Any) -> Any:
+        remedy = "Leave it out of the output. For a Hugging Face model, set model.config.use_cache = False."
+        _refuse_objects(output, "Output", remedy)
+        return to_builtin(output)
+
+    # torch cannot match dynamic sizes to the contents of **kwargs, so show it each argument by name.
+    forward: Any = partial(copied.forward)
+    forward.__signature__ = Signature(
+        [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in call.arguments]
+    )
+    vars(copied)["forward"] = forward
+    copied.register_forward_pre_hook(restore_classes, with_kwargs=True, prepend=True)
+    copied.register_forward_hook(remove_classes)
+    return replace(call, arguments=to_builtin(call.arguments))
+
+
+def _trace(copied: nn.Module, call: Call, sizes: DynamicSizes) -> ExportedProgram:
+    remedy = (
+        "Its forward must run on the CPU with the example inputs, and must not branch on the values in a "
+        "tensor (see torch.cond). Change it, or export a part of the model."
+    )
+    with explained(ConfigError, f"torch.export cannot trace {class_name(copied)}", remedy):
+        program = torch.export.export(
+            copied, *call.split(), dynamic_shapes=sizes.for_torch(call), strict=False
+        )
+    sizes.read(program, call)
+    # The example is the user's data. Without one, though, torch would not check a call against the
+    # conditions on sizes under which the trace holds.
+    program.example_inputs = call.map(lambda _, tensor: tensor.new_zeros(()).expand(tensor.shape)).split()
+    for part in program.graph_module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            for node in part.graph.nodes:
+                node.meta.pop("stack_trace", None)  # Absolute paths and lines of the source.
+    return program

@@ -1,1 +1,0 @@
-"""Executables: tracing a copy of a module, checking the result, and loading it."""

@@ -1,0 +1,1 @@
+"""The frozen base: recording it, leaving it out of checkpoints, and putting it back."""

@@ -1,0 +1,141 @@
+"""Leaving the base out of a checkpoint, and storing it once."""
+
+import posixpath
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_kit.checkpoint.sections import BaseSection, Omitted
+from lightning_kit.core.attached import attached
+from lightning_kit.core.content import address, content_size, dtype_name, is_dense, is_ordinary
+from lightning_kit.core.log import first_names, format_size, get_pylogger
+from lightning_kit.core.names import clean_key, matching, named_parameters, select
+from lightning_kit.core.shards import is_sharded, whole
+from lightning_kit.core.state import State
+from lightning_kit.frozen.base import Base, digests_of, large_entries
+from lightning_kit.frozen.base_file import base_file_name, index_of, read_base
+from lightning_kit.io.storage import (
+    PathLike,
+    absolute,
+    atomic_write,
+    exists,
+    folder_of,
+    is_local,
+    make_folder,
+)
+from lightning_kit.io.tensor_file import write_tensors
+
+log = get_pylogger(__name__)
+
+# Runs a job on the rank that writes, and a second one on all ranks; gives all ranks the first one's result.
+OnWriter = Callable[..., Any]
+
+
+def _here(job: Callable[[], Any], _: object = None) -> Any:
+    return job()
+
+
+def describe_omitted(value: Any, digest: str) -> Omitted:
+    dtype, shape = (dtype_name(value), list(value.shape)) if is_ordinary(value) else (None, None)
+    return Omitted(digest=digest, size=content_size(value), dtype=dtype, shape=shape)
+
+
+@dataclass
+class Omission:
+    """What to leave out of checkpoints, where to store it, and what to do when it cannot be found."""
+
+    keep: tuple[str, ...]
+    save_base: bool | str
+    on_base_mismatch: str
+    _sound_files: set[str] = field(default_factory=set)
+    _reported: set[str] = field(default_factory=set)
+
+    @property
+    def folder(self) -> str | None:
+        return absolute(self.save_base) if isinstance(self.save_base, str) else None
+
+    def check(self, module: nn.Module) -> None:
+        """Refuse a pattern that matches nothing."""
+        select("keep", self.keep, [clean_key(key) for key in module.state_dict()])
+
+    def omit(
+        self, state: State, module: nn.Module, path: PathLike, home: str, on_writer: OnWriter = _here
+    ) -> BaseSection:
+        """Delete the base from `state`, once it is safe in a base file. With shards, all ranks call this."""
+        base, frozen = attached(module, Base), self._frozen_entries(state, module)
+        recorded, digests = base.record(), digests_of(frozen)
+        omitted = on_writer(lambda: {key: found for key, found in digests.items() if found in recorded})
+        self._report_changed({key: frozen[key] for key in frozen.keys() - omitted.keys()})
+        section = BaseSection(tensors={key: describe_omitted(state[key], omitted[key]) for key in omitted})
+        if omitted and self.save_base:
+            folder, index = self.folder or home, index_of(omitted)
+            section.file = on_writer(lambda: self._find_file(base, folder, set(index)))
+            if section.file is None:
+                section.file = base_file_name(index)
+                values = {key: state[key] for key, found in omitted.items() if index[found] == key}
+                wholes = (whole(value).cpu() if is_sharded(value) else value for value in values.values())
+                write = partial(self._write_file, posixpath.join(folder, section.file), values, index, wholes)
+                # Every rank goes through every gather, even if the writer's disk is full.
+                on_writer(write, lambda: deque(wholes, maxlen=0))
+            base.adopt(set(index), section.file)
+            if folder != folder_of(path) and is_local(folder) and is_local(path):
+                section.folders = [posixpath.relpath(folder, folder_of(path)), folder]
+        _delete(state, set(omitted))
+        return section
+
+    def _frozen_entries(self, state: State, module: nn.Module) -> State:
+        # By name and by memory: an average may stand in for a parameter, and a hook may have renamed one.
+        trainable = {name: address(p) for name, p in named_parameters(module) if p.requires_grad}
+        addresses = set(trainable.values())
+        frozen = large_entries(
+            {k: v for k, v in state.items() if clean_key(k) not in trainable and address(v) not in addresses}
+        )
+        kept = matching(self.keep, frozen)
+        return {key: value for key, value in frozen.items() if key not in kept}
+
+    def _report_changed(self, changed: State) -> None:
+        if changed.keys() - self._reported:
+            self._reported.update(changed)
+            size = format_size(sum(map(content_size, changed.values())))
+            log.info(
+                f"{len(changed)} frozen tensors ({size}) stay in the checkpoint, because they were trained, "
+                f"loaded, added or changed after the base was recorded: {first_names(sorted(changed))}."
+            )
+
+    def _find_file(self, base: Base, folder: str, needed: set[str]) -> str | None:
+        """A sound base file that has all that is needed. After an unfreeze, the earlier one still does."""
+        known = {name: held for name, held in base.files.items() if held >= needed}
+        for name, held in {**known, base_file_name(needed): needed}.items():
+            path = posixpath.join(folder, name)
+            if exists(path) and (
+                path in self._sound_files or sum(1 for _ in read_base(path, held)) == len(held)
+            ):
+                self._sound_files.add(path)
+                return name
+        return None
+
+    def _write_file(self, path: str, values: State, index: dict[str, str], wholes: Iterator[Any]) -> None:
+        make_folder(posixpath.dirname(path))
+        with atomic_write(path) as file:
+            write_tensors(file, values, index, wholes)
+        self._sound_files.add(path)
+        log.info(
+            f"Wrote the frozen base ({format_size(sum(map(content_size, values.values())))}) once, to "
+            f"{path}. Keep it with the checkpoints. For a pretrained base, save_base=False skips it."
+        )
+
+
+def _delete(state: State, keys: set[str]) -> None:
+    """Delete entries. torch.save writes a view's whole storage, so views of their memory become copies."""
+    storages = {_storage(state.pop(key)) for key in keys} - {None}
+    for key, value in state.items():
+        if _storage(value) in storages:
+            state[key] = value.clone()
+
+
+def _storage(value: Tensor) -> int | None:
+    return value.untyped_storage().data_ptr() if is_dense(value) else None

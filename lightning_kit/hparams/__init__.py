@@ -1,0 +1,1 @@
+"""A run's settings: masked, compared, and written to loggers."""

@@ -1,0 +1,178 @@
+"""Plain data without secrets. docs/hparams.md states the rule and its limits."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from omegaconf import Container
+
+from lightning_kit.core.arguments import patterns
+from lightning_kit.core.nested import map_leaves
+from lightning_kit.core.plain import Converter
+
+MASK = "***"
+
+# Secret wherever they stand in a key, unless its last word says that the value only describes the secret.
+_ANYWHERE = re.compile(
+    r"_([a-z]*pass(word|wd|phrase)s?|[a-z]*secrets?|credentials?|authorization|webhook"
+    r"|(api|access|private|auth|license|ssh|signing|encryption)_?keys?|(api|access|auth|refresh)_?token)(?=_)"
+)
+_DESCRIBES = re.compile(r"_(file|path|dir|env|var|name|type|mode|method|len|length|size|dim|bits|weight)_$")
+_AT_THE_END = re.compile(
+    r"_(auth|bearer|cookies?|creds|jwt|[a-z]+_pwd|(db|user|admin|smtp|ftp|proxy)_pass"
+    r"|(wandb|comet|openai|anthropic|aws|azure|hf|hub|huggingface|git|github|gitlab|slack|telegram|discord"
+    r"|account|client|app|service|session|subscription|bearer|jwt|bot|deploy)_(key|token))_$"
+)
+_KEY_TAIL = 200
+_NUMBER = re.compile(r"[-+\d.e]{1,12}")
+_NO_WORD = re.compile(r"(?=.{20}|.*\d)[^<\[]{6,}")
+# Unlike "stable-diffusion-xl-base-1-0", it has a long run of letters and digits.
+_RANDOM = re.compile(r"(?=.*?(?=[A-Za-z]{0,11}\d)[A-Za-z\d]{12})[\w+/=-]{20,}")
+
+# In each pattern, the first group stays and the rest of the match is the secret.
+_IN_TEXT = (
+    re.compile(r"(://[^\s/:@]*:)(?!\d+/)[^\s,]{1,256}(?=@)"),
+    re.compile(r"(https?://)[^\s/:@]+(?=@)"),
+    re.compile(r"(hooks\.slack\.com/services/|discord\.com/api/webhooks/)\S+"),
+    re.compile(r"(?i)([?&](?:[\w-]*signature|sig|key)=)[^\s&]+"),
+    re.compile(r"(\bBearer |(?i:authorization): ?(?:Basic|Token) )[\w.~+/=-]{6,}"),
+    re.compile(
+        r"()\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|wandb_v1_)(?:[\w-]{0,24}?)[^\W_]{20}[\w-]*"
+    ),
+    re.compile(r"()\bAKIA[A-Z0-9]{16}\b"),
+    re.compile(r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY-----).+"),
+)
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])([\w.-]++)(?:=|["']: ?|:(?!//| ))(?=("[^"]*"|'[^']*'|[^\s&;,}]{1,4096}))"""
+    r"""|[{,] *([\w.-]++): +(?=([^,}]{1,4096}))"""
+)
+_ENVIRONMENT = re.compile(r"""\$\{\s*(?:oc\.)?env:\s*["']?(\w+)["']?\s*(?:,\s*["']?([^}"']*))?""")
+_HARMLESS = re.compile(r"(?i)|[-+\d.,e\[\] ]{1,16}|true|false|null|none|(/|~|\.|[a-z]:\\|\w+://).*")
+_EMPTY = ("", "???", "none", "null", "true", "false", MASK)
+# A shorter secret is too likely to occur in an ordinary setting by chance.
+_DISTINCTIVE_LENGTH = 8
+
+
+def looks_secret(key: str, value: Any) -> bool:
+    """Judge a setting by its key, and by its value where the key could belong to a model as well."""
+    words = re.sub(r"(_\d+)+_$", "_", _words(key[-_KEY_TAIL:]))
+    if _DESCRIBES.search(words):
+        return False
+    if _AT_THE_END.search(words):
+        return True
+    if not isinstance(value, str) or _NUMBER.fullmatch(value):
+        # `secret_lr: 0.1` is a setting. So are `eos_token: 2` and the tables under `mask_token` and `key`.
+        return any(found.end() == len(words) - 1 for found in _ANYWHERE.finditer(words))
+    if _ANYWHERE.search(words) or words in ("_pass_", "_token_") or (words == "_pwd_" and value[:1] != "/"):
+        return True
+    if words.endswith("_token_"):  # `sos_token: SOS` is a setting. Capitals are the environment's.
+        return key.isupper() or bool(_NO_WORD.fullmatch(value))
+    return words.endswith("_key_") and bool(_RANDOM.fullmatch(value))
+
+
+def _words(key: str) -> str:
+    """Write `hfAPIKey2` as `_hf_api_key_2_`. Glob characters stay."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z\d])|(?<=[A-Z])(?=[A-Z][a-z]|\d)", "_", key)
+    return re.sub(r"(?:[^\w*?]|_)+", "_", f"_{spaced}_".lower())
+
+
+class Secrets:
+    """Remembers each secret that it meets, in order to hide it wherever else it turns up."""
+
+    def __init__(self, extra_keys: str | Iterable[str] | None = ()) -> None:
+        extra_keys = patterns("extra_secret_keys", extra_keys) or ()
+        self._patterns = [f"*{_words(pattern)}*".replace("*_*", "*") for pattern in extra_keys]
+        self.known: set[str] = set()
+        self.from_environment: set[str] = set()
+        for name, value in os.environ.items():
+            if len(value) >= _DISTINCTIVE_LENGTH and self.is_secret(name, name, value):
+                self.known.add(value)
+
+    def mask(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return each of the settings as plain data, with its secrets masked."""
+        for name, value in settings.items():
+            # A first walk only learns: a secret may be used above its key, or from outside a sub-config.
+            _Masker(self).convert({name: value._get_root() if isinstance(value, Container) else value})
+        masked = {}
+        for name, value in settings.items():
+            masker = _Masker(self)
+            masked.update(masker.convert({name: value}))
+            masker.warn_of_cuts()
+        return masked
+
+    def mask_arguments(self, arguments: Sequence[str]) -> list[str]:
+        """Mask `key=value`, `--key=value` and `--key value` on a command line."""
+        masked = []
+        for previous, argument in zip(["", *arguments], arguments, strict=False):
+            key, equals, value = argument.partition("=")
+            follows_option = re.fullmatch(r"-[\w.-]+", previous) and not argument.startswith("--")
+            if follows_option and self._is_secret_assignment(previous, argument):
+                masked.append(self.hide(argument))
+            elif equals and self._is_secret_assignment(key, value):
+                masked.append(f"{key}={self.hide(value)}")
+            else:
+                masked.append(argument)
+        return [self.scrub(argument) for argument in masked]
+
+    def is_secret(self, path: str, key: str, value: Any) -> bool:
+        named = self._patterns and any(fnmatchcase(_words(path), pattern) for pattern in self._patterns)
+        return bool(named) or looks_secret(key, value)
+
+    def hide(self, plain: Any) -> Any:
+        """Mask and remember each value beneath a secret key. Switches and empty values give nothing away."""
+        return map_leaves(plain, object, self._hide_leaf)
+
+    def _hide_leaf(self, _: str, plain: Any) -> Any:
+        if str(plain).lower() in _EMPTY:
+            return plain
+        if not str(plain).startswith("${"):
+            self.known.add(str(plain))
+        return MASK
+
+    def scrub(self, text: str) -> str:
+        """Mask the secrets within a text."""
+        found = [secret for secret in self.known if len(secret) >= _DISTINCTIVE_LENGTH and secret in text]
+        for secret in sorted(found, key=len, reverse=True):
+            text = text.replace(secret, MASK)
+        for pattern in _IN_TEXT:
+            text = pattern.sub(rf"\1{MASK}", text)
+        for pattern in (_ENVIRONMENT, _ASSIGNMENT):
+            for match in reversed(list(pattern.finditer(text))):
+                last = match.lastindex or 0
+                if last > 1 and self._is_secret_assignment(match[last - 1], match[last].strip("\"'")):
+                    text = text[: match.start(last)] + MASK + text[match.end(last) :]
+        return text
+
+    def _is_secret_assignment(self, dotted: str, value: str) -> bool:
+        *parents, key = dotted.split(".")
+        if value.lower() in _EMPTY:
+            return False
+        return self.is_secret(dotted, key, value) or any(looks_secret(parent, {}) for parent in parents)
+
+
+class _Masker(Converter):
+    def __init__(self, secrets: Secrets) -> None:
+        super().__init__()
+        self._secrets = secrets
+
+    def text(self, text: str) -> str:
+        return self._secrets.scrub(text)
+
+    def entry(self, path: str, key: str, plain: Any) -> Any:
+        return self._secrets.hide(plain) if self._secrets.is_secret(path, key, plain) else plain
+
+    def interpolation(self, written: str, resolved: Any) -> Any:
+        """Leave an interpolation as written if it would bring in a secret, or what might be one."""
+        secrets = self._secrets
+        for name, default in _ENVIRONMENT.findall(written):
+            value = os.environ.get(name, default)
+            if value and secrets.is_secret(name, name, value):
+                secrets.hide(value)
+            elif name in os.environ and not _HARMLESS.fullmatch(value) and not os.path.exists(value):
+                secrets.from_environment.add(value)
+        hidden = secrets.known | secrets.from_environment
+        if isinstance(resolved, str):
+            return written if any(value in resolved for value in hidden) else resolved
+        return written if isinstance(resolved, int) and str(resolved) in hidden else resolved

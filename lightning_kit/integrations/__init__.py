@@ -1,1 +1,0 @@
-"""Whatever imports Lightning, wandb or Hydra to serve the callbacks."""

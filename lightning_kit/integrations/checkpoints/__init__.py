@@ -1,1 +1,0 @@
-"""The pipeline through which a Trainer saves and loads."""

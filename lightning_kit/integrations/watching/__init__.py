@@ -1,1 +1,0 @@
-"""Following a fit's steps for WatchCallback, and sending what they show."""

@@ -1,0 +1,1 @@
+"""Bytes: atomic writes, archives and safetensors. Nothing here imports Lightning."""

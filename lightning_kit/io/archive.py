@@ -1,0 +1,122 @@
+"""The zip archives that torch writes: verifying, reading and writing them, with clear errors."""
+
+import pickle
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import torch
+from pydantic import BaseModel, ValidationError
+
+from lightning_kit.core.log import first_names, progress
+from lightning_kit.errors import CheckpointError
+from lightning_kit.io.storage import PathLike, atomic_write
+
+M = TypeVar("M", bound=BaseModel)
+
+_EARLIER = "Use an earlier file, or copy this one again from where it was written."
+# What zipfile raises for a damaged directory, which can claim any offset, name or compression.
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, OverflowError)
+
+
+def validated(model: type[M], saved: Any, newest: int, path: object) -> M:
+    """Read what the kit stored with a `format` number, or refuse it as too new or damaged."""
+    version = saved.get("format") if isinstance(saved, dict) else None
+    if not isinstance(version, int):
+        raise CheckpointError(f"{path} is damaged: the kit's entry has no format number. {_EARLIER}")
+    if version > newest:
+        raise CheckpointError(
+            f"{path} has format {version}, and this version reads up to {newest}. Upgrade lightning_kit."
+        )
+    try:
+        return model.model_validate(saved)
+    except ValidationError as error:
+        where = ".".join(map(str, error.errors()[0]["loc"]))
+        raise CheckpointError(f"{path} is damaged: the kit's {where} is not valid. {_EARLIER}") from error
+
+
+def verify_archive(local_path: Path | IO[bytes], shown_name: PathLike, *, contents: bool = True) -> None:
+    """Check a zip's directory and, with `contents`, every record against the CRC that torch wrote."""
+    try:
+        with zipfile.ZipFile(local_path) as archive:
+            # torch can be told to write no CRCs.
+            contents = contents and any(record.CRC for record in archive.infolist())
+            records = progress(archive.infolist(), "Verifying")
+            damaged = next((r.filename for r in records if not _is_sound(archive, r, contents)), None)
+    except PermissionError:
+        raise
+    except _ZIP_ERRORS as error:
+        raise CheckpointError(f"{shown_name} {_why_unreadable(local_path)}") from error
+    if damaged:
+        raise CheckpointError(f"{shown_name} is damaged: the record {damaged} fails its checksum. {_EARLIER}")
+
+
+def _is_sound(archive: zipfile.ZipFile, record: zipfile.ZipInfo, contents: bool) -> bool:
+    try:
+        if contents:
+            with archive.open(record) as stream:
+                while stream.read(2**20):
+                    pass
+    except zipfile.BadZipFile:
+        return False
+    # torch's own reader skips a record that has the folder bit, and would load uninitialised memory.
+    return not record.external_attr & 0x10
+
+
+def _why_unreadable(source: Path | IO[bytes]) -> str:
+    start = _first_bytes(source) if isinstance(source, Path) else b"PK"
+    if not start:
+        return f"is empty. {_EARLIER}"
+    if start.startswith(b"PK"[: len(start)]):
+        return f"is truncated, or its directory is damaged. {_EARLIER}"
+    return "is not a checkpoint: it was not written by torch.save. Check the path."
+
+
+def _first_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(4)
+
+
+@contextmanager
+def verified(local_path: Path, path: PathLike, *, contents: bool = True) -> Iterator[None]:
+    """Verify a file that the block then loads with torch, and turn torch's errors into clear ones."""
+    is_zip = not _first_bytes(local_path).startswith(b"\x80\x02\x8a\x0a")  # torch's older format has no CRCs
+    if is_zip:
+        verify_archive(local_path, path, contents=contents)
+    try:
+        yield
+    except pickle.UnpicklingError as error:
+        found = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(local_path)) if is_zip else []
+        raise CheckpointError(
+            f"{path} holds pickled objects ({first_names(found) or 'of unknown kinds'}), which can run "
+            "code as they load. If you trust its source, pass trusted=True (to a Trainer: "
+            "weights_only=False; on the command line: --trusted)."
+        ) from error
+    except (AttributeError, ImportError) as error:
+        raise CheckpointError(
+            f"{path} holds a pickled class that cannot be imported here: {error}."
+        ) from error
+    except (RuntimeError, EOFError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise CheckpointError(f"{path} is not a checkpoint, or is damaged ({reason}). {_EARLIER}") from error
+
+
+def load_file(local_path: Path, path: PathLike, *, trusted: bool, verify: bool) -> Any:
+    """Load a file onto the CPU. Without `verify` it is only mapped, so no tensor is read until used."""
+    with verified(local_path, path, contents=verify):
+        mmap = not verify and zipfile.is_zipfile(local_path)
+        return torch.load(local_path, map_location="cpu", weights_only=not trusted, mmap=mmap)
+
+
+def write_file(contents: dict[str, Any], path: PathLike) -> None:
+    with atomic_write(path) as file:
+        try:
+            torch.save(contents, file)
+        except RuntimeError as error:
+            # torch hides a full disk behind its own complaint about the archive.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise

@@ -1,0 +1,138 @@
+"""The loaders of a fit: built from a seed, and opened at any batch of an epoch."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from typing import Any
+
+import pytorch_lightning as pl
+from tqdm.auto import tqdm
+
+from lightning_kit.core.rng import Place, isolated_rng
+from lightning_kit.resume.seeded_loader import (
+    SeededLoader,
+    has_stock_iterator,
+    is_indexed,
+    sampler_seeds,
+)
+from lightning_kit.trainer.lightning import private
+from lightning_kit.trainer.wrapping import overridden
+
+
+def data_rank(trainer: pl.Trainer) -> int:
+    """The rank among replicas. The ranks that share one replica by tensor parallelism must draw alike."""
+    return int((trainer.distributed_sampler_kwargs or {}).get("rank", 0))
+
+
+class FitData:
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self.trainer = trainer
+        self._views: list[SeededLoader] = []
+        self._states_at_epoch_start: list[Any] = []
+
+    def build_training_loaders(self, stock: Callable[[], None], seed: int) -> None:
+        fit_loop = self.trainer.fit_loop
+
+        # Lightning calls this between making the loaders and starting on them, which it does too early to
+        # be of use. Placeholders keep it from reading, and from moving a stateful loader to mid-epoch.
+        def hold_back() -> None:
+            stack.enter_context(_standing_in(fit_loop, map(_placeholder, self._loaders())))
+
+        with ExitStack() as stack, overridden(fit_loop, _load_combined_loader_states=hold_back):
+            self.build_loaders(stock, seed)
+        fit_loop._last_train_dl_reload_epoch = self._reload_epoch()
+
+    def build_loaders(self, stock: Callable[[], None], seed: int) -> None:
+        # The same on all ranks, since a `random_split` may be among what is built.
+        with isolated_rng(self.trainer.strategy.root_device, (seed, "loaders", self._reload_epoch())):
+            stock()
+
+    def open_validation(self, stock: Callable[[], None], place: Place) -> None:
+        loop = self.trainer.fit_loop.epoch_loop.val_loop
+        with _standing_in(loop, self._seeded_views(loop, place)):
+            stock()
+
+    def certain_validation_batches(self) -> int:
+        """How many batches the open validation is sure to have. A stream's length is only a claim."""
+        fetcher = private(self.trainer, "fit_loop.epoch_loop.val_loop._data_fetcher")
+        return int(fetcher.length or 0) if all(map(is_indexed, fetcher.combined_loader.flattened)) else 0
+
+    def open_epoch(self, fetcher: Any, place: Place, skip: int) -> None:
+        """Start an epoch's data, and pass over its first `skip` batches."""
+        fit_loop = self.trainer.fit_loop
+        self._states_at_epoch_start = self.states(within_epoch=False)
+        self._views = self._seeded_views(fit_loop, place, skip)
+        with _standing_in(fit_loop, self._views):
+            iter(fetcher)
+        if skip:
+            consumed = islice(iter(fetcher.__next__, None), skip)  # `iter(fetcher)` would start it over.
+            quiet = not self.trainer.is_global_zero or all(map(is_indexed, self._loaders()))
+            for _ in tqdm(consumed, "Replaying consumed batches", total=skip, disable=quiet):
+                pass
+
+    def first_batches(self) -> list[str | None]:
+        return [view.first_batch for view in self._views]
+
+    def states(self, within_epoch: bool) -> list[Any]:
+        """The states from which the user's own stateful loaders begin this epoch, or else the next."""
+        if within_epoch:
+            return self._states_at_epoch_start
+        return [copy.deepcopy(loader.state_dict()) for loader in self._stateful_loaders()]
+
+    def load_states(self, states: list[Any]) -> None:
+        for loader, state in zip(self._stateful_loaders(), states, strict=False):
+            loader.load_state_dict(state)
+
+    def layout(self) -> dict[str, Any]:
+        """The settings that decide what is in each batch."""
+        if not (loaders := self._loaders()):
+            return {}
+        return {
+            "the batch size": ", ".join(str(_batch_size(loader)) for loader in loaders),
+            "the number of batches": str(self.trainer.num_training_batches),
+            "the sampler's seed": [seed for loader in loaders for seed in sampler_seeds(loader)],
+            "num_workers": [
+                getattr(loader, "num_workers", 0) for loader in loaders if not is_indexed(loader)
+            ],
+        }
+
+    def is_in_order(self) -> bool:
+        return all(getattr(loader, "in_order", True) or not loader.num_workers for loader in self._loaders())
+
+    def _loaders(self) -> list[Any]:
+        combined = private(self.trainer.fit_loop, "_combined_loader")
+        return [] if combined is None else list(combined.flattened)
+
+    def _stateful_loaders(self) -> list[Any]:
+        own = (loader for loader in self._loaders() if not has_stock_iterator(loader))
+        return [
+            loader for loader in own if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        ]
+
+    def _seeded_views(self, loop: object, place: Place, skip: int = 0) -> list[SeededLoader]:
+        loaders, rank = private(loop, "_combined_loader").flattened, data_rank(self.trainer)
+        return [SeededLoader(loader, (*place, number), rank, skip) for number, loader in enumerate(loaders)]
+
+    def _reload_epoch(self) -> int:
+        """The epoch in which a run that never stopped has last built its loaders."""
+        period = private(self.trainer, "reload_dataloaders_every_n_epochs")
+        return int(self.trainer.current_epoch // period * period) if period else 0
+
+
+@contextmanager
+def _standing_in(loop: object, stand_ins: Iterable[Any]) -> Iterator[None]:
+    """Iterators made in the block use the stand-ins for good; `trainer.train_dataloader` stays the user's."""
+    with overridden(private(loop, "_combined_loader"), _flattened=list(stand_ins)):
+        yield
+
+
+def _placeholder(loader: Any) -> Any:
+    with suppress(TypeError, NotImplementedError):
+        return range(len(loader))
+    return iter(())
+
+
+def _batch_size(loader: object) -> int | None:
+    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+    return size if type(size) is int else None

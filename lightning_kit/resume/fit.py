@@ -1,0 +1,329 @@
+"""Lightning's fit loop, made to enter a run at any position and to draw what that position decides.
+
+Methods of one Trainer's loops are wrapped for one fit. Lightning's own restart logic is switched off: the
+counters are set as if the run had never stopped, and whatever the saved step still owed is done first.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any
+
+import pytorch_lightning as pl
+
+from lightning_kit.core.log import get_pylogger
+from lightning_kit.core.nested import copy_tensors
+from lightning_kit.core.rng import isolated_rng, reseed
+from lightning_kit.resume import epoch_metrics
+from lightning_kit.resume.data import FitData, data_rank
+from lightning_kit.resume.position import Next, Position
+from lightning_kit.resume.signals import StopRequest, save_last
+from lightning_kit.trainer.lightning import among, namespace, private
+from lightning_kit.trainer.ranks import over_ranks
+from lightning_kit.trainer.steps import StepClock
+from lightning_kit.trainer.wrapping import Stock, Wrapper, wrapping
+
+log = get_pylogger(__name__)
+
+_EPOCH, _VALIDATION = "fit_loop.epoch_loop", "fit_loop.epoch_loop.val_loop"
+# Used without being wrapped. They are looked up ahead, so that their loss does not show first at a resume.
+NEEDED = (
+    "_logger_connector._callback_metrics",
+    "_logger_connector._first_loop_iter",
+    "_signal_connector.received_sigterm",
+    "fit_loop._combined_loader",
+    "fit_loop._last_train_dl_reload_epoch",
+    "fit_loop._load_combined_loader_states",
+    "fit_loop._restart_stage",
+    "fit_loop.is_resuming",
+    "fit_loop.on_iteration_done",
+    "fit_loop.restarted_mid_epoch",
+    f"{_EPOCH}._num_ready_batches_reached",
+    f"{_EPOCH}._on_before_fetch",
+    f"{_EPOCH}._results",
+    f"{_EPOCH}._should_accumulate",
+    f"{_EPOCH}._skip_next_val",
+    f"{_EPOCH}.update_lr_schedulers",
+    f"{_VALIDATION}._combined_loader",
+    f"{_VALIDATION}._data_fetcher",
+    f"{_VALIDATION}._results",
+)
+# What these set up as an epoch starts is in no checkpoint, and they can do it twice.
+_STARTED_AGAIN = ("GradientAccumulationScheduler", "ProgressBar", "StochasticWeightAveraging")
+
+
+class ResumableFit:
+    """Wraps the loops until `close`."""
+
+    def __init__(self, trainer: pl.Trainer, seed: int) -> None:
+        self.trainer, self.seed = trainer, seed
+        self.fit_loop: Any = trainer.fit_loop
+        self.epoch_loop: Any = trainer.fit_loop.epoch_loop
+        self.data, self.stop, self.clock = FitData(trainer), StopRequest(trainer), StepClock()
+        self.position = Position.guess(trainer)
+        self.accumulating = False
+        self._resumed: dict[str, Any] | None = None  # This rank's saved state, until the epoch takes it up.
+        self._check: Callable[[], object] = tuple
+        self.modes: dict[str, int] = {}  # As the epoch's start hooks left the module.
+        # The metrics from before a validation or an epoch's end hooks, which a resume runs from their start.
+        self._held_metrics: dict[str, Any] | None = None
+        self._shared_validation_batches = 0
+
+        wrappers: dict[str, Callable[..., Any]] = {
+            "_signal_connector._sigterm_notifier_fn": lambda _, *signal: self.stop.record(*signal),
+            "_signal_connector._slurm_sigusr_handler_fn": lambda _, *signal: self.stop.record(*signal),
+            "fit_loop.run": self._run,
+            "fit_loop.setup_data": lambda stock: self.data.build_training_loaders(stock, self.seed),
+            "fit_loop.on_run_start": self._start_run,
+            "fit_loop.on_advance_start": self._start_epoch,
+            "fit_loop.on_advance_end": self._end_epoch,
+            "fit_loop.on_run_end": self._end_run,
+            f"{_EPOCH}.reset": lambda stock: None if self.position.batch else stock(),
+            f"{_EPOCH}.on_run_start": self._open_epoch,
+            f"{_EPOCH}._on_after_fetch": self._after_fetch,
+            f"{_EPOCH}.advance": self._train_batch,
+            f"{_EPOCH}.on_advance_end": self._end_batch,
+            f"{_VALIDATION}.run": self._validate,
+            f"{_VALIDATION}.setup_data": lambda stock: self.data.build_loaders(stock, self.seed),
+            f"{_VALIDATION}.reset": self._open_validation,
+            f"{_VALIDATION}._on_after_fetch": self._after_fetch,
+            f"{_VALIDATION}._evaluation_step": self._validate_batch,
+            f"{_VALIDATION}._on_evaluation_end": self._end_validation,
+        }
+        for path in (*wrappers, *NEEDED):
+            private(trainer, path)  # Refuses before anything is wrapped.
+        self._undo = ExitStack()
+        for path, wrapper in wrappers.items():
+            owner, _, name = path.rpartition(".")
+            self._undo.callback(Wrapper(private(trainer, owner), name, wrapper).remove)
+
+    def close(self) -> None:
+        self._undo.close()
+        self.clock.close()
+
+    def resume_from(
+        self, position: Position, rank_state: dict[str, Any], check: Callable[[], object]
+    ) -> None:
+        """`check` is called once the resumed epoch is open."""
+        self.position, self._resumed, self._check = position, rank_state, check
+
+    def current_position(self) -> Position:
+        """The position now. Hooks that follow a batch's training run before `position` can be moved on."""
+        if self.position.next == "batch" and self._batches.processed > self.position.batch:
+            return self._after_batch("validation")
+        return self.position
+
+    def rank_state(self) -> dict[str, Any]:
+        """What differs between ranks."""
+        if self._resumed is not None:
+            return self._resumed
+        has_batches_left = self.position.within_epoch and not self.current_position().is_last_batch
+        return {
+            **(self._held_metrics or epoch_metrics.capture_metrics(self.trainer, self.position)),
+            "callback_metrics": copy_tensors(self._callback_metrics, "cpu"),
+            "loaders": self.data.states(has_batches_left),
+        }
+
+    def flaw(self) -> str | None:
+        """Why a file that is saved now cannot be resumed exactly."""
+        if self.position.next == "batch" and self._batches.started > self._batches.processed:
+            return "it was saved in the middle of a training step"
+        in_batch_end = self.current_position() != self.position
+        if self._is_accumulating() if in_batch_end else self.accumulating:
+            return "it was saved in the middle of gradient accumulation, and the gradients so far are lost"
+        module = self.trainer.lightning_module
+        empty_hook = namespace(module).LightningModule.on_train_batch_end
+        if in_batch_end and type(module).on_train_batch_end is not empty_hook:
+            return "it was saved before the module's on_train_batch_end had finished"
+        return None
+
+    @property
+    def _batches(self) -> Any:
+        return self.epoch_loop.batch_progress.current
+
+    @property
+    def _callback_metrics(self) -> Any:
+        # The public property computes pending metrics, which can be a collective.
+        return private(self.trainer, "_logger_connector._callback_metrics")
+
+    def _after_batch(self, next_: Next) -> Position:
+        is_last = bool(self.epoch_loop._num_ready_batches_reached())
+        return Position(self.position.epoch, self._batches.processed, next_, is_last)
+
+    def _is_accumulating(self) -> bool:
+        module = self.trainer.lightning_module
+        if module.automatic_optimization:
+            return bool(self.epoch_loop._should_accumulate())
+        return not self.clock.stepped(self.trainer) and any(p.grad is not None for p in module.parameters())
+
+    def _reseed(self, *occasion: int | str) -> None:
+        place = (self.seed, data_rank(self.trainer), self.position.epoch, self.position.batch, *occasion)
+        reseed(place, self.trainer.strategy.root_device)
+
+    def _seeded(self, occasion: str) -> AbstractContextManager[None]:
+        return isolated_rng(self.trainer.strategy.root_device, (self.seed, data_rank(self.trainer), occasion))
+
+    def _run(self, stock: Stock) -> None:
+        fit_loop = self.fit_loop
+        with self.stop.catching_ctrl_c(), self._seeded("start"):
+            self._take_position()
+            is_step_unfinished = self.position.next in ("validation", "after_validation")
+            if is_step_unfinished and self.epoch_loop.done and fit_loop.done:
+                # The run's final step: Lightning would return at once, and leave out what follows the step.
+                fit_loop.setup_data()
+                fit_loop.on_run_start()
+                fit_loop.on_advance_start()
+                fit_loop.advance()
+                fit_loop.on_advance_end()
+                fit_loop.on_iteration_done()
+                fit_loop.on_run_end()
+            else:
+                stock()
+            self.stop.honour()
+
+    def _take_position(self) -> None:
+        trainer = self.trainer
+        if self._resumed is None:
+            self.position = Position.guess(trainer)
+        else:
+            metrics = copy_tensors(self._resumed["callback_metrics"], trainer.strategy.root_device)
+            self._callback_metrics.update(metrics)
+            if any(each.stopping_reason.name != "NOT_STOPPED" for each in trainer.early_stopping_callbacks):
+                log.info("EarlyStopping has ended this run. Remove that callback to train on.")
+                trainer.should_stop = True
+        self.position.impose(trainer)
+        if self.position.next == "after_epoch":
+            if self.position.is_last_batch:  # Not so if a stream ended before its stated length.
+                self.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            self.position = Position(self.position.epoch + 1)
+            self.position.impose(trainer)
+
+    def _start_run(self, stock: Stock) -> None:
+        # A callback that restores the generators on a resume must not change what later hooks draw.
+        with wrapping(private(self.trainer, "callbacks"), "on_train_start", self._start_callback):
+            stock()
+
+    def _start_callback(self, stock: Stock, *arguments: Any) -> None:
+        with self._seeded("callback"):
+            stock(*arguments)
+
+    def _start_epoch(self, stock: Stock) -> None:
+        self._held_metrics = None
+        if self._resumed is not None:
+            epoch_metrics.restore_torchmetrics(self.trainer, self._resumed["torchmetrics"])
+        if self.position.within_epoch and self.position.epoch == self.trainer.current_epoch:
+            self.fit_loop._restart_stage = "restarted_mid_epoch"  # Leaves out the epoch's start hooks.
+            stock()
+            for callback in among(private(self.trainer, "callbacks"), *_STARTED_AGAIN):
+                callback.on_train_epoch_start(self.trainer, self.trainer.lightning_module)
+        else:
+            self.position = Position(self.trainer.current_epoch)
+            self._reseed("epoch start")
+            stock()
+
+    def _open_epoch(self, _: Stock, fetcher: Any) -> None:
+        if self.position.next == "epoch_start":
+            self.position.next = "batch"
+        self.modes = _modes(self.trainer.lightning_module)
+        resumed, self._resumed = self._resumed, None
+        if resumed is not None:
+            self.data.load_states(resumed["loaders"])
+        if not self.position.is_last_batch:
+            self.data.open_epoch(fetcher, (self.seed, "training", self.position.epoch), self.position.batch)
+        fetcher._start_profiler = self.epoch_loop._on_before_fetch
+        fetcher._stop_profiler = self.epoch_loop._on_after_fetch
+        if resumed is not None:
+            self._check()
+            if self.position.batch:
+                epoch_metrics.restore_epoch_metrics(self.trainer, resumed["epoch_metrics"])
+        if self.position.next != "batch":
+            self.epoch_loop._skip_next_val = self.position.next == "after_validation"
+            self.epoch_loop.on_advance_end(fetcher)
+
+    def _after_fetch(self, stock: Stock) -> None:
+        stock()
+        validated = self.epoch_loop.val_loop.batch_progress.current.ready if self.trainer.evaluating else -1
+        self._reseed("step", validated)
+
+    def _train_batch(self, stock: Stock, fetcher: Any) -> None:
+        # Checkpoint callbacks wait until the module's own hook has run and the step is logged. They also
+        # sit out accumulation, where a timed save would replace an exact file with one that is not.
+        saves: list[Stock] = []
+        if not self.trainer.lightning_module.automatic_optimization:
+            self.clock.start_batch(self.trainer)
+        with wrapping(
+            self.trainer.checkpoint_callbacks,
+            "on_train_batch_end",
+            lambda hook, *args: saves.append(partial(hook, *args)),
+        ):
+            stock(fetcher)
+        self.position, self.accumulating = self.current_position(), self._is_accumulating()
+        if not self.accumulating:
+            for save in saves:
+                save()
+            self.stop.honour()
+
+    def _end_batch(self, stock: Stock, fetcher: Any) -> None:
+        self._reseed("after step")
+        stock(fetcher)
+        self.position.next = "batch"
+
+    def _validate(self, stock: Stock) -> Any:
+        # Lightning leaves the sanity check out of most resumes, but not of those from an epoch's end.
+        return [] if self.trainer.sanity_checking and self._resumed is not None else stock()
+
+    def _open_validation(self, stock: Stock) -> None:
+        self._held_metrics = epoch_metrics.capture_metrics(self.trainer, self.position)
+        self.data.open_validation(stock, (self.seed, "validation", self.position.epoch, self.position.batch))
+        self._reseed("validation")
+        # Ranks can agree to stop only in the batches that all of them are known to have.
+        known = sys.maxsize if self.trainer.world_size == 1 else self.data.certain_validation_batches()
+        self._shared_validation_batches = over_ranks(self.trainer, known, "min")
+
+    def _validate_batch(self, stock: Stock, *arguments: Any) -> None:
+        stock(*arguments)
+        self._shared_validation_batches -= 1
+        can_save = self.position.next == "validation" and not self.accumulating
+        if can_save and self._shared_validation_batches >= 0:
+            self.stop.honour()
+
+    def _end_validation(self, stock: Stock) -> None:
+        self._held_metrics = None
+        if self.position.next == "validation":
+            self.position.next = "after_validation"
+        stock()
+
+    def _end_epoch(self, stock: Stock) -> None:
+        self.position = self._after_batch("batch")
+        self._held_metrics = epoch_metrics.capture_metrics(self.trainer, self.position)
+        self._reseed("epoch end")
+        # Lightning also ends an epoch that `max_steps` or `should_stop` cuts short. A resume goes on with it.
+        cut_short = self.epoch_loop.done and not self.position.is_last_batch
+        savers = [] if cut_short else self.trainer.checkpoint_callbacks
+        with wrapping(savers, "on_train_epoch_end", self._save_after_epoch):
+            stock()
+        if not cut_short:
+            self.position, self._held_metrics = Position(self.position.epoch + 1), None
+        epoch_metrics.drop_restored_metrics(self.trainer)
+
+    def _save_after_epoch(self, stock: Stock, *arguments: Any) -> None:
+        # Checkpoint callbacks come last, after the module's hook.
+        self.position.next, self._held_metrics = "after_epoch", None
+        stock(*arguments)
+
+    def _end_run(self, stock: Stock) -> None:
+        if not self.accumulating:  # So that running a finished job again trains nothing.
+            save_last(self.trainer, monitored_too=False)
+        self._reseed("end")
+        # Lightning writes `last.ckpt` here even in a `fast_dev_run`, and the real run would continue that.
+        savers = self.trainer.checkpoint_callbacks if private(self.trainer, "fast_dev_run") else []
+        with wrapping(savers, "on_train_end", lambda *_: None):
+            stock()
+
+
+def _modes(module: pl.LightningModule) -> dict[str, int]:
+    return {
+        "the number of modules in eval mode": sum(not part.training for part in module.modules()),
+        "the number of trainable tensors": sum(parameter.requires_grad for parameter in module.parameters()),
+    }

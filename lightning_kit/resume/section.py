@@ -1,0 +1,92 @@
+"""The "resume" section of a checkpoint, and the reasons why a resume from it cannot be exact."""
+
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from lightning_kit.core.log import get_pylogger, warn
+from lightning_kit.export.run_record import training_options
+from lightning_kit.resume.fit import ResumableFit
+from lightning_kit.resume.position import Position
+from lightning_kit.trainer.lightning import is_a, private
+from lightning_kit.trainer.ranks import from_each_rank
+
+log = get_pylogger(__name__)
+
+
+def section_of(fit: ResumableFit) -> dict[str, Any]:
+    trainer = fit.trainer
+    return {
+        "seed": fit.seed,
+        "position": asdict(fit.current_position()),
+        "flaw": fit.flaw(),
+        "settings": training_options(trainer),
+        "modes": fit.modes,
+        "data": fit.data.layout(),
+        "first_batches": fit.data.first_batches(),
+        "ranks": from_each_rank(trainer, fit.rank_state()),
+    }
+
+
+def resume(fit: ResumableFit, saved: Any, path: str, seed: int | None) -> None:
+    """Send the fit to the saved position. A `seed` overrules the saved one."""
+    trainer = fit.trainer
+    if not saved:
+        _warn_inexact(path, ["it was saved without ExactResume"])
+        return
+    fit.seed = saved["seed"] if seed is None else seed
+    reasons = _faults_of_the_file(fit, saved)
+    _warn_inexact(path, reasons)
+    if trainer.world_size > 2 and is_a(trainer.strategy, "DDPStrategy"):
+        log.info("DDP may add up the first resumed step's gradients in another order.")
+    # One cause, one warning: another seed or world size changes the data too.
+    check = tuple if reasons else partial(_check_epoch, fit, saved, path)
+    own_state = saved["ranks"][trainer.global_rank % len(saved["ranks"])]
+    fit.resume_from(Position(**saved["position"]), own_state, check)
+
+
+def _faults_of_the_file(fit: ResumableFit, saved: dict[str, Any]) -> list[str]:
+    reasons = [saved["flaw"]] if saved["flaw"] else []
+    reasons += _changes({"the seed": saved["seed"]}, {"the seed": fit.seed})
+    reasons += _changes(saved["settings"], training_options(fit.trainer))
+    first = saved["ranks"][0]
+    has_sums = any(metric["options"]["on_epoch"] for metric in first["epoch_metrics"].values())
+    is_gathered = len(saved["ranks"]) == saved["settings"]["world_size"]
+    if not is_gathered and (has_sums or first["torchmetrics"] or first["loaders"]):
+        reasons.append("it was saved on an exception, with only rank zero's epoch metrics and loaders")
+    return reasons
+
+
+def _check_epoch(fit: ResumableFit, saved: dict[str, Any], path: str) -> None:
+    """Compare the resumed epoch, whose data is open, with the saved one."""
+    data, position = fit.data, Position(**saved["position"])
+    reasons = [] if data.is_in_order() else ["a loader has in_order=False"]
+    # Loaders that are built anew may differ from those of the epoch before by intent.
+    if position.within_epoch or not private(fit.trainer, "reload_dataloaders_every_n_epochs"):
+        reasons += _changes(saved["data"], data.layout())
+    if position.within_epoch and not position.is_last_batch:
+        digests = zip(saved["first_batches"], data.first_batches(), strict=False)
+        if not reasons and any(then and now and then != now for then, now in digests):
+            reasons.append(
+                "the epoch began with another batch when it was replayed. The data has changed, or it "
+                "depends on a random generator or other state of its own"
+            )
+        if changes := _changes(saved["modes"], fit.modes):
+            reasons.append(
+                f"{' and '.join(changes)}. on_train_epoch_start does not run again in this epoch, so repeat "
+                "in on_train_start what it sets up"
+            )
+    _warn_inexact(path, reasons)
+
+
+def _changes(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    return [
+        f"{name} was {saved[name]} and is {now}"
+        for name, now in current.items()
+        if saved.get(name, now) != now
+    ]
+
+
+def _warn_inexact(path: str, reasons: list[str]) -> None:
+    if reasons:
+        warn(f"The run continues from {path}, but not exactly as it would have: {'; '.join(reasons)}.")

@@ -1,0 +1,181 @@
+"""A view of a data loader in which each batch depends only on its place, so an epoch can begin anywhere."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_kit.core.content import is_dense
+from lightning_kit.core.nested import leaves
+from lightning_kit.core.rng import Place, derive_seeds, reseed
+from lightning_kit.resume.workers import start_worker
+from lightning_kit.trainer.wrapping import overridden
+
+
+class SeededLoader:
+    """Stands in for `loader` during one epoch or validation. Its first `skip` batches are to be thrown away.
+
+    `first_batch` becomes a digest of the first batch, or of its indices, by which a replay can be checked.
+    """
+
+    def __init__(self, loader: Any, place: Place, rank: int, skip: int = 0) -> None:
+        self.loader, self.place, self.rank, self.skip = loader, place, rank, skip
+        self.first_batch: str | None = None
+        # Lightning calls `set_epoch` through these two.
+        self.sampler = getattr(loader, "sampler", None)
+        self.batch_sampler = getattr(loader, "batch_sampler", None)
+        parts = list(_with_samplers(loader))
+        generators = (getattr(part, "generator", None) for part in parts)
+        self._generators = [generator for generator in generators if isinstance(generator, torch.Generator)]
+        # Samplers that know their rank each take a share of one order, so all ranks must draw the same.
+        self._order_rank = 0 if any(hasattr(part, "rank") for part in parts[1:]) else rank
+        self._passes = 0  # A shorter loader among several is passed through more than once.
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        place = (*self.place, self._passes)
+        self._passes += 1
+        return _Batches(self._by_index(place) if is_indexed(self.loader) else self._by_reading(place))
+
+    def _by_index(self, place: Place) -> Iterator[Any]:
+        order = self._order(place)
+        for _ in islice(order, self.skip):
+            self.skip -= 1
+            yield None
+        if (first := next(order, None)) is None:
+            return
+        loader = self.loader
+        # A ticket reseeds the worker that receives it. Without workers, this process does the loading.
+        tickets = chain([first], order)
+        indices = tickets if loader.num_workers else (_redeem(t.place, t.index) for t in tickets)
+        feed = getattr(loader._iterator, "_index_sampler", None)
+        if not (loader.persistent_workers and isinstance(feed, _Feed)):
+            _retire_workers(loader)
+            feed = _Feed(loader._index_sampler)
+        sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        reseed((*place, "workers", self.rank))
+        with overridden(feed, indices=indices), overridden(loader, **{sampler_name: feed}):
+            batches = _start(loader)
+        yield from batches
+
+    def _order(self, place: Place) -> Iterator["_Ticket"]:
+        self._reseed_order(place, 0)
+        for number, index in enumerate(self.loader._index_sampler):
+            self.first_batch = self.first_batch or _digest(index)
+            yield _Ticket((*place, "load", self.rank, number), index)
+            # Workers ask for indices ahead of time, and a sampler may draw whenever it is asked.
+            self._reseed_order(place, number + 1)
+
+    def _by_reading(self, place: Place) -> Iterator[Any]:
+        if has_stock_iterator(self.loader):
+            _retire_workers(self.loader)  # Persistent ones would carry a stream's state over from before.
+        self._reseed_order(place, 0)
+        for number, batch in enumerate(_start(self.loader)):
+            self.first_batch = self.first_batch or _digest(batch)
+            yield batch
+            self._reseed_order(place, number + 1)
+            reseed((*place, "load", self.rank, number + 1))
+
+    def _reseed_order(self, place: Place, number: int) -> None:
+        place = (*place, "order", self._order_rank, number)
+        reseed(place)
+        for position, generator in enumerate(self._generators):
+            generator.manual_seed(derive_seeds((*place, position))[0])
+
+
+def has_stock_iterator(loader: object) -> bool:
+    """Whether torch or torchdata decides how the loader iterates, and no subclass of the user's."""
+    return isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith(
+        ("torch.", "torchdata.")
+    )
+
+
+def is_indexed(loader: Any) -> bool:
+    """Whether batches can be skipped without reading them."""
+    return has_stock_iterator(loader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def sampler_seeds(loader: object) -> list[int]:
+    """The seeds of samplers that, like DistributedSampler, make their own generator."""
+    seeds = (getattr(part, "seed", None) for part in _with_samplers(loader))
+    return sorted({seed for seed in seeds if type(seed) is int})
+
+
+@dataclass
+class _Ticket:
+    """Unpickles as its bare index, and reseeds the process in doing so: a worker, just before it loads."""
+
+    place: Place
+    index: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _redeem, (self.place, self.index)
+
+
+def _redeem(place: Place, index: Any) -> Any:
+    reseed(place)
+    return index
+
+
+@dataclass
+class _Feed:
+    """A sampler whose indices can be exchanged: persistent workers keep the sampler that they began with."""
+
+    indices: Iterable[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.indices)
+
+    def __len__(self) -> int:
+        return len(self.indices)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ()
+
+
+class _Batches(chain[Any]):
+    """A generator that, like `_Feed`, pickles as empty, so that the Trainer stays picklable."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return chain, ()
+
+
+def _start(loader: Any) -> Any:
+    if not has_stock_iterator(loader):
+        return iter(loader)
+    with overridden(loader, worker_init_fn=partial(start_worker, loader.worker_init_fn)):
+        return iter(loader)
+
+
+def _retire_workers(loader: Any) -> None:
+    loader._iterator = None
+    if hasattr(loader, "next_iter_state"):  # A StatefulDataLoader remembers having made an iterator.
+        loader.load_state_dict({})
+
+
+def _with_samplers(owner: object) -> Iterator[object]:
+    yield owner
+    wrapped = getattr(getattr(owner, "dataset", None), "_sampler", None)  # By DistributedSamplerWrapper.
+    for part in (getattr(owner, "sampler", None), getattr(owner, "batch_sampler", None), wrapped):
+        if part is not None:
+            yield from _with_samplers(part)
+
+
+def _digest(batch: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr([_sample(leaf) for _, leaf in leaves(batch)]).encode())
+
+
+def _sample(value: Any) -> Any:
+    """A few hundred numbers from an array. Objects of unknown kinds count for nothing."""
+    if is_dense(value) or (isinstance(value, np.ndarray | np.number) and value.dtype != object):
+        flat = value.reshape(-1)
+        return flat[:: len(flat) // 256 + 1].tolist()
+    return value if isinstance(value, str | int | float) else None

@@ -1,0 +1,38 @@
+"""What a GradScaler does to gradients."""
+
+from typing import Any
+
+import pytorch_lightning as pl
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_kit.trainer.lightning import private
+
+
+class LossScaling:
+    """The Trainer's GradScaler, if it has one, and the losses behind the gradients at hand."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        scaler: Any = getattr(trainer.precision_plugin, "scaler", None)
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._losses: list[Tensor] = []
+
+    def note_loss(self, loss: Tensor) -> None:
+        if self._scaler is not None:
+            self._losses.append(loss.detach())
+
+    def forget_losses(self) -> None:
+        self._losses.clear()
+
+    def remaining_scale(self, optimizer: Optimizer) -> float:
+        """The factor that is still in this optimizer's gradients. A fused one removes it within its step."""
+        if self._scaler is None:
+            return 1.0
+        state = private(self._scaler, "_per_optimizer_states").get(id(optimizer))
+        return 1.0 if state and state["stage"].name == "UNSCALED" else float(self._scaler.get_scale())
+
+    def explains_overflow(self) -> bool:
+        """Whether the scale may be to blame: it magnifies the gradients, and the losses were finite."""
+        if self._scaler is None:
+            return False
+        return self._scaler.get_scale() > 1 and all(loss.isfinite().all() for loss in self._losses)

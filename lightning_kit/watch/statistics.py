@@ -1,0 +1,211 @@
+"""Norms, extremes and histograms of many tensors at once, on their device and over all their shards.
+
+Small tensors of one shape are stacked and reduced together. The results fill one table, with a row for each
+tensor, which is reduced over the ranks and fetched as a whole.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, distributed
+from torch.linalg import vector_norm
+
+from lightning_kit.core.shards import is_sharded, local
+from lightning_kit.watch.sampling import SAMPLE_SIZE, sample
+
+BINS = 64
+_FRACTIONS = np.linspace(0, 1, BINS + 1)
+# Float32 sums of squares drift as they grow, so they run over this many elements and go on in float64.
+_RUN = 1024
+# Below this, squares start to vanish in float32.
+_TINY = 1e-15
+# The table's columns. The minimum is negated, so that one reduction finds both extremes.
+_EXTREMES, _SQUARES, _NONFINITE, _COUNTS = slice(0, 2), 2, 3, slice(4, None)
+
+_Rows = list[tuple[int, Tensor]]
+
+
+class Summary(NamedTuple):
+    """One whole tensor. The norm covers all elements; extremes and counts cover the finite ones."""
+
+    norm: float
+    low: float
+    high: float
+    nonfinite: int
+    # Over equal bins from `low` to `high`. Empty if not asked for, or if nothing is finite.
+    counts: list[int]
+
+    def edges(self) -> list[float]:
+        if self.low == self.high:  # A bin without width would not show.
+            margin = max(0.5, math.ulp(self.low))
+            return [self.low - margin, self.high + margin]
+        inner = self.low + (self.high - self.low) * _FRACTIONS[:-1]
+        return [*inner.tolist(), self.high]
+
+    def divided(self, scale: float) -> "Summary":
+        factor = 1 / scale if scale else math.nan
+        return self._replace(norm=self.norm * factor, low=self.low * factor, high=self.high * factor)
+
+
+def summarize(tensors: Sequence[Tensor], *, histograms: bool) -> list[Summary]:
+    """Describe each tensor. If any is sharded, every rank must call this, and gets the same answer.
+
+    It takes one transfer, and two collectives for shards. Tensors whose squares are not finite, or too
+    small for float32, take one more such round between them.
+    """
+    if not tensors:
+        return []
+    with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+        values = [_values(tensor) for tensor in tensors]
+        zeros = [_implicit_zeros(tensor, stored) for tensor, stored in zip(tensors, values, strict=True)]
+        table = _tabulate(values, zeros, histograms, careful=False)
+        peaks = table[:, _EXTREMES].max(axis=1)
+        doubtful = np.flatnonzero(~np.isfinite(table[:, _SQUARES]) | (peaks > 0) & (peaks < _TINY))
+        if doubtful.size:
+            again = [values[row] for row in doubtful], [zeros[row] for row in doubtful]
+            table[doubtful] = _tabulate(*again, histograms, careful=True)
+
+    # Rounding the running sum keeps the total exact where the bins come from a sample.
+    finite = np.array([stored.numel() for stored in values]) - table[:, _NONFINITE]
+    running = table[:, _COUNTS].cumsum(axis=1)
+    running = np.rint(running * (finite[:, None] / running[:, -1:].clip(min=1)))
+    counts = np.diff(running, axis=1, prepend=0).astype(np.int64).tolist()
+    rows = zip(table[:, : _COUNTS.start].tolist(), counts, zeros, strict=True)
+    return [_summary(numbers, bins, implicit) for numbers, bins, implicit in rows]
+
+
+def may_be_nonfinite(tensors: Iterable[Tensor]) -> Tensor:
+    """A quick test of this rank's parts, left on the device. A norm that merely overflows is true as well."""
+    with torch.no_grad():
+        parts = [_values(local(tensor)) for tensor in tensors]
+        return ~torch.nn.utils.get_total_norm(parts).isfinite()
+
+
+def _summary(numbers: list[float], counts: list[int], zeros: int) -> Summary:
+    negated_low, high, squares, nonfinite = numbers
+    low = -negated_low
+    if not counts or low > high:
+        counts = []
+    elif low == high:
+        counts = [sum(counts) + zeros]
+    elif zeros:
+        counts[min(int(-low / (high - low) * BINS), BINS - 1)] += zeros
+    return Summary(math.sqrt(squares), low, high, int(nonfinite), counts)
+
+
+def _values(tensor: Any) -> Tensor:
+    """The real numbers that a tensor stores."""
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_sparse().coalesce().values()
+    if is_sharded(tensor) and any(placement.is_partial() for placement in tensor.placements):
+        tensor = tensor.full_tensor()  # Each rank holds a summand, and statistics of summands do not add up.
+    if tensor.is_mps:  # It has no float64, and shares its memory with the host.
+        tensor = tensor.cpu()
+    values: Tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return values
+
+
+def _implicit_zeros(tensor: Tensor, stored: Tensor) -> int:
+    return tensor.numel() * (2 if tensor.is_complex() else 1) - stored.numel()
+
+
+def _tabulate(tensors: list[Any], zeros: list[int], histograms: bool, careful: bool) -> Any:
+    mesh = next((tensor.device_mesh for tensor in tensors if is_sharded(tensor)), None)
+    device = tensors[0].device if mesh is None else torch.device(mesh.device_type)
+    own = [(row, tensor) for row, tensor in enumerate(tensors) if mesh is None or _is_first_copy(tensor)]
+    parts = [(row, local(tensor)) for row, tensor in own]
+    parts += [(row, tensors[row].new_zeros(1)) for row, count in enumerate(zeros) if count]
+
+    extremes = torch.full((len(tensors), 2), -math.inf, dtype=torch.float64, device=device)
+    sums = torch.zeros((len(tensors), 2 + BINS * histograms), dtype=torch.float64, device=device)
+    if pieces := list(_reduce_carefully(parts) if careful else _reduce(parts)):
+        rows = torch.tensor([row for owners, _ in pieces for row in owners], device=device)
+        low, high, norm, nonfinite = torch.cat([result.to(device) for _, result in pieces], dim=1)
+        extremes.scatter_reduce_(0, rows[:, None].expand(-1, 2), torch.stack([-low, high], 1), "amax")
+        sums[:, :2].index_add_(0, rows, torch.stack([norm.square(), nonfinite], 1))
+    if mesh is not None:
+        distributed.all_reduce(extremes, distributed.ReduceOp.MAX)
+    if histograms:
+        for owners, matrix in _stacks((row, sample(tensor)) for row, tensor in own):
+            rows = torch.tensor(owners, device=device)
+            sums[rows, 2:] = _count(matrix, extremes[rows].to(matrix.device)).to(device)
+    if mesh is not None:
+        distributed.all_reduce(sums)
+    return torch.cat([extremes, sums], dim=1).cpu().numpy()
+
+
+def _is_first_copy(tensor: Any) -> bool:
+    """Of the ranks that hold the same elements, only one may count them."""
+    if not is_sharded(tensor):
+        return distributed.get_rank() == 0
+    mesh = tensor.device_mesh
+    places = zip(tensor.placements, mesh.get_coordinate(), strict=True)
+    return 0 in mesh.mesh and not any(placement.is_replicate() and index for placement, index in places)
+
+
+def _reduce(parts: _Rows) -> Iterator[tuple[list[int], Tensor]]:
+    """Yield table rows, each with a column of minimum, maximum, norm and zero for a piece of its tensor."""
+    small = []
+    for row, part in parts:
+        if part.numel() <= SAMPLE_SIZE:
+            small.append((row, part))
+            continue
+        flat = part.reshape(-1)
+        end = len(flat) - len(flat) % _RUN
+        if end < len(flat):
+            small.append((row, flat[end:].clone()))
+        blocks = map(_widen, flat[:end].view(-1, _RUN).split(_block_size(flat) // _RUN))
+        lows, highs, norms = zip(*((*b.aminmax(), vector_norm(b, dim=1)) for b in blocks), strict=True)
+        low, high = torch.stack(lows + highs).double().aminmax()
+        norm = vector_norm(torch.cat(norms), dtype=torch.float64)
+        yield [row], torch.stack([low, high, norm, torch.zeros_like(norm)])[:, None]
+    for rows, matrix in _stacks(small):
+        norm = matrix.square().sum(1).double().sqrt()
+        yield rows, torch.stack([matrix.amin(1), matrix.amax(1), norm, torch.zeros_like(norm)])
+
+
+def _reduce_carefully(parts: _Rows) -> Iterator[tuple[list[int], Tensor]]:
+    """As `_reduce`, but in float64, with the extremes of the finite elements and a count of the others."""
+    for row, part in parts:
+        for block in part.reshape(-1).split(_block_size(part)) if part.numel() else ():
+            wide = block.double()
+            low = wide.nan_to_num(math.inf, math.inf, math.inf).amin()
+            high = wide.nan_to_num(-math.inf, -math.inf, -math.inf).amax()
+            nonfinite = (~wide.isfinite()).sum(dtype=torch.float64)
+            yield [row], torch.stack([low, high, vector_norm(wide), nonfinite])[:, None]
+
+
+def _count(matrix: Tensor, extremes: Tensor) -> Tensor:
+    """A histogram for each row. Unlike `histc`, this needs no range on the host, and is deterministic."""
+    low, width = -extremes[:, :1], extremes.sum(1, keepdim=True)
+    places = matrix.double().sub_(low).mul_(BINS).div_(width.where(width > 0, 1))
+    # What is not finite lands in a first bin, which is dropped.
+    bins = places.nan_to_num_(-1, -1, -1).clamp_(-1, BINS - 1).long().add_(1)
+    counts = places.new_zeros(len(matrix), BINS + 1)
+    return counts.scatter_add_(1, bins, places.new_ones(()).expand_as(bins))[:, 1:]
+
+
+def _stacks(parts: Iterable[tuple[int, Tensor]]) -> Iterator[tuple[list[int], Tensor]]:
+    """Copy like tensors into matrices of bounded size, and yield each with the table rows of its own rows."""
+    groups: dict[object, _Rows] = defaultdict(list)
+    for row, part in parts:
+        if part.numel():
+            groups[part.shape, part.dtype, part.device].append((row, part))
+    for group in groups.values():
+        height = _block_size(group[0][1]) // group[0][1].numel()
+        for start in range(0, len(group), height):
+            rows, tensors = zip(*group[start : start + height], strict=True)
+            yield list(rows), _widen(torch.stack(tensors).reshape(len(rows), -1))
+
+
+def _block_size(tensor: Tensor) -> int:
+    """A block fits a CPU's cache. On an accelerator it keeps launches few, and scratch memory bounded."""
+    return 2**18 if tensor.is_cpu else 2**23
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
