@@ -20,6 +20,7 @@ _EXPORTS = {
     "callbacks.watch": ["WatchCallback"],
     "ema.averages": ["use_weights"],
     "ema.standalone": ["EMA"],
+    "checkpoint.pipeline": ["CheckpointSection"],
     "core.log": ["get_pylogger"],
     "core.names": ["unwrap_model"],
     "core.state": ["get_state_dict"],
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from lightning_kit.checkpoint.loaders import load_from_checkpoint as load_from_checkpoint
     from lightning_kit.checkpoint.loaders import load_weights as load_weights
     from lightning_kit.checkpoint.loaders import save_model_checkpoint as save_model_checkpoint
+    from lightning_kit.checkpoint.pipeline import CheckpointSection as CheckpointSection
     from lightning_kit.core.log import get_pylogger as get_pylogger
     from lightning_kit.core.names import unwrap_model as unwrap_model
     from lightning_kit.core.state import get_state_dict as get_state_dict

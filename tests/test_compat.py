@@ -1,14 +1,16 @@
 """Imports and pickles that a released version offered must work in every later one."""
 
 import copy
+import io
 import pickle
 from contextlib import chdir
 from pathlib import Path
 
 import pytest
+import pytorch_lightning as pl
 import torch
 
-from lightning_kit import load_executable, reconstruct_ema
+from lightning_kit import CheckpointSection, HparamLogger, load_executable, reconstruct_ema
 from tests.fixtures import pickles
 from tests.helpers import ROOT, assert_identical, run_python, weights
 
@@ -112,3 +114,65 @@ def test_released_imports():
         "one.ckpt {'version': 3}",
         "one.ckpt is whole. Base: included.",
     ]
+
+
+def names_in(data):
+    """What a pickle takes from the kit."""
+    names = set()
+
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add((module, name))
+            return super().find_class(module, name)
+
+    Recording(io.BytesIO(data)).load()
+    return {(module, name) for module, name in names if module.startswith("lightning_kit")}
+
+
+class PicklesTheTrainer(pl.Callback):
+    def __init__(self, stored):
+        self.stored = stored
+
+    def __getstate__(self):
+        return {}
+
+    def store(self, trainer, *_):
+        self.stored.append(pickle.dumps(trainer))
+
+    on_train_batch_start = on_after_backward = on_train_batch_end = on_train_end = store
+
+
+def test_a_pickle_names_public_classes_only():
+    stored = [pickle.dumps(used := pickles.callbacks()), pickle.dumps(CheckpointSection())]
+    pickles.train(pickles.with_base(), *used, PicklesTheTrainer(stored))
+    stored.append(pickle.dumps(used))
+    model = pickles.averaged_model()
+    with model.ema.applied():
+        stored.append(pickle.dumps(model))
+    stored += [pickle.dumps(pickle.loads(path.read_bytes())) for each in RELEASED for path in each.iterdir()]
+
+    public = {(type(callback).__module__, type(callback).__name__) for callback in used}
+    assert all(module.startswith("lightning_kit.callbacks.") for module, _ in public)
+    public |= {("lightning_kit", "EMA"), ("lightning_kit", "CheckpointSection")}
+    assert set().union(*map(names_in, stored)) == public
+
+
+def test_todays_pickles_work_as_new_ones(expected):
+    pickles.train(pickles.with_base(), *(used := pickles.callbacks()))
+    tensors, facts = results_of(pickle.loads(pickle.dumps(used)), "run")
+    assert_identical(tensors, expected[0])
+    assert facts == expected[1]
+
+    model = pickles.averaged_model()
+    with model.ema.applied():
+        twin = pickle.loads(pickle.dumps(model))
+    twin.ema.restore()
+    pickles.step(twin, 3)
+    assert_identical(twin.ema.shadow, pickles.averaged_model(4).ema.shadow)
+
+
+def test_a_pickle_holds_no_secret(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "from-the-environment")
+    data = pickle.dumps(HparamLogger({"password": "from-the-config", "optimizer": "not-a-secret"}))
+    assert b"not-a-secret" in data
+    assert b"from-the-" not in data

@@ -1,5 +1,6 @@
 """What every callback that keeps averages does: count steps, update, and keep the averages fresh."""
 
+from functools import cached_property
 from typing import Any
 
 import pytorch_lightning as pl
@@ -11,17 +12,22 @@ from lightning_kit.core.log import warn
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.errors import ConfigError
-from lightning_kit.trainer.lightning import among, in_role, private, refuse_opaque_strategy
-from lightning_kit.trainer.steps import StepClock
+from lightning_kit.trainer.lightning import among, callbacks_of, private, refuse_opaque_strategy
+from lightning_kit.trainer.steps import StepCounter
 
 
 class AveragingCallback(Averager):
     """The averages live with the module. The callback holds only their settings."""
 
+    _not_pickled = ("settings", "_counter")
+
     def __init__(self) -> None:
         self._module: pl.LightningModule | None = None
-        self._clock = StepClock(before_step=self._before_step)
         self._first_batch, self._has_stepped = 0, False
+
+    @cached_property
+    def _counter(self) -> StepCounter:
+        return StepCounter(before_step=self._before_step)
 
     @property
     def state_key(self) -> str:
@@ -31,7 +37,7 @@ class AveragingCallback(Averager):
         # Not empty, so that a Trainer without the kit warns that the file needs this callback.
         return {KEY: list(self.settings)}
 
-    def _kept(self) -> list[Average]:
+    def _averages(self) -> list[Average]:
         by_name = {} if self._module is None else attached(self._module, Averages).by_name
         return [by_name[name] for name in self.settings if name in by_name]
 
@@ -43,7 +49,7 @@ class AveragingCallback(Averager):
         for name, settings in self.settings.items():
             averages.by_name.setdefault(name, Average(pl_module, *settings))
         if stage == "fit":
-            averages.rest_on(TRAINING)
+            averages.set_default(TRAINING)
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         for optimizer in trainer.optimizers:
@@ -55,15 +61,15 @@ class AveragingCallback(Averager):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         attached(pl_module, Averages).drop_stale()
-        for average, settings in zip(self._kept(), self.settings.values(), strict=True):
+        for average, settings in zip(self._averages(), self.settings.values(), strict=True):
             average.configure(*settings)
-        self._unseal(pl_module)
+        self._forget_fingerprints(pl_module)
         self._first_batch, self._has_stepped = trainer.fit_loop.total_batch_idx, False
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        # Sealed before the module's own hook, which may well load the best weights.
+        # Taken before the module's own hook, which may well load the best weights.
         for name in self.settings:
-            attached(pl_module, Averages).seal(name)
+            attached(pl_module, Averages).record_fingerprint(name)
         if not self._has_stepped and trainer.fit_loop.total_batch_idx > self._first_batch + 1:
             warn(
                 f"{type(self).__name__} averaged nothing in this fit: no optimizer from configure_optimizers "
@@ -71,34 +77,37 @@ class AveragingCallback(Averager):
             )
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
-        self._unseal(pl_module)  # The Tuner may have restored a checkpoint since training began.
-        self._clock.start_batch(trainer)
+        self._forget_fingerprints(pl_module)  # The Tuner may have restored a checkpoint since training began.
+        self._counter.start_batch(trainer)
 
-    def _unseal(self, pl_module: pl.LightningModule) -> None:
+    def _forget_fingerprints(self, pl_module: pl.LightningModule) -> None:
         averages = attached(pl_module, Averages)
         for name in self.settings:
-            averages.seals.pop(name, None)
+            averages.fingerprints.pop(name, None)
             if averages.by_name[name].progress.pending:
                 averages.by_name[name].step()
 
-    def _before_step(self) -> None:
-        for average in self._kept():
+    def _before_step(self) -> None:  # Pickles of format 1 look this method up by its name.
+        for average in self._averages():
             average.prepare()
 
     def on_save_checkpoint(self, trainer: pl.Trainer, *_: Any) -> None:
         self._note_pending_step(trainer)
 
-    def _note_pending_step(self, trainer: pl.Trainer) -> None:
+    def _note_pending_step(self, trainer: pl.Trainer) -> bool:
         """The optimizer has stepped but the batch has not ended: whoever goes on owes the update."""
-        if self._clock.stepped(trainer):
-            for average in self._kept():
+        if stepped := self._counter.stepped(trainer):
+            for average in self._averages():
                 average.progress.pending = True
+        return stepped
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
-        self._note_pending_step(trainer)
-        if self._clock.end_batch(trainer):
+        stepped = self._note_pending_step(trainer)
+        self._counter.end_batch(trainer)
+        self._counter.restart()  # The averages keep the count.
+        if stepped:
             self._has_stepped = True
-            for average in self._kept():
+            for average in self._averages():
                 average.step()
             self.after_step(trainer)
 
@@ -110,13 +119,13 @@ class AveragingCallback(Averager):
         self.teardown(trainer, pl_module, str(trainer.state.fn))
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        self._clock.close()
+        self._counter.close()
         averages = attached(pl_module, Averages)
         for name in self.settings.keys() & averages.by_name.keys():
-            if name not in averages.seals:
-                averages.seal(name)
+            if name not in averages.fingerprints:
+                averages.record_fingerprint(name)
             else:
-                averages.by_name[name].live()  # Follow the module off its device.
+                averages.by_name[name].model_tensors()  # Follow the module off its device.
 
 
 def _refuse_conflicts(trainer: pl.Trainer) -> None:
@@ -125,7 +134,7 @@ def _refuse_conflicts(trainer: pl.Trainer) -> None:
             f"{type(rivals[0]).__name__} also averages and swaps the weights, and the two would overwrite "
             "each other. Remove it: EMACallback takes over a WeightAveraging checkpoint."
         )
-    averagers = in_role(trainer, Averager)
+    averagers = callbacks_of(trainer, Averager)
     names = [name for each in averagers for name in each.settings]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise ConfigError(f"Two averages are called {repeated.pop()!r}. Give each EMACallback its own name=.")

@@ -1,6 +1,7 @@
 """An exponential moving average of the weights, on which evaluation runs."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import pytorch_lightning as pl
@@ -61,30 +62,34 @@ class EMACallback(AveragingCallback):
         super().__init__()
         if not isinstance(name, str) or name in ("", TRAINING):
             raise invalid("name", name, f"text other than '' and {TRAINING!r}")
-        schedule = Schedule.parse(decay, warmup, start_step, every_n_steps, inv_gamma, power)
-        self.settings = {name: (schedule, Selection.parse(include, exclude, buffers, device))}
+        self._schedule = vars(Schedule.parse(decay, warmup, start_step, every_n_steps, inv_gamma, power))
+        self._selection = vars(Selection.parse(include, exclude, buffers, device))
         self.evaluated = name if flag("evaluate", evaluate) else None
         self.name = name
         self._apply_on_fit_end = flag("apply_on_fit_end", apply_on_fit_end)
         self._is_evaluating = False
 
+    @cached_property
+    def settings(self) -> dict[str, tuple[Schedule, Selection]]:
+        return {self.name: (Schedule(**self._schedule), Selection(**self._selection))}
+
     @property
     def num_updates(self) -> int:
         """How often the average of the latest module has been updated."""
-        return sum(average.progress.num_updates for average in self._kept())
+        return sum(average.progress.num_updates for average in self._averages())
 
     def copy_to(self, module: nn.Module) -> None:
         """Give `module` the averaged model's state: the average, and all that is not averaged.
 
         The trained module itself keeps its training weights aside, for later saves and fits.
         """
-        if self._module is None or not self._kept():
+        if self._module is None or not self._averages():
             raise LightningKitError(
                 "There is no average yet. Call copy_to after a fit or a checkpoint's load."
             )
         averages, module = attached(self._module, Averages), unwrap_model(module)
         if module is self._module:
-            averages.rest_on(self.name)
+            averages.set_default(self.name)
             return
         trained = {id(parameter) for parameter in self._module.parameters() if parameter.requires_grad}
         if any(id(parameter) in trained for parameter in module.parameters()):
@@ -96,7 +101,7 @@ class EMACallback(AveragingCallback):
             module.load_state_dict(state)
 
     def after_step(self, trainer: pl.Trainer) -> None:
-        step, (average,) = logger_step(trainer), self._kept()
+        step, (average,) = logger_step(trainer), self._averages()
         interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if not (trainer.loggers and interval and (step + 1) % interval == 0) or average.last_decay is None:
             return
@@ -125,4 +130,4 @@ class EMACallback(AveragingCallback):
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._apply_on_fit_end:
-            attached(pl_module, Averages).rest_on(self.name)
+            attached(pl_module, Averages).set_default(self.name)

@@ -6,15 +6,15 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from lightning_kit.checkpoint.pipeline import Describer
+from lightning_kit.checkpoint.pipeline import CheckpointSection
 from lightning_kit.core.arguments import checked, whole_number
 from lightning_kit.errors import ConfigError
 from lightning_kit.resume.fit import ResumableFit
 from lightning_kit.resume.section import resume, section_of
-from lightning_kit.trainer.lightning import refuse_a_second
+from lightning_kit.trainer.lightning import refuse_duplicate
 
 
-class ExactResume(Describer):
+class ExactResume(CheckpointSection):
     """Makes a run that is stopped at any optimizer step and resumed equal to one that never stopped.
 
     Every random number of the fit, the order of the data included, is derived from the seed, the rank, the
@@ -27,21 +27,19 @@ class ExactResume(Describer):
     """
 
     section = "resume"
+    _not_pickled = ("_fit",)
+    _fit: ResumableFit | None = None
 
     @checked
     def __init__(self, seed: int | None = None) -> None:
         self.seed = None if seed is None else whole_number("seed", seed, minimum=0)
-        self._fit: ResumableFit | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_fit": None}
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage != "fit":
             return
         self.teardown()  # In case another callback's error got in its way.
-        refuse_a_second(trainer, ExactResume, "Remove the other.")
+        refuse_duplicate(trainer, ExactResume, "Remove the other.")
         _refuse_unsupported(trainer)
         seed = int(torch.randint(2**48, (), device="cpu")) if self.seed is None else self.seed
         self._fit = ResumableFit(trainer, trainer.strategy.broadcast(seed))

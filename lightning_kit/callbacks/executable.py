@@ -2,12 +2,13 @@
 
 import os
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 
-from lightning_kit.checkpoint.pipeline import Describer
+from lightning_kit.checkpoint.pipeline import CheckpointSection
 from lightning_kit.core.arguments import checked, choice, flag
 from lightning_kit.core.log import warn
 from lightning_kit.core.nested import copy_tensors
@@ -23,7 +24,7 @@ from lightning_kit.io.storage import PathLike
 from lightning_kit.trainer.lightning import refuse_opaque_strategy
 
 
-class ExecutableMetadataCallback(Describer):
+class ExecutableMetadataCallback(CheckpointSection):
     """Records what each checkpoint was made with, compares that on load, and exports the trained model.
 
     Args:
@@ -37,6 +38,10 @@ class ExecutableMetadataCallback(Describer):
     """
 
     section = "metadata"
+    _not_pickled = ("_exporter", "_first_call", "_inputs", "_example")
+    _first_call: FirstCall | None = None
+    _inputs: dict[str, Input] | None = None
+    _example: Call | None = None
 
     @checked
     def __init__(
@@ -52,20 +57,22 @@ class ExecutableMetadataCallback(Describer):
         self.export_module = None if export_module is None else str(export_module)
         self.on_mismatch = choice("on_mismatch", on_mismatch, MISMATCH_POLICIES)
         self.restore_rng = flag("restore_rng", restore_rng)
-        best = flag("export_best", export_best)
-        self._exporter: Exporter | None = None
+        self._export_best, self._dynamic_shapes = flag("export_best", export_best), dynamic_shapes
         if export_path is not None:
             check_export_path("export_path", export_path)
-            self._exporter = Exporter(os.fspath(export_path), self.export_module, best, dynamic_shapes)
-        elif best or dynamic_shapes is not None:
+        elif self._export_best or dynamic_shapes is not None:
             raise ConfigError("export_best and dynamic_shapes do nothing alone. Set export_path='model.pt2'.")
+        self._export_path = None if export_path is None else os.fspath(export_path)
         self._module_id: int | None = None
-        self._first_call: FirstCall | None = None
-        self._inputs: dict[str, Input] | None = None
-        self._example: Call | None = None
         self._seed = 0
         self._rng: dict[str, Any] | None = None
         self._may_resume = self._in_first_batch = self._fit_ended = False
+
+    @cached_property
+    def _exporter(self) -> Exporter | None:
+        if self._export_path is None:
+            return None
+        return Exporter(self._export_path, self.export_module, self._export_best, self._dynamic_shapes)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -118,7 +125,7 @@ class ExecutableMetadataCallback(Describer):
             self._in_first_batch = False
             self._stop_watching()
             if self._exporter:
-                self._exporter.rehearse(trainer, self._example, record_of(trainer, self._seed))
+                self._exporter.dry_run(trainer, self._example, record_of(trainer, self._seed))
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._fit_ended = True

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Iterable, Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 from weakref import WeakSet
 
 import pytorch_lightning as pl
 
-from lightning_kit.checkpoint.pipeline import Describer
+from lightning_kit.checkpoint.pipeline import CheckpointSection
 from lightning_kit.core.arguments import checked, patterns
 from lightning_kit.core.log import first_names, get_pylogger, warn
 from lightning_kit.core.plain import to_plain
@@ -15,10 +16,10 @@ from lightning_kit.core.rng import isolated_rng
 from lightning_kit.hparams.changes import describe_changes, optimizer_settings, undone_settings
 from lightning_kit.hparams.counts import count_parameters, unbuilt_parameters
 from lightning_kit.hparams.log import check_names
-from lightning_kit.hparams.provenance import describe_origin, hydra_job_config
+from lightning_kit.hparams.provenance import describe_provenance, hydra_job_config
 from lightning_kit.hparams.secrets import Secrets
-from lightning_kit.hparams.writer import Delivery
-from lightning_kit.trainer.lightning import among, is_a, refuse_a_second
+from lightning_kit.hparams.writer import HparamWriter
+from lightning_kit.trainer.lightning import among, is_a, refuse_duplicate
 
 log = get_pylogger(__name__)
 
@@ -26,8 +27,8 @@ log = get_pylogger(__name__)
 _loggers_of_fits: WeakSet[Any] = WeakSet()
 
 
-class HparamLogger(Describer):
-    """Send the config, the parameter counts and the run's origin to every logger, with secrets masked.
+class HparamLogger(CheckpointSection):
+    """Send the config, the parameter counts and the run's provenance to every logger, with secrets masked.
 
     The config is also stored in each checkpoint. A resume prints the keys that changed, and warns where
     the restored optimizer overrides a newly configured setting.
@@ -40,6 +41,8 @@ class HparamLogger(Describer):
     """
 
     section = "config"
+    _not_pickled = ("_writer",)
+    _writer: HparamWriter | None = None  # It waits for the first batch, when the model is complete.
 
     @checked
     def __init__(
@@ -55,21 +58,21 @@ class HparamLogger(Describer):
         self.extras = {} if extras is None else extras
         self.extra_secret_keys = patterns("extra_secret_keys", extra_secret_keys) or ()
         check_names(self.key_prefix, self.extras)
-        self._pickled: tuple[Secrets, dict[str, Any]] | None = None
+        self._pickled: tuple[set[str], dict[str, Any]] | None = None
         self._values: dict[str, Any] = {}
         self._optimizers: dict[str, Any] = {}
-        # These wait for the first batch, when the model is complete and any checkpoint is restored.
-        self._delivery: Delivery | None = None
-        self._saved: Mapping[str, Any] | None = None
+        self._saved: Mapping[str, Any] | None = None  # Until the optimizers are restored.
         self._has_begun = False
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned process has neither the Hydra job nor its resolvers, so it is sent the finished values.
-        return {**vars(self), "config": None, "extras": {}, "_pickled": self._collect(), "_delivery": None}
+        secrets, values = self._collect()
+        known = secrets.known if get_spawning_popen() else set()  # Any other pickle may end up in a file.
+        return {**super().__getstate__(), "config": None, "extras": {}, "_pickled": (known, values)}
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        refuse_a_second(trainer, HparamLogger, "Give the other's values to it as `extras`.")
+        refuse_duplicate(trainer, HparamLogger, "Give the other's values to it as `extras`.")
         secrets, self._values = self._collect()
         self._saved, self._has_begun = None, False
         loggers = [each for each in trainer.loggers if stage == "fit" or each not in _loggers_of_fits]
@@ -78,8 +81,8 @@ class HparamLogger(Describer):
         if stage == "fit":
             _loggers_of_fits.update(loggers)
         hparams = getattr(trainer.datamodule, "hparams", None)  # type: ignore[attr-defined]
-        self._delivery = Delivery(loggers, self.key_prefix)
-        self._delivery.send({**self._values, **secrets.mask({"datamodule": hparams} if hparams else {})})
+        self._writer = HparamWriter(loggers, self.key_prefix)
+        self._writer.send({**self._values, **secrets.mask({"datamodule": hparams} if hparams else {})})
         if among(loggers, "WandbLogger") and secrets.mask_arguments(sys.argv) != sys.argv:
             warn(
                 "The command line holds a secret. It is masked here, but W&B records the command line "
@@ -96,7 +99,7 @@ class HparamLogger(Describer):
             first, self._saved = self._saved.get("optimizers") or None, None
             self._check_optimizers(trainer, first)
         # Lazy layers get one batch in which to take shape.
-        if self._delivery and (self._has_begun or not unbuilt_parameters(trainer.lightning_module)):
+        if self._writer and (self._has_begun or not unbuilt_parameters(trainer.lightning_module)):
             self._finish(trainer, count=True)
         self._has_begun = True
 
@@ -124,14 +127,15 @@ class HparamLogger(Describer):
                 log.info("The config has changed since %s:\n  %s", path, "\n  ".join(changes))
 
     def _collect(self) -> tuple[Secrets, dict[str, Any]]:
-        if self._pickled:
-            return self._pickled
         secrets = Secrets(self.extra_secret_keys)
+        if self._pickled:
+            secrets.known |= self._pickled[0]
+            return secrets, self._pickled[1]
         config = hydra_job_config() if self.config is None else self.config
         with isolated_rng():  # A resolver may draw random numbers.
             secrets.mask_arguments(sys.argv)  # Its secrets may stand in the config under other names.
             values = secrets.mask({**({} if config is None else {"config": config}), **self.extras})
-        return secrets, {**values, "origin": to_plain(describe_origin(secrets))}
+        return secrets, {**values, "origin": to_plain(describe_provenance(secrets))}
 
     def _check_optimizers(self, trainer: pl.Trainer, first: Any) -> None:
         configured, restored = self._optimizers, _optimizer_settings(trainer)
@@ -145,14 +149,14 @@ class HparamLogger(Describer):
             )
 
     def _finish(self, trainer: pl.Trainer, *, count: bool) -> None:
-        delivery, self._delivery = self._delivery, None
-        if delivery is None:
+        writer, self._writer = self._writer, None
+        if writer is None:
             return
         if count and is_a(trainer.strategy, "FSDPStrategy", "DeepSpeedStrategy"):
             warn(f"Parameter counts are not logged: {type(trainer.strategy).__name__} hides the true sizes.")
         elif count:
-            delivery.send(count_parameters(trainer.lightning_module))
-        delivery.finish()
+            writer.send(count_parameters(trainer.lightning_module))
+        writer.finish()
 
 
 def _optimizer_settings(trainer: pl.Trainer) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 import posixpath
 import uuid
 from collections.abc import Iterable
-from functools import partial
+from functools import cached_property, partial
 
 import pytorch_lightning as pl
 
@@ -41,12 +41,15 @@ class PostHocEMACallback(AveragingCallback):
         if not (widths := one_or_several(sigma_rels)):
             raise invalid("sigma_rels", sigma_rels, "one width or several")
         self._exponents = {exponent_of("sigma_rels", each): f"posthoc-{float(each):g}" for each in widths}
-        self.settings = {
+        self._interval = whole_number("snapshot_every_n_steps", snapshot_every_n_steps, 1)
+        self._dirpath = dirpath
+
+    @cached_property
+    def settings(self) -> dict[str, tuple[Schedule, Selection]]:
+        return {
             name: (Schedule(1.0, partial(power_decay, exponent)), Selection())
             for exponent, name in self._exponents.items()
         }
-        self._interval = whole_number("snapshot_every_n_steps", snapshot_every_n_steps, 1)
-        self._dirpath = dirpath
 
     def _folder(self, trainer: pl.Trainer) -> str:
         return os.fspath(self._dirpath or posixpath.join(trainer.default_root_dir, "posthoc"))
@@ -55,16 +58,16 @@ class PostHocEMACallback(AveragingCallback):
         super().on_train_start(trainer, pl_module)
         if private(trainer, "fast_dev_run"):  # It must leave the folder to the real run.
             return
-        runs = {average.progress.run for average in self._kept()}
+        runs = {average.progress.run for average in self._averages()}
         if len(runs) > 1:
             raise ConfigError("sigma_rels has changed since this run began. Resume with the widths it had.")
         run = runs.pop() or trainer.strategy.broadcast(uuid.uuid4().hex[:8])
         on_rank_zero(trainer, lambda: refuse_other_runs(self._folder(trainer), run))
-        for average in self._kept():
+        for average in self._averages():
             average.progress.run = run
 
     def after_step(self, trainer: pl.Trainer) -> None:
-        if self._kept()[0].progress.averaged_steps % self._interval == 0:
+        if self._averages()[0].progress.averaged_steps % self._interval == 0:
             self._snapshot(trainer)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -74,15 +77,15 @@ class PostHocEMACallback(AveragingCallback):
     def _snapshot(self, trainer: pl.Trainer) -> None:
         if private(trainer, "fast_dev_run"):
             return
-        kept, folder = self._kept(), self._folder(trainer)
+        kept, folder = self._averages(), self._folder(trainer)
         progress = kept[0].progress
         if progress.averaged_steps == (step_of(progress.snapshots[-1]) if progress.snapshots else 0):
             return
         tensors = {}
         for exponent, average in zip(self._exponents, kept, strict=True):
-            live = average.live()
+            model_tensors = average.model_tensors()
             tensors[exponent] = {
-                name: gathered(like(part, live[name])) for name, part in average.shadow.items()
+                name: gathered(like(part, model_tensors[name])) for name, part in average.shadow.items()
             }
         lineage = on_rank_zero(trainer, lambda: write_snapshot(folder, progress, tensors))
         for average in kept:

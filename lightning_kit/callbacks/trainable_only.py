@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Iterable
+from functools import cached_property
 
 import pytorch_lightning as pl
 
-from lightning_kit.checkpoint.pipeline import Omitter
+from lightning_kit.checkpoint.pipeline import FrozenFilterCallback
 from lightning_kit.checkpoint.trainer_io import make_writes_atomic
 from lightning_kit.core.arguments import checked, choice, flag, patterns
-from lightning_kit.frozen.omit import Omission
-from lightning_kit.trainer.lightning import refuse_a_second, refuse_opaque_strategy
+from lightning_kit.frozen.omit import FrozenFilter
+from lightning_kit.trainer.lightning import refuse_duplicate, refuse_opaque_strategy
 
 
-class TrainableOnlyCheckpoint(Omitter):
+class TrainableOnlyCheckpoint(FrozenFilterCallback):
     """Leaves the frozen base out of every checkpoint that the Trainer saves, and checks it on each load.
 
     It decides what a checkpoint holds; `ModelCheckpoint` still decides when and where one is saved.
@@ -25,6 +26,8 @@ class TrainableOnlyCheckpoint(Omitter):
             "warn" to go on with the module's own frozen weights.
     """
 
+    _not_pickled = ("frozen_filter",)
+
     @checked
     def __init__(
         self,
@@ -35,14 +38,16 @@ class TrainableOnlyCheckpoint(Omitter):
     ) -> None:
         is_text = isinstance(save_base, str | os.PathLike)
         is_folder = is_text and str(save_base).lower() not in ("true", "false", "")
-        self.omission = Omission(
-            patterns("keep", keep) or (),
-            str(save_base) if is_folder else flag("save_base", save_base),
-            choice("on_base_mismatch", on_base_mismatch, ("error", "warn")),
-        )
+        self._keep = patterns("keep", keep) or ()
+        self._save_base: bool | str = str(save_base) if is_folder else flag("save_base", save_base)
+        self._on_base_mismatch = choice("on_base_mismatch", on_base_mismatch, ("error", "warn"))
+
+    @cached_property
+    def frozen_filter(self) -> FrozenFilter:
+        return FrozenFilter(self._keep, self._save_base, self._on_base_mismatch)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         refuse_opaque_strategy(trainer, self)
-        refuse_a_second(trainer, TrainableOnlyCheckpoint, "It covers every save, so remove the other.")
+        refuse_duplicate(trainer, TrainableOnlyCheckpoint, "It covers every save, so remove the other.")
         super().setup(trainer, pl_module, stage)
         make_writes_atomic(trainer)

@@ -1,6 +1,7 @@
 """Histograms and norms of gradients and parameters, for every logger."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, Literal
 
 import pytorch_lightning as pl
@@ -9,11 +10,12 @@ from torch.optim import Optimizer
 
 from lightning_kit.core.arguments import checked, choice, flag, invalid, patterns, whole_number
 from lightning_kit.core.log import warn
-from lightning_kit.trainer.lightning import Callback, among, refuse_opaque_strategy
+from lightning_kit.trainer.callback import Callback
+from lightning_kit.trainer.lightning import among, refuse_opaque_strategy
 from lightning_kit.watch.charts import WITH_GRAPH, WITH_HISTOGRAMS, send_graph
 from lightning_kit.watch.graph import GraphRecorder
 from lightning_kit.watch.watcher import Plan, Watcher
-from lightning_kit.watch.watchlist import Modules, Watchlist
+from lightning_kit.watch.watchlist import Modules, Watchlist, parse_modules
 
 
 class WatchCallback(Callback):
@@ -31,6 +33,10 @@ class WatchCallback(Callback):
             every step, and stops before the optimizer uses bad ones.
     """
 
+    _not_pickled = ("_watchlist", "_watcher", "_recorder")
+    _watcher: Watcher | None = None
+    _recorder: GraphRecorder | None = None
+
     @checked
     def __init__(
         self,
@@ -46,7 +52,8 @@ class WatchCallback(Callback):
         # Not `self.log`: Lightning puts the module's method of that name on every callback.
         self._kinds = choice("log", log, ("gradients", "parameters", "all", None))
         self._log_freq = whole_number("log_freq", log_freq, minimum=1)
-        self._watchlist = Watchlist(modules)
+        self._watched = parse_modules(modules)
+        self._unwatched: list[str] = []
         self._log_graph = flag("log_graph", log_graph)
         self._histograms = flag("histograms", histograms)
         self._raises = choice("on_nonfinite", on_nonfinite, ("warn", "raise")) == "raise"
@@ -56,8 +63,10 @@ class WatchCallback(Callback):
             warn("criterion only adds to the graph, so it has no effect without log_graph=True.")
         self._criterion = criterion
         self._stopped = self._warned_of_no_logger = self._graph_is_due = False
-        self._watcher: Watcher | None = None
-        self._recorder: GraphRecorder | None = None
+
+    @cached_property
+    def _watchlist(self) -> Watchlist:
+        return Watchlist(self._watched, self._unwatched)
 
     def unwatch(self, modules: str | Iterable[str] | None = None) -> None:
         """Stop watching the parts that these patterns name, or everything. Call it on every rank."""
@@ -122,9 +131,6 @@ class WatchCallback(Callback):
                 warn("log_graph=True saw no watched module run. It cannot see inside torch.compile.")
         if self._watcher and not self._stopped:
             self._watcher.end_batch()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_watcher": None, "_recorder": None}
 
     def _warn_of_missing_loggers(self, trainer: pl.Trainer, shows_graph: bool) -> None:
         if trainer.loggers:

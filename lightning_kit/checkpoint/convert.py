@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_kit.checkpoint.adapters import choose_model, write_adapters
 from lightning_kit.checkpoint.hyperparameters import rebuilt
-from lightning_kit.checkpoint.reader import Stored
+from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import KEY
 from lightning_kit.core.arguments import choice
 from lightning_kit.core.log import first_names
@@ -42,15 +42,15 @@ def export_weights(
         raise ConfigError(
             "A Lightning checkpoint holds a whole module. Use format='safetensors' for a submodule."
         )
-    stored = Stored(path, trusted=trusted)
+    reader = CheckpointReader(path, trusted=trusted)
     if format == "peft":
-        adapters = choose_model(stored.checkpoint.get(KEY, {}).get("adapters", {}), submodule, path)
+        adapters = choose_model(reader.checkpoint.get(KEY, {}).get("adapters", {}), submodule, path)
         keys = {key for adapter in adapters.values() for key in adapter["keys"].values()}
-        write_adapters(adapters, stored.state(weights, only=keys), out)
+        write_adapters(adapters, reader.state(weights, only=keys), out)
     elif format == "lightning":
-        write_file(_ordinary_checkpoint(stored, weights), out)
+        write_file(_ordinary_checkpoint(reader, weights), out)
     else:
-        write_safetensors(stored.state(weights, submodule), out)
+        write_safetensors(reader.state(weights, submodule), out)
 
 
 def write_safetensors(state: Mapping[str, Any], out: PathLike) -> None:
@@ -61,13 +61,13 @@ def write_safetensors(state: Mapping[str, Any], out: PathLike) -> None:
         write_tensors(file, state, {"format": "pt"})
 
 
-def _ordinary_checkpoint(stored: Stored, weights: str | None) -> dict[str, Any]:
+def _ordinary_checkpoint(reader: CheckpointReader, weights: str | None) -> dict[str, Any]:
     other_copies = (KEY, "current_model_state", "averaging_state")
-    checkpoint = {key: value for key, value in stored.checkpoint.items() if key not in other_copies}
-    checkpoint[stored.state_key] = stored.state(weights)
+    checkpoint = {key: value for key, value in reader.checkpoint.items() if key not in other_copies}
+    checkpoint[reader.state_key] = reader.state(weights)
     for prefix in ("", "datamodule_"):
         if (key := f"{prefix}hyper_parameters") in checkpoint:
-            checkpoint[key] = rebuilt(checkpoint[key], (key,), stored.sections.hyperparameters)
+            checkpoint[key] = rebuilt(checkpoint[key], (key,), reader.sections.hyperparameters)
             if not isinstance(checkpoint[key], dict):
                 checkpoint[f"{prefix}hparams_type"] = type(checkpoint[key])
     if "callbacks" in checkpoint:  # Lightning would ask for our callbacks by the state that they left.

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from lightning_kit.core.log import get_pylogger
 from lightning_kit.trainer.lightning import is_a, private
-from lightning_kit.trainer.wrapping import Stock, Wrapper
+from lightning_kit.trainer.wrapping import Original, Wrapper
 
 log = get_pylogger(__name__)
 
@@ -59,16 +59,16 @@ class ExceptionGuard:
         """Whether the Trainer is passing an exception to its callbacks."""
         return self._trainer.interrupted and not self._is_over
 
-    def _start_batch(self, stock: Stock, *args: Any) -> Any:
+    def _start_batch(self, original: Original, *args: Any) -> Any:
         self._resumed_step = min(self._resumed_step, self._trainer.global_step)
-        return stock(*args)
+        return original(*args)
 
-    def _after_callbacks(self, stock: Stock, exception: BaseException) -> None:
+    def _after_callbacks(self, original: Original, exception: BaseException) -> None:
         self._is_over = True
-        stock(exception)
+        original(exception)
 
-    def _collective(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        return next(iter((*args, *kwargs.values())), None) if self._is_alone() else stock(*args, **kwargs)
+    def _collective(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        return next(iter((*args, *kwargs.values())), None) if self._is_alone() else original(*args, **kwargs)
 
     def _is_alone(self) -> bool:
         trainer = self._trainer

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lightning_kit.checkpoint.hyperparameters import rebuilt, stand_in_within
-from lightning_kit.checkpoint.reader import Stored
+from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import FORMAT, KEY, BaseSection, Checkpoint
 from lightning_kit.core.arguments import choice, suggest
 from lightning_kit.core.attached import attached
@@ -64,7 +64,7 @@ def load_weights(
         trusted: Allow a file with pickled objects, which can run code as they load.
     """
     choice("on_base_mismatch", on_base_mismatch, ("error", "warn"))
-    _load(unwrap_model(module), Stored(path, trusted=trusted), weights, submodule, on_base_mismatch)
+    _load(unwrap_model(module), CheckpointReader(path, trusted=trusted), weights, submodule, on_base_mismatch)
 
 
 def load_from_checkpoint(
@@ -80,57 +80,61 @@ def load_from_checkpoint(
 
     `init_args` overrides hyperparameters, and supplies those that could not be stored, such as a network.
     """
-    stored = Stored(path, trusted=trusted)
-    module = cls(**_arguments(cls, stored, init_args or {}))
+    reader = CheckpointReader(path, trusted=trusted)
+    module = cls(**_arguments(cls, reader, init_args or {}))
     if callable(configure_model := getattr(module, "configure_model", None)):
         configure_model()
-    _load(module, stored, weights)
+    _load(module, reader, weights)
     return module if map_location is None else module.to(map_location)
 
 
 @contextmanager
-def borrowed_weights(module: nn.Module, path: PathLike) -> Iterator[Checkpoint]:
+def temporarily_loaded(module: nn.Module, path: PathLike) -> Iterator[Checkpoint]:
     """Inside the block the module holds the evaluated weights of a checkpoint that this run wrote."""
     # The module's hyperparameters may be pickled in it, and it is no stranger's file.
-    stored = Stored(path, trusted=True)
+    reader = CheckpointReader(path, trusted=True)
     with attached(module, Averages).suspended():
-        state = _prepared(module, stored, None, None, "error")
+        state = _prepared(module, reader, None, None, "error")
         own = module.state_dict()
         backup = {
             key: deepcopy(value) for key, value in own.items() if address(value) != address(state.get(key))
         }
         try:
             module.load_state_dict(state, strict=_is_strict(module))
-            yield stored.checkpoint
+            yield reader.checkpoint
         finally:
             module.load_state_dict({**module.state_dict(), **backup}, strict=False)
 
 
 def _load(
     module: nn.Module,
-    stored: Stored,
+    reader: CheckpointReader,
     weights: str | None,
     submodule: str | None = None,
     on_base_mismatch: str = "error",
 ) -> None:
     with attached(module, Averages).loading():
-        if stored.sections.has_base and not submodule:
-            attached(module, Base).adopt(stored.sections.base.digests(), stored.sections.base.file)
-        state = _prepared(module, stored, weights, submodule, on_base_mismatch)
+        if reader.sections.has_base and not submodule:
+            attached(module, Base).adopt(reader.sections.base.digests(), reader.sections.base.file)
+        state = _prepared(module, reader, weights, submodule, on_base_mismatch)
         module.load_state_dict(state, strict=_is_strict(module))
 
 
 def _prepared(
-    module: nn.Module, stored: Stored, weights: str | None, submodule: str | None, on_base_mismatch: str
+    module: nn.Module,
+    reader: CheckpointReader,
+    weights: str | None,
+    submodule: str | None,
+    on_base_mismatch: str,
 ) -> State:
     """The state dict to load, after the module's own hook, and checked against the module."""
-    state = stored.state(weights, submodule, module, on_base_mismatch=on_base_mismatch)
+    state = reader.state(weights, submodule, module, on_base_mismatch=on_base_mismatch)
     hook = getattr(module, "on_load_checkpoint", None)
-    if callable(hook) and stored.state_key == "state_dict" and not submodule:
-        checkpoint = {**stored.checkpoint, "state_dict": fitted_to(module, state)}
+    if callable(hook) and reader.state_key == "state_dict" and not submodule:
+        checkpoint = {**reader.checkpoint, "state_dict": fitted_to(module, state)}
         hook(checkpoint)
         state = checkpoint["state_dict"]
-    state = loadable(module, state, str(stored.path), strict=_is_strict(module))
+    state = loadable(module, state, str(reader.path), strict=_is_strict(module))
     return sharded_as(module, state)
 
 
@@ -138,15 +142,15 @@ def _is_strict(module: nn.Module) -> bool:
     return getattr(module, "strict_loading", True)
 
 
-def _arguments(cls: type, stored: Stored, init_args: Mapping[str, Any]) -> dict[str, Any]:
+def _arguments(cls: type, reader: CheckpointReader, init_args: Mapping[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(cls).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     if unknown := [name for name in init_args if name not in parameters and not takes_any]:
         raise ConfigError(f"{cls.__name__} has no argument {unknown[0]!r}. {suggest(unknown[0], parameters)}")
 
-    saved = stored.checkpoint.get("hyper_parameters", {})
+    saved = reader.checkpoint.get("hyper_parameters", {})
     # `save_hyperparameters(cfg)` stores that one argument as the whole of the hyperparameters.
-    sole: str = stored.checkpoint.get("hparams_name", "")
+    sole: str = reader.checkpoint.get("hparams_name", "")
     found: dict[str, tuple[Any, tuple[str, ...]]]
     if sole in parameters and parameters[sole].kind is not inspect.Parameter.VAR_KEYWORD:
         found = {sole: (saved, ("hyper_parameters",))}
@@ -164,8 +168,8 @@ def _arguments(cls: type, stored: Stored, init_args: Mapping[str, Any]) -> dict[
             lacking[name] = "<not among the saved hyperparameters>"
     if lacking:
         raise ConfigError(
-            f"{stored.path} cannot supply {', '.join(f'{name} {why}' for name, why in lacking.items())} to "
+            f"{reader.path} cannot supply {', '.join(f'{name} {why}' for name, why in lacking.items())} to "
             f"{cls.__name__}. Pass init_args={{{', '.join(f'{name!r}: ...' for name in lacking)}}}."
         )
-    notes = stored.sections.hyperparameters
+    notes = reader.sections.hyperparameters
     return {**{name: rebuilt(value, where, notes) for name, (value, where) in found.items()}, **init_args}

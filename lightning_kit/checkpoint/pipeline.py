@@ -7,7 +7,7 @@ fills its own slot. docs/architecture.md has the table.
 
 from contextlib import AbstractContextManager, ExitStack
 from copy import deepcopy
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,8 +19,8 @@ from lightning_kit.checkpoint.exception_guard import ExceptionGuard
 from lightning_kit.checkpoint.hyperparameters import make_safe
 from lightning_kit.checkpoint.restore_averages import restore_averages
 from lightning_kit.checkpoint.sections import FORMAT, KEY, AveragesSection, Checkpoint, sections_of
-from lightning_kit.checkpoint.trainer_io import home_of, read_checkpoint, stock_io
-from lightning_kit.checkpoint.weight_sets import Copies, averages_section, lightnings_own_average
+from lightning_kit.checkpoint.trainer_io import base_folder_of, default_io, read_checkpoint
+from lightning_kit.checkpoint.weight_sets import SavedWeightSets, averages_section, lightnings_own_average
 from lightning_kit.core.attached import attached
 from lightning_kit.core.names import clean_key
 from lightning_kit.core.state import fitted_to, loadable, renamed
@@ -29,12 +29,13 @@ from lightning_kit.ema.schedule import Schedule
 from lightning_kit.ema.selection import Selection
 from lightning_kit.errors import CheckpointError
 from lightning_kit.frozen.base import Base
-from lightning_kit.frozen.omit import Omission
-from lightning_kit.frozen.restore import refill
+from lightning_kit.frozen.omit import FrozenFilter
+from lightning_kit.frozen.restore import restore_frozen
 from lightning_kit.io.storage import PathLike
-from lightning_kit.trainer.lightning import Callback, has_opaque_strategy, in_role
+from lightning_kit.trainer.callback import Callback
+from lightning_kit.trainer.lightning import callbacks_of, has_opaque_strategy
 from lightning_kit.trainer.ranks import failing_together, from_each_rank, on_rank_zero
-from lightning_kit.trainer.wrapping import Stock, Wrapper
+from lightning_kit.trainer.wrapping import Original, Wrapper
 
 _TUNER_FILES = (".lr_find_", ".scale_batch_size_")
 
@@ -49,18 +50,29 @@ class PipelineCallback(Callback):
 class Averager(PipelineCallback):
     """Keeps named averages, of which the `evaluated` one goes into `state_dict`."""
 
-    settings: dict[str, tuple[Schedule, Selection]]
     evaluated: str | None = None
 
+    @cached_property
+    def settings(self) -> dict[str, tuple[Schedule, Selection]]:
+        raise NotImplementedError
 
-class Omitter(PipelineCallback):
+
+class FrozenFilterCallback(PipelineCallback):
     """Decides how the file is written: without the base, and loadable with `weights_only=True`."""
 
-    omission: Omission
+    @cached_property
+    def frozen_filter(self) -> FrozenFilter:
+        raise NotImplementedError
 
 
-class Describer(PipelineCallback):
-    """Keeps one descriptive section in every checkpoint, weights-only ones included."""
+class CheckpointSection(PipelineCallback):
+    """A callback that keeps a section of its own in every checkpoint, weights-only ones included.
+
+    Set `section` to the section's name, and write `describe` and, if needed, `review`. A subclass that has
+    its own `setup` must call `super().setup(...)`.
+    """
+
+    __module__ = "lightning_kit"  # Pickles find it there, wherever this file is.
 
     section: ClassVar[str]
 
@@ -73,10 +85,10 @@ class Describer(PipelineCallback):
 
 
 def _evaluated(trainer: pl.Trainer) -> str:
-    if averagers := in_role(trainer, Averager):
+    if averagers := callbacks_of(trainer, Averager):
         return next((each.evaluated for each in averagers if each.evaluated), TRAINING)
     # Nothing is swapped, so what is there is scored.
-    return attached(trainer.lightning_module, Averages).resting
+    return attached(trainer.lightning_module, Averages).default
 
 
 def evaluated_weights(trainer: pl.Trainer) -> AbstractContextManager[None]:
@@ -86,14 +98,17 @@ def evaluated_weights(trainer: pl.Trainer) -> AbstractContextManager[None]:
 
 def _set_up_parent(trainer: pl.Trainer) -> None:
     """The parent of a spawned fit runs no `setup`, and must yet save the right weights."""
-    for callback in (*in_role(trainer, Averager), *in_role(trainer, Omitter)):
+    for callback in (*callbacks_of(trainer, Averager), *callbacks_of(trainer, FrozenFilterCallback)):
         callback.setup(trainer, trainer.lightning_module, "fit")
 
 
 class Pipeline:
     def __init__(self, trainer: pl.Trainer) -> None:
         self.trainer, strategy = trainer, trainer.strategy
-        self._loading: tuple[str, Copies | None] = ("The checkpoint", None)  # from the read until the load
+        self._loading: tuple[str, SavedWeightSets | None] = (
+            "The checkpoint",
+            None,
+        )  # from the read until the load
         self._guard = ExceptionGuard(trainer)
         self._wrappers = [
             Wrapper(trainer, "save_checkpoint", self._save),
@@ -124,28 +139,28 @@ class Pipeline:
         return self.trainer.lightning_module
 
     @property
-    def _omission(self) -> Omission | None:
-        return next((each.omission for each in in_role(self.trainer, Omitter)), None)
+    def _frozen_filter(self) -> FrozenFilter | None:
+        return next((each.frozen_filter for each in callbacks_of(self.trainer, FrozenFilterCallback)), None)
 
     @property
     def _average_names(self) -> list[str]:
-        return sorted(name for each in in_role(self.trainer, Averager) for name in each.settings)
+        return sorted(name for each in callbacks_of(self.trainer, Averager) for name in each.settings)
 
     @property
-    def _describers(self) -> list[Describer]:
-        return sorted(in_role(self.trainer, Describer), key=lambda each: each.section)
+    def _sections(self) -> list[CheckpointSection]:
+        return sorted(callbacks_of(self.trainer, CheckpointSection), key=lambda each: each.section)
 
-    def _set_up(self, stock: Stock, trainer: pl.Trainer) -> None:
+    def _set_up(self, original: Original, trainer: pl.Trainer) -> None:
         """The strategy moves, casts and materialises the module. It is the same module afterwards."""
         self._drop_stale_averages()
         base = attached(self._module, Base)
         with ExitStack() as stack:
-            stack.enter_context(attached(self._module, Averages).carried_over())
+            stack.enter_context(attached(self._module, Averages).preserved())
             if trainer.precision in ("bf16-true", "16-true", "64-true"):
-                stack.enter_context(base.carried_over())
-            stock(trainer)
-        if omission := self._omission:
-            omission.check(self._module)
+                stack.enter_context(base.preserved())
+            original(trainer)
+        if frozen_filter := self._frozen_filter:
+            frozen_filter.check(self._module)
             base.record()
 
     def _drop_stale_averages(self) -> None:
@@ -157,31 +172,33 @@ class Pipeline:
             for name in own - own.intersection(*from_each_rank(self.trainer, own)):
                 averages.drop(name)
 
-    def _save(self, stock: Stock, filepath: PathLike, *args: Any, **kwargs: Any) -> None:
+    def _save(self, original: Original, filepath: PathLike, *args: Any, **kwargs: Any) -> None:
         """Every hook that `Trainer.save_checkpoint` calls finds the evaluated weights in the module."""
         if self._guard.allows_save(filepath):
             self._drop_stale_averages()
             with evaluated_weights(self.trainer):
-                stock(filepath, *args, **kwargs)
+                original(filepath, *args, **kwargs)
 
     def _write(
-        self, stock: Stock, checkpoint: Checkpoint, filepath: PathLike, storage_options: Any = None
+        self, original: Original, checkpoint: Checkpoint, filepath: PathLike, storage_options: Any = None
     ) -> None:
-        write = partial(stock, checkpoint, storage_options=storage_options)
+        write = partial(original, checkpoint, storage_options=storage_options)
         if "pytorch-lightning_version" not in checkpoint or KEY in checkpoint:
             write(filepath)  # Somebody's own dict, sent through the strategy.
             return
-        descriptions = {each.section: each.describe(self.trainer, checkpoint) for each in self._describers}
+        descriptions = {each.section: each.describe(self.trainer, checkpoint) for each in self._sections}
         ours = checkpoint[KEY] = {"format": FORMAT, **descriptions}
         with failing_together(self.trainer):
             if adapters := describe_adapters(self._module):
                 ours["adapters"] = adapters
             averages = attached(self._module, Averages)
-            if names := sorted({*self._average_names, averages.held} - {TRAINING}):
-                ours["averages"] = self._averages_section(averages, names, checkpoint).model_dump()
-            if omission := self._omission:
-                self._omit(omission, checkpoint, filepath)
-            if averages.held != TRAINING and not stock_io(self.trainer):
+            if names := sorted({*self._average_names, averages.active} - {TRAINING}):
+                ours["averages"] = self._averages_section(averages, names, checkpoint).model_dump(
+                    by_alias=True
+                )
+            if frozen_filter := self._frozen_filter:
+                self._omit(frozen_filter, checkpoint, filepath)
+            if averages.active != TRAINING and not default_io(self.trainer):
                 # A plugin of the user's may keep the tensors, whose memory is about to be swapped back.
                 checkpoint.update(deepcopy({key: checkpoint.get(key) for key in ("state_dict", KEY)}))
             if sharded_io.is_used(self.trainer):
@@ -193,51 +210,58 @@ class Pipeline:
         self, averages: Averages, names: list[str], checkpoint: Checkpoint
     ) -> AveragesSection:
         if "optimizer_states" not in checkpoint:
-            return AveragesSection(evaluated=averages.held, progress={}, names={}, weights={})
+            return AveragesSection(evaluated=averages.active, progress={}, names={}, weights={})
         store = partial(sharded_io.as_stored, self.trainer)
         return averages_section(averages, names, checkpoint.get("state_dict", {}), store)
 
-    def _omit(self, omission: Omission, checkpoint: Checkpoint, path: PathLike) -> None:
+    def _omit(self, frozen_filter: FrozenFilter, checkpoint: Checkpoint, path: PathLike) -> None:
         checkpoint[KEY]["hyperparameters"] = make_safe(checkpoint, attached(self._module, Base).record())
         # The Tuner reloads its file at once and deletes it, which would orphan a base file.
         if "state_dict" not in checkpoint or Path(path).name.startswith(_TUNER_FILES):
             return
         state = checkpoint["state_dict"] = renamed(checkpoint["state_dict"], clean_key)
-        home = home_of(self.trainer, path)
+        folder = base_folder_of(self.trainer, path)
         if sharded_io.saves_shards(self.trainer):
-            section = omission.omit(state, self._module, path, home, partial(on_rank_zero, self.trainer))
+            section = frozen_filter.omit(
+                state, self._module, path, folder, partial(on_rank_zero, self.trainer)
+            )
         elif self.trainer.is_global_zero:
-            section = omission.omit(state, self._module, path, home)
+            section = frozen_filter.omit(state, self._module, path, folder)
         else:
             return
         checkpoint[KEY]["base"] = section.model_dump()
 
-    def _read(self, stock: Stock, checkpoint_path: PathLike, weights_only: bool | None = None) -> Checkpoint:
-        path, module, omission = str(checkpoint_path), self._module, self._omission
+    def _read(
+        self, original: Original, checkpoint_path: PathLike, weights_only: bool | None = None
+    ) -> Checkpoint:
+        path, module, frozen_filter = str(checkpoint_path), self._module, self._frozen_filter
         self._guard.start_load()
         with failing_together(self.trainer):
-            checkpoint = read_checkpoint(self.trainer, stock, path, trusted=weights_only is False)
+            checkpoint = read_checkpoint(self.trainer, original, path, trusted=weights_only is False)
             if not isinstance(checkpoint, dict) or "pytorch-lightning_version" not in checkpoint:
                 raise CheckpointError(
                     f"{path} is not a checkpoint of Lightning's. Weights alone load with load_weights."
                 )
             sections = sections_of(checkpoint, path)
-            for each in self._describers:
+            for each in self._sections:
                 each.review(self.trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
         if has_opaque_strategy(self.trainer):
             return checkpoint
 
         with failing_together(self.trainer), attached(module, Averages).suspended():
             state = renamed(checkpoint.get("state_dict", {}), clean_key)
-            on_mismatch = omission.on_base_mismatch if omission else "error"
-            folder = omission.folder if omission else None
-            refill(state, sections.base, path, module, on_mismatch=on_mismatch, extra_folder=folder)
-            if omission or sections.has_base:
+            on_mismatch = frozen_filter.on_base_mismatch if frozen_filter else "error"
+            folder = frozen_filter.folder if frozen_filter else None
+            restore_frozen(state, sections.base, path, module, on_mismatch=on_mismatch, extra_folder=folder)
+            if frozen_filter or sections.has_base:
                 attached(module, Base).adopt(sections.base.digests(), sections.base.file)
             if "state_dict" in checkpoint:
                 checkpoint["state_dict"] = fitted_to(module, state)
             averages = sections.averages or self._take_over_lightnings_average(checkpoint)
-            self._loading = path, Copies(averages, state, module) if averages and averages.weights else None
+            self._loading = (
+                path,
+                SavedWeightSets(averages, state, module) if averages and averages.weights else None,
+            )
         return checkpoint
 
     def _take_over_lightnings_average(self, checkpoint: Checkpoint) -> AveragesSection | None:
@@ -250,11 +274,11 @@ class Pipeline:
         checkpoint["callbacks"] = {key: s for key, s in states.items() if set(s) != {"latest_update_step"}}
         return section
 
-    def _load(self, stock: Stock, checkpoint: Checkpoint, strict: bool = True) -> None:
-        (path, copies), self._loading = self._loading, ("The checkpoint", None)
-        load = partial(sharded_io.load, self.trainer) if sharded_io.is_used(self.trainer) else stock
+    def _load(self, original: Original, checkpoint: Checkpoint, strict: bool = True) -> None:
+        (path, saved), self._loading = self._loading, ("The checkpoint", None)
+        load = partial(sharded_io.load, self.trainer) if sharded_io.is_used(self.trainer) else original
         with failing_together(self.trainer):
             state = loadable(self._module, checkpoint["state_dict"], path, strict=strict)
         with failing_together(self.trainer), attached(self._module, Averages).suspended():
             load({**checkpoint, "state_dict": state}, strict=strict)
-            restore_averages(self.trainer, self._average_names, copies, checkpoint, path)
+            restore_averages(self.trainer, self._average_names, saved, checkpoint, path)

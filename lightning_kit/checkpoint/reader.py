@@ -15,12 +15,12 @@ from lightning_kit.core.names import clean_key
 from lightning_kit.core.state import State, renamed
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError
-from lightning_kit.frozen.restore import refill
+from lightning_kit.frozen.restore import restore_frozen
 from lightning_kit.io.archive import load_file
 from lightning_kit.io.storage import PathLike, local_copy
 
 
-class Stored:
+class CheckpointReader:
     def __init__(
         self, path: PathLike, *, trusted: bool, read_tensors: bool = True, downloaded: Path | None = None
     ) -> None:
@@ -62,7 +62,7 @@ class Stored:
         if only is not None:
             omitted = {key: record for key, record in omitted.items() if key in only}
         base = self.sections.base.model_copy(update={"tensors": omitted})
-        refill(state, base, self.path, module, on_mismatch=on_base_mismatch)
+        restore_frozen(state, base, self.path, module, on_mismatch=on_base_mismatch)
         return state
 
     def _replacements(self, weights: str | None, state: State) -> State:
@@ -72,10 +72,10 @@ class Stored:
         if weights is None or weights == evaluated:
             return {}
         if averages is None or weights not in averages.weights:
-            held = list(averages.weights if averages else ()) or [evaluated]
-            why = " A weights-only file keeps no others." if averages and len(held) == 1 else ""
+            names = list(averages.weights if averages else ()) or [evaluated]
+            why = " A weights-only file keeps no others." if averages and len(names) == 1 else ""
             raise ConfigError(
-                f"{self.path} has no weights called {weights!r}. It has: {', '.join(held)}.{why}"
+                f"{self.path} has no weights called {weights!r}. It has: {', '.join(names)}.{why}"
             )
         if unlinked := sorted(averages.weights[TRAINING].keys() - set(averages.names.values())):
             warn(

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import pytorch_lightning as pl
 
 from lightning_kit.checkpoint.sections import Checkpoint
-from lightning_kit.checkpoint.weight_sets import Copies
+from lightning_kit.checkpoint.weight_sets import SavedWeightSets
 from lightning_kit.core.attached import attached
 from lightning_kit.core.log import first_names, warn
 from lightning_kit.ema.averages import TRAINING, Averages
@@ -14,7 +14,11 @@ from lightning_kit.errors import CheckpointError
 
 
 def restore_averages(
-    trainer: pl.Trainer, wanted: Collection[str], copies: Copies | None, checkpoint: Checkpoint, path: str
+    trainer: pl.Trainer,
+    wanted: Collection[str],
+    saved: SavedWeightSets | None,
+    checkpoint: Checkpoint,
+    path: str,
 ) -> None:
     """Call once the module holds the file's evaluated weights. `wanted` names this Trainer's averages."""
     averages, is_fitting = attached(trainer.lightning_module, Averages), trainer.state.fn == "fit"
@@ -22,13 +26,13 @@ def restore_averages(
 
     restored: Collection[str] = ()
     # To evaluate a file whose scored average this Trainer does not keep, the module is right as it is.
-    if copies and (is_fitting or copies.section.evaluated in (TRAINING, *wanted)):
-        restored = _take_apart(averages, wanted, copies, path, is_fitting=is_fitting)
-    if not (copies and averages.resting == copies.section.evaluated):
-        averages.resting = TRAINING
+    if saved and (is_fitting or saved.section.evaluated in (TRAINING, *wanted)):
+        restored = _take_apart(averages, wanted, saved, path, is_fitting=is_fitting)
+    if not (saved and averages.default == saved.section.evaluated):
+        averages.default = TRAINING
     if not is_fitting:
         return
-    if left_behind := [name for name in (copies.section.progress if copies else ()) if name not in wanted]:
+    if left_behind := [name for name in (saved.section.progress if saved else ()) if name not in wanted]:
         warn(
             f"{path} holds the average {first_names(left_behind)}, which no callback of this Trainer keeps. "
             "Training goes on from the training weights; later checkpoints will lack it."
@@ -41,9 +45,9 @@ def restore_averages(
 
 
 def _take_apart(
-    averages: Averages, wanted: Collection[str], copies: Copies, path: str, *, is_fitting: bool
+    averages: Averages, wanted: Collection[str], saved: SavedWeightSets, path: str, *, is_fitting: bool
 ) -> list[str]:
-    arrived, altered = copies.locate()
+    arrived, altered = saved.locate()
     if altered:
         cause = (
             f"The module's load hooks changed {first_names(altered)} from {path}. The file holds training "
@@ -57,12 +61,12 @@ def _take_apart(
         warn(f"{cause} The module keeps that one, and has no average.")
         return []
 
-    restored = [name for name in wanted if name in copies.section.progress]
+    restored = [name for name in wanted if name in saved.section.progress]
     for name in restored:
         # Copied first: an entry that was omitted with the base shares the module's memory.
-        shadow = {key: tensor.detach().clone() for key, tensor in copies.take(name, arrived).items()}
-        averages.by_name[name].reset(shadow, copies.section.progress[name])
-    averages.set_training_weights(copies.take(TRAINING, arrived))
+        shadow = {key: tensor.detach().clone() for key, tensor in saved.take(name, arrived).items()}
+        averages.by_name[name].reset(shadow, saved.section.progress[name])
+    averages.set_training_weights(saved.take(TRAINING, arrived))
     for name in restored:
-        averages.seal(name)
+        averages.record_fingerprint(name)
     return restored

@@ -39,14 +39,14 @@ def as_stored(trainer: pl.Trainer, tensor: Tensor) -> Tensor:
 
 
 def write(
-    trainer: pl.Trainer, checkpoint: Checkpoint, path: PathLike, stock: Callable[[PathLike], None]
+    trainer: pl.Trainer, checkpoint: Checkpoint, path: PathLike, original: Callable[[PathLike], None]
 ) -> None:
     # The strategy's state dict has lost the modules' versions, without which they would migrate it on load.
     versions = vars(renamed(trainer.lightning_module.state_dict(), clean_key)).get("_metadata", {})
     state = checkpoint["state_dict"] = renamed(checkpoint["state_dict"], clean_key)
     if not saves_shards(trainer):
         vars(state)["_metadata"] = versions
-        stock(path)
+        original(path)
         return
     checkpoint[KEY]["module_versions"] = versions
     for which, tensors in checkpoint[KEY].get("averages", {}).get("weights", {}).items():
@@ -59,7 +59,7 @@ def write(
     new, old = (target.with_name(f".{target.name}.{suffix}") for suffix in ("new", "old"))
     if trainer.is_global_zero:
         shutil.rmtree(new, ignore_errors=True)
-    stock(new)  # It begins with a broadcast from rank zero, and ends once every rank has written.
+    original(new)  # It begins with a broadcast from rank zero, and ends once every rank has written.
     if trainer.is_global_zero:
         if target.is_dir() and not target.is_symlink():
             if any(target.iterdir()) and not (target / "meta.pt").exists():

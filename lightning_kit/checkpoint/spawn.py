@@ -7,7 +7,6 @@ results, and unpacks itself as the parent unpickles it.
 import io
 import traceback
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -19,7 +18,7 @@ from lightning_kit.ema.averages import Averages
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.frozen.base import Base
 from lightning_kit.trainer.lightning import is_a, private
-from lightning_kit.trainer.wrapping import Stock, Wrapper
+from lightning_kit.trainer.wrapping import Original, Wrapper
 
 SetUp = Callable[[pl.Trainer], None]
 
@@ -32,22 +31,22 @@ def send_back_after_fit(trainer: pl.Trainer, set_up_parent: SetUp) -> list[Wrapp
     return [Wrapper(launcher, "get_extra_results", partial(_extra_results, set_up_parent))]
 
 
-def _extra_results(set_up_parent: SetUp, stock: Stock, trainer: pl.Trainer) -> Any:
+def _extra_results(set_up_parent: SetUp, original: Original, trainer: pl.Trainer) -> Any:
     if trainer.state.fn != "fit":
-        return stock(trainer)
+        return original(trainer)
     averages, base = attached(trainer.lightning_module, Averages), attached(trainer.lightning_module, Base)
-    sealed = {name: averages.by_name[name] for name in averages.seals}
+    kept = {name: averages.by_name[name] for name in averages.fingerprints}
     contents = {
-        "averages": {name: (each.shadow, asdict(each.progress)) for name, each in sealed.items()},
-        "parked": next((each.parked for each in sealed.values() if each.parked), {}),
-        "resting": averages.resting,
-        "seals": averages.seals,
+        "averages": {name: (each.shadow, each.progress.to_dict()) for name, each in kept.items()},
+        "backup": averages.swap.backup,
+        "default": averages.default,
+        "fingerprints": averages.fingerprints,
         "base": (base.digests, base.files),
     }
     # As bytes: tensors would travel as shared memory, which ends with this process.
     buffer = io.BytesIO()
     torch.save(contents, buffer)
-    return {**stock(trainer), "lightning_kit": _Parcel(buffer.getvalue(), set_up_parent)}
+    return {**original(trainer), "lightning_kit": _Parcel(buffer.getvalue(), set_up_parent)}
 
 
 class _Parcel:
@@ -68,7 +67,7 @@ def _unpack(data: bytes, set_up_parent: SetUp) -> None:
     base.digests, base.files = contents["base"]
     averages.clear()
     for name, (shadow, progress) in contents["averages"].items():
-        averages.by_name[name].reset(shadow, Progress(**progress))
-    averages.set_training_weights(contents["parked"])
-    averages.rest_on(contents["resting"])
-    averages.seals = contents["seals"]
+        averages.by_name[name].reset(shadow, Progress.from_dict(progress))
+    averages.set_training_weights(contents["backup"])
+    averages.set_default(contents["default"])
+    averages.fingerprints = contents["fingerprints"]

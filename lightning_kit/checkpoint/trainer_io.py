@@ -11,10 +11,10 @@ from lightning_kit.checkpoint.sharded_folder import Folder
 from lightning_kit.io.archive import verified, write_file
 from lightning_kit.io.storage import PathLike, absolute, folder_of, is_local, local_copy, make_folder
 from lightning_kit.trainer.lightning import has_opaque_strategy, is_a, namespace
-from lightning_kit.trainer.wrapping import Stock
+from lightning_kit.trainer.wrapping import Original, Wrapper
 
 
-def stock_io(trainer: pl.Trainer) -> Any:
+def default_io(trainer: pl.Trainer) -> Any:
     """The TorchCheckpointIO, also from inside the asynchronous wrapper. None for a user's own plugin."""
     plugin: Any = trainer.strategy.checkpoint_io
     while is_a(plugin, "_WrappingCheckpointIO") and hasattr(plugin, "checkpoint_io"):
@@ -22,23 +22,23 @@ def stock_io(trainer: pl.Trainer) -> Any:
     return plugin if type(plugin) is namespace(trainer).plugins.TorchCheckpointIO else None
 
 
-def read_checkpoint(trainer: pl.Trainer, stock: Stock, path: str, *, trusted: bool) -> Checkpoint:
+def read_checkpoint(trainer: pl.Trainer, original: Original, path: str, *, trusted: bool) -> Checkpoint:
     """Read with the strategy's own method where it can, and verify all that no plugin of the user's reads."""
     checkpoint: Checkpoint
     if sharded_io.is_used(trainer):
         checkpoint = sharded_io.read(trainer, path, trusted=trusted)
-    elif has_opaque_strategy(trainer) or not stock_io(trainer) or path.startswith(("http://", "https://")):
-        checkpoint = stock(path, weights_only=not trusted)
+    elif has_opaque_strategy(trainer) or not default_io(trainer) or path.startswith(("http://", "https://")):
+        checkpoint = original(path, weights_only=not trusted)
     else:
         with local_copy(path) as local_path:
             if local_path.is_dir():
                 return Folder(local_path, trusted=trusted).checkpoint(read_tensors=True)
             with verified(local_path, path):
-                checkpoint = stock(local_path, weights_only=not trusted)
+                checkpoint = original(local_path, weights_only=not trusted)
     return checkpoint
 
 
-def home_of(trainer: pl.Trainer, path: PathLike) -> str:
+def base_folder_of(trainer: pl.Trainer, path: PathLike) -> str:
     """The folder for a checkpoint's base: its own, unless a `filename` with "{val/loss}" made that one."""
     for saver in trainer.checkpoint_callbacks:
         folder, template = getattr(saver, "dirpath", None), getattr(saver, "filename", None) or ""
@@ -48,12 +48,17 @@ def home_of(trainer: pl.Trainer, path: PathLike) -> str:
 
 
 def make_writes_atomic(trainer: pl.Trainer) -> None:
-    if plugin := stock_io(trainer):
-        plugin.save_checkpoint = _save_atomically
+    if (plugin := default_io(trainer)) and not isinstance(plugin.save_checkpoint, Wrapper):
+        Wrapper(plugin, "save_checkpoint", _save)
 
 
-def _save_atomically(checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-    if storage_options is not None:
-        raise TypeError("storage_options needs a CheckpointIO of your own; the stock one does not take them.")
+def _save(original: Original, checkpoint: Checkpoint, path: PathLike, *args: Any, **kwargs: Any) -> None:
+    if any(option is not None for option in (*args, *kwargs.values())):
+        original(checkpoint, path, *args, **kwargs)  # Such as `storage_options`, which it may know or refuse.
+    else:
+        save_atomically(checkpoint, path)
+
+
+def save_atomically(checkpoint: Checkpoint, path: PathLike, storage_options: None = None) -> None:
     make_folder(folder_of(path))
     write_file(checkpoint, path)

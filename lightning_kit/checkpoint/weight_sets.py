@@ -24,19 +24,19 @@ def averages_section(
     averages: Averages, saved: Collection[str], state: State, store: Callable[[Tensor], Tensor]
 ) -> AveragesSection:
     """Describe the `saved` averages beside `state`, which was taken from the module as it is now."""
-    evaluated = averages.held
+    evaluated = averages.active
     weights: dict[str, dict[str, Tensor]] = {name: {} for name in (TRAINING, *saved)}
-    live: dict[str, Tensor] = {}
+    model_tensors: dict[str, Tensor] = {}
     for name in saved:
         if (average := averages.by_name[name]).has_content:
-            live.update(average.live())
+            model_tensors.update(average.model_tensors())
             weights[TRAINING].update(averages.training_weights(average))
             weights[name].update(average.shadow)
-    names = _link(state, live)
+    names = _link(state, model_tensors)
     keys = {name: key for key, name in names.items()}
 
     def entry(which: str, name: str) -> Tensor | str:
-        tensor = store(like(weights[which][name], live[name]))
+        tensor = store(like(weights[which][name], model_tensors[name]))
         if name not in keys or state[keys[name]].dtype != tensor.dtype:
             return tensor
         if is_sharded(tensor):  # Every rank must decide alike, so shards are not compared.
@@ -83,7 +83,7 @@ def lightnings_own_average(checkpoint: Checkpoint, name: str) -> AveragesSection
         if is_dense(value) and key in state and not _holds(state[key], value)
     }
     progress = Progress(
-        max(count, int(checkpoint.get("global_step", 0))), count, count, mass=float(count > 0)
+        max(count, int(checkpoint.get("global_step", 0))), count, count, bias_correction=float(count > 0)
     )
     return AveragesSection(
         evaluated=name,
@@ -93,7 +93,7 @@ def lightnings_own_average(checkpoint: Checkpoint, name: str) -> AveragesSection
     )
 
 
-class Copies:
+class SavedWeightSets:
     """A file's sets of weights, from before the module's load hooks run until they have run."""
 
     def __init__(self, section: AveragesSection, state: State, module: nn.Module) -> None:

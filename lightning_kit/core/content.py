@@ -21,7 +21,7 @@ def is_dense(value: object) -> bool:
     )
 
 
-def is_ordinary(value: object) -> bool:
+def is_dense_or_sharded(value: object) -> bool:
     """Whether the value is a dense tensor, whole or sharded."""
     return is_dense(value) or is_sharded(value)
 

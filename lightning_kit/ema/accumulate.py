@@ -1,16 +1,14 @@
 """One running average of a model's tensors. Under sharding, each rank holds the average of its own shards."""
 
 import math
-from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_kit.core.content import address
 from lightning_kit.core.names import named_tensors
 from lightning_kit.core.shards import is_sharded, local, reshard
-from lightning_kit.ema.kernels import Pairs, exchange
+from lightning_kit.ema.kernels import Pairs
 from lightning_kit.ema.schedule import Progress, Schedule
 from lightning_kit.ema.selection import Scan, Selection
 from lightning_kit.errors import LightningKitError
@@ -26,57 +24,60 @@ class Average:
         """Start afresh, or from saved tensors, which become this average's own."""
         self.progress = progress or Progress()
         self.last_decay: float | None = None
-        self.parked: dict[str, Tensor] | None = None  # the training weights, while the average is applied
+        self.is_active = False  # whether it stands in the model, in place of the training weights
         self._shadow = shadow or {}
-        self._lent: set[str] = set()
-        self._is_lasting = self._mended = False
-        self._live: dict[str, Tensor] = {}
+        self._is_repaired = False
+        self._tensors: dict[str, Tensor] = {}
         self._scan: Scan | None = None
         self._pairs = Pairs([])
 
     @property
     def shadow(self) -> dict[str, Tensor]:
         """The average, by name."""
-        live = self.live()
-        if not self._mended:
-            _mend_infinities(self._shadow, live)
-            self._mended = True
-        return self._shadow
+        return self.read()[1]
 
-    def live(self) -> dict[str, Tensor]:
+    def read(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The model's tensors and their averages."""
+        tensors = self.model_tensors()
+        if not self._is_repaired:
+            _repair_infinities(self._shadow, tensors)
+            self._is_repaired = True
+        return tensors, self._shadow
+
+    def model_tensors(self) -> dict[str, Tensor]:
         """The model's tensors that are averaged. One that has begun to train joins at its present value."""
         if self._scan is not None and self._scan.is_current():
-            return self._live
-        if self.parked is not None:
+            return self._tensors
+        if self.is_active:
             reshard(self.model)
             tensors = named_tensors(self.model)
-            return {name: tensors.get(name, tensor) for name, tensor in self._live.items()}
+            return {name: tensors.get(name, tensor) for name, tensor in self._tensors.items()}
         with torch.inference_mode(False), torch.no_grad():
             self._rescan()
-        return self._live
+        return self._tensors
 
     def _rescan(self) -> None:
         # Pruning and parametrizations give a parameter a new name; its average follows it.
-        by_tensor = {id(tensor): self._shadow[name] for name, tensor in self._live.items()}
+        by_tensor = {id(tensor): self._shadow[name] for name, tensor in self._tensors.items()}
         scan = Scan(self.model, self.selection, self._shadow)
         shadow = {}
-        for name, tensor in scan.live.items():
+        for name, tensor in scan.tensors.items():
             weight = local(tensor).detach()
             dtype = weight.dtype if weight.element_size() >= 4 else torch.float32
             device = self.selection.device or weight.device
             known = by_tensor.get(id(tensor), self._shadow.get(name))
-            if known is not None and self._live.get(f"{name}_orig") is tensor:
+            if known is not None and self._tensors.get(f"{name}_orig") is tensor:
                 known = known * (weight != 0).to(known.device)  # Pruning was made permanent.
             if known is not None and known.shape == weight.shape:
                 shadow[name] = known.to(device, torch.promote_types(dtype, known.dtype))
             else:
                 shadow[name] = weight.to(device, dtype, copy=True)
-        self._pairs = Pairs((shadow[name], local(tensor)) for name, tensor in scan.live.items())
-        self._shadow, self._live, self._scan = shadow, scan.live, scan
+        self._pairs = Pairs((shadow[name], local(tensor)) for name, tensor in scan.tensors.items())
+        self._shadow, self._tensors, self._scan = shadow, scan.tensors, scan
 
     def configure(self, schedule: Schedule, selection: Selection) -> None:
         """Go on under other settings, and let go of the tensors that they no longer select."""
-        self._refuse_if_applied()
+        self._refuse_if_active()
         selection.check(self.model)
         selected = selection.candidates(self.model, named_tensors(self.model))
         self.schedule, self.selection = schedule, selection
@@ -94,12 +95,12 @@ class Average:
 
     def prepare(self) -> None:
         """Call before an optimizer step, so that a newly trained tensor joins at its value before it."""
-        self._refuse_if_applied()
+        self._refuse_if_active()
         if self.has_started:
-            self.live()
+            self.model_tensors()
 
-    def _refuse_if_applied(self) -> None:
-        if self.parked is not None:
+    def _refuse_if_active(self) -> None:
+        if self.is_active:
             raise LightningKitError(
                 "The module holds the averaged weights, so training now would destroy both sets. Leave the "
                 "use_weights block first; during a fit, give copy_to another module."
@@ -111,12 +112,12 @@ class Average:
         with uninterrupted(), torch.inference_mode():
             if (decay := self.schedule.advance(self.progress)) is not None:
                 self._pairs.lerp(1 - decay)
-                self.last_decay, self._mended = decay, False
+                self.last_decay, self._is_repaired = decay, False
 
     @torch.inference_mode()
     def distance(self) -> float:
         """|average - weights| / |weights|. With shards this is a collective."""
-        sharded = next(filter(is_sharded, self.live().values()), None)
+        sharded = next(filter(is_sharded, self.model_tensors().values()), None)
         sums = self._pairs.squared_norms()
         if sharded is not None:
             sums = sums.to(sharded.device)
@@ -124,75 +125,33 @@ class Average:
         difference, weights = sums.tolist()
         return math.sqrt(difference / weights) if weights else 0.0
 
-    def apply(self, *, lend: bool) -> None:
-        """Put the average into the model.
-
-        With `lend`, parameters trade memory with their averages where they can, so nothing is allocated.
-        The others, and buffers (which a forward pass may write), get a copy and keep a backup.
-        """
-        shadow, live = self.shadow, self.live()
-        weights = {name: local(tensor).detach() for name, tensor in live.items()}
-        sharers = Counter(weight.untyped_storage().data_ptr() for weight in weights.values())
-        lent = {
-            name
-            for name, weight in weights.items()
-            if lend
-            and isinstance(live[name], nn.Parameter)
-            and (weight.dtype, weight.device) == (shadow[name].dtype, shadow[name].device)
-            and sharers[weight.untyped_storage().data_ptr()] == 1
-            and weight.numel()
-        }
-        with torch.inference_mode(False):
-            parked = {
-                name: shadow[name].detach() if name in lent else weight.to(shadow[name].device, copy=True)
-                for name, weight in weights.items()
-            }
-        with uninterrupted(), torch.inference_mode():
-            for name, weight in weights.items():
-                if name in lent:
-                    exchange(weight, parked[name])
-                    shadow[name].data = weight
-                else:
-                    weight.copy_(shadow[name])
-            self.parked, self._lent, self._is_lasting = parked, lent, not lend
-        torch.clear_autocast_cache()
-
-    def restore(self) -> None:
-        """Bring back the training weights, bit for bit."""
-        if self.parked is None:
-            return
-        live = self.live()
-        with uninterrupted(), torch.inference_mode():
-            for name, tensor in live.items():
-                weight, average = local(tensor).detach(), self._shadow[name]
-                # Statistics that `update_bn` recomputed for an average left in the model are the average's.
-                is_kept = self._is_lasting and not isinstance(tensor, nn.Parameter)
-                if is_kept and weight.shape == average.shape and not weight.equal(average.to(weight)):
-                    average.copy_(weight)
-                # If the model was moved or cast meanwhile, the average has simply kept the old memory.
-                if name in self._lent and address(weight) == address(average):
-                    exchange(weight, self.parked[name])
-                    average.data = self.parked[name]
-                elif weight.shape == self.parked[name].shape:
-                    weight.copy_(self.parked[name])
-            self.parked = None
-        torch.clear_autocast_cache()
-
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_scan": None, "_pairs": Pairs([])}
+        """Tensors and plain data, which `EMA` stores in its own pickle."""
+        return {
+            "model": self.model,
+            "schedule": vars(self.schedule),
+            "selection": vars(self.selection),
+            "progress": self.progress.to_dict(),
+            "shadow": self._shadow,
+            "tensors": self._tensors,
+            "is_active": self.is_active,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.model = state["model"]  # It may hold this average, and so be empty as yet.
+        self.schedule, self.selection = Schedule(**state["schedule"]), Selection(**state["selection"])
         # Spawned ranks receive their tensors in memory that they all share.
-        self._shadow = {name: tensor.clone() for name, tensor in self._shadow.items()}
+        shadow = {name: tensor.clone() for name, tensor in state["shadow"].items()}
+        self.reset(shadow, Progress.from_dict(state["progress"]))
+        self._tensors, self.is_active = state["tensors"], state["is_active"]
 
 
 @torch.inference_mode()
-def _mend_infinities(shadow: dict[str, Tensor], live: dict[str, Tensor]) -> None:
-    """`lerp_` turns a constant infinity, such as a mask's, into NaN. Mending on reads keeps updates fast."""
+def _repair_infinities(shadow: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
+    """`lerp_` turns a constant infinity, such as a mask's, into NaN. A repair on reads keeps updates fast."""
     sums = [average.sum().abs() for average in shadow.values()]
     totals = torch.stack([total.to(sums[0].device) for total in sums]).tolist() if sums else []
     for (name, average), total in zip(shadow.items(), totals, strict=True):
         if math.isnan(total):
-            weight = local(live[name]).to(average)
+            weight = local(tensors[name]).to(average)
             average.copy_(torch.where(average.isnan() & weight.isinf(), weight, average))

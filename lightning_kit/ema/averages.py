@@ -15,6 +15,7 @@ from lightning_kit.core.names import named_tensors
 from lightning_kit.core.shards import local
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.schedule import Progress
+from lightning_kit.ema.swap import Swap
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.interrupts import uninterrupted
 
@@ -22,17 +23,18 @@ TRAINING = "training"
 
 
 class Averages:
-    """The module holds the weights of the innermost open request, else its `resting` weights.
+    """The module holds the weights of the innermost open request, else its `default` weights.
 
-    Between fits an average is sealed with digests of the training weights that it belongs to.
+    Between fits an average has a fingerprint: digests of the training weights that it belongs to.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.by_name: dict[str, Average] = {}
+        self.swap = Swap()
         self.requests: list[str] = []
-        self.resting = TRAINING
-        self.seals: dict[str, dict[str, str]] = {}
+        self.default = TRAINING
+        self.fingerprints: dict[str, dict[str, str]] = {}
 
     def push(self, weights: str) -> None:
         if weights not in (names := [TRAINING, *self.by_name]):
@@ -44,72 +46,72 @@ class Averages:
         self.drop_stale()
         with uninterrupted():
             self.requests.append(weights)
-            self._hold(weights)
+            self._activate(weights)
 
     def unwind(self, depth: int) -> None:
         """Close all requests but the outermost `depth`."""
         with uninterrupted():
             del self.requests[depth:]
-            self._hold(self.requests[-1] if self.requests else self.resting)
+            self._activate(self.requests[-1] if self.requests else self.default)
 
-    def rest_on(self, weights: str) -> None:
+    def set_default(self, weights: str) -> None:
         """Make these the weights that the module holds when nothing asks for others."""
         self.drop_stale()
         with self.suspended():
-            self.resting = weights
+            self.default = weights
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """The module holds its training weights inside the block, free to be loaded, moved or cast."""
-        self._hold(TRAINING)
+        self._activate(TRAINING)
         try:
             yield
         finally:
-            self._hold(self.requests[-1] if self.requests else self.resting)
+            self._activate(self.requests[-1] if self.requests else self.default)
 
-    def _hold(self, weights: str) -> None:
-        wanted, applied = self.updated().get(weights), self._applied()
-        if applied is not None and applied is not wanted:
-            applied.restore()
-        if wanted is not None and applied is not wanted:
-            # Resting weights are the user's to change, so the average must not live in their memory.
-            wanted.apply(lend=weights != self.resting)
+    def _activate(self, weights: str) -> None:
+        wanted = self.updated().get(weights)
+        if wanted is not self.swap.average:
+            self.swap.restore()
+            if wanted is not None:
+                # Default weights are the user's to change, so the average must not share their memory.
+                self.swap.apply(wanted, in_place=weights != self.default)
 
     def updated(self) -> dict[str, Average]:
         """Until its first update, an average is the training weights."""
         return {name: average for name, average in self.by_name.items() if average.progress.num_updates}
 
-    def _applied(self) -> Average | None:
-        return self.by_name.get(self.held)
-
     @property
-    def held(self) -> str:
+    def active(self) -> str:
         """The name of the weights that are in the module now."""
-        return next((name for name, each in self.by_name.items() if each.parked is not None), TRAINING)
+        return next((name for name, each in self.by_name.items() if each.is_active), TRAINING)
 
     def training_weights(self, average: Average) -> dict[str, Tensor]:
         """This rank's training weights for the tensors of an average, wherever they are now."""
-        parked = (applied.parked if (applied := self._applied()) else None) or {}
-        return {name: parked.get(name, local(tensor).detach()) for name, tensor in average.live().items()}
+        backup = self.swap.backup
+        return {
+            name: backup.get(name, local(tensor).detach()) for name, tensor in average.model_tensors().items()
+        }
 
-    def seal(self, name: str) -> None:
+    def record_fingerprint(self, name: str) -> None:
         if (average := self.by_name[name]).has_content:
-            self.seals[name] = self._fingerprint(average)
+            self.fingerprints[name] = self._fingerprint(average)
 
     def _fingerprint(self, average: Average) -> dict[str, str]:
         # Parameters only: a stray forward pass in training mode moves the running statistics.
-        live, weights = average.live(), self.training_weights(average)
-        parameters = {name: weights[name] for name in live if isinstance(live[name], nn.Parameter)}
+        tensors, weights = average.model_tensors(), self.training_weights(average)
+        parameters = {name: weights[name] for name in tensors if isinstance(tensors[name], nn.Parameter)}
         # In one dtype, so that a cast which changes no value changes no digest.
         return {name: digest(t if t.is_complex() else t.float()) for name, t in parameters.items()}
 
     def drop_stale(self) -> None:
-        """Drop each sealed average whose module has been given other weights since."""
-        if self.requests or not self.seals:
+        """Drop each average whose module has been given other weights since its fingerprint was taken."""
+        if self.requests or not self.fingerprints:
             return  # The outermost request has looked already.
-        if (applied := self._applied()) and _was_overwritten(applied):
-            applied.parked, self.resting = None, TRAINING
-        self._drop_changed(self.seals)
+        if self.swap.average and _was_overwritten(self.swap.average):
+            self.swap.discard()
+            self.default = TRAINING
+        self._drop_changed(self.fingerprints)
 
     def _drop_changed(self, fingerprints: dict[str, dict[str, str]]) -> None:
         for name, before in list(fingerprints.items()):
@@ -126,7 +128,7 @@ class Averages:
                 "dropped. To bring an average along, give the Trainer a ckpt_path= instead."
             )
         # In the middle of a fit, the average starts again within the same run.
-        is_mid_fit = self.seals.pop(name, None) is None
+        is_mid_fit = self.fingerprints.pop(name, None) is None
         progress = Progress(average.progress.steps, run=average.progress.run) if is_mid_fit else None
         with self.suspended():
             average.reset(progress=progress)
@@ -140,13 +142,13 @@ class Averages:
                 name: self._fingerprint(each) for name, each in self.by_name.items() if each.has_content
             }
             yield
-            self.resting = TRAINING
+            self.default = TRAINING
             self._drop_changed(before)
 
     def clear(self) -> None:
         """Empty every average, for a module that is given other weights."""
-        self._hold(TRAINING)
-        self.seals = {}
+        self._activate(TRAINING)
+        self.fingerprints = {}
         for average in self.by_name.values():
             average.reset()
 
@@ -158,19 +160,19 @@ class Averages:
             local(tensors[name]).copy_(weights[name])
 
     @contextmanager
-    def carried_over(self) -> Iterator[None]:
+    def preserved(self) -> Iterator[None]:
         """Whatever the block does to the weights, such as a cast, the averages are still theirs."""
         with self.suspended():
             yield
-            for name in list(self.seals):
-                self.seal(name)
+            for name in list(self.fingerprints):
+                self.record_fingerprint(name)
 
 
-def _was_overwritten(applied: Average) -> bool:
-    shadow, present = applied.shadow, {id(tensor) for tensor in applied.model.parameters()}
+def _was_overwritten(active: Average) -> bool:
+    shadow, present = active.shadow, {id(tensor) for tensor in active.model.parameters()}
     return any(
         id(tensor) not in present or digest(local(tensor)) != digest(shadow[name].to(tensor.dtype))
-        for name, tensor in applied.live().items()
+        for name, tensor in active.model_tensors().items()
         if isinstance(tensor, nn.Parameter)
     )
 

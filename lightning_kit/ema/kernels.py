@@ -29,9 +29,9 @@ def _blocks(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 def exchange(first: Tensor, second: Tensor) -> None:
     """Swap the contents of two tensors."""
     for one, other in _blocks(first, second):
-        held = one.clone()
+        spare = one.clone()
         one.copy_(other)
-        other.copy_(held)
+        other.copy_(spare)
 
 
 class _Batch(NamedTuple):

@@ -1,9 +1,11 @@
 """When an average is updated, and how far each update moves it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+from pydantic import Field, TypeAdapter
 
 from lightning_kit.core.arguments import choice, number, whole_number
 
@@ -17,10 +19,22 @@ class Progress:
     steps: int = 0
     averaged_steps: int = 0  # those after `start_step`
     num_updates: int = 0
-    mass: float = 0.0  # the sum of the weights that the updates so far were given, which "debias" divides by
+    # What "debias" divides by: the sum of the weights that the updates so far were given.
+    bias_correction: Annotated[float, Field(alias="mass")] = 0.0
     pending: bool = False  # the optimizer has stepped, and the average has not yet been told
     run: str = ""  # for post-hoc EMA: the run's id, and the snapshots that led up to this state
     snapshots: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields under the keys that files have."""
+        return dict(_STORED.dump_python(self, by_alias=True))
+
+    @staticmethod
+    def from_dict(saved: Mapping[str, Any]) -> "Progress":
+        return _STORED.validate_python(saved)
+
+
+_STORED = TypeAdapter(Progress)
 
 
 @dataclass(frozen=True)
@@ -66,8 +80,10 @@ class Schedule:
             return None
         decay = self._decay_of_step(progress.averaged_steps) ** self.every_n_steps
         progress.num_updates += 1
-        progress.mass = decay * progress.mass + (1 - decay) if self.warmup == "debias" else 1.0
-        return 1 - (1 - decay) / progress.mass
+        progress.bias_correction = (
+            decay * progress.bias_correction + (1 - decay) if self.warmup == "debias" else 1.0
+        )
+        return 1 - (1 - decay) / progress.bias_correction
 
     def _decay_of_step(self, n: int) -> float:
         if callable(self.warmup):

@@ -71,11 +71,11 @@ class Scan:
     def __init__(self, model: nn.Module, selection: Selection, already: Collection[str]) -> None:
         reshard(model)
         tensors = named_tensors(model)
-        self.live = {name: tensors[name] for name in already if name in tensors}
+        self.tensors = {name: tensors[name] for name in already if name in tensors}
         self._frozen: list[Tensor] = []
         self._lazy: list[Tensor] = []
         sparse = []
-        known = {id(tensor) for tensor in self.live.values()}
+        known = {id(tensor) for tensor in self.tensors.values()}
         for name, tensor in selection.candidates(model, tensors).items():
             if id(tensor) in known or not (tensor.is_floating_point() or tensor.is_complex()):
                 continue
@@ -86,7 +86,7 @@ class Scan:
             elif tensor.layout != torch.strided:
                 sparse.append(name)
             elif tensor.numel():
-                self.live[name] = tensor
+                self.tensors[name] = tensor
         if sparse:
             warn(f"Sparse tensors are not averaged: {first_names(sparse)}. Name them in `exclude`.")
 
@@ -97,7 +97,7 @@ class Scan:
             for registry in registries(module, buffers=bool(selection.buffers) or _is_normalisation(module))
         ]
         self._members = self._current_members()
-        self._sharded = any(map(is_sharded, self.live.values()))
+        self._sharded = any(map(is_sharded, self.tensors.values()))
         self._pointers = self._current_pointers()
 
     def is_current(self) -> bool:
@@ -115,5 +115,5 @@ class Scan:
         return list(chain.from_iterable(map(dict.values, filter(None, self._registries))))
 
     def _current_pointers(self) -> list[int]:
-        tensors = self.live.values()
+        tensors = self.tensors.values()
         return list(map(Tensor.data_ptr, map(local, tensors) if self._sharded else tensors))

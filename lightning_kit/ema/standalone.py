@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_kit.compat import upgraded
 from lightning_kit.core.arguments import checked
 from lightning_kit.core.log import first_names
 from lightning_kit.core.names import named_tensors
@@ -15,12 +15,15 @@ from lightning_kit.core.shards import local
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.schedule import Progress, Schedule, Warmup
 from lightning_kit.ema.selection import Selection
+from lightning_kit.ema.swap import Swap
 from lightning_kit.errors import CheckpointError, LightningKitError
 from lightning_kit.trainer.interrupts import uninterrupted
 
 
 class EMA:
     """Averages a model's trainable weights. The arguments are those of `EMACallback`."""
+
+    __module__ = "lightning_kit"  # Pickles find it there, wherever this file is.
 
     @checked
     def __init__(
@@ -43,6 +46,7 @@ class EMA:
         selection.check(model)
         self._average = Average(model, schedule, selection)
         self._average.prepare()
+        self._swap = Swap()
         self._is_applied = False
 
     @property
@@ -62,7 +66,7 @@ class EMA:
         self._refuse_if_applied("apply_shadow()")
         with uninterrupted():
             if self._average.has_started:
-                self._average.apply(lend=True)
+                self._swap.apply(self._average, in_place=True)
             self._is_applied = True
 
     def restore(self) -> None:
@@ -70,7 +74,7 @@ class EMA:
         if not self._is_applied:
             raise LightningKitError("The average is not applied, so there is nothing to restore.")
         with uninterrupted():
-            self._average.restore()
+            self._swap.restore()
             self._is_applied = False
 
     @contextmanager
@@ -86,21 +90,31 @@ class EMA:
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and primitives only. As with a module's state dict, the tensors are not copies."""
-        return {"shadow": dict(self.shadow), **asdict(self._average.progress)}
+        return {"shadow": dict(self.shadow), **self._average.progress.to_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue a saved average."""
         self._refuse_if_applied("load_state_dict()")
-        progress, saved = dict(state), state["shadow"]
-        del progress["shadow"]
+        saved = state["shadow"]
         tensors = named_tensors(self._average.model)
         if misfits := [n for n in saved if n not in tensors or local(tensors[n]).shape != saved[n].shape]:
             raise CheckpointError(
                 f"The saved average is another model's: this one has no tensor of the same name and shape "
                 f"for {first_names(misfits)}. Build the model as it was when the average was saved."
             )
-        self._average.reset({name: tensor.clone() for name, tensor in saved.items()}, Progress(**progress))
+        self._average.reset(
+            {name: tensor.clone() for name, tensor in saved.items()}, Progress.from_dict(state)
+        )
         self._average.prepare()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_average": self._average.__getstate__(), "_swap": self._swap.backup}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state, average = upgraded(state), Average.__new__(Average)
+        average.__setstate__(state["_average"])
+        swap = Swap(average, state["_swap"]) if average.is_active else Swap()
+        vars(self).update(state, _average=average, _swap=swap)
 
     def _refuse_if_applied(self, call: str) -> None:
         if self._is_applied:

@@ -12,7 +12,7 @@ from lightning_kit.core.content import dtype_name
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.nested import builtin_type, children, map_leaves, tensors_in
 from lightning_kit.export.record import Input, Value
-from lightning_kit.trainer.wrapping import Stock, Wrapper
+from lightning_kit.trainer.wrapping import Original, Wrapper
 
 Shapes = Mapping[str, list[int | str]]
 
@@ -83,7 +83,7 @@ class FirstCall:
         self._seen: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
         self.close = Wrapper(module, "forward", self._note).remove
 
-    def _note(self, forward: Stock, /, *args: Any, **kwargs: Any) -> Any:
+    def _note(self, forward: Original, /, *args: Any, **kwargs: Any) -> Any:
         # Only what torch.compile can trace without a graph break. The model may pop from a dict it is given.
         if not self._seen:
             self._seen.append((tuple(dict(arg) if type(arg) is dict else arg for arg in args), kwargs))

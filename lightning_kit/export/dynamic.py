@@ -31,8 +31,8 @@ class DynamicSizes:
         leading = {name: len(tensor) for name, tensor in tensors.items() if tensor.ndim}
         batch_size = next(iter(leading.values()), None)
         self._batched = [(name, 0) for name, size in leading.items() if size == batch_size]
-        wishes = dict.fromkeys(self._batched, BATCH) | self._asked
-        self._free = {place: wish for place, wish in wishes.items() if not _is_fixed(wish)}
+        specs = dict.fromkeys(self._batched, BATCH) | self._asked
+        self._free = {place: spec for place, spec in specs.items() if not _is_fixed(spec)}
         self.shapes: dict[str, list[int | str]] = {}
         self.bounds: dict[str, Bounds] = {}
 
@@ -48,8 +48,8 @@ class DynamicSizes:
     def for_torch(self, call: Call) -> Any:
         collection = ShapesCollection()
         for name, tensor in tensors_in(call.arguments).items():
-            wishes = {dim: wish for (owner, dim), wish in self._free.items() if owner == name}
-            collection[tensor] = {dim: Dim.AUTO if isinstance(w, str) else w for dim, w in wishes.items()}
+            specs = {dim: spec for (owner, dim), spec in self._free.items() if owner == name}
+            collection[tensor] = {dim: Dim.AUTO if isinstance(w, str) else w for dim, w in specs.items()}
         return collection
 
     def read(self, program: ExportedProgram, call: Call) -> None:
@@ -64,13 +64,13 @@ class DynamicSizes:
                 if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
                     self.shapes[name].append(int(size))
                     continue
-                wish, symbol = self._free.get((name, dim)), size.node.expr
-                label = wish if isinstance(wish, str) else getattr(wish, "__name__", f"{name}.shape[{dim}]")
+                spec, symbol = self._free.get((name, dim)), size.node.expr
+                label = spec if isinstance(spec, str) else getattr(spec, "__name__", f"{name}.shape[{dim}]")
                 if not symbol.is_symbol:  # It follows from other sizes, by a rule that the program checks.
                     self.shapes[name].append(f"{name}.shape[{dim}]")
                     continue
                 self.shapes[name].append(labels.setdefault(symbol, label))
-                self._narrow(labels[symbol], program.range_constraints[symbol], getattr(wish, "min", None))
+                self._narrow(labels[symbol], program.range_constraints[symbol], getattr(spec, "min", None))
         self._refuse_fixed()
 
     def sizes_in(self, call: Call) -> dict[str, int]:
@@ -110,35 +110,35 @@ class DynamicSizes:
             )
 
 
-def _is_fixed(wish: Any) -> bool:
-    return wish is None or isinstance(wish, int) or wish == Dim.STATIC
+def _is_fixed(spec: Any) -> bool:
+    return spec is None or isinstance(spec, int) or spec == Dim.STATIC
 
 
-def _by_dimension(spec: Any, value: Any, name: str) -> dict[tuple[str, int], Any]:
-    """Flatten the part of `dynamic_shapes` that describes `value` to (tensor's name, dimension) -> wish."""
-    if spec is None:
+def _by_dimension(shapes: Any, value: Any, name: str) -> dict[tuple[str, int], Any]:
+    """Flatten the part of `dynamic_shapes` that describes `value` to (tensor's name, dimension) -> spec."""
+    if shapes is None:
         return {}
     where = f"dynamic_shapes for {name}" if name else "dynamic_shapes"
-    if isinstance(spec, str) or not isinstance(spec, Mapping | Sequence):
-        raise ConfigError(f"{where} is {spec!r}, but must be a mapping or a list, {_EXAMPLE}.")
-    entries = spec.items() if isinstance(spec, Mapping) else enumerate(spec)
-    wishes = {}
+    if isinstance(shapes, str) or not isinstance(shapes, Mapping | Sequence):
+        raise ConfigError(f"{where} is {shapes!r}, but must be a mapping or a list, {_EXAMPLE}.")
+    entries = shapes.items() if isinstance(shapes, Mapping) else enumerate(shapes)
+    specs = {}
     if isinstance(value, Tensor):
         dims = {str(dim): dim % value.ndim for dim in range(-value.ndim, value.ndim)}
-        for dim, wish in entries:
-            if str(dim) not in dims or not isinstance(wish, str | int | Dim | type(Dim.AUTO) | None):
+        for dim, spec in entries:
+            if str(dim) not in dims or not isinstance(spec, str | int | Dim | type(Dim.AUTO) | None):
                 raise ConfigError(
-                    f"{where} has {dim!r}: {wish!r}, but must map dimensions of shape {list(value.shape)} to "
+                    f"{where} has {dim!r}: {spec!r}, but must map dimensions of shape {list(value.shape)} to "
                     f"a name, a torch.export.Dim or None, {_EXAMPLE}."
                 )
-            wishes[name, dims[str(dim)]] = wish
-        return wishes
+            specs[name, dims[str(dim)]] = spec
+        return specs
     parts = {str(key): part for key, part in (children(value) or {}).items()} | tensors_in(value)
     for key, inner in entries:
         if str(key) not in parts:
             raise ConfigError(f"{where} names {key!r}, which is not among the inputs. {suggest(key, parts)}")
-        wishes |= _by_dimension(inner, parts[str(key)], join(name, str(key)))
-    return wishes
+        specs |= _by_dimension(inner, parts[str(key)], join(name, str(key)))
+    return specs
 
 
 def _resize(call: Call, sizes: Mapping[tuple[str, int], int]) -> Call:

@@ -1,4 +1,4 @@
-"""Exporting from a Trainer: every rank lends its weights, rank zero writes, and all hear how it went."""
+"""Exporting from a Trainer: every rank gives its weights, rank zero writes, and all hear how it went."""
 
 import os
 import uuid
@@ -9,7 +9,7 @@ from typing import Any
 import pytorch_lightning as pl
 from torch import nn
 
-from lightning_kit.checkpoint.loaders import borrowed_weights
+from lightning_kit.checkpoint.loaders import temporarily_loaded
 from lightning_kit.checkpoint.pipeline import evaluated_weights
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.log import get_pylogger
@@ -27,7 +27,7 @@ from lightning_kit.trainer.ranks import failing_together
 log = get_pylogger(__name__)
 
 
-class _OnlyATrial(Exception):
+class _DryRun(Exception):
     """Leaves `atomic_write` without replacing the target."""
 
 
@@ -55,14 +55,14 @@ def best_tracker(trainer: pl.Trainer) -> Any:
 
 @dataclass(frozen=True)
 class Exporter:
-    """Every rank must call `rehearse` and `export`. Only rank zero's `call` is used."""
+    """Every rank must call `dry_run` and `export`. Only rank zero's `call` is used."""
 
     path: str
     part: str | None
     best: bool
     dynamic_shapes: Any
 
-    def rehearse(self, trainer: pl.Trainer, call: Call | None, record: Record) -> None:
+    def dry_run(self, trainer: pl.Trainer, call: Call | None, record: Record) -> None:
         """Do all that `export` does, with the present weights, and throw the file away."""
         self._write(trainer, call, record, keep=False)
 
@@ -73,7 +73,7 @@ class Exporter:
                 with failing_together(trainer):
                     if self.best:
                         path = self._best_path(trainer)
-                        saved = weights.enter_context(borrowed_weights(trainer.lightning_module, path))
+                        saved = weights.enter_context(temporarily_loaded(trainer.lightning_module, path))
                         record.step, record.epoch = saved["global_step"], saved["epoch"]
                     else:
                         weights.enter_context(evaluated_weights(trainer))
@@ -96,8 +96,8 @@ class Exporter:
     def _write(self, trainer: pl.Trainer, call: Call | None, record: Record, *, keep: bool) -> None:
         reshard(trainer.lightning_module)
         part = find_part(trainer.lightning_module, self.part)
-        whole = gather_shards(part)
-        with failing_together(trainer), suppress(_OnlyATrial):
+        full_tensors = gather_shards(part)
+        with failing_together(trainer), suppress(_DryRun):
             if not trainer.is_global_zero:
                 return
             if call is None:
@@ -106,10 +106,10 @@ class Exporter:
             record.machine = {}  # A file that travels names no host and no path.
             make_folder(folder_of(self.path))
             with atomic_write(self.path) as file, never_calling(trainer.lightning_module):
-                copied = standalone_copy(part, whole)
+                copied = standalone_copy(part, full_tensors)
                 record = write_executable(file, copied, call, self.dynamic_shapes, record)
                 if not keep:
-                    raise _OnlyATrial
+                    raise _DryRun
             log.info("Exported %s(%s) to %s", record.model, show_all(record.inputs or {}), self.path)
 
     def _no_inputs(self, part: nn.Module) -> str:

@@ -3,7 +3,7 @@
 import zipfile
 from typing import Any
 
-from lightning_kit.checkpoint.reader import Stored
+from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import KEY
 from lightning_kit.core.content import address, content_size
 from lightning_kit.core.nested import tensors_in
@@ -18,10 +18,10 @@ def read_metadata(path: PathLike, *, trusted: bool = False) -> dict[str, Any]:
 
     No code from the file runs, unless `trusted` allows a checkpoint with pickled objects.
     """
-    stored = _open(path, trusted=trusted, check_bytes=False)
-    if isinstance(stored, Record):
-        return stored.to_dict()
-    checkpoint, base, averages = stored.checkpoint, stored.sections.base, stored.averages
+    reader = _open(path, trusted=trusted, check_bytes=False)
+    if isinstance(reader, Record):
+        return reader.to_dict()
+    checkpoint, base, averages = reader.checkpoint, reader.sections.base, reader.averages
     ours = checkpoint.get(KEY, {})
     return {
         "versions": {"lightning": checkpoint.get("pytorch-lightning_version")},
@@ -42,19 +42,19 @@ def read_metadata(path: PathLike, *, trusted: bool = False) -> dict[str, Any]:
 
 def verify(path: PathLike, *, trusted: bool) -> str:
     """Check every byte of a file, and of its base file. Returns the state of the base, for the report."""
-    stored = _open(path, trusted=trusted, check_bytes=True)
-    if isinstance(stored, Record) or not stored.sections.base.tensors:
+    reader = _open(path, trusted=trusted, check_bytes=True)
+    if isinstance(reader, Record) or not reader.sections.base.tensors:
         return "included"
-    if stored.sections.base.file is None:
+    if reader.sections.base.file is None:
         return "not saved"
-    stored.state()
+    reader.state()
     return "verified"
 
 
-def _open(path: PathLike, *, trusted: bool, check_bytes: bool) -> Stored | Record:
+def _open(path: PathLike, *, trusted: bool, check_bytes: bool) -> CheckpointReader | Record:
     with local_copy(path) as local_path:
         if not (zipfile.is_zipfile(local_path) and (record := read_record(local_path, path))):
-            return Stored(path, trusted=trusted, read_tensors=check_bytes, downloaded=local_path)
+            return CheckpointReader(path, trusted=trusted, read_tensors=check_bytes, downloaded=local_path)
         if check_bytes:
             verify_archive(local_path, path)
         return record

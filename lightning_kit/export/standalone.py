@@ -46,9 +46,9 @@ def gather_shards(module: nn.Module) -> dict[int, Tensor]:
     }
 
 
-def standalone_copy(module: nn.Module, whole: dict[int, Tensor]) -> nn.Module:
-    """`whole` is what `gather_shards` returned."""
-    copied: nn.Module = _Copier(whole).copy(module)
+def standalone_copy(module: nn.Module, full_tensors: dict[int, Tensor]) -> nn.Module:
+    """`full_tensors` is what `gather_shards` returned."""
+    copied: nn.Module = _Copier(full_tensors).copy(module)
     copied.eval()
     return copied
 
@@ -82,8 +82,8 @@ def _home(hook: Any) -> str:
 class _Copier:
     """Copies modules, tensors and whatever commonly points at them. Other objects are shared."""
 
-    def __init__(self, whole: dict[int, Tensor]) -> None:
-        self._copies: dict[int, Any] = dict(whole)
+    def __init__(self, full_tensors: dict[int, Tensor]) -> None:
+        self._copies: dict[int, Any] = dict(full_tensors)
 
     def copy(self, value: Any) -> Any:
         if id(value) not in self._copies:

@@ -44,8 +44,8 @@ def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic
         dynamic_shapes: The sizes that may vary besides the batch, such as `{"input_ids": {1: "length"}}`.
     """
     check_export_path("path", path)
-    whole = gather_shards(module)
-    if whole and not is_rank_zero():
+    full_tensors = gather_shards(module)
+    if full_tensors and not is_rank_zero():
         return
     record = Record(
         format=FORMAT,
@@ -56,7 +56,7 @@ def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic
         rng=[get_rng_state(next((p.device for p in module.parameters()), CPU))],
     )
     with atomic_write(path) as file, never_calling(module):
-        copied = standalone_copy(module, whole)
+        copied = standalone_copy(module, full_tensors)
         write_executable(file, copied, Call.from_example(module, inputs), dynamic_shapes, record)
 
 

@@ -46,7 +46,7 @@ class Base:
             self.files.setdefault(file, set()).update(digests)
 
     @contextmanager
-    def carried_over(self) -> Iterator[None]:
+    def preserved(self) -> Iterator[None]:
         """What is base before the block is base after it, even if the block casts it."""
         intact = (
             [key for key, found in self._current().items() if found in self.digests] if self.digests else []

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_kit.checkpoint.sections import BaseSection, Omitted
 from lightning_kit.core.attached import attached
-from lightning_kit.core.content import address, content_size, dtype_name, is_dense, is_ordinary
+from lightning_kit.core.content import address, content_size, dtype_name, is_dense, is_dense_or_sharded
 from lightning_kit.core.log import first_names, format_size, get_pylogger
 from lightning_kit.core.names import clean_key, matching, named_parameters, select
 from lightning_kit.core.shards import is_sharded, whole
@@ -40,12 +40,12 @@ def _here(job: Callable[[], Any], _: object = None) -> Any:
 
 
 def describe_omitted(value: Any, digest: str) -> Omitted:
-    dtype, shape = (dtype_name(value), list(value.shape)) if is_ordinary(value) else (None, None)
+    dtype, shape = (dtype_name(value), list(value.shape)) if is_dense_or_sharded(value) else (None, None)
     return Omitted(digest=digest, size=content_size(value), dtype=dtype, shape=shape)
 
 
 @dataclass
-class Omission:
+class FrozenFilter:
     """What to leave out of checkpoints, where to store it, and what to do when it cannot be found."""
 
     keep: tuple[str, ...]
@@ -63,7 +63,12 @@ class Omission:
         select("keep", self.keep, [clean_key(key) for key in module.state_dict()])
 
     def omit(
-        self, state: State, module: nn.Module, path: PathLike, home: str, on_writer: OnWriter = _here
+        self,
+        state: State,
+        module: nn.Module,
+        path: PathLike,
+        default_folder: str,
+        on_writer: OnWriter = _here,
     ) -> BaseSection:
         """Delete the base from `state`, once it is safe in a base file. With shards, all ranks call this."""
         base, frozen = attached(module, Base), self._frozen_entries(state, module)
@@ -72,15 +77,19 @@ class Omission:
         self._report_changed({key: frozen[key] for key in frozen.keys() - omitted.keys()})
         section = BaseSection(tensors={key: describe_omitted(state[key], omitted[key]) for key in omitted})
         if omitted and self.save_base:
-            folder, index = self.folder or home, index_of(omitted)
+            folder, index = self.folder or default_folder, index_of(omitted)
             section.file = on_writer(lambda: self._find_file(base, folder, set(index)))
             if section.file is None:
                 section.file = base_file_name(index)
                 values = {key: state[key] for key, found in omitted.items() if index[found] == key}
-                wholes = (whole(value).cpu() if is_sharded(value) else value for value in values.values())
-                write = partial(self._write_file, posixpath.join(folder, section.file), values, index, wholes)
+                full_tensors = (
+                    whole(value).cpu() if is_sharded(value) else value for value in values.values()
+                )
+                write = partial(
+                    self._write_file, posixpath.join(folder, section.file), values, index, full_tensors
+                )
                 # Every rank goes through every gather, even if the writer's disk is full.
-                on_writer(write, lambda: deque(wholes, maxlen=0))
+                on_writer(write, lambda: deque(full_tensors, maxlen=0))
             base.adopt(set(index), section.file)
             if folder != folder_of(path) and is_local(folder) and is_local(path):
                 section.folders = [posixpath.relpath(folder, folder_of(path)), folder]
@@ -108,20 +117,22 @@ class Omission:
 
     def _find_file(self, base: Base, folder: str, needed: set[str]) -> str | None:
         """A sound base file that has all that is needed. After an unfreeze, the earlier one still does."""
-        known = {name: held for name, held in base.files.items() if held >= needed}
-        for name, held in {**known, base_file_name(needed): needed}.items():
+        known = {name: digests for name, digests in base.files.items() if digests >= needed}
+        for name, digests in {**known, base_file_name(needed): needed}.items():
             path = posixpath.join(folder, name)
             if exists(path) and (
-                path in self._sound_files or sum(1 for _ in read_base(path, held)) == len(held)
+                path in self._sound_files or sum(1 for _ in read_base(path, digests)) == len(digests)
             ):
                 self._sound_files.add(path)
                 return name
         return None
 
-    def _write_file(self, path: str, values: State, index: dict[str, str], wholes: Iterator[Any]) -> None:
+    def _write_file(
+        self, path: str, values: State, index: dict[str, str], full_tensors: Iterator[Any]
+    ) -> None:
         make_folder(posixpath.dirname(path))
         with atomic_write(path) as file:
-            write_tensors(file, values, index, wholes)
+            write_tensors(file, values, index, full_tensors)
         self._sound_files.add(path)
         log.info(
             f"Wrote the frozen base ({format_size(sum(map(content_size, values.values())))}) once, to "

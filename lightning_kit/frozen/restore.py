@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_kit.checkpoint.sections import BaseSection, Omitted
-from lightning_kit.core.content import digest, dtype_name, is_ordinary
+from lightning_kit.core.content import digest, dtype_name, is_dense_or_sharded
 from lightning_kit.core.log import first_names, warn
 from lightning_kit.core.names import clean_key, named_parameters
 from lightning_kit.core.shards import is_sharded
@@ -25,7 +25,7 @@ from lightning_kit.io.storage import PathLike, exists
 _PRECISIONS = {name: getattr(torch, name) for name in ("float64", "float32", "float16", "bfloat16")}
 
 
-def refill(
+def restore_frozen(
     state: State,
     section: BaseSection,
     path: PathLike,
@@ -98,7 +98,7 @@ def _finder(own: State, dtypes: set[str | None]) -> Callable[[str, Omitted], Any
 
 
 def _cast(value: Any, dtype: str | None) -> Any:
-    castable = is_ordinary(value) and value.dtype in _PRECISIONS.values()
+    castable = is_dense_or_sharded(value) and value.dtype in _PRECISIONS.values()
     return value.to(_PRECISIONS[dtype]) if castable and dtype in _PRECISIONS else value
 
 

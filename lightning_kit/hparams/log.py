@@ -12,7 +12,7 @@ from lightning_kit.core.log import is_rank_zero, warn
 from lightning_kit.errors import ConfigError
 from lightning_kit.hparams.counts import count_parameters
 from lightning_kit.hparams.secrets import Secrets
-from lightning_kit.hparams.writer import Delivery
+from lightning_kit.hparams.writer import HparamWriter
 from lightning_kit.trainer.lightning import among, private
 
 # `_wandb` is where W&B keeps its own records.
@@ -45,10 +45,10 @@ def log_hyperparameters(
     elif is_rank_zero():
         values = Secrets(extra_secret_keys).mask(extras if config is None else {"config": config, **extras})
         counts = {} if model is None else count_parameters(model)
-        delivery = Delivery(loggers, key_prefix)
-        delivery.send({**values, **counts})
+        writer = HparamWriter(loggers, key_prefix)
+        writer.send({**values, **counts})
         logs_its_own = getattr(model, "_log_hyperparams", False)
-        delivery.finish(getattr(model, "hparams_initial", None) if logs_its_own else None)
+        writer.finish(getattr(model, "hparams_initial", None) if logs_its_own else None)
 
 
 def check_names(key_prefix: Any, extras: Any) -> None:

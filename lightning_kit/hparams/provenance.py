@@ -27,8 +27,8 @@ def hydra_job_config() -> Any:
     return None
 
 
-def describe_origin(secrets: Secrets) -> dict[str, Any]:
-    origin: dict[str, Any] = {"command": shlex.join(secrets.mask_arguments(sys.argv))}
+def describe_provenance(secrets: Secrets) -> dict[str, Any]:
+    provenance: dict[str, Any] = {"command": shlex.join(secrets.mask_arguments(sys.argv))}
     started_in = "."
     if HydraConfig.initialized():
         hydra = HydraConfig.get()
@@ -36,7 +36,7 @@ def describe_origin(secrets: Secrets) -> dict[str, Any]:
         choices = {group: name for group, name in hydra.runtime.choices.items() if group[:6] != "hydra/"}
         # Iterating over the config would resolve the interpolations that the user typed.
         overrides = OmegaConf.to_container(hydra.overrides.task)
-        origin["hydra"] = {
+        provenance["hydra"] = {
             "overrides": secrets.mask_arguments(cast(list[str], overrides)),
             "choices": choices,
         }
@@ -44,8 +44,8 @@ def describe_origin(secrets: Secrets) -> dict[str, Any]:
     # An installed launcher says nothing of the user's code, and may lie in a package manager's repository.
     is_installed = script.is_relative_to(Path(sys.prefix).resolve())
     if git := (not is_installed and _git_state(script.parent)) or _git_state(Path(started_in)):
-        origin["git"] = git
-    return origin
+        provenance["git"] = git
+    return provenance
 
 
 def _git_state(folder: Path) -> dict[str, Any] | None:

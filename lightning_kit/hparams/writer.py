@@ -17,13 +17,13 @@ from lightning_kit.core.plain import CUT, flatten
 from lightning_kit.errors import LightningKitWarning
 from lightning_kit.io.storage import local_copy, make_folder
 from lightning_kit.trainer.lightning import is_a, private
-from lightning_kit.trainer.wrapping import Stock, Wrapper
+from lightning_kit.trainer.wrapping import Original, Wrapper
 
 _MLFLOW_KEY_LENGTH = 230  # Of 250: the rest is room for a checksum and a version.
 _MLFLOW_VALUE_LENGTH = 6000
 
 
-class Delivery:
+class HparamWriter:
     """Plain data on its way to the loggers, as hyperparameters. TensorBoard gets all of it at `finish`."""
 
     def __init__(self, loggers: list[Any], key_prefix: str) -> None:
@@ -32,7 +32,7 @@ class Delivery:
         self._entries = [
             _TensorBoardEntry(logger)
             for logger in loggers
-            # Fabric's logger keeps no record. A wrapped one is in the care of an earlier delivery.
+            # Fabric's logger keeps no record. A wrapped one is in the care of an earlier writer.
             if is_a(logger, "TensorBoardLogger")
             and hasattr(logger, "hparams")
             and not isinstance(logger.log_hyperparams, Wrapper)
@@ -84,7 +84,7 @@ class _TensorBoardEntry:
             self._shown.update(cast(dict[str, Any], OmegaConf.to_container(OmegaConf.load(earlier_process))))
         self._wrapper = Wrapper(logger, "log_hyperparams", self._collect)
 
-    def _collect(self, _: Stock, params: Any, metrics: Any = None, step: int | None = None) -> None:
+    def _collect(self, _: Original, params: Any, metrics: Any = None, step: int | None = None) -> None:
         self._others.update(params if isinstance(params, Mapping) else vars(params) if params else {})
         if metrics is not None:
             self._metrics.update(metrics if isinstance(metrics, dict) else {"hp_metric": metrics})

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import torch
 
-from lightning_kit.core.content import content_size, is_ordinary, raw_bytes
+from lightning_kit.core.content import content_size, is_dense_or_sharded, raw_bytes
 from lightning_kit.core.log import progress
 from lightning_kit.core.shards import is_sharded
 
@@ -30,20 +30,20 @@ DTYPE_CODES = {
 
 def is_native(value: Any) -> bool:
     """Whether safetensors can hold the value as it is."""
-    return is_ordinary(value) and value.dtype in DTYPE_CODES
+    return is_dense_or_sharded(value) and value.dtype in DTYPE_CODES
 
 
 def write_tensors(
     file: IO[bytes],
     values: Mapping[str, Any],
     metadata: Mapping[str, str],
-    wholes: Iterator[Any] | None = None,
+    full_tensors: Iterator[Any] | None = None,
 ) -> None:
     """Write the values in their order. One that is not native becomes the bytes of its `torch.save`.
 
-    Sharded values only describe the tensors, which `wholes` then supplies one by one.
+    Sharded values only describe the tensors, which `full_tensors` then supplies one by one.
     """
-    wholes = wholes or iter(values.values())
+    full_tensors = full_tensors or iter(values.values())
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
     offset = 0
     for name, value in values.items():
@@ -55,7 +55,7 @@ def write_tensors(
     text += b" " * (-len(text) % 8)
     file.write(struct.pack("<Q", len(text)) + text)
     for value in progress(values.values(), "Writing tensors"):
-        file.write(raw_bytes(next(wholes)) if is_native(value) else _packed(next(wholes)))
+        file.write(raw_bytes(next(full_tensors)) if is_native(value) else _packed(next(full_tensors)))
 
 
 def _packed(value: Any) -> memoryview:

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from lightning_kit.core.rng import Place, isolated_rng
 from lightning_kit.resume.seeded_loader import (
     SeededLoader,
-    has_stock_iterator,
+    has_default_iterator,
     is_indexed,
     sampler_seeds,
 )
@@ -31,27 +31,27 @@ class FitData:
         self._views: list[SeededLoader] = []
         self._states_at_epoch_start: list[Any] = []
 
-    def build_training_loaders(self, stock: Callable[[], None], seed: int) -> None:
+    def build_training_loaders(self, original: Callable[[], None], seed: int) -> None:
         fit_loop = self.trainer.fit_loop
 
         # Lightning calls this between making the loaders and starting on them, which it does too early to
         # be of use. Placeholders keep it from reading, and from moving a stateful loader to mid-epoch.
         def hold_back() -> None:
-            stack.enter_context(_standing_in(fit_loop, map(_placeholder, self._loaders())))
+            stack.enter_context(_replacing_loaders(fit_loop, map(_placeholder, self._loaders())))
 
         with ExitStack() as stack, overridden(fit_loop, _load_combined_loader_states=hold_back):
-            self.build_loaders(stock, seed)
+            self.build_loaders(original, seed)
         fit_loop._last_train_dl_reload_epoch = self._reload_epoch()
 
-    def build_loaders(self, stock: Callable[[], None], seed: int) -> None:
+    def build_loaders(self, original: Callable[[], None], seed: int) -> None:
         # The same on all ranks, since a `random_split` may be among what is built.
         with isolated_rng(self.trainer.strategy.root_device, (seed, "loaders", self._reload_epoch())):
-            stock()
+            original()
 
-    def open_validation(self, stock: Callable[[], None], place: Place) -> None:
+    def open_validation(self, original: Callable[[], None], place: Place) -> None:
         loop = self.trainer.fit_loop.epoch_loop.val_loop
-        with _standing_in(loop, self._seeded_views(loop, place)):
-            stock()
+        with _replacing_loaders(loop, self._seeded_views(loop, place)):
+            original()
 
     def certain_validation_batches(self) -> int:
         """How many batches the open validation is sure to have. A stream's length is only a claim."""
@@ -63,7 +63,7 @@ class FitData:
         fit_loop = self.trainer.fit_loop
         self._states_at_epoch_start = self.states(within_epoch=False)
         self._views = self._seeded_views(fit_loop, place, skip)
-        with _standing_in(fit_loop, self._views):
+        with _replacing_loaders(fit_loop, self._views):
             iter(fetcher)
         if skip:
             consumed = islice(iter(fetcher.__next__, None), skip)  # `iter(fetcher)` would start it over.
@@ -105,7 +105,7 @@ class FitData:
         return [] if combined is None else list(combined.flattened)
 
     def _stateful_loaders(self) -> list[Any]:
-        own = (loader for loader in self._loaders() if not has_stock_iterator(loader))
+        own = (loader for loader in self._loaders() if not has_default_iterator(loader))
         return [
             loader for loader in own if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
         ]
@@ -121,9 +121,9 @@ class FitData:
 
 
 @contextmanager
-def _standing_in(loop: object, stand_ins: Iterable[Any]) -> Iterator[None]:
-    """Iterators made in the block use the stand-ins for good; `trainer.train_dataloader` stays the user's."""
-    with overridden(private(loop, "_combined_loader"), _flattened=list(stand_ins)):
+def _replacing_loaders(loop: object, replacements: Iterable[Any]) -> Iterator[None]:
+    """Iterators made in the block keep the replacements; `trainer.train_dataloader` stays the user's."""
+    with overridden(private(loop, "_combined_loader"), _flattened=list(replacements)):
         yield
 
 

@@ -21,8 +21,8 @@ from lightning_kit.resume.position import Next, Position
 from lightning_kit.resume.signals import StopRequest, save_last
 from lightning_kit.trainer.lightning import among, namespace, private
 from lightning_kit.trainer.ranks import over_ranks
-from lightning_kit.trainer.steps import StepClock
-from lightning_kit.trainer.wrapping import Stock, Wrapper, wrapping
+from lightning_kit.trainer.steps import StepCounter
+from lightning_kit.trainer.wrapping import Original, Wrapper, wrapping
 
 log = get_pylogger(__name__)
 
@@ -60,32 +60,32 @@ class ResumableFit:
         self.trainer, self.seed = trainer, seed
         self.fit_loop: Any = trainer.fit_loop
         self.epoch_loop: Any = trainer.fit_loop.epoch_loop
-        self.data, self.stop, self.clock = FitData(trainer), StopRequest(trainer), StepClock()
+        self.data, self.stop, self.counter = FitData(trainer), StopRequest(trainer), StepCounter()
         self.position = Position.guess(trainer)
         self.accumulating = False
         self._resumed: dict[str, Any] | None = None  # This rank's saved state, until the epoch takes it up.
         self._check: Callable[[], object] = tuple
         self.modes: dict[str, int] = {}  # As the epoch's start hooks left the module.
         # The metrics from before a validation or an epoch's end hooks, which a resume runs from their start.
-        self._held_metrics: dict[str, Any] | None = None
+        self._metrics_before: dict[str, Any] | None = None
         self._shared_validation_batches = 0
 
         wrappers: dict[str, Callable[..., Any]] = {
             "_signal_connector._sigterm_notifier_fn": lambda _, *signal: self.stop.record(*signal),
             "_signal_connector._slurm_sigusr_handler_fn": lambda _, *signal: self.stop.record(*signal),
             "fit_loop.run": self._run,
-            "fit_loop.setup_data": lambda stock: self.data.build_training_loaders(stock, self.seed),
+            "fit_loop.setup_data": lambda original: self.data.build_training_loaders(original, self.seed),
             "fit_loop.on_run_start": self._start_run,
             "fit_loop.on_advance_start": self._start_epoch,
             "fit_loop.on_advance_end": self._end_epoch,
             "fit_loop.on_run_end": self._end_run,
-            f"{_EPOCH}.reset": lambda stock: None if self.position.batch else stock(),
+            f"{_EPOCH}.reset": lambda original: None if self.position.batch else original(),
             f"{_EPOCH}.on_run_start": self._open_epoch,
             f"{_EPOCH}._on_after_fetch": self._after_fetch,
             f"{_EPOCH}.advance": self._train_batch,
             f"{_EPOCH}.on_advance_end": self._end_batch,
             f"{_VALIDATION}.run": self._validate,
-            f"{_VALIDATION}.setup_data": lambda stock: self.data.build_loaders(stock, self.seed),
+            f"{_VALIDATION}.setup_data": lambda original: self.data.build_loaders(original, self.seed),
             f"{_VALIDATION}.reset": self._open_validation,
             f"{_VALIDATION}._on_after_fetch": self._after_fetch,
             f"{_VALIDATION}._evaluation_step": self._validate_batch,
@@ -100,7 +100,7 @@ class ResumableFit:
 
     def close(self) -> None:
         self._undo.close()
-        self.clock.close()
+        self.counter.close()
 
     def resume_from(
         self, position: Position, rank_state: dict[str, Any], check: Callable[[], object]
@@ -120,12 +120,12 @@ class ResumableFit:
             return self._resumed
         has_batches_left = self.position.within_epoch and not self.current_position().is_last_batch
         return {
-            **(self._held_metrics or epoch_metrics.capture_metrics(self.trainer, self.position)),
+            **(self._metrics_before or epoch_metrics.capture_metrics(self.trainer, self.position)),
             "callback_metrics": copy_tensors(self._callback_metrics, "cpu"),
             "loaders": self.data.states(has_batches_left),
         }
 
-    def flaw(self) -> str | None:
+    def why_inexact(self) -> str | None:
         """Why a file that is saved now cannot be resumed exactly."""
         if self.position.next == "batch" and self._batches.started > self._batches.processed:
             return "it was saved in the middle of a training step"
@@ -155,7 +155,7 @@ class ResumableFit:
         module = self.trainer.lightning_module
         if module.automatic_optimization:
             return bool(self.epoch_loop._should_accumulate())
-        return not self.clock.stepped(self.trainer) and any(p.grad is not None for p in module.parameters())
+        return not self.counter.stepped(self.trainer) and any(p.grad is not None for p in module.parameters())
 
     def _reseed(self, *occasion: int | str) -> None:
         place = (self.seed, data_rank(self.trainer), self.position.epoch, self.position.batch, *occasion)
@@ -164,7 +164,7 @@ class ResumableFit:
     def _seeded(self, occasion: str) -> AbstractContextManager[None]:
         return isolated_rng(self.trainer.strategy.root_device, (self.seed, data_rank(self.trainer), occasion))
 
-    def _run(self, stock: Stock) -> None:
+    def _run(self, original: Original) -> None:
         fit_loop = self.fit_loop
         with self.stop.catching_ctrl_c(), self._seeded("start"):
             self._take_position()
@@ -179,8 +179,8 @@ class ResumableFit:
                 fit_loop.on_iteration_done()
                 fit_loop.on_run_end()
             else:
-                stock()
-            self.stop.honour()
+                original()
+            self.stop.stop_if_requested()
 
     def _take_position(self) -> None:
         trainer = self.trainer
@@ -192,37 +192,37 @@ class ResumableFit:
             if any(each.stopping_reason.name != "NOT_STOPPED" for each in trainer.early_stopping_callbacks):
                 log.info("EarlyStopping has ended this run. Remove that callback to train on.")
                 trainer.should_stop = True
-        self.position.impose(trainer)
+        self.position.set_progress(trainer)
         if self.position.next == "after_epoch":
             if self.position.is_last_batch:  # Not so if a stream ended before its stated length.
                 self.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
             self.position = Position(self.position.epoch + 1)
-            self.position.impose(trainer)
+            self.position.set_progress(trainer)
 
-    def _start_run(self, stock: Stock) -> None:
+    def _start_run(self, original: Original) -> None:
         # A callback that restores the generators on a resume must not change what later hooks draw.
         with wrapping(private(self.trainer, "callbacks"), "on_train_start", self._start_callback):
-            stock()
+            original()
 
-    def _start_callback(self, stock: Stock, *arguments: Any) -> None:
+    def _start_callback(self, original: Original, *arguments: Any) -> None:
         with self._seeded("callback"):
-            stock(*arguments)
+            original(*arguments)
 
-    def _start_epoch(self, stock: Stock) -> None:
-        self._held_metrics = None
+    def _start_epoch(self, original: Original) -> None:
+        self._metrics_before = None
         if self._resumed is not None:
             epoch_metrics.restore_torchmetrics(self.trainer, self._resumed["torchmetrics"])
         if self.position.within_epoch and self.position.epoch == self.trainer.current_epoch:
             self.fit_loop._restart_stage = "restarted_mid_epoch"  # Leaves out the epoch's start hooks.
-            stock()
+            original()
             for callback in among(private(self.trainer, "callbacks"), *_STARTED_AGAIN):
                 callback.on_train_epoch_start(self.trainer, self.trainer.lightning_module)
         else:
             self.position = Position(self.trainer.current_epoch)
             self._reseed("epoch start")
-            stock()
+            original()
 
-    def _open_epoch(self, _: Stock, fetcher: Any) -> None:
+    def _open_epoch(self, _: Original, fetcher: Any) -> None:
         if self.position.next == "epoch_start":
             self.position.next = "batch"
         self.modes = _modes(self.trainer.lightning_module)
@@ -241,85 +241,87 @@ class ResumableFit:
             self.epoch_loop._skip_next_val = self.position.next == "after_validation"
             self.epoch_loop.on_advance_end(fetcher)
 
-    def _after_fetch(self, stock: Stock) -> None:
-        stock()
+    def _after_fetch(self, original: Original) -> None:
+        original()
         validated = self.epoch_loop.val_loop.batch_progress.current.ready if self.trainer.evaluating else -1
         self._reseed("step", validated)
 
-    def _train_batch(self, stock: Stock, fetcher: Any) -> None:
+    def _train_batch(self, original: Original, fetcher: Any) -> None:
         # Checkpoint callbacks wait until the module's own hook has run and the step is logged. They also
         # sit out accumulation, where a timed save would replace an exact file with one that is not.
-        saves: list[Stock] = []
+        saves: list[Original] = []
         if not self.trainer.lightning_module.automatic_optimization:
-            self.clock.start_batch(self.trainer)
+            self.counter.start_batch(self.trainer)
         with wrapping(
             self.trainer.checkpoint_callbacks,
             "on_train_batch_end",
             lambda hook, *args: saves.append(partial(hook, *args)),
         ):
-            stock(fetcher)
+            original(fetcher)
         self.position, self.accumulating = self.current_position(), self._is_accumulating()
         if not self.accumulating:
             for save in saves:
                 save()
-            self.stop.honour()
+            self.stop.stop_if_requested()
 
-    def _end_batch(self, stock: Stock, fetcher: Any) -> None:
+    def _end_batch(self, original: Original, fetcher: Any) -> None:
         self._reseed("after step")
-        stock(fetcher)
+        original(fetcher)
         self.position.next = "batch"
 
-    def _validate(self, stock: Stock) -> Any:
+    def _validate(self, original: Original) -> Any:
         # Lightning leaves the sanity check out of most resumes, but not of those from an epoch's end.
-        return [] if self.trainer.sanity_checking and self._resumed is not None else stock()
+        return [] if self.trainer.sanity_checking and self._resumed is not None else original()
 
-    def _open_validation(self, stock: Stock) -> None:
-        self._held_metrics = epoch_metrics.capture_metrics(self.trainer, self.position)
-        self.data.open_validation(stock, (self.seed, "validation", self.position.epoch, self.position.batch))
+    def _open_validation(self, original: Original) -> None:
+        self._metrics_before = epoch_metrics.capture_metrics(self.trainer, self.position)
+        self.data.open_validation(
+            original, (self.seed, "validation", self.position.epoch, self.position.batch)
+        )
         self._reseed("validation")
         # Ranks can agree to stop only in the batches that all of them are known to have.
         known = sys.maxsize if self.trainer.world_size == 1 else self.data.certain_validation_batches()
         self._shared_validation_batches = over_ranks(self.trainer, known, "min")
 
-    def _validate_batch(self, stock: Stock, *arguments: Any) -> None:
-        stock(*arguments)
+    def _validate_batch(self, original: Original, *arguments: Any) -> None:
+        original(*arguments)
         self._shared_validation_batches -= 1
         can_save = self.position.next == "validation" and not self.accumulating
         if can_save and self._shared_validation_batches >= 0:
-            self.stop.honour()
+            self.stop.stop_if_requested()
 
-    def _end_validation(self, stock: Stock) -> None:
-        self._held_metrics = None
+    def _end_validation(self, original: Original) -> None:
+        self._metrics_before = None
         if self.position.next == "validation":
             self.position.next = "after_validation"
-        stock()
+        original()
 
-    def _end_epoch(self, stock: Stock) -> None:
+    def _end_epoch(self, original: Original) -> None:
         self.position = self._after_batch("batch")
-        self._held_metrics = epoch_metrics.capture_metrics(self.trainer, self.position)
+        self._metrics_before = epoch_metrics.capture_metrics(self.trainer, self.position)
         self._reseed("epoch end")
         # Lightning also ends an epoch that `max_steps` or `should_stop` cuts short. A resume goes on with it.
         cut_short = self.epoch_loop.done and not self.position.is_last_batch
         savers = [] if cut_short else self.trainer.checkpoint_callbacks
         with wrapping(savers, "on_train_epoch_end", self._save_after_epoch):
-            stock()
+            original()
         if not cut_short:
-            self.position, self._held_metrics = Position(self.position.epoch + 1), None
+            self.position, self._metrics_before = Position(self.position.epoch + 1), None
         epoch_metrics.drop_restored_metrics(self.trainer)
 
-    def _save_after_epoch(self, stock: Stock, *arguments: Any) -> None:
+    def _save_after_epoch(self, original: Original, *arguments: Any) -> None:
         # Checkpoint callbacks come last, after the module's hook.
-        self.position.next, self._held_metrics = "after_epoch", None
-        stock(*arguments)
+        self.position.next, self._metrics_before = "after_epoch", None
+        original(*arguments)
 
-    def _end_run(self, stock: Stock) -> None:
+    def _end_run(self, original: Original) -> None:
         if not self.accumulating:  # So that running a finished job again trains nothing.
             save_last(self.trainer, monitored_too=False)
         self._reseed("end")
         # Lightning writes `last.ckpt` here even in a `fast_dev_run`, and the real run would continue that.
         savers = self.trainer.checkpoint_callbacks if private(self.trainer, "fast_dev_run") else []
         with wrapping(savers, "on_train_end", lambda *_: None):
-            stock()
+            original()
 
 
 def _modes(module: pl.LightningModule) -> dict[str, int]:

@@ -34,7 +34,7 @@ class Position:
         is_last_batch = batches.ready == batches.processed and _progress(trainer)[1].is_last_batch
         return cls(epochs.processed, batches.processed, "validation" if in_hooks else "batch", is_last_batch)
 
-    def impose(self, trainer: pl.Trainer) -> None:
+    def set_progress(self, trainer: pl.Trainer) -> None:
         """Set Lightning's counters to those of a run that came here by itself, and is not restarting."""
         fit_loop = trainer.fit_loop
         for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):

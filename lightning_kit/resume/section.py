@@ -19,7 +19,7 @@ def section_of(fit: ResumableFit) -> dict[str, Any]:
     return {
         "seed": fit.seed,
         "position": asdict(fit.current_position()),
-        "flaw": fit.flaw(),
+        "flaw": fit.why_inexact(),
         "settings": training_options(trainer),
         "modes": fit.modes,
         "data": fit.data.layout(),

@@ -53,29 +53,29 @@ class SeededLoader:
         if (first := next(order, None)) is None:
             return
         loader = self.loader
-        # A ticket reseeds the worker that receives it. Without workers, this process does the loading.
-        tickets = chain([first], order)
-        indices = tickets if loader.num_workers else (_redeem(t.place, t.index) for t in tickets)
-        feed = getattr(loader._iterator, "_index_sampler", None)
-        if not (loader.persistent_workers and isinstance(feed, _Feed)):
+        # A seeded index reseeds the worker that receives it. Without workers, this process does the loading.
+        seeded = chain([first], order)
+        indices = seeded if loader.num_workers else (_reseeded(each.place, each.index) for each in seeded)
+        sampler = getattr(loader._iterator, "_index_sampler", None)
+        if not (loader.persistent_workers and isinstance(sampler, _ReplaceableSampler)):
             _retire_workers(loader)
-            feed = _Feed(loader._index_sampler)
+            sampler = _ReplaceableSampler(loader._index_sampler)
         sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         reseed((*place, "workers", self.rank))
-        with overridden(feed, indices=indices), overridden(loader, **{sampler_name: feed}):
+        with overridden(sampler, indices=indices), overridden(loader, **{sampler_name: sampler}):
             batches = _start(loader)
         yield from batches
 
-    def _order(self, place: Place) -> Iterator["_Ticket"]:
+    def _order(self, place: Place) -> Iterator["_SeededIndex"]:
         self._reseed_order(place, 0)
         for number, index in enumerate(self.loader._index_sampler):
             self.first_batch = self.first_batch or _digest(index)
-            yield _Ticket((*place, "load", self.rank, number), index)
+            yield _SeededIndex((*place, "load", self.rank, number), index)
             # Workers ask for indices ahead of time, and a sampler may draw whenever it is asked.
             self._reseed_order(place, number + 1)
 
     def _by_reading(self, place: Place) -> Iterator[Any]:
-        if has_stock_iterator(self.loader):
+        if has_default_iterator(self.loader):
             _retire_workers(self.loader)  # Persistent ones would carry a stream's state over from before.
         self._reseed_order(place, 0)
         for number, batch in enumerate(_start(self.loader)):
@@ -91,7 +91,7 @@ class SeededLoader:
             generator.manual_seed(derive_seeds((*place, position))[0])
 
 
-def has_stock_iterator(loader: object) -> bool:
+def has_default_iterator(loader: object) -> bool:
     """Whether torch or torchdata decides how the loader iterates, and no subclass of the user's."""
     return isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith(
         ("torch.", "torchdata.")
@@ -100,7 +100,7 @@ def has_stock_iterator(loader: object) -> bool:
 
 def is_indexed(loader: Any) -> bool:
     """Whether batches can be skipped without reading them."""
-    return has_stock_iterator(loader) and not isinstance(loader.dataset, IterableDataset)
+    return has_default_iterator(loader) and not isinstance(loader.dataset, IterableDataset)
 
 
 def sampler_seeds(loader: object) -> list[int]:
@@ -110,23 +110,23 @@ def sampler_seeds(loader: object) -> list[int]:
 
 
 @dataclass
-class _Ticket:
+class _SeededIndex:
     """Unpickles as its bare index, and reseeds the process in doing so: a worker, just before it loads."""
 
     place: Place
     index: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _redeem, (self.place, self.index)
+        return _reseeded, (self.place, self.index)
 
 
-def _redeem(place: Place, index: Any) -> Any:
+def _reseeded(place: Place, index: Any) -> Any:
     reseed(place)
     return index
 
 
 @dataclass
-class _Feed:
+class _ReplaceableSampler:
     """A sampler whose indices can be exchanged: persistent workers keep the sampler that they began with."""
 
     indices: Iterable[Any]
@@ -142,14 +142,14 @@ class _Feed:
 
 
 class _Batches(chain[Any]):
-    """A generator that, like `_Feed`, pickles as empty, so that the Trainer stays picklable."""
+    """A generator that, like `_ReplaceableSampler`, pickles as empty, so that the Trainer stays picklable."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return chain, ()
 
 
 def _start(loader: Any) -> Any:
-    if not has_stock_iterator(loader):
+    if not has_default_iterator(loader):
         return iter(loader)
     with overridden(loader, worker_init_fn=partial(start_worker, loader.worker_init_fn)):
         return iter(loader)

@@ -19,7 +19,7 @@ log = get_pylogger(__name__)
 
 
 class StopRequest:
-    """Remembers a signal until `honour` is called, which all ranks must do together."""
+    """Remembers a signal until `stop_if_requested` is called, which all ranks must do together."""
 
     def __init__(self, trainer: pl.Trainer) -> None:
         self.trainer = trainer
@@ -39,7 +39,7 @@ class StopRequest:
         is_free = signal.getsignal(signal.SIGINT) is signal.default_int_handler
         return handling_ctrl_c(self.record) if is_free else nullcontext()
 
-    def honour(self) -> None:
+    def stop_if_requested(self) -> None:
         """If any rank has had a signal, write each `last.ckpt` and do what Lightning would have."""
         trainer = self.trainer
         number = over_ranks(trainer, self.signal, "max")

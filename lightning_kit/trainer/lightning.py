@@ -6,30 +6,17 @@
 import operator
 from collections.abc import Iterable
 from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import pytorch_lightning as pl
-
 from lightning_kit.errors import ConfigError
+
+if TYPE_CHECKING:
+    import pytorch_lightning as pl
 
 C = TypeVar("C")
 
 _NAMESPACES = {"pytorch_lightning": "pytorch_lightning", "lightning": "lightning.pytorch"}
-
-if TYPE_CHECKING:
-    _Callback = pl.Callback
-else:
-    # A folder or script of the user's that happens to be called "lightning" has no such subpackage.
-    _spec = find_spec("lightning")
-    _has_unified = _spec and _spec.submodule_search_locations and find_spec("lightning.pytorch")
-    _bases = (pl.Callback, import_module("lightning.pytorch").Callback) if _has_unified else (pl.Callback,)
-    _Callback = type("_Callback", _bases, {})
-
-
-class Callback(_Callback):
-    """A callback that the Trainers of both namespaces accept."""
 
 
 def namespace(instance: object) -> ModuleType:
@@ -50,13 +37,13 @@ def among(instances: Iterable[Any], *class_names: str) -> list[Any]:
     return [instance for instance in instances if is_a(instance, *class_names)]
 
 
-def in_role(trainer: Any, role: type[C]) -> list[C]:
+def callbacks_of(trainer: Any, role: type[C]) -> list[C]:
     """The callbacks of a kind. They are looked up each time, as the list may change between runs."""
     return [callback for callback in trainer.callbacks if isinstance(callback, role)]
 
 
-def refuse_a_second(trainer: pl.Trainer, kind: type, remedy: str) -> None:
-    if len(in_role(trainer, kind)) > 1:
+def refuse_duplicate(trainer: "pl.Trainer", kind: type, remedy: str) -> None:
+    if len(callbacks_of(trainer, kind)) > 1:
         raise ConfigError(f"A Trainer takes one {kind.__name__}. {remedy}")
 
 
@@ -71,19 +58,19 @@ def private(owner: object, path: str) -> Any:
         ) from error
 
 
-def logger_step(trainer: pl.Trainer) -> int:
+def logger_step(trainer: "pl.Trainer") -> int:
     """The x-axis value that `self.log` uses in the current batch. It is not `global_step`."""
     return int(private(trainer, "fit_loop.epoch_loop._batches_that_stepped"))
 
 
-def has_opaque_strategy(trainer: pl.Trainer) -> bool:
+def has_opaque_strategy(trainer: "pl.Trainer") -> bool:
     """Whether the strategy hides the module's tensors in flat buffers or on lazy devices."""
     return is_a(
         trainer.strategy, "DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"
     )
 
 
-def refuse_opaque_strategy(trainer: pl.Trainer, callback: object) -> None:
+def refuse_opaque_strategy(trainer: "pl.Trainer", callback: object) -> None:
     if has_opaque_strategy(trainer):
         raise ConfigError(
             f"{type(callback).__name__} cannot see the true weights under {type(trainer.strategy).__name__}. "

@@ -4,29 +4,37 @@
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pytorch_lightning as pl
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+if TYPE_CHECKING:
+    import pytorch_lightning as pl
 
-class StepClock:
+
+class StepCounter:
     """Watches a Trainer's optimizers. Call `start_batch` before each training batch, and `close` at the end.
 
-    `before_step` is called as each optimizer's `step` begins, which may be before its closure runs.
+    `before_step` is called as each optimizer's `step` begins, which may be before its closure runs. Only
+    `stepped` and `steps` wait for the device, which alone knows whether a fused optimizer skipped a step.
     """
 
-    def __init__(self, before_step: Callable[[], object] = tuple) -> None:
+    def __init__(self, start: int = 0, before_step: Callable[[], object] = tuple) -> None:
         self._before_step = before_step
         self._optimizers: list[Optimizer] = []
         self._handles: list[RemovableHandle] = []
         self._skips: list[Tensor | bool] = []  # for each call of a `step`, whether it was skipped
         self._global_step: int | None = None
+        self.restart(start)
 
-    def start_batch(self, trainer: pl.Trainer) -> None:
+    def restart(self, start: int = 0) -> None:
+        self._sure = start
+        self._unsure: list[list[Tensor]] = []
+
+    def start_batch(self, trainer: "pl.Trainer") -> None:
         if trainer.optimizers != self._optimizers:
             self.close()
             self._optimizers = list(trainer.optimizers)
@@ -37,15 +45,27 @@ class StepClock:
         self._global_step = None if all_hooked else trainer.global_step
         self._skips = []
 
-    def stepped(self, trainer: pl.Trainer) -> bool:
+    def stepped(self, trainer: "pl.Trainer") -> bool:
         """Whether an optimizer has stepped since `start_batch`."""
         return not all(self._skips) or self._global_step not in (None, trainer.global_step)
 
-    def end_batch(self, trainer: pl.Trainer) -> bool:
-        """Whether the batch was a step. Each step is reported once."""
-        stepped = self.stepped(trainer)
+    def end_batch(self, trainer: "pl.Trainer") -> bool:
+        """Count the batch, and return whether it may have been a step."""
+        overflows = [skip for skip in self._skips if isinstance(skip, Tensor)]
+        self._skips = [skip for skip in self._skips if not isinstance(skip, Tensor)]
+        if stepped := self.stepped(trainer):
+            self._sure += 1
+        elif overflows:
+            self._unsure.append(overflows)
         self._skips, self._global_step = [], None
-        return stepped
+        return stepped or bool(overflows)
+
+    def steps(self) -> int:
+        """The count, over the batches that have ended."""
+        if self._unsure:
+            skipped = torch.stack([torch.stack(overflows).all() for overflows in self._unsure])
+            self.restart(self._sure + int((~skipped).sum()))
+        return self._sure
 
     def close(self) -> None:
         for handle in self._handles:
@@ -64,32 +84,3 @@ class StepClock:
 def _runs_hooks(optimizer: Optimizer) -> bool:
     """Wrappers such as Lookahead skip `Optimizer.__init__`, which is what makes `step` run its hooks."""
     return hasattr(type(optimizer).step, "hooked") and hasattr(optimizer, "_optimizer_step_post_hooks")
-
-
-class StepCounter(StepClock):
-    """Counts steps, but asks the device whether a fused optimizer skipped one only when `steps` is called."""
-
-    def __init__(self, start: int) -> None:
-        super().__init__()
-        self.restart(start)
-
-    def restart(self, start: int = 0) -> None:
-        self._sure = start
-        self._unsure: list[list[Tensor]] = []
-
-    def count_batch(self, trainer: pl.Trainer) -> bool:
-        """End a batch, and return whether it may have been a step."""
-        overflows = [skip for skip in self._skips if isinstance(skip, Tensor)]
-        self._skips = [skip for skip in self._skips if not isinstance(skip, Tensor)]
-        if self.end_batch(trainer):
-            self._sure += 1
-            return True
-        if overflows:
-            self._unsure.append(overflows)
-        return bool(overflows)
-
-    def steps(self) -> int:
-        if self._unsure:
-            skipped = torch.stack([torch.stack(overflows).all() for overflows in self._unsure])
-            self.restart(self._sure + int((~skipped).sum()))
-        return self._sure

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
-Stock: TypeAlias = Callable[..., Any]  # the method that a wrapper stands in for
+Original: TypeAlias = Callable[..., Any]  # the method that a wrapper replaces
 
 
 @contextmanager

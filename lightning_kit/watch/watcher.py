@@ -40,7 +40,7 @@ class Watcher:
         self._tries = logger_step(trainer) % plan.every
         self._counter = StepCounter(self._tries)
         # Optimizers that sat out the last watched step, as in a GAN. Each is read when it next steps.
-        self._owed: list[Optimizer] = []
+        self._pending: list[Optimizer] = []
         self._read: list[Optimizer] = []
         self._reading = Reading()
         self._named: dict[str, nn.Parameter] | None = None
@@ -54,7 +54,7 @@ class Watcher:
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._tried = True
-        wanted = (self._due or optimizer in self._owed) and optimizer not in self._read
+        wanted = (self._due or optimizer in self._pending) and optimizer not in self._read
         # Steps that a scaler skips never make one due, so a run that only overflows is screened too.
         overdue = self._is_near() and "nonfinite" not in self._said and not (wanted and self._plan.gradients)
         overflowed = (self._plan.raises or overdue) and self._screen(optimizer)
@@ -63,7 +63,7 @@ class Watcher:
         self.scaling.forget_losses()
 
     def end_batch(self) -> None:
-        if self._counter.count_batch(self._trainer) and not self._tried:
+        if self._counter.end_batch(self._trainer) and not self._tried:
             self._say_once(
                 "unseen",
                 "WatchCallback cannot see an optimizer that steps behind Lightning's back. "
@@ -74,11 +74,11 @@ class Watcher:
             self._forget()  # It was no step after all: a part that is not watched overflowed.
         if self._due and self._read:
             self._take_the_rest()
-            self._owed = list(self._trainer.optimizers)
+            self._pending = list(self._trainer.optimizers)
             self._tries = 0
             self._counter.restart()
         if self._read or self._reading.nonfinite:
-            self._owed = [optimizer for optimizer in self._owed if optimizer not in self._read]
+            self._pending = [optimizer for optimizer in self._pending if optimizer not in self._read]
             self._send()
         self._tried, self._named = False, None
 

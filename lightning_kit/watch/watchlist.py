@@ -16,30 +16,37 @@ from lightning_kit.errors import ConfigError
 Modules: TypeAlias = str | Iterable[str] | Mapping[str, nn.Module] | None
 
 
-class Watchlist:
-    """Parts of a model, or networks outside it. Looked up afresh each time, as layers come and thaw late."""
+def parse_modules(modules: Modules) -> Modules:
+    """Check the `modules` argument, and return it as a dict of networks, a tuple of patterns, or None."""
+    networks = dict(modules) if isinstance(modules, Mapping) else {}
+    if isinstance(modules, nn.Module) or not all(
+        isinstance(name, str) and isinstance(network, nn.Module) for name, network in networks.items()
+    ):
+        raise ConfigError(
+            "modules must be a name pattern, a list of them, or a mapping from names to networks, "
+            "such as {'teacher': teacher}."
+        )
+    if (names := patterns("modules", modules)) == ():
+        raise ConfigError("modules is empty, so nothing would be watched. Pass None to watch everything.")
+    return networks or names
 
-    def __init__(self, modules: Modules) -> None:
-        self._networks = dict(modules) if isinstance(modules, Mapping) else {}
-        if isinstance(modules, nn.Module) or not all(
-            isinstance(name, str) and isinstance(network, nn.Module)
-            for name, network in self._networks.items()
-        ):
-            raise ConfigError(
-                "modules must be a name pattern, a list of them, or a mapping from names to networks, "
-                "such as {'teacher': teacher}."
-            )
-        self._patterns = patterns("modules", modules)
-        if self._patterns == ():
-            raise ConfigError("modules is empty, so nothing would be watched. Pass None to watch everything.")
-        self._dropped: list[str] = []
+
+class Watchlist:
+    """Parts of a model, or networks outside it. Looked up afresh each time, as layers come and thaw late.
+
+    The list of `dropped` patterns is the caller's, and is kept up to date.
+    """
+
+    def __init__(self, modules: Modules, dropped: list[str]) -> None:
+        self._networks = modules if isinstance(modules, Mapping) else {}
+        self._patterns, self._dropped = patterns("modules", modules), dropped
         self._names: set[str] | None = None  # Not known before a fit.
 
     def start(self, model: nn.Module) -> None:
         """Refuse a pattern that matches nothing in this model, and settle what was dropped before now."""
         names = [name for name, _ in self._all_parameters(model)]
         self._names = set(names) if self._patterns is None else select("modules", self._patterns, names)
-        dropped, self._dropped = self._dropped, []
+        dropped, self._dropped[:] = list(self._dropped), []
         self.drop(dropped)
 
     def drop(self, dropped: Iterable[str]) -> None:

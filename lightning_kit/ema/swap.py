@@ -1,0 +1,81 @@
+"""Putting an average into its model, and bringing back the training weights bit for bit."""
+
+from collections import Counter
+
+import torch
+from torch import Tensor, nn
+
+from lightning_kit.core.content import address
+from lightning_kit.core.shards import local
+from lightning_kit.ema.accumulate import Average
+from lightning_kit.ema.kernels import exchange
+from lightning_kit.trainer.interrupts import uninterrupted
+
+
+class Swap:
+    """The average that a model holds, if any, and the `backup` of the training weights that it replaced."""
+
+    def __init__(self, average: Average | None = None, backup: dict[str, Tensor] | None = None) -> None:
+        self.average, self.backup = average, backup or {}
+        self._is_copy = False
+
+    def apply(self, average: Average, *, in_place: bool) -> None:
+        """Put the average into a model that holds its training weights.
+
+        With `in_place`, parameters trade memory with their averages where they can, so nothing is allocated.
+        The others, and buffers (which a forward pass may write), get a copy.
+        """
+        tensors, shadow = average.read()
+        weights = {name: local(tensor).detach() for name, tensor in tensors.items()}
+        sharers = Counter(weight.untyped_storage().data_ptr() for weight in weights.values())
+        traded = {
+            name
+            for name, weight in weights.items()
+            if in_place
+            and isinstance(tensors[name], nn.Parameter)
+            and (weight.dtype, weight.device) == (shadow[name].dtype, shadow[name].device)
+            and sharers[weight.untyped_storage().data_ptr()] == 1
+            and weight.numel()
+        }
+        with torch.inference_mode(False):
+            backup = {
+                name: shadow[name].detach() if name in traded else weight.to(shadow[name].device, copy=True)
+                for name, weight in weights.items()
+            }
+        with uninterrupted(), torch.inference_mode():
+            for name, weight in weights.items():
+                if name in traded:
+                    exchange(weight, backup[name])
+                    shadow[name].data = weight
+                else:
+                    weight.copy_(shadow[name])
+            self.average, self.backup, self._is_copy = average, backup, not in_place
+            average.is_active = True
+        torch.clear_autocast_cache()
+
+    def restore(self) -> None:
+        """Bring back the training weights."""
+        if self.average is None:
+            return
+        tensors, shadow = self.average.read()
+        with uninterrupted(), torch.inference_mode():
+            for name, tensor in tensors.items():
+                weight, average, backup = local(tensor).detach(), shadow[name], self.backup[name]
+                # Statistics that `update_bn` recomputed for an average left in the model are the average's.
+                is_kept = self._is_copy and not isinstance(tensor, nn.Parameter)
+                if is_kept and weight.shape == average.shape and not weight.equal(average.to(weight)):
+                    average.copy_(weight)
+                # If the model was moved or cast meanwhile, the average has simply kept the old memory.
+                if address(weight) == address(average):
+                    exchange(weight, backup)
+                    average.data = backup
+                elif weight.shape == backup.shape:
+                    weight.copy_(backup)
+            self.discard()
+        torch.clear_autocast_cache()
+
+    def discard(self) -> None:
+        """Forget the backup, and leave the model as it is."""
+        if self.average is not None:
+            self.average.is_active = False
+        self.average, self.backup = None, {}

@@ -1,0 +1,34 @@
+"""The base class of the kit's callbacks."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import pytorch_lightning as pl
+
+from lightning_kit.compat import upgraded
+
+if TYPE_CHECKING:
+    _Callback = pl.Callback
+else:
+    # A folder or script of the user's that happens to be called "lightning" has no such subpackage.
+    _spec = find_spec("lightning")
+    _has_unified = _spec and _spec.submodule_search_locations and find_spec("lightning.pytorch")
+    _bases = (pl.Callback, import_module("lightning.pytorch").Callback) if _has_unified else (pl.Callback,)
+    _Callback = type("_Callback", _bases, {})
+
+
+class Callback(_Callback):
+    """A callback that the Trainers of both namespaces accept.
+
+    Libraries store pickled callbacks inside saved models, so a pickle names no internal class. Arguments are
+    kept as plain values. Each attribute in `_not_pickled` is a cached property or has a class default.
+    """
+
+    _not_pickled: ClassVar[tuple[str, ...]] = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in self._not_pickled}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgraded(state))
