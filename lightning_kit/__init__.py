@@ -21,7 +21,7 @@ _EXPORTS = {
     "ema.averages": ["use_weights"],
     "ema.standalone": ["EMA"],
     "checkpoint.pipeline": ["CheckpointSection"],
-    "core.log": ["get_pylogger"],
+    "trainer.log": ["get_pylogger"],
     "core.names": ["unwrap_model"],
     "core.state": ["get_state_dict"],
     "errors": [
@@ -38,7 +38,8 @@ _EXPORTS = {
     "ema.snapshots": ["reconstruct_ema"],
     "checkpoint.loaders": ["load_from_checkpoint", "load_weights", "save_model_checkpoint"],
     "builders.targets": ["build_trainer", "get_optimizer", "get_scheduler"],
-    "hparams.log": ["close_loggers", "log_hyperparameters"],
+    "hparams.log": ["log_hyperparameters"],
+    "trainer.loggers": ["close_loggers"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
@@ -58,7 +59,6 @@ if TYPE_CHECKING:
     from lightning_kit.checkpoint.loaders import load_weights as load_weights
     from lightning_kit.checkpoint.loaders import save_model_checkpoint as save_model_checkpoint
     from lightning_kit.checkpoint.pipeline import CheckpointSection as CheckpointSection
-    from lightning_kit.core.log import get_pylogger as get_pylogger
     from lightning_kit.core.names import unwrap_model as unwrap_model
     from lightning_kit.core.state import get_state_dict as get_state_dict
     from lightning_kit.ema.averages import use_weights as use_weights
@@ -72,8 +72,9 @@ if TYPE_CHECKING:
     from lightning_kit.export.load import load_executable as load_executable
     from lightning_kit.export.metadata import read_metadata as read_metadata
     from lightning_kit.export.trace import export_executable as export_executable
-    from lightning_kit.hparams.log import close_loggers as close_loggers
     from lightning_kit.hparams.log import log_hyperparameters as log_hyperparameters
+    from lightning_kit.trainer.log import get_pylogger as get_pylogger
+    from lightning_kit.trainer.loggers import close_loggers as close_loggers
 else:
     __all__ = sorted(_HOMES)
 

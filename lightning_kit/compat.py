@@ -36,6 +36,7 @@ _GONE = (
     "files.executables.record.Input",
     "files.executables.record.Value",
     "integrations.exporter.Exporter",
+    "integrations.resume.seeded_loader.SeededLoader",
     "integrations.steps.StepClock",
     "integrations.steps.StepCounter",
 )

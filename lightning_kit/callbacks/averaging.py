@@ -6,12 +6,12 @@ from typing import Any
 import pytorch_lightning as pl
 
 from lightning_kit.checkpoint.pipeline import Averager
-from lightning_kit.checkpoint.sections import KEY
 from lightning_kit.core.attached import attached
-from lightning_kit.core.log import warn
+from lightning_kit.core.messages import warn
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.errors import ConfigError
+from lightning_kit.io.formats import KEY
 from lightning_kit.trainer.lightning import among, callbacks_of, private, refuse_opaque_strategy
 from lightning_kit.trainer.steps import StepCounter
 

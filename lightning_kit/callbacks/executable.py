@@ -10,18 +10,19 @@ import torch
 
 from lightning_kit.checkpoint.pipeline import CheckpointSection
 from lightning_kit.core.arguments import checked, choice, flag
-from lightning_kit.core.log import warn
+from lightning_kit.core.messages import warn
 from lightning_kit.core.nested import copy_tensors
 from lightning_kit.core.rng import set_rng_state
 from lightning_kit.errors import ConfigError
 from lightning_kit.export.call import Call, FirstCall
 from lightning_kit.export.exporter import Exporter, best_tracker, find_part
 from lightning_kit.export.record import MISMATCH_POLICIES, Input, compare, parse_record
-from lightning_kit.export.run_record import options_to_compare, record_of, rng_of_this_rank, versions
+from lightning_kit.export.run_record import record_of, rng_of_this_rank, versions
 from lightning_kit.export.standalone import refuse_tensor_parallel
 from lightning_kit.export.trace import check_export_path
 from lightning_kit.io.storage import PathLike
 from lightning_kit.trainer.lightning import refuse_opaque_strategy
+from lightning_kit.trainer.options import options_to_compare
 
 
 class ExecutableMetadataCallback(CheckpointSection):

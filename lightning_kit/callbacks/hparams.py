@@ -10,18 +10,18 @@ import pytorch_lightning as pl
 
 from lightning_kit.checkpoint.pipeline import CheckpointSection
 from lightning_kit.core.arguments import checked, patterns
-from lightning_kit.core.log import first_names, get_pylogger, warn
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.plain import to_plain
 from lightning_kit.core.rng import isolated_rng
 from lightning_kit.hparams.changes import describe_changes, optimizer_settings, undone_settings
-from lightning_kit.hparams.counts import count_parameters, unbuilt_parameters
-from lightning_kit.hparams.log import check_names
+from lightning_kit.hparams.log import check_names, count_parameters, unbuilt_parameters
 from lightning_kit.hparams.provenance import describe_provenance, hydra_job_config
 from lightning_kit.hparams.secrets import Secrets
 from lightning_kit.hparams.writer import HparamWriter
 from lightning_kit.trainer.lightning import among, is_a, refuse_duplicate
+from lightning_kit.trainer.log import KitLogger
 
-log = get_pylogger(__name__)
+log = KitLogger(__name__)
 
 # A test after a fit must not replace what the fit logged, though its callback may be a new instance.
 _loggers_of_fits: WeakSet[Any] = WeakSet()
@@ -124,7 +124,7 @@ class HparamLogger(CheckpointSection):
             # The file may have been written with fewer `extra_secret_keys`.
             old = Secrets(self.extra_secret_keys).mask({"config": old})["config"]
             if changes := describe_changes(old, new):
-                log.info("The config has changed since %s:\n  %s", path, "\n  ".join(changes))
+                log.info("\n  ".join([f"The config has changed since {path}:", *changes]))
 
     def _collect(self) -> tuple[Secrets, dict[str, Any]]:
         secrets = Secrets(self.extra_secret_keys)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_kit.core.arguments import checked, choice, flag, invalid, patterns, whole_number
-from lightning_kit.core.log import warn
+from lightning_kit.core.messages import warn
 from lightning_kit.trainer.callback import Callback
 from lightning_kit.trainer.lightning import among, refuse_opaque_strategy
 from lightning_kit.watch.charts import WITH_GRAPH, WITH_HISTOGRAMS, send_graph

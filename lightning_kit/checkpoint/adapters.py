@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_kit.core.log import first_names, warn
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import clean_key, join, named_modules, named_parameters
 from lightning_kit.core.state import State
 from lightning_kit.errors import ConfigError

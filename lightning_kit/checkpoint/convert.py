@@ -7,11 +7,11 @@ from typing import Any
 from lightning_kit.checkpoint.adapters import choose_model, write_adapters
 from lightning_kit.checkpoint.hyperparameters import rebuilt
 from lightning_kit.checkpoint.reader import CheckpointReader
-from lightning_kit.checkpoint.sections import KEY
 from lightning_kit.core.arguments import choice
-from lightning_kit.core.log import first_names
+from lightning_kit.core.messages import first_names
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.archive import write_file
+from lightning_kit.io.formats import KEY
 from lightning_kit.io.storage import PathLike, absolute, atomic_write
 from lightning_kit.io.tensor_file import is_native, write_tensors
 

@@ -9,11 +9,11 @@ from typing import Any
 import pytorch_lightning as pl
 import torch.distributed as dist
 
-from lightning_kit.core.log import get_pylogger
 from lightning_kit.trainer.lightning import is_a, private
+from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.wrapping import Original, Wrapper
 
-log = get_pylogger(__name__)
+log = KitLogger(__name__)
 
 _COLLECTIVES = ("barrier", "broadcast", "reduce_boolean_decision")
 _SECONDS_FOR_ALL_TO_FAIL = 5

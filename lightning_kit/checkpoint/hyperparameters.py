@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.core.content import content_size, digest
 from lightning_kit.core.names import dotted_name
+from lightning_kit.core.plain import config_items
 from lightning_kit.frozen.base import SMALLEST_OMITTED
 
 Notes = list[tuple[list[Any], str]]  # where a value was, and its kind: "config", "path" or "namespace"
@@ -82,17 +82,9 @@ def _safe(value: Any, where: list[Any], notes: Notes, base: Collection[str], par
 
 def _resolved(config: Any) -> Any:
     """Resolve leaf by leaf, as the config's parent is not stored. The environment's values stay out."""
-    written: Any = OmegaConf.to_container(config)
-    plain = list(written) if isinstance(written, tuple) else written
-    for key in range(len(plain)) if isinstance(plain, list) else list(plain):
-        if isinstance(plain[key], str) and "${oc.env:" in plain[key]:
-            continue
-        try:
-            value = config[key]
-        except OmegaConfBaseException:
-            continue  # `???` or a broken interpolation stays as written.
-        plain[key] = _resolved(value) if OmegaConf.is_config(value) else value
-    return plain
+    items = config_items(config, lambda written, resolved: written if "${oc.env:" in written else resolved)
+    plain = {key: _resolved(value) if OmegaConf.is_config(value) else value for key, value in items}
+    return plain if OmegaConf.is_dict(config) else list(plain.values())
 
 
 def rebuilt(value: Any, where: tuple[Any, ...], notes: Notes) -> Any:

@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_kit.checkpoint.hyperparameters import rebuilt, stand_in_within
 from lightning_kit.checkpoint.reader import CheckpointReader
-from lightning_kit.checkpoint.sections import FORMAT, KEY, BaseSection, Checkpoint
+from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.core.arguments import choice, suggest
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import address
@@ -19,9 +19,10 @@ from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.state import State, fitted_to, get_state_dict, loadable, sharded_as
 from lightning_kit.ema.averages import Averages
 from lightning_kit.errors import ConfigError
-from lightning_kit.frozen.base import Base, digests_of
+from lightning_kit.frozen.base import Base, BaseSection, digests_of
 from lightning_kit.frozen.omit import describe_omitted
 from lightning_kit.io.archive import write_file
+from lightning_kit.io.formats import FORMAT, KEY
 from lightning_kit.io.storage import PathLike
 
 M = TypeVar("M", bound=nn.Module)

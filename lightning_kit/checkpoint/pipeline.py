@@ -18,7 +18,7 @@ from lightning_kit.checkpoint.adapters import describe_adapters
 from lightning_kit.checkpoint.exception_guard import ExceptionGuard
 from lightning_kit.checkpoint.hyperparameters import make_safe
 from lightning_kit.checkpoint.restore_averages import restore_averages
-from lightning_kit.checkpoint.sections import FORMAT, KEY, AveragesSection, Checkpoint, sections_of
+from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, sections_of
 from lightning_kit.checkpoint.trainer_io import base_folder_of, default_io, read_checkpoint
 from lightning_kit.checkpoint.weight_sets import SavedWeightSets, averages_section, lightnings_own_average
 from lightning_kit.core.attached import attached
@@ -31,6 +31,7 @@ from lightning_kit.errors import CheckpointError
 from lightning_kit.frozen.base import Base
 from lightning_kit.frozen.omit import FrozenFilter
 from lightning_kit.frozen.restore import restore_frozen
+from lightning_kit.io.formats import FORMAT, KEY
 from lightning_kit.io.storage import PathLike
 from lightning_kit.trainer.callback import Callback
 from lightning_kit.trainer.lightning import callbacks_of, has_opaque_strategy

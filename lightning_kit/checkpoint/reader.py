@@ -10,7 +10,7 @@ from lightning_kit.checkpoint.sections import sections_of
 from lightning_kit.checkpoint.sharded_folder import Folder
 from lightning_kit.checkpoint.weight_sets import lightnings_own_average
 from lightning_kit.core.arguments import suggest
-from lightning_kit.core.log import first_names, warn
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import clean_key
 from lightning_kit.core.state import State, renamed
 from lightning_kit.ema.averages import TRAINING

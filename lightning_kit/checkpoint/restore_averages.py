@@ -7,7 +7,7 @@ import pytorch_lightning as pl
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.weight_sets import SavedWeightSets
 from lightning_kit.core.attached import attached
-from lightning_kit.core.log import first_names, warn
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.errors import CheckpointError

@@ -6,31 +6,11 @@ import torch
 from pydantic import BaseModel, ConfigDict
 
 from lightning_kit.ema.schedule import Progress
-from lightning_kit.io.archive import validated
+from lightning_kit.frozen.base import BaseSection
+from lightning_kit.io.formats import FORMAT, KEY, validated
 from lightning_kit.io.storage import PathLike
 
-KEY = "lightning_kit"
-FORMAT = 1
-
 Checkpoint = dict[str, Any]
-
-
-class Omitted(BaseModel):
-    """A state-dict entry that was left out. One that is not an ordinary tensor has no dtype or shape."""
-
-    digest: str
-    size: int
-    dtype: str | None
-    shape: list[int] | None
-
-
-class BaseSection(BaseModel):
-    tensors: dict[str, Omitted] = {}
-    file: str | None = None
-    folders: list[str] = []
-
-    def digests(self) -> set[str]:
-        return {record.digest for record in self.tensors.values()}
 
 
 class AveragesSection(BaseModel):

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from lightning_kit.checkpoint.sections import KEY, Checkpoint
+from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.archive import load_file, verify_archive
+from lightning_kit.io.formats import KEY
 
 _META_FILE = "meta.pt"
 _INDEX_GLOBALS = {

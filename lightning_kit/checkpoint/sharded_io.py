@@ -13,13 +13,14 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from lightning_kit.checkpoint.sections import KEY, Checkpoint
+from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.sharded_folder import Folder, sharded_key
 from lightning_kit.core.names import clean_key, named_tensors
 from lightning_kit.core.shards import gathered, is_sharded, like, own_part, reshard
 from lightning_kit.core.state import renamed, sharded_as
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.archive import load_file
+from lightning_kit.io.formats import KEY
 from lightning_kit.io.storage import PathLike, local_copy
 from lightning_kit.trainer.lightning import is_a, private
 from lightning_kit.trainer.ranks import failing_together

@@ -12,7 +12,7 @@ import numbers
 import os
 import uuid
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from itertools import islice
 from types import SimpleNamespace
@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from omegaconf import Container, DictConfig
 
-from lightning_kit.core.log import first_names, warn
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import dotted_name
 
 MAX_VALUES = 10_000
@@ -96,7 +96,7 @@ class Converter:
 
     def _convert_entries(self, container: Any, path: str) -> dict[str, Any]:
         entries: dict[str, Any] = {}
-        for key, child in self._children(container):
+        for key, child in _items(container, self.interpolation):
             # One long table must not use up the room of the settings that follow it.
             if len(entries) >= MAX_ITEMS or self._room <= 0:
                 limit = f"{MAX_ITEMS} entries" if self._room > 0 else f"{MAX_VALUES} values in all"
@@ -109,22 +109,29 @@ class Converter:
             entries[name] = self.entry(place, typed, self.convert(child, place))
         return entries
 
-    def _children(self, container: Any) -> Iterator[tuple[Any, Any]]:
-        if not isinstance(container, Container):
-            yield from container.items() if isinstance(container, Mapping) else enumerate(container)
-            return
-        config: Any = container
-        for key in config if isinstance(config, DictConfig) else range(len(config)):
-            node = config._get_node(key)
-            child = node._value() if node._is_interpolation() or node._is_missing() else config[key]
-            if node._is_interpolation():
-                with suppress(Exception):  # A resolver may raise anything. The leaf then stays as written.
-                    child = self.interpolation(child, config[key])
-            yield key, child
-
     def _cut(self, path: str, reason: str) -> str:
         self._cuts.append(f"{self.text(path) or 'the top level'} ({reason})")
         return CUT
+
+
+def config_items(config: Any, choose: Callable[[str, Any], Any]) -> Iterator[tuple[Any, Any]]:
+    """One level of an OmegaConf tree. An interpolation becomes `choose(as written, resolved)`.
+
+    `???` and an interpolation that fails stay as they are written.
+    """
+    for key in config if isinstance(config, DictConfig) else range(len(config)):
+        node = config._get_node(key)
+        child = node._value() if node._is_interpolation() or node._is_missing() else config[key]
+        if node._is_interpolation():
+            with suppress(Exception):  # A resolver may raise anything.
+                child = choose(child, config[key])
+        yield key, child
+
+
+def _items(container: Any, choose: Callable[[str, Any], Any]) -> Iterable[tuple[Any, Any]]:
+    if isinstance(container, Container):
+        return config_items(container, choose)
+    return container.items() if isinstance(container, Mapping) else enumerate(container)
 
 
 def flatten(plain: Any, separator: str = ".", path: str = "") -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_kit.core.internals import loads_its_own_way
-from lightning_kit.core.log import first_names
+from lightning_kit.core.messages import first_names
 from lightning_kit.core.names import clean_key, named_parameters, unwrap_model
 from lightning_kit.core.shards import is_sharded, like, own_part
 from lightning_kit.errors import CheckpointError

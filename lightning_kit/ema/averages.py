@@ -10,7 +10,7 @@ from lightning_kit.core.arguments import suggest
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import digest
 from lightning_kit.core.internals import versions_preserved
-from lightning_kit.core.log import warn
+from lightning_kit.core.messages import warn
 from lightning_kit.core.names import named_tensors
 from lightning_kit.core.shards import local
 from lightning_kit.ema.accumulate import Average

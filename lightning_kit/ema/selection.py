@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_kit.core import arguments
 from lightning_kit.core.internals import registries
-from lightning_kit.core.log import first_names, warn
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import join, matching, named_modules, named_tensors, select, untied
 from lightning_kit.core.shards import is_sharded, local, reshard
 from lightning_kit.errors import ConfigError

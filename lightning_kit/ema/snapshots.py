@@ -10,19 +10,24 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor
 
-from lightning_kit.checkpoint.sections import FORMAT, KEY, sections_of
 from lightning_kit.core.arguments import whole_number
-from lightning_kit.core.log import progress, warn
+from lightning_kit.core.messages import progress, warn
 from lightning_kit.ema.posthoc import Profile, combine, exponent_of
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.io.archive import load_file, write_file
+from lightning_kit.io.formats import FORMAT, KEY, validated
 from lightning_kit.io.storage import PathLike, absolute, exists, local_copy, locate, make_folder
 
 _NAME = re.compile(r"(?P<run>[0-9a-f]+)-(?P<serial>\d+)-step-(?P<step>\d+)\.pt")
 _LARGEST_PROFILE_ERROR = 0.1
+
+
+class _Entry(BaseModel):
+    snapshot: dict[str, Any]
 
 
 def _listing(dirpath: PathLike) -> list[re.Match[str]]:
@@ -61,8 +66,7 @@ def _read(dirpath: PathLike, name: str, *, verify: bool) -> Any:
     path = posixpath.join(absolute(dirpath), name)
     with local_copy(path) as local_path:
         contents = load_file(local_path, path, trusted=False, verify=verify)
-    sections_of(contents, path)
-    return contents[KEY]["snapshot"]
+    return validated(_Entry, contents.get(KEY), FORMAT, path).snapshot
 
 
 def reconstruct_ema(dirpath: PathLike, sigma_rel: float, *, step: int | None = None) -> dict[str, Tensor]:

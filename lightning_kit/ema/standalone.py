@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_kit.compat import upgraded
 from lightning_kit.core.arguments import checked
-from lightning_kit.core.log import first_names
+from lightning_kit.core.messages import first_names
 from lightning_kit.core.names import named_tensors
 from lightning_kit.core.shards import local
 from lightning_kit.ema.accumulate import Average

@@ -12,7 +12,6 @@ from torch import nn
 from lightning_kit.checkpoint.loaders import temporarily_loaded
 from lightning_kit.checkpoint.pipeline import evaluated_weights
 from lightning_kit.core.arguments import suggest
-from lightning_kit.core.log import get_pylogger
 from lightning_kit.core.names import class_name, clean_key, named_modules
 from lightning_kit.core.shards import reshard
 from lightning_kit.errors import CheckpointError, ConfigError
@@ -22,9 +21,10 @@ from lightning_kit.export.record import Record
 from lightning_kit.export.standalone import gather_shards, never_calling, standalone_copy
 from lightning_kit.export.trace import write_executable
 from lightning_kit.io.storage import atomic_write, folder_of, make_folder
+from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.ranks import failing_together
 
-log = get_pylogger(__name__)
+log = KitLogger(__name__)
 
 
 class _DryRun(Exception):
@@ -110,7 +110,7 @@ class Exporter:
                 record = write_executable(file, copied, call, self.dynamic_shapes, record)
                 if not keep:
                     raise _DryRun
-            log.info("Exported %s(%s) to %s", record.model, show_all(record.inputs or {}), self.path)
+            log.info(f"Exported {record.model}({show_all(record.inputs or {})}) to {self.path}")
 
     def _no_inputs(self, part: nn.Module) -> str:
         where = f"self.{self.part}" if self.part else "self"

@@ -4,12 +4,12 @@ import zipfile
 from typing import Any
 
 from lightning_kit.checkpoint.reader import CheckpointReader
-from lightning_kit.checkpoint.sections import KEY
 from lightning_kit.core.content import address, content_size
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.export.load import read_record
 from lightning_kit.export.record import Record
 from lightning_kit.io.archive import verify_archive
+from lightning_kit.io.formats import KEY
 from lightning_kit.io.storage import PathLike, local_copy
 
 

@@ -4,14 +4,14 @@ import socket
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
 
-from lightning_kit.core.log import warn
+from lightning_kit.core.messages import warn
 from lightning_kit.core.names import class_name
 from lightning_kit.core.plain import to_plain
 from lightning_kit.core.rng import get_rng_state
 from lightning_kit.export.record import FORMAT, OptimizerSettings, Record, current_versions
-from lightning_kit.trainer.lightning import among, namespace, private
+from lightning_kit.trainer.lightning import namespace
+from lightning_kit.trainer.options import training_options
 from lightning_kit.trainer.ranks import from_each_rank
 
 # Recorded, though most are not compared: people change them on purpose when they resume.
@@ -66,32 +66,6 @@ def rng_of_this_rank(trainer: pl.Trainer, record: Record, path: str) -> dict[str
 
 def versions(trainer: pl.Trainer) -> dict[str, str]:
     return current_versions() | {"lightning": namespace(trainer).__version__}
-
-
-def options_to_compare(trainer: pl.Trainer) -> dict[str, Any]:
-    """The options that change the results of what the Trainer is about to do."""
-    options = training_options(trainer)
-    return options if trainer.state.fn == "fit" else {"precision": options["precision"]}
-
-
-def training_options(trainer: pl.Trainer) -> dict[str, Any]:
-    """The options that change the course of a fit, as far as they are known when a checkpoint is read."""
-    clips = bool(trainer.gradient_clip_val)
-    algorithm = trainer.gradient_clip_algorithm
-    options = {
-        "precision": trainer.precision,
-        "accelerator": trainer.strategy.root_device.type,
-        "world_size": trainer.world_size,
-        "accumulate_grad_batches": trainer.accumulate_grad_batches,
-        "gradient_clip_val": trainer.gradient_clip_val if clips else None,
-        "gradient_clip_algorithm": getattr(algorithm, "value", "norm") if clips else None,
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "benchmark": torch.backends.cudnn.benchmark,
-        "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
-    }
-    if among(private(trainer, "callbacks"), "GradientAccumulationScheduler"):
-        del options["accumulate_grad_batches"]  # The scheduler has yet to set it.
-    return dict(to_plain(options))
 
 
 def _settings(group: dict[str, Any]) -> Any:

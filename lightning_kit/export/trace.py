@@ -15,7 +15,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from lightning_kit.core.arguments import invalid
-from lightning_kit.core.log import is_rank_zero
+from lightning_kit.core.messages import is_rank_zero
 from lightning_kit.core.names import class_name
 from lightning_kit.core.nested import leaves, map_leaves, tensors_in, to_builtin
 from lightning_kit.core.rng import CPU, get_rng_state, isolated_rng

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_kit.core.log import warn
+from lightning_kit.core.messages import warn
 from lightning_kit.core.names import class_name
 from lightning_kit.core.nested import leaves
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError

@@ -1,15 +1,34 @@
-"""The base: what a module's large tensors held when the kit first saw it."""
+"""The base: what a module's large tensors held when the kit first saw it, and its section in a file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from pydantic import BaseModel
 from torch import nn
 
 from lightning_kit.core.content import address, content_size, digest
 from lightning_kit.core.state import State
 
 SMALLEST_OMITTED = 64 * 1024
+
+
+class Omitted(BaseModel):
+    """A state-dict entry that was left out. One that is not an ordinary tensor has no dtype or shape."""
+
+    digest: str
+    size: int
+    dtype: str | None
+    shape: list[int] | None
+
+
+class BaseSection(BaseModel):
+    tensors: dict[str, Omitted] = {}
+    file: str | None = None
+    folders: list[str] = []
+
+    def digests(self) -> set[str]:
+        return {record.digest for record in self.tensors.values()}
 
 
 def large_entries(state: State) -> State:

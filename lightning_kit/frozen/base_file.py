@@ -7,9 +7,9 @@ from typing import Any
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from lightning_kit.checkpoint.sections import BaseSection
 from lightning_kit.core.content import digest
-from lightning_kit.core.log import progress
+from lightning_kit.core.messages import progress
+from lightning_kit.frozen.base import BaseSection
 from lightning_kit.io.storage import PathLike, absolute, folder_of, is_local, local_copy
 from lightning_kit.io.tensor_file import unpacked
 

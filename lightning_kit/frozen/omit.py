@@ -9,14 +9,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_kit.checkpoint.sections import BaseSection, Omitted
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import address, content_size, dtype_name, is_dense, is_dense_or_sharded
-from lightning_kit.core.log import first_names, format_size, get_pylogger
+from lightning_kit.core.messages import first_names, format_size
 from lightning_kit.core.names import clean_key, matching, named_parameters, select
 from lightning_kit.core.shards import is_sharded, whole
 from lightning_kit.core.state import State
-from lightning_kit.frozen.base import Base, digests_of, large_entries
+from lightning_kit.frozen.base import Base, BaseSection, Omitted, digests_of, large_entries
 from lightning_kit.frozen.base_file import base_file_name, index_of, read_base
 from lightning_kit.io.storage import (
     PathLike,
@@ -28,8 +27,9 @@ from lightning_kit.io.storage import (
     make_folder,
 )
 from lightning_kit.io.tensor_file import write_tensors
+from lightning_kit.trainer.log import KitLogger
 
-log = get_pylogger(__name__)
+log = KitLogger(__name__)
 
 # Runs a job on the rank that writes, and a second one on all ranks; gives all ranks the first one's result.
 OnWriter = Callable[..., Any]

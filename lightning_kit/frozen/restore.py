@@ -11,14 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_kit.checkpoint.sections import BaseSection, Omitted
 from lightning_kit.core.content import digest, dtype_name, is_dense_or_sharded
-from lightning_kit.core.log import first_names, warn
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import clean_key, named_parameters
 from lightning_kit.core.shards import is_sharded
 from lightning_kit.core.state import State, renamed
 from lightning_kit.errors import BaseMismatchError
-from lightning_kit.frozen.base import large_entries
+from lightning_kit.frozen.base import BaseSection, Omitted, large_entries
 from lightning_kit.frozen.base_file import places, read_base
 from lightning_kit.io.storage import PathLike, exists
 

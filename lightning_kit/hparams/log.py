@@ -1,19 +1,16 @@
-"""Logging a run's settings without a callback, and closing its loggers."""
+"""Logging a run's settings and parameter counts without a callback."""
 
-import sys
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
 
-from lightning_kit.core.arguments import checked, choice, invalid, one_or_several
-from lightning_kit.core.log import is_rank_zero, warn
+from lightning_kit.core.arguments import invalid
+from lightning_kit.core.messages import first_names, is_rank_zero, warn
 from lightning_kit.errors import ConfigError
-from lightning_kit.hparams.counts import count_parameters
 from lightning_kit.hparams.secrets import Secrets
 from lightning_kit.hparams.writer import HparamWriter
-from lightning_kit.trainer.lightning import among, private
+from lightning_kit.trainer.loggers import as_list
 
 # `_wandb` is where W&B keeps its own records.
 _RESERVED = ("config", "datamodule", "origin", "num_params", "wandb")
@@ -60,35 +57,22 @@ def check_names(key_prefix: Any, extras: Any) -> None:
         raise ConfigError(f"An extra cannot be called {taken[0]!r}: that key is in use. Choose another name.")
 
 
-@checked
-def close_loggers(loggers: Any = None, *, status: str = "success") -> None:
-    """Finalise loggers and finish the W&B run, so that the next job in this process gets its own.
-
-    Args:
-        loggers: One logger or several, such as `trainer.loggers`. An open W&B run is finished in any case.
-        status: "success" or "failed".
-    """
-    exit_code = int(choice("status", status, ("success", "failed")) == "failed")
-    several = as_list(loggers)
-    # `logger.experiment` would start a run that has not begun.
-    runs = [private(logger, "_experiment") for logger in among(several, "WandbLogger")]
-    runs.append(getattr(sys.modules.get("wandb"), "run", None))
-    with ExitStack() as closing:  # One logger's failure must not leave the others open.
-        for run in {id(run): run for run in runs if run is not None}.values():
-            closing.callback(run.finish, exit_code=exit_code)
-        for logger in several:
-            closing.callback(logger.finalize, status)
+def unbuilt_parameters(model: nn.Module) -> list[str]:
+    """Name the parameters of lazy layers that have not run yet."""
+    return [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]
 
 
-def as_list(loggers: Any) -> list[Any]:
-    """Read one logger, several or none."""
-    if hasattr(loggers, "log_hyperparams"):  # DummyLogger can be iterated over, without end.
-        return [loggers]
-    several = loggers.values() if isinstance(loggers, Mapping) else loggers
-    found = [logger for logger in one_or_several(several) if logger]
-    for logger in found:
-        if not hasattr(logger, "log_hyperparams"):
-            raise ConfigError(
-                f"Expected a Lightning logger, not a {type(logger).__name__}. Pass trainer.loggers."
-            )
-    return found
+def count_parameters(model: nn.Module) -> dict[str, int]:
+    """Count a tied parameter once, and a sharded one whole: a DTensor knows its global size."""
+    if unbuilt := unbuilt_parameters(model):
+        warn(
+            f"The parameter counts leave out {first_names(unbuilt)}: lazy layers have no size until they run."
+        )
+    built = [parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
+    total = sum(parameter.numel() for parameter in built)
+    trainable = sum(parameter.numel() for parameter in built if parameter.requires_grad)
+    return {
+        "num_params/total": total,
+        "num_params/trainable": trainable,
+        "num_params/non_trainable": total - trainable,
+    }

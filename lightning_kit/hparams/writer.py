@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError
 from pytorch_lightning.core.saving import save_hparams_to_yaml
 
-from lightning_kit.core.log import first_names, warn
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.nested import map_leaves
 from lightning_kit.core.plain import CUT, flatten
 from lightning_kit.errors import LightningKitWarning

@@ -6,36 +6,17 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import torch
-from pydantic import BaseModel, ValidationError
 
-from lightning_kit.core.log import first_names, progress
+from lightning_kit.core.messages import first_names, progress
 from lightning_kit.errors import CheckpointError
+from lightning_kit.io.formats import USE_ANOTHER
 from lightning_kit.io.storage import PathLike, atomic_write
 
-M = TypeVar("M", bound=BaseModel)
-
-_EARLIER = "Use an earlier file, or copy this one again from where it was written."
 # What zipfile raises for a damaged directory, which can claim any offset, name or compression.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, OverflowError)
-
-
-def validated(model: type[M], saved: Any, newest: int, path: object) -> M:
-    """Read what the kit stored with a `format` number, or refuse it as too new or damaged."""
-    version = saved.get("format") if isinstance(saved, dict) else None
-    if not isinstance(version, int):
-        raise CheckpointError(f"{path} is damaged: the kit's entry has no format number. {_EARLIER}")
-    if version > newest:
-        raise CheckpointError(
-            f"{path} has format {version}, and this version reads up to {newest}. Upgrade lightning_kit."
-        )
-    try:
-        return model.model_validate(saved)
-    except ValidationError as error:
-        where = ".".join(map(str, error.errors()[0]["loc"]))
-        raise CheckpointError(f"{path} is damaged: the kit's {where} is not valid. {_EARLIER}") from error
 
 
 def verify_archive(local_path: Path | IO[bytes], shown_name: PathLike, *, contents: bool = True) -> None:
@@ -51,7 +32,9 @@ def verify_archive(local_path: Path | IO[bytes], shown_name: PathLike, *, conten
     except _ZIP_ERRORS as error:
         raise CheckpointError(f"{shown_name} {_why_unreadable(local_path)}") from error
     if damaged:
-        raise CheckpointError(f"{shown_name} is damaged: the record {damaged} fails its checksum. {_EARLIER}")
+        raise CheckpointError(
+            f"{shown_name} is damaged: the record {damaged} fails its checksum. {USE_ANOTHER}"
+        )
 
 
 def _is_sound(archive: zipfile.ZipFile, record: zipfile.ZipInfo, contents: bool) -> bool:
@@ -69,9 +52,9 @@ def _is_sound(archive: zipfile.ZipFile, record: zipfile.ZipInfo, contents: bool)
 def _why_unreadable(source: Path | IO[bytes]) -> str:
     start = _first_bytes(source) if isinstance(source, Path) else b"PK"
     if not start:
-        return f"is empty. {_EARLIER}"
+        return f"is empty. {USE_ANOTHER}"
     if start.startswith(b"PK"[: len(start)]):
-        return f"is truncated, or its directory is damaged. {_EARLIER}"
+        return f"is truncated, or its directory is damaged. {USE_ANOTHER}"
     return "is not a checkpoint: it was not written by torch.save. Check the path."
 
 
@@ -101,7 +84,9 @@ def verified(local_path: Path, path: PathLike, *, contents: bool = True) -> Iter
         ) from error
     except (RuntimeError, EOFError) as error:
         reason = str(error).partition("\n")[0][:200]
-        raise CheckpointError(f"{path} is not a checkpoint, or is damaged ({reason}). {_EARLIER}") from error
+        raise CheckpointError(
+            f"{path} is not a checkpoint, or is damaged ({reason}). {USE_ANOTHER}"
+        ) from error
 
 
 def load_file(local_path: Path, path: PathLike, *, trusted: bool, verify: bool) -> Any:

@@ -9,7 +9,7 @@ from typing import IO, Any
 import torch
 
 from lightning_kit.core.content import content_size, is_dense_or_sharded, raw_bytes
-from lightning_kit.core.log import progress
+from lightning_kit.core.messages import progress
 from lightning_kit.core.shards import is_sharded
 
 DTYPE_CODES = {

@@ -4,6 +4,7 @@ Without them the resumed epoch logs other averages, and whatever monitors those 
 """
 
 from importlib import import_module
+from operator import itemgetter
 from typing import Any
 
 import pytorch_lightning as pl
@@ -24,7 +25,10 @@ class _Restored:
         self._options = options
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_options"), name)  # It is empty while being unpickled.
+        return getattr(self._options, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return itemgetter(0), ([self._options],)  # A pickled Trainer has Lightning's own.
 
     def __eq__(self, other: object) -> bool:
         return True

@@ -12,7 +12,6 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from lightning_kit.core.log import get_pylogger
 from lightning_kit.core.nested import copy_tensors
 from lightning_kit.core.rng import isolated_rng, reseed
 from lightning_kit.resume import epoch_metrics
@@ -20,11 +19,12 @@ from lightning_kit.resume.data import FitData, data_rank
 from lightning_kit.resume.position import Next, Position
 from lightning_kit.resume.signals import StopRequest, save_last
 from lightning_kit.trainer.lightning import among, namespace, private
+from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.ranks import over_ranks
 from lightning_kit.trainer.steps import StepCounter
 from lightning_kit.trainer.wrapping import Original, Wrapper, wrapping
 
-log = get_pylogger(__name__)
+log = KitLogger(__name__)
 
 _EPOCH, _VALIDATION = "fit_loop.epoch_loop", "fit_loop.epoch_loop.val_loop"
 # Used without being wrapped. They are looked up ahead, so that their loss does not show first at a resume.

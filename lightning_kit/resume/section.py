@@ -4,14 +4,15 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from lightning_kit.core.log import get_pylogger, warn
-from lightning_kit.export.run_record import training_options
+from lightning_kit.core.messages import warn
 from lightning_kit.resume.fit import ResumableFit
 from lightning_kit.resume.position import Position
 from lightning_kit.trainer.lightning import is_a, private
+from lightning_kit.trainer.log import KitLogger
+from lightning_kit.trainer.options import training_options
 from lightning_kit.trainer.ranks import from_each_rank
 
-log = get_pylogger(__name__)
+log = KitLogger(__name__)
 
 
 def section_of(fit: ResumableFit) -> dict[str, Any]:

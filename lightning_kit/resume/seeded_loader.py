@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_kit.core.content import is_dense
 from lightning_kit.core.nested import leaves
 from lightning_kit.core.rng import Place, derive_seeds, reseed
-from lightning_kit.resume.workers import start_worker
+from lightning_kit.resume.signals import start_worker
 from lightning_kit.trainer.wrapping import overridden
 
 
@@ -36,6 +37,9 @@ class SeededLoader:
         # Samplers that know their rank each take a share of one order, so all ranks must draw the same.
         self._order_rank = 0 if any(hasattr(part, "rank") for part in parts[1:]) else rank
         self._passes = 0  # A shorter loader among several is passed through more than once.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return itemgetter(0), ([self.loader],)  # A pickled Trainer has the user's loader.
 
     def __len__(self) -> int:
         return len(self.loader)

@@ -4,24 +4,31 @@ Lightning acts on SIGTERM in the middle of accumulation too, and runs a collecti
 it can cross another. Ctrl-C lands anywhere, even inside the optimizer.
 """
 
+import multiprocessing
+import os
 import signal
+import sys
+import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import import_module
+from typing import TYPE_CHECKING
 
-import pytorch_lightning as pl
-
-from lightning_kit.core.log import get_pylogger
 from lightning_kit.trainer.interrupts import handling_ctrl_c
 from lightning_kit.trainer.lightning import among, namespace, private
+from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.ranks import over_ranks
 
-log = get_pylogger(__name__)
+if TYPE_CHECKING:  # Loader workers import this file.
+    import pytorch_lightning as pl
+
+log = KitLogger(__name__)
 
 
 class StopRequest:
     """Remembers a signal until `stop_if_requested` is called, which all ranks must do together."""
 
-    def __init__(self, trainer: pl.Trainer) -> None:
+    def __init__(self, trainer: "pl.Trainer") -> None:
         self.trainer = trainer
         self.signal = 0
 
@@ -58,7 +65,7 @@ class StopRequest:
         private(type(connector), "_slurm_sigusr_handler_fn")(connector, number, None)
 
 
-def save_last(trainer: pl.Trainer, *, monitored_too: bool) -> list[str]:
+def save_last(trainer: "pl.Trainer", *, monitored_too: bool) -> list[str]:
     """Have each `ModelCheckpoint(save_last=True)` write its `last.ckpt` now, and return the paths."""
     if private(trainer, "fast_dev_run"):
         return []
@@ -67,3 +74,23 @@ def save_last(trainer: pl.Trainer, *, monitored_too: bool) -> list[str]:
     for saver in savers:
         private(saver, "_save_last_checkpoint")(trainer, private(saver, "_monitor_candidates")(trainer))
     return [saver.last_model_path for saver in savers]
+
+
+def start_worker(worker_init_fn: Callable[[int], None] | None, worker_id: int) -> None:
+    """Leave Ctrl-C and SIGTERM to the training process, then run the user's own `worker_init_fn`.
+
+    If a signal to the whole job ended the loader's workers, the step and the save would fail.
+    """
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    owner = multiprocessing.parent_process()
+    if owner and sys.platform == "linux":  # Elsewhere Python cannot tell who sent a signal.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_on_sigterm_from, args=[owner.pid], daemon=True).start()
+    if worker_init_fn is not None:
+        worker_init_fn(worker_id)
+
+
+def _exit_on_sigterm_from(pid: int) -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != pid:
+        pass
+    os._exit(0)

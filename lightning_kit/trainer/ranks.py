@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
-import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 
 from lightning_kit.errors import CheckpointError, LightningKitError
 
+if TYPE_CHECKING:
+    import pytorch_lightning as pl
+
 T = TypeVar("T")
 
 
-def from_each_rank(trainer: pl.Trainer, own: T) -> list[T]:
+def from_each_rank(trainer: "pl.Trainer", own: T) -> list[T]:
     """The ranks' values in order. After an exception the others may be anywhere, so only this rank's."""
     if trainer.world_size == 1 or trainer.interrupted or not dist.is_initialized():
         return [own]
@@ -22,7 +24,7 @@ def from_each_rank(trainer: pl.Trainer, own: T) -> list[T]:
     return values
 
 
-def over_ranks(trainer: pl.Trainer, value: int, operation: str) -> int:
+def over_ranks(trainer: "pl.Trainer", value: int, operation: str) -> int:
     """The "min" or "max" of a number over all ranks."""
     if trainer.world_size == 1:
         return value
@@ -31,7 +33,7 @@ def over_ranks(trainer: pl.Trainer, value: int, operation: str) -> int:
 
 
 @contextmanager
-def failing_together(trainer: pl.Trainer) -> Iterator[None]:
+def failing_together(trainer: "pl.Trainer") -> Iterator[None]:
     """If the block fails on any rank, it fails on all of them with that error."""
     error = None
     try:
@@ -46,7 +48,7 @@ def failing_together(trainer: pl.Trainer) -> Iterator[None]:
         raise kind(message)
 
 
-def on_rank_zero(trainer: pl.Trainer, job: Callable[[], T], then_on_all: Callable[[], object] = tuple) -> T:
+def on_rank_zero(trainer: "pl.Trainer", job: Callable[[], T], then_on_all: Callable[[], object] = tuple) -> T:
     """Run a job on rank zero. Every rank gets its result, or its error."""
     with failing_together(trainer):
         try:

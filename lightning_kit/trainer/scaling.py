@@ -1,18 +1,20 @@
 """What a GradScaler does to gradients."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pytorch_lightning as pl
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_kit.trainer.lightning import private
 
+if TYPE_CHECKING:
+    import pytorch_lightning as pl
+
 
 class LossScaling:
     """The Trainer's GradScaler, if it has one, and the losses behind the gradients at hand."""
 
-    def __init__(self, trainer: pl.Trainer) -> None:
+    def __init__(self, trainer: "pl.Trainer") -> None:
         scaler: Any = getattr(trainer.precision_plugin, "scaler", None)
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._losses: list[Tensor] = []

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
-from lightning_kit.core.log import first_names, warn
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.errors import ConfigError
 
 # Step -> (kind, parameter name) -> value.

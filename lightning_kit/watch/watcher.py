@@ -7,7 +7,7 @@ import pytorch_lightning as pl
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_kit.core.log import first_names, warn
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.shards import is_sharded, reshard
 from lightning_kit.errors import LightningKitError
 from lightning_kit.trainer.lightning import logger_step

@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_kit.core.arguments import patterns
 from lightning_kit.core.content import is_dense
-from lightning_kit.core.log import warn
+from lightning_kit.core.messages import warn
 from lightning_kit.core.names import join, matching, named_modules, named_parameters, select, untied
 from lightning_kit.core.shards import is_sharded, local, reshard
 from lightning_kit.errors import ConfigError

@@ -1,6 +1,5 @@
-"""Logging and warnings from rank zero."""
+"""Wording for messages, and warnings and progress bars from rank zero."""
 
-import logging
 import os
 import sys
 import warnings
@@ -22,16 +21,6 @@ def is_rank_zero() -> bool:
     rank = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0")
     # Lightning's own launcher numbers processes within a node and sets no RANK.
     return rank == "0" and ("RANK" in os.environ or os.environ.get("NODE_RANK", "0") == "0")
-
-
-class _RankZeroAdapter(logging.LoggerAdapter[logging.Logger]):
-    def isEnabledFor(self, level: int) -> bool:
-        return is_rank_zero() and super().isEnabledFor(level)
-
-
-def get_pylogger(name: str) -> logging.LoggerAdapter[logging.Logger]:
-    """Return a logger that speaks on rank zero only. The rank is looked up at each call."""
-    return _RankZeroAdapter(logging.getLogger(name))
 
 
 def warn(message: str) -> None:
@@ -61,12 +50,3 @@ def format_size(size: float) -> str:
         if size >= scale:
             return f"{size / scale:.1f} {unit}"
     return f"{size:.0f} B"
-
-
-# The kit's few lines must show in a script that never set logging up, and only once in one that did.
-_console = logging.StreamHandler()
-_console.addFilter(lambda record: not logging.getLogger().handlers)
-_package_logger = logging.getLogger("lightning_kit")
-_package_logger.addHandler(_console)
-if _package_logger.level == logging.NOTSET:
-    _package_logger.setLevel(logging.INFO)

@@ -1,0 +1,27 @@
+"""`lightning-kit export`."""
+
+from typing import Any
+
+import click
+
+from lightning_kit.cli.terminal import trusted_option
+
+
+@click.command()
+@click.argument("path")
+@click.argument("out")
+@click.option("--weights", help="'training' or an average's name.  [default: what was evaluated]")
+@click.option("--submodule", help="Only this part, with its prefix stripped.")
+@click.option(
+    "--format",
+    type=click.Choice(["safetensors", "peft", "lightning"]),
+    default="safetensors",
+    show_default=True,
+)
+@trusted_option
+def export(path: str, out: str, **options: Any) -> None:
+    """Write a checkpoint's weights in a format that needs no kit."""
+    from lightning_kit.checkpoint.convert import export_weights
+
+    export_weights(path, out, **options)
+    click.echo(f"Wrote {out}")

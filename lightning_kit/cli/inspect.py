@@ -1,0 +1,43 @@
+"""`lightning-kit inspect`."""
+
+import json
+from typing import Any
+
+import click
+
+from lightning_kit.cli.terminal import json_option, printable, trusted_option
+from lightning_kit.core.messages import first_names, format_size
+
+
+@click.command()
+@click.argument("path")
+@json_option
+@trusted_option
+def inspect(path: str, as_json: bool, trusted: bool) -> None:
+    """Describe a checkpoint or an executable."""
+    from lightning_kit.core.plain import to_plain
+    from lightning_kit.export.metadata import read_metadata
+
+    facts = read_metadata(path, trusted=trusted)
+    facts.pop("rng", None)
+    if as_json:
+        click.echo(json.dumps(facts, indent=2, default=to_plain))
+        return
+    if "sizes" in facts:
+        omitted = facts["omitted"]
+        total = f"{len(omitted)} tensors, {format_size(facts.pop('base_size'))}"
+        facts["omitted"] = f"{total} ({first_names(omitted)})" if omitted else "nothing"
+        facts["sizes"] = {name: format_size(size) for name, size in facts["sizes"].items()}
+        facts["averages"] = {name: f"{count} updates" for name, count in facts["averages"].items()}
+        first = ("step", "epoch", "sizes", "omitted", "base_file", "evaluated", "averages")
+        facts = {**dict.fromkeys(first), **facts, "config": facts.pop("config")}
+    _print_tree({key: value for key, value in facts.items() if value not in (None, {}, [])})
+
+
+def _print_tree(tree: dict[Any, Any], indent: str = "") -> None:
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            click.echo(printable(f"{indent}{key}:"))
+            _print_tree(value, f"{indent}  ")
+        else:
+            click.echo(printable(f"{indent}{key}: {value}"))

@@ -1,0 +1,29 @@
+"""The kit's entry in a file, and the number of its format. docs/formats.md defines them."""
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from lightning_kit.errors import CheckpointError
+
+M = TypeVar("M", bound=BaseModel)
+
+KEY = "lightning_kit"
+FORMAT = 1
+USE_ANOTHER = "Use an earlier file, or copy this one again from where it was written."
+
+
+def validated(model: type[M], saved: Any, newest: int, path: object) -> M:
+    """Read what the kit stored with a `format` number, or refuse it as too new or damaged."""
+    version = saved.get("format") if isinstance(saved, dict) else None
+    if not isinstance(version, int):
+        raise CheckpointError(f"{path} is damaged: the kit's entry has no format number. {USE_ANOTHER}")
+    if version > newest:
+        raise CheckpointError(
+            f"{path} has format {version}, and this version reads up to {newest}. Upgrade lightning_kit."
+        )
+    try:
+        return model.model_validate(saved)
+    except ValidationError as error:
+        where = ".".join(map(str, error.errors()[0]["loc"]))
+        raise CheckpointError(f"{path} is damaged: the kit's {where} is not valid. {USE_ANOTHER}") from error
