@@ -12,7 +12,8 @@ from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.formats import KEY
-from lightning_kit.trainer.lightning import among, callbacks_of, private, refuse_opaque_strategy
+from lightning_kit.trainer.backends import refuse_hidden_weights
+from lightning_kit.trainer.lightning import among, callbacks_of, private
 from lightning_kit.trainer.steps import StepCounter
 
 
@@ -42,7 +43,7 @@ class AveragingCallback(Averager):
         return [by_name[name] for name in self.settings if name in by_name]
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        refuse_opaque_strategy(trainer, self)
+        refuse_hidden_weights(trainer, self)
         _refuse_conflicts(trainer)
         super().setup(trainer, pl_module, stage)
         self._module, averages = pl_module, attached(pl_module, Averages)

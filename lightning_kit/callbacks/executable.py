@@ -21,7 +21,7 @@ from lightning_kit.export.run_record import record_of, rng_of_this_rank, version
 from lightning_kit.export.standalone import refuse_tensor_parallel
 from lightning_kit.export.trace import check_export_path
 from lightning_kit.io.storage import PathLike
-from lightning_kit.trainer.lightning import refuse_opaque_strategy
+from lightning_kit.trainer.backends import refuse_hidden_weights
 from lightning_kit.trainer.options import options_to_compare
 
 
@@ -78,7 +78,7 @@ class ExecutableMetadataCallback(CheckpointSection):
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage == "fit" and self._exporter:
-            refuse_opaque_strategy(trainer, self)
+            refuse_hidden_weights(trainer, self)
             if self._exporter.best and not trainer.fast_dev_run:  # type: ignore[attr-defined]
                 best_tracker(trainer)
         if stage == "fit" or id(pl_module) != self._module_id:

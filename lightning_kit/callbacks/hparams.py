@@ -18,7 +18,8 @@ from lightning_kit.hparams.log import check_names, count_parameters, unbuilt_par
 from lightning_kit.hparams.provenance import describe_provenance, hydra_job_config
 from lightning_kit.hparams.secrets import Secrets
 from lightning_kit.hparams.writer import HparamWriter
-from lightning_kit.trainer.lightning import among, is_a, refuse_duplicate
+from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.trainer.lightning import among, refuse_duplicate
 from lightning_kit.trainer.log import KitLogger
 
 log = KitLogger(__name__)
@@ -152,7 +153,7 @@ class HparamLogger(CheckpointSection):
         writer, self._writer = self._writer, None
         if writer is None:
             return
-        if count and is_a(trainer.strategy, "FSDPStrategy", "DeepSpeedStrategy"):
+        if count and trainer_backend(trainer).hides_sizes:
             warn(f"Parameter counts are not logged: {type(trainer.strategy).__name__} hides the true sizes.")
         elif count:
             writer.send(count_parameters(trainer.lightning_module))

@@ -10,7 +10,6 @@ import pytorch_lightning as pl
 
 from lightning_kit.callbacks.averaging import AveragingCallback
 from lightning_kit.core.arguments import checked, invalid, one_or_several, whole_number
-from lightning_kit.core.shards import gathered, like
 from lightning_kit.ema.posthoc import exponent_of, power_decay
 from lightning_kit.ema.schedule import Schedule
 from lightning_kit.ema.selection import Selection
@@ -83,9 +82,10 @@ class PostHocEMACallback(AveragingCallback):
             return
         tensors = {}
         for exponent, average in zip(self._exponents, kept, strict=True):
-            model_tensors = average.model_tensors()
+            (model_tensors, shadow), backend = average.read(), average.backend
             tensors[exponent] = {
-                name: gathered(like(part, model_tensors[name])) for name, part in average.shadow.items()
+                name: backend.gathered(backend.as_dtensor(part, model_tensors[name]))
+                for name, part in shadow.items()
             }
         lineage = on_rank_zero(trainer, lambda: write_snapshot(folder, progress, tensors))
         for average in kept:

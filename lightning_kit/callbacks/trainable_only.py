@@ -10,7 +10,8 @@ from lightning_kit.checkpoint.pipeline import FrozenFilterCallback
 from lightning_kit.checkpoint.trainer_io import make_writes_atomic
 from lightning_kit.core.arguments import checked, choice, flag, patterns
 from lightning_kit.frozen.omit import FrozenFilter
-from lightning_kit.trainer.lightning import refuse_duplicate, refuse_opaque_strategy
+from lightning_kit.trainer.backends import refuse_hidden_weights
+from lightning_kit.trainer.lightning import refuse_duplicate
 
 
 class TrainableOnlyCheckpoint(FrozenFilterCallback):
@@ -47,7 +48,7 @@ class TrainableOnlyCheckpoint(FrozenFilterCallback):
         return FrozenFilter(self._keep, self._save_base, self._on_base_mismatch)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        refuse_opaque_strategy(trainer, self)
+        refuse_hidden_weights(trainer, self)
         refuse_duplicate(trainer, TrainableOnlyCheckpoint, "It covers every save, so remove the other.")
         super().setup(trainer, pl_module, stage)
         make_writes_atomic(trainer)

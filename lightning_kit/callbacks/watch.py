@@ -10,11 +10,13 @@ from torch.optim import Optimizer
 
 from lightning_kit.core.arguments import checked, choice, flag, invalid, patterns, whole_number
 from lightning_kit.core.messages import warn
+from lightning_kit.trainer.backends import refuse_hidden_weights
 from lightning_kit.trainer.callback import Callback
-from lightning_kit.trainer.lightning import among, refuse_opaque_strategy
+from lightning_kit.trainer.lightning import among
 from lightning_kit.watch.charts import WITH_GRAPH, WITH_HISTOGRAMS, send_graph
+from lightning_kit.watch.collectors import COLLECTORS, Kind
 from lightning_kit.watch.graph import GraphRecorder
-from lightning_kit.watch.watcher import Plan, Watcher
+from lightning_kit.watch.watcher import Watcher, WatchSettings
 from lightning_kit.watch.watchlist import Modules, Watchlist, parse_modules
 
 
@@ -40,7 +42,7 @@ class WatchCallback(Callback):
     @checked
     def __init__(
         self,
-        log: Literal["gradients", "parameters", "all"] | None = "gradients",
+        log: Kind | None = "gradients",
         log_freq: int = 100,
         *,
         modules: Modules = None,
@@ -50,7 +52,7 @@ class WatchCallback(Callback):
         on_nonfinite: Literal["warn", "raise"] = "warn",
     ) -> None:
         # Not `self.log`: Lightning puts the module's method of that name on every callback.
-        self._kinds = choice("log", log, ("gradients", "parameters", "all", None))
+        self._kinds = choice("log", log, COLLECTORS)
         self._log_freq = whole_number("log_freq", log_freq, minimum=1)
         self._watched = parse_modules(modules)
         self._unwatched: list[str] = []
@@ -80,7 +82,7 @@ class WatchCallback(Callback):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
-            refuse_opaque_strategy(trainer, self)
+            refuse_hidden_weights(trainer, self)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._stopped:
@@ -93,16 +95,15 @@ class WatchCallback(Callback):
         has_logger, draws = trainer.strategy.broadcast(
             (bool(trainer.loggers), bool(among(trainer.loggers, *WITH_HISTOGRAMS)))
         )
-        plan = Plan(
+        settings = WatchSettings(
             every=self._log_freq,
-            gradients=has_logger and self._kinds in ("gradients", "all"),
-            parameters=has_logger and self._kinds in ("parameters", "all"),
+            kind=self._kinds if has_logger else None,
             histograms=draws and self._histograms,
             raises=self._raises,
             sharded=self._watchlist.is_sharded(pl_module),
         )
-        if plan.raises or (has_logger and (trainer.is_global_zero or plan.sharded)):
-            self._watcher = Watcher(trainer, self._watchlist, plan)
+        if settings.raises or (has_logger and (trainer.is_global_zero or settings.sharded)):
+            self._watcher = Watcher(trainer, self._watchlist, settings)
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
         if self._stopped:

@@ -9,7 +9,8 @@ from typing import Any
 import pytorch_lightning as pl
 import torch.distributed as dist
 
-from lightning_kit.trainer.lightning import is_a, private
+from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.wrapping import Original, Wrapper
 
@@ -47,7 +48,7 @@ class ExceptionGuard:
             log.info(f"{path} is not saved: the run failed before it took a step beyond its checkpoint.")
             return False
         exception = sys.exception()
-        if exception and is_a(self._trainer.strategy, "ModelParallelStrategy") and self._is_alone():
+        if exception and self._is_alone() and trainer_backend(self._trainer).uses_distributed_checkpoint:
             exception.add_note(
                 "No checkpoint was saved on this exception: other ranks hold shards, and went on."
             )
@@ -76,7 +77,8 @@ class ExceptionGuard:
             return False
         if self._alone is None:
             # Without shards, rank zero holds everything and needs nobody.
-            self._alone = not (is_a(trainer.strategy, "ModelParallelStrategy") and _all_ranks_failed(trainer))
+            needs_all = trainer_backend(trainer).uses_distributed_checkpoint
+            self._alone = not (needs_all and _all_ranks_failed(trainer))
         return self._alone
 
 

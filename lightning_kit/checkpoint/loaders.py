@@ -16,7 +16,7 @@ from lightning_kit.core.arguments import choice, suggest
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import address
 from lightning_kit.core.names import unwrap_model
-from lightning_kit.core.state import State, fitted_to, get_state_dict, loadable, sharded_as
+from lightning_kit.core.state import State, fitted_to, get_state_dict, loadable
 from lightning_kit.ema.averages import Averages
 from lightning_kit.errors import ConfigError
 from lightning_kit.frozen.base import Base, BaseSection, digests_of
@@ -24,6 +24,7 @@ from lightning_kit.frozen.omit import describe_omitted
 from lightning_kit.io.archive import write_file
 from lightning_kit.io.formats import FORMAT, KEY
 from lightning_kit.io.storage import PathLike
+from lightning_kit.trainer.backends import backend_of
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -40,7 +41,8 @@ def save_model_checkpoint(
     state = get_state_dict(model, drop_untrained_params)
     checkpoint = {"model": state, **objects_to_save}
     if dropped := {key: value for key, value in get_state_dict(model, False).items() if key not in state}:
-        tensors = {key: describe_omitted(dropped[key], found) for key, found in digests_of(dropped).items()}
+        digests = digests_of(dropped, backend_of(model))
+        tensors = {key: describe_omitted(dropped[key], found) for key, found in digests.items()}
         checkpoint[KEY] = {"format": FORMAT, "base": BaseSection(tensors=tensors).model_dump()}
     write_file(checkpoint, save_path)
 
@@ -136,7 +138,7 @@ def _prepared(
         hook(checkpoint)
         state = checkpoint["state_dict"]
     state = loadable(module, state, str(reader.path), strict=_is_strict(module))
-    return sharded_as(module, state)
+    return backend_of(module).sharded_state(module, state)
 
 
 def _is_strict(module: nn.Module) -> bool:

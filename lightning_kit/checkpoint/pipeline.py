@@ -33,8 +33,9 @@ from lightning_kit.frozen.omit import FrozenFilter
 from lightning_kit.frozen.restore import restore_frozen
 from lightning_kit.io.formats import FORMAT, KEY
 from lightning_kit.io.storage import PathLike
+from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.callback import Callback
-from lightning_kit.trainer.lightning import callbacks_of, has_opaque_strategy
+from lightning_kit.trainer.lightning import callbacks_of
 from lightning_kit.trainer.ranks import failing_together, from_each_rank, on_rank_zero
 from lightning_kit.trainer.wrapping import Original, Wrapper
 
@@ -118,7 +119,9 @@ class Pipeline:
             *self._guard.wrappers,
             *spawn.send_back_after_fit(trainer, _set_up_parent),
         ]
-        if not has_opaque_strategy(trainer):  # One that hides the weights gets the descriptions alone.
+        if not trainer_backend(
+            trainer
+        ).hides_weights:  # One that hides the weights gets the descriptions alone.
             self._wrappers.append(Wrapper(strategy, "setup", self._set_up))
             self._wrappers.append(Wrapper(strategy, "load_model_state_dict", self._load))
 
@@ -202,7 +205,7 @@ class Pipeline:
             if averages.active != TRAINING and not default_io(self.trainer):
                 # A plugin of the user's may keep the tensors, whose memory is about to be swapped back.
                 checkpoint.update(deepcopy({key: checkpoint.get(key) for key in ("state_dict", KEY)}))
-            if sharded_io.is_used(self.trainer):
+            if trainer_backend(self.trainer).uses_distributed_checkpoint:
                 sharded_io.write(self.trainer, checkpoint, filepath, write)
             else:
                 write(filepath)
@@ -212,8 +215,9 @@ class Pipeline:
     ) -> AveragesSection:
         if "optimizer_states" not in checkpoint:
             return AveragesSection(evaluated=averages.active, progress={}, names={}, weights={})
-        store = partial(sharded_io.as_stored, self.trainer)
-        return averages_section(averages, names, checkpoint.get("state_dict", {}), store)
+        return averages_section(
+            averages, names, checkpoint.get("state_dict", {}), trainer_backend(self.trainer)
+        )
 
     def _omit(self, frozen_filter: FrozenFilter, checkpoint: Checkpoint, path: PathLike) -> None:
         checkpoint[KEY]["hyperparameters"] = make_safe(checkpoint, attached(self._module, Base).record())
@@ -222,7 +226,7 @@ class Pipeline:
             return
         state = checkpoint["state_dict"] = renamed(checkpoint["state_dict"], clean_key)
         folder = base_folder_of(self.trainer, path)
-        if sharded_io.saves_shards(self.trainer):
+        if trainer_backend(self.trainer).saves_shards:
             section = frozen_filter.omit(
                 state, self._module, path, folder, partial(on_rank_zero, self.trainer)
             )
@@ -246,7 +250,7 @@ class Pipeline:
             sections = sections_of(checkpoint, path)
             for each in self._sections:
                 each.review(self.trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
-        if has_opaque_strategy(self.trainer):
+        if trainer_backend(self.trainer).hides_weights:
             return checkpoint
 
         with failing_together(self.trainer), attached(module, Averages).suspended():
@@ -277,7 +281,7 @@ class Pipeline:
 
     def _load(self, original: Original, checkpoint: Checkpoint, strict: bool = True) -> None:
         (path, saved), self._loading = self._loading, ("The checkpoint", None)
-        load = partial(sharded_io.load, self.trainer) if sharded_io.is_used(self.trainer) else original
+        load = partial(trainer_backend(self.trainer).load, self.trainer, original)
         with failing_together(self.trainer):
             state = loadable(self._module, checkpoint["state_dict"], path, strict=strict)
         with failing_together(self.trainer), attached(self._module, Averages).suspended():

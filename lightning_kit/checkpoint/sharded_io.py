@@ -1,7 +1,7 @@
-"""Checkpoints under ModelParallelStrategy, gathered into one file or sharded into a folder.
+"""Checkpoints through torch.distributed.checkpoint, gathered into one file or sharded into a folder.
 
-Its own load overwrites the weights as it reads, before anything can be checked. So the read and the load
-are done here, as two phases like any other strategy's.
+The strategy's own read overwrites the weights as it goes, before anything can be checked. So the read is
+done here, and the backend loads afterwards, as with any other strategy.
 """
 
 import os
@@ -16,27 +16,13 @@ from torch import Tensor
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.sharded_folder import Folder, sharded_key
 from lightning_kit.core.names import clean_key, named_tensors
-from lightning_kit.core.shards import gathered, is_sharded, like, own_part, reshard
-from lightning_kit.core.state import renamed, sharded_as
+from lightning_kit.core.state import renamed
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.archive import load_file
 from lightning_kit.io.formats import KEY
 from lightning_kit.io.storage import PathLike, local_copy
-from lightning_kit.trainer.lightning import is_a, private
+from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.ranks import failing_together
-
-
-def is_used(trainer: pl.Trainer) -> bool:
-    return is_a(trainer.strategy, "ModelParallelStrategy")
-
-
-def saves_shards(trainer: pl.Trainer) -> bool:
-    return is_used(trainer) and private(trainer.strategy, "_save_distributed_checkpoint")
-
-
-def as_stored(trainer: pl.Trainer, tensor: Tensor) -> Tensor:
-    """A tensor as this Trainer's checkpoints hold it. A gathered file has it whole, on rank zero alone."""
-    return tensor if saves_shards(trainer) else gathered(tensor)
 
 
 def write(
@@ -45,7 +31,7 @@ def write(
     # The strategy's state dict has lost the modules' versions, without which they would migrate it on load.
     versions = vars(renamed(trainer.lightning_module.state_dict(), clean_key)).get("_metadata", {})
     state = checkpoint["state_dict"] = renamed(checkpoint["state_dict"], clean_key)
-    if not saves_shards(trainer):
+    if not trainer_backend(trainer).saves_shards:
         vars(state)["_metadata"] = versions
         original(path)
         return
@@ -78,7 +64,8 @@ def read(trainer: pl.Trainer, path: str, *, trusted: bool) -> Checkpoint:
     """Read a checkpoint without touching the module. From a folder, each rank reads its own shards."""
     import torch.distributed.checkpoint as dcp
 
-    reshard(trainer.lightning_module)
+    backend = trainer_backend(trainer)
+    backend.reshard(trainer.lightning_module)
     with failing_together(trainer), local_copy(path) as local_path:
         if not local_path.is_dir():
             checkpoint: Checkpoint = load_file(
@@ -97,7 +84,7 @@ def read(trainer: pl.Trainer, path: str, *, trusted: bool) -> Checkpoint:
         where = folder.index.planner_data[key]
         name = where[1] if where[0] == "state_dict" else where[2]
         own = tensors.get(names.get(name, name))
-        if blank is not None and own is not None and is_sharded(own) and own.shape == blank.shape:
+        if blank is not None and own is not None and backend.layout(own) and own.shape == blank.shape:
             values[key] = torch.empty_like(own, dtype=blank.dtype)
         elif blank is not None:
             values[key] = torch.empty_like(blank, device="cpu")
@@ -105,19 +92,3 @@ def read(trainer: pl.Trainer, path: str, *, trusted: bool) -> Checkpoint:
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)  # type: ignore[attr-defined]
     dcp.load(wanted, checkpoint_id=local_path, planner=planner, no_dist=True)  # type: ignore[attr-defined]
     return folder.assemble(values)
-
-
-def load(trainer: pl.Trainer, checkpoint: Checkpoint, *, strict: bool) -> None:
-    """Load the weights and, to resume a fit, the optimizers, which the strategy leaves to its read."""
-    module = trainer.lightning_module
-    module.load_state_dict(sharded_as(module, checkpoint["state_dict"]), strict=strict)
-    if trainer.state.fn != "fit":
-        return
-    for optimizer, saved in zip(trainer.optimizers, checkpoint.get("optimizer_states", ()), strict=False):
-        keys = [key for group in saved["param_groups"] for key in group["params"]]
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        for key, parameter in zip(keys, parameters, strict=False):
-            for name, value in saved["state"].get(key, {}).items():
-                if isinstance(value, Tensor) and value.shape == parameter.shape and value.dim():
-                    saved["state"][key][name] = like(own_part(value, parameter).clone(), parameter)
-        optimizer.load_state_dict(saved)

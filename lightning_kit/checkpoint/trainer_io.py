@@ -10,7 +10,8 @@ from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.sharded_folder import Folder
 from lightning_kit.io.archive import verified, write_file
 from lightning_kit.io.storage import PathLike, absolute, folder_of, is_local, local_copy, make_folder
-from lightning_kit.trainer.lightning import has_opaque_strategy, is_a, namespace
+from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.trainer.lightning import is_a, namespace
 from lightning_kit.trainer.wrapping import Original, Wrapper
 
 
@@ -25,9 +26,10 @@ def default_io(trainer: pl.Trainer) -> Any:
 def read_checkpoint(trainer: pl.Trainer, original: Original, path: str, *, trusted: bool) -> Checkpoint:
     """Read with the strategy's own method where it can, and verify all that no plugin of the user's reads."""
     checkpoint: Checkpoint
-    if sharded_io.is_used(trainer):
+    backend = trainer_backend(trainer)
+    if backend.uses_distributed_checkpoint:
         checkpoint = sharded_io.read(trainer, path, trusted=trusted)
-    elif has_opaque_strategy(trainer) or not default_io(trainer) or path.startswith(("http://", "https://")):
+    elif backend.hides_weights or not default_io(trainer) or path.startswith(("http://", "https://")):
         checkpoint = original(path, weights_only=not trusted)
     else:
         with local_copy(path) as local_path:

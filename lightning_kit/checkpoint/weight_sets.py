@@ -4,7 +4,7 @@ A module's own hooks see `state_dict` alone. What they did to it is worked out f
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
 from lightning_kit.core.content import address, digest, is_dense
 from lightning_kit.core.names import clean_key, named_tensors
-from lightning_kit.core.shards import is_sharded, like, local, own_part
 from lightning_kit.core.state import State
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.ema.schedule import Progress
+from lightning_kit.trainer.backends import Backend, backend_of
 
 
 def averages_section(
-    averages: Averages, saved: Collection[str], state: State, store: Callable[[Tensor], Tensor]
+    averages: Averages, saved: Collection[str], state: State, backend: Backend
 ) -> AveragesSection:
     """Describe the `saved` averages beside `state`, which was taken from the module as it is now."""
     evaluated = averages.active
@@ -32,14 +32,15 @@ def averages_section(
             model_tensors.update(average.model_tensors())
             weights[TRAINING].update(averages.training_weights(average))
             weights[name].update(average.shadow)
-    names = _link(state, model_tensors)
+    names = _link(state, model_tensors, backend)
     keys = {name: key for key, name in names.items()}
 
     def entry(which: str, name: str) -> Tensor | str:
-        tensor = store(like(weights[which][name], model_tensors[name]))
+        tensor = backend.as_dtensor(weights[which][name], model_tensors[name])
+        tensor = tensor if backend.saves_shards else backend.gathered(tensor)
         if name not in keys or state[keys[name]].dtype != tensor.dtype:
             return tensor
-        if is_sharded(tensor):  # Every rank must decide alike, so shards are not compared.
+        if backend.layout(tensor):  # Every rank must decide alike, so shards are not compared.
             is_equal = which == (evaluated if name in weights[evaluated] else TRAINING)
         else:
             is_equal = _holds(state[keys[name]], tensor)
@@ -53,13 +54,13 @@ def averages_section(
     )
 
 
-def _link(state: State, placed: dict[str, Tensor]) -> dict[str, str]:
+def _link(state: State, placed: dict[str, Tensor], backend: Backend) -> dict[str, str]:
     """Find the keys under which the placed tensors ended up, renamed or cast."""
     by_address = {address(tensor): name for name, tensor in placed.items()}
     names = {}
     for key, value in state.items():
         name = clean_key(key)
-        if name in placed and (is_sharded(placed[name]) or _holds(value, placed[name])):
+        if name in placed and (backend.layout(placed[name]) or _holds(value, placed[name])):
             names[key] = name
         elif address(value) in by_address:
             names[key] = by_address[address(value)]
@@ -97,7 +98,7 @@ class SavedWeightSets:
     """A file's sets of weights, from before the module's load hooks run until they have run."""
 
     def __init__(self, section: AveragesSection, state: State, module: nn.Module) -> None:
-        self.section, self.module = section, module
+        self.section, self.module, self._backend = section, module, backend_of(module)
         state = {clean_key(key): value for key, value in state.items()}
         self.weights: dict[str, dict[str, Tensor]] = {}
         for which, entries in section.weights.items():
@@ -107,8 +108,8 @@ class SavedWeightSets:
         self._scored = {name: exact[name].to(t.dtype) for name, t in self.weights[TRAINING].items()}
         self._scored.update((name, state[key]) for key, name in section.names.items() if key in state)
         self._entries = [value for value in state.values() if is_dense(value)]
-        self._scored_digests = {name: digest(local(tensor)) for name, tensor in self._scored.items()}
-        self._module_digests = {name: digest(local(tensor)) for name, tensor in named_tensors(module).items()}
+        self._scored_digests = {name: self._digest(tensor) for name, tensor in self._scored.items()}
+        self._module_digests = {name: self._digest(tensor) for name, tensor in named_tensors(module).items()}
 
     def locate(self) -> tuple[dict[str, str], list[str]]:
         """After the load, find where each evaluated tensor arrived.
@@ -117,15 +118,15 @@ class SavedWeightSets:
         copies are therefore out of date. A tensor that the hooks merely dropped is in neither.
         """
         tensors = named_tensors(self.module)
-        if edited := [n for n, t in self._scored.items() if digest(local(t)) != self._scored_digests[n]]:
+        if edited := [n for n, t in self._scored.items() if self._digest(t) != self._scored_digests[n]]:
             return {}, edited
-        now = {name: digest(local(tensor)) for name, tensor in tensors.items()}
+        now = {name: self._digest(tensor) for name, tensor in tensors.items()}
         arrived = {
             name: name
             for name, scored in self._scored.items()
             if name in tensors
             and scored.shape == tensors[name].shape
-            and now[name] in _as_loaded(own_part(scored, tensors[name]), tensors[name].dtype)
+            and now[name] in _as_loaded(self._backend.own_part(scored, tensors[name]), tensors[name].dtype)
         }
         lost = [name for name in self._scored if name not in arrived]
         if not lost:
@@ -141,7 +142,9 @@ class SavedWeightSets:
         ambiguous = []
         for name in lost:
             found = [
-                new for each in _digests_as(self._scored[name], dtypes) for new in unclaimed.get(each, ())
+                new
+                for each in self._digests_as(self._scored[name], dtypes)
+                for new in unclaimed.get(each, ())
             ]
             if len(found) == 1:
                 arrived[name] = found[0]
@@ -150,7 +153,7 @@ class SavedWeightSets:
 
         if not (lost := [name for name in lost if name not in arrived]):
             return arrived, []
-        from_file = {each for entry in self._entries for each in _digests_as(entry, dtypes)}
+        from_file = {each for entry in self._entries for each in self._digests_as(entry, dtypes)}
         is_migrated = any(
             (each not in from_file or name in lost)
             and each != self._module_digests.get(name)
@@ -164,7 +167,13 @@ class SavedWeightSets:
         """This rank's part of one set of weights, under the module's names."""
         tensors = named_tensors(self.module)
         found = {arrived[name]: tensor for name, tensor in self.weights[which].items() if name in arrived}
-        return {name: own_part(tensor, tensors[name]) for name, tensor in found.items()}
+        return {name: self._backend.own_part(tensor, tensors[name]) for name, tensor in found.items()}
+
+    def _digest(self, tensor: Tensor) -> str:
+        return digest(self._backend.local(tensor))
+
+    def _digests_as(self, tensor: Tensor, dtypes: set[torch.dtype]) -> set[str]:
+        return {digest(self._backend.local(tensor).to(dtype)) for dtype in {tensor.dtype, *dtypes}}
 
 
 def _as_loaded(tensor: Tensor, dtype: torch.dtype) -> Iterator[str]:
@@ -172,7 +181,3 @@ def _as_loaded(tensor: Tensor, dtype: torch.dtype) -> Iterator[str]:
     yield digest(tensor.to(dtype))
     if tensor.is_floating_point():
         yield from (digest(tensor.to(half).to(dtype)) for half in (torch.float16, torch.bfloat16))
-
-
-def _digests_as(tensor: Tensor, dtypes: set[torch.dtype]) -> set[str]:
-    return {digest(local(tensor).to(dtype)) for dtype in {tensor.dtype, *dtypes}}

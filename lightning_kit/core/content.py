@@ -7,8 +7,6 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from lightning_kit.core.shards import is_sharded, whole
-
 
 def is_dense(value: object) -> bool:
     """Whether the value is an ordinary tensor, whose dtype, shape and bytes say everything about it."""
@@ -21,9 +19,13 @@ def is_dense(value: object) -> bool:
     )
 
 
-def is_dense_or_sharded(value: object) -> bool:
-    """Whether the value is a dense tensor, whole or sharded."""
-    return is_dense(value) or is_sharded(value)
+def is_dtensor(value: object) -> bool:
+    # Duck-typed, because importing DTensor costs every single-process user half a second.
+    return hasattr(type(value), "to_local")
+
+
+def is_dense_or_dtensor(value: object) -> bool:
+    return is_dense(value) or is_dtensor(value)
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -45,15 +47,15 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 def content_size(value: Any) -> int:
     """Bytes of tensor data in an entry; for a sharded tensor, on all ranks together."""
-    if is_sharded(value):
+    if is_dtensor(value):
         return int(value.numel() * value.element_size())
     return sum(part.nbytes for part in _parts(value) if isinstance(part, Tensor))
 
 
 def digest(value: Any) -> str:
-    """Digest an entry's dtype, shape and content. It does not depend on device, strides or sharding."""
+    """Digest an entry's dtype, shape and content. It does not depend on device or strides."""
     hasher = xxhash.xxh3_128()
-    for part in _parts(whole(value)):
+    for part in _parts(value):
         if isinstance(part, Tensor):
             hasher.update(f"{part.dtype}{list(part.shape)}".encode())
             hasher.update(raw_bytes(part))

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from lightning_kit.core.shards import own_class
 from lightning_kit.errors import ConfigError
 
 T = TypeVar("T")
@@ -68,6 +67,11 @@ def untied(tensors: Mapping[str, T]) -> dict[str, T]:
 
 def dotted_name(definition: Any) -> str:
     return f"{definition.__module__}.{definition.__qualname__}"
+
+
+def own_class(instance: object) -> type:
+    """`fully_shard` swaps a module's class for a subclass. Return the class that it had before."""
+    return next(k for k in type(instance).__mro__ if all(base.__name__ != "FSDPModule" for base in k.__mro__))
 
 
 def class_name(instance: object) -> str:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from lightning_kit.core.internals import loads_its_own_way
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.names import clean_key, named_parameters, unwrap_model
-from lightning_kit.core.shards import is_sharded, like, own_part
 from lightning_kit.errors import CheckpointError
 
 State = dict[str, Any]
@@ -40,14 +39,6 @@ def fitted_to(module: nn.Module, state: Mapping[str, Any]) -> State:
     own = module.state_dict()
     spelling = {clean_key(key): key for key in [*getattr(own, "_metadata", ()), *own]}
     return renamed(state, lambda key: spelling.get(clean_key(key), key))
-
-
-def sharded_as(module: nn.Module, state: State) -> State:
-    """Cut each whole tensor down to this rank's shard, where the module's own is sharded."""
-    for key, own in module.state_dict().items():
-        if is_sharded(own) and isinstance(state.get(key), Tensor):
-            state[key] = like(own_part(state[key], own), own)
-    return state
 
 
 def loadable(module: nn.Module, state: Mapping[str, Any], source: str, *, strict: bool) -> State:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_kit.core.names import named_tensors
-from lightning_kit.core.shards import is_sharded, local, reshard
 from lightning_kit.ema.kernels import Pairs
 from lightning_kit.ema.schedule import Progress, Schedule
 from lightning_kit.ema.selection import Scan, Selection
 from lightning_kit.errors import LightningKitError
+from lightning_kit.trainer.backends import Backend, backend_of
 from lightning_kit.trainer.interrupts import uninterrupted
 
 
@@ -29,6 +29,7 @@ class Average:
         self._is_repaired = False
         self._tensors: dict[str, Tensor] = {}
         self._scan: Scan | None = None
+        self.backend = Backend()  # that of the latest `model_tensors`
         self._pairs = Pairs([])
 
     @property
@@ -40,7 +41,7 @@ class Average:
         """The model's tensors and their averages."""
         tensors = self.model_tensors()
         if not self._is_repaired:
-            _repair_infinities(self._shadow, tensors)
+            _repair_infinities(self._shadow, tensors, self.backend)
             self._is_repaired = True
         return tensors, self._shadow
 
@@ -49,7 +50,8 @@ class Average:
         if self._scan is not None and self._scan.is_current():
             return self._tensors
         if self.is_active:
-            reshard(self.model)
+            self.backend = backend_of(self.model)
+            self.backend.reshard(self.model)
             tensors = named_tensors(self.model)
             return {name: tensors.get(name, tensor) for name, tensor in self._tensors.items()}
         with torch.inference_mode(False), torch.no_grad():
@@ -60,7 +62,7 @@ class Average:
         # Pruning and parametrizations give a parameter a new name; its average follows it.
         by_tensor = {id(tensor): self._shadow[name] for name, tensor in self._tensors.items()}
         scan = Scan(self.model, self.selection, self._shadow)
-        shadow = {}
+        shadow, local = {}, scan.backend.local
         for name, tensor in scan.tensors.items():
             weight = local(tensor).detach()
             dtype = weight.dtype if weight.element_size() >= 4 else torch.float32
@@ -74,6 +76,7 @@ class Average:
                 shadow[name] = weight.to(device, dtype, copy=True)
         self._pairs = Pairs((shadow[name], local(tensor)) for name, tensor in scan.tensors.items())
         self._shadow, self._tensors, self._scan = shadow, scan.tensors, scan
+        self.backend = scan.backend
 
     def configure(self, schedule: Schedule, selection: Selection) -> None:
         """Go on under other settings, and let go of the tensors that they no longer select."""
@@ -117,10 +120,10 @@ class Average:
     @torch.inference_mode()
     def distance(self) -> float:
         """|average - weights| / |weights|. With shards this is a collective."""
-        sharded = next(filter(is_sharded, self.model_tensors().values()), None)
+        tensors = self.model_tensors()
         sums = self._pairs.squared_norms()
-        if sharded is not None:
-            sums = sums.to(sharded.device)
+        if device := self.backend.reduction_device(tensors.values()):
+            sums = sums.to(device)
             torch.distributed.all_reduce(sums)
         difference, weights = sums.tolist()
         return math.sqrt(difference / weights) if weights else 0.0
@@ -147,11 +150,11 @@ class Average:
 
 
 @torch.inference_mode()
-def _repair_infinities(shadow: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
+def _repair_infinities(shadow: dict[str, Tensor], tensors: dict[str, Tensor], backend: Backend) -> None:
     """`lerp_` turns a constant infinity, such as a mask's, into NaN. A repair on reads keeps updates fast."""
     sums = [average.sum().abs() for average in shadow.values()]
     totals = torch.stack([total.to(sums[0].device) for total in sums]).tolist() if sums else []
     for (name, average), total in zip(shadow.items(), totals, strict=True):
         if math.isnan(total):
-            weight = local(tensors[name]).to(average)
+            weight = backend.local(tensors[name]).to(average)
             average.copy_(torch.where(average.isnan() & weight.isinf(), weight, average))

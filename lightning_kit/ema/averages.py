@@ -12,11 +12,11 @@ from lightning_kit.core.content import digest
 from lightning_kit.core.internals import versions_preserved
 from lightning_kit.core.messages import warn
 from lightning_kit.core.names import named_tensors
-from lightning_kit.core.shards import local
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.ema.swap import Swap
 from lightning_kit.errors import ConfigError
+from lightning_kit.trainer.backends import backend_of
 from lightning_kit.trainer.interrupts import uninterrupted
 
 TRAINING = "training"
@@ -88,10 +88,8 @@ class Averages:
 
     def training_weights(self, average: Average) -> dict[str, Tensor]:
         """This rank's training weights for the tensors of an average, wherever they are now."""
-        backup = self.swap.backup
-        return {
-            name: backup.get(name, local(tensor).detach()) for name, tensor in average.model_tensors().items()
-        }
+        tensors, backup = average.model_tensors(), self.swap.backup
+        return {name: backup.get(name, average.backend.local(t).detach()) for name, t in tensors.items()}
 
     def record_fingerprint(self, name: str) -> None:
         if (average := self.by_name[name]).has_content:
@@ -155,9 +153,9 @@ class Averages:
     @torch.no_grad()
     def set_training_weights(self, weights: dict[str, Tensor]) -> None:
         """Write this rank's parts into the module, which must hold its training weights."""
-        tensors = named_tensors(self.model)
+        tensors, backend = named_tensors(self.model), backend_of(self.model)
         for name in weights.keys() & tensors.keys():
-            local(tensors[name]).copy_(weights[name])
+            backend.local(tensors[name]).copy_(weights[name])
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
@@ -171,7 +169,8 @@ class Averages:
 def _was_overwritten(active: Average) -> bool:
     shadow, present = active.shadow, {id(tensor) for tensor in active.model.parameters()}
     return any(
-        id(tensor) not in present or digest(local(tensor)) != digest(shadow[name].to(tensor.dtype))
+        id(tensor) not in present
+        or digest(active.backend.local(tensor)) != digest(shadow[name].to(tensor.dtype))
         for name, tensor in active.model_tensors().items()
         if isinstance(tensor, nn.Parameter)
     )

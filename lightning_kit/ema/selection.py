@@ -13,8 +13,8 @@ from lightning_kit.core import arguments
 from lightning_kit.core.internals import registries
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import join, matching, named_modules, named_tensors, select, untied
-from lightning_kit.core.shards import is_sharded, local, reshard
 from lightning_kit.errors import ConfigError
+from lightning_kit.trainer.backends import backend_of
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,8 @@ class Scan:
     """The tensors to average as the model stands now: those `already` averaged, and all that train."""
 
     def __init__(self, model: nn.Module, selection: Selection, already: Collection[str]) -> None:
-        reshard(model)
+        self.backend = backend_of(model)
+        self.backend.reshard(model)
         tensors = named_tensors(model)
         self.tensors = {name: tensors[name] for name in already if name in tensors}
         self._frozen: list[Tensor] = []
@@ -97,7 +98,7 @@ class Scan:
             for registry in registries(module, buffers=bool(selection.buffers) or _is_normalisation(module))
         ]
         self._members = self._current_members()
-        self._sharded = any(map(is_sharded, self.tensors.values()))
+        self._sharded = any(map(self.backend.layout, self.tensors.values()))
         self._pointers = self._current_pointers()
 
     def is_current(self) -> bool:
@@ -116,4 +117,4 @@ class Scan:
 
     def _current_pointers(self) -> list[int]:
         tensors = self.tensors.values()
-        return list(map(Tensor.data_ptr, map(local, tensors) if self._sharded else tensors))
+        return list(map(Tensor.data_ptr, map(self.backend.local, tensors) if self._sharded else tensors))

@@ -11,12 +11,12 @@ from lightning_kit.compat import upgraded
 from lightning_kit.core.arguments import checked
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.names import named_tensors
-from lightning_kit.core.shards import local
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.schedule import Progress, Schedule, Warmup
 from lightning_kit.ema.selection import Selection
 from lightning_kit.ema.swap import Swap
 from lightning_kit.errors import CheckpointError, LightningKitError
+from lightning_kit.trainer.backends import backend_of
 from lightning_kit.trainer.interrupts import uninterrupted
 
 
@@ -96,7 +96,7 @@ class EMA:
         """Continue a saved average."""
         self._refuse_if_applied("load_state_dict()")
         saved = state["shadow"]
-        tensors = named_tensors(self._average.model)
+        tensors, local = named_tensors(self._average.model), backend_of(self._average.model).local
         if misfits := [n for n in saved if n not in tensors or local(tensors[n]).shape != saved[n].shape]:
             raise CheckpointError(
                 f"The saved average is another model's: this one has no tensor of the same name and shape "

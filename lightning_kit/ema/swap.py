@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from lightning_kit.core.content import address
-from lightning_kit.core.shards import local
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.kernels import exchange
 from lightning_kit.trainer.interrupts import uninterrupted
@@ -26,7 +25,7 @@ class Swap:
         The others, and buffers (which a forward pass may write), get a copy.
         """
         tensors, shadow = average.read()
-        weights = {name: local(tensor).detach() for name, tensor in tensors.items()}
+        weights = {name: average.backend.local(tensor).detach() for name, tensor in tensors.items()}
         sharers = Counter(weight.untyped_storage().data_ptr() for weight in weights.values())
         traded = {
             name
@@ -58,6 +57,7 @@ class Swap:
         if self.average is None:
             return
         tensors, shadow = self.average.read()
+        local = self.average.backend.local
         with uninterrupted(), torch.inference_mode():
             for name, tensor in tensors.items():
                 weight, average, backup = local(tensor).detach(), shadow[name], self.backup[name]

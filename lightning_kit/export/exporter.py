@@ -13,7 +13,6 @@ from lightning_kit.checkpoint.loaders import temporarily_loaded
 from lightning_kit.checkpoint.pipeline import evaluated_weights
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.names import class_name, clean_key, named_modules
-from lightning_kit.core.shards import reshard
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.export.call import Call
 from lightning_kit.export.call_check import show_all
@@ -21,6 +20,7 @@ from lightning_kit.export.record import Record
 from lightning_kit.export.standalone import gather_shards, never_calling, standalone_copy
 from lightning_kit.export.trace import write_executable
 from lightning_kit.io.storage import atomic_write, folder_of, make_folder
+from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.ranks import failing_together
 
@@ -94,7 +94,7 @@ class Exporter:
         return path
 
     def _write(self, trainer: pl.Trainer, call: Call | None, record: Record, *, keep: bool) -> None:
-        reshard(trainer.lightning_module)
+        trainer_backend(trainer).reshard(trainer.lightning_module)
         part = find_part(trainer.lightning_module, self.part)
         full_tensors = gather_shards(part)
         with failing_together(trainer), suppress(_DryRun):

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_kit.core.names import named_tensors, unwrap_model
-from lightning_kit.core.shards import gathered, is_sharded, own_class, reshard
+from lightning_kit.core.names import named_tensors, own_class, unwrap_model
 from lightning_kit.errors import ConfigError
+from lightning_kit.trainer.backends import backend_of
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 # Hooks from these packages watch or gather. Any other hook may be a part of the model, as weight norm's is.
@@ -37,13 +37,10 @@ def refuse_tensor_parallel(module: nn.Module) -> None:
 def gather_shards(module: nn.Module) -> dict[int, Tensor]:
     """Gather the sharded tensors to rank zero, one at a time, by `id`. Every rank calls this."""
     refuse_tensor_parallel(module)
-    reshard(module)
-    sharded: dict[int, Any] = {id(each): each for each in named_tensors(module).values() if is_sharded(each)}
-    # Under CPU offload the shards rest on the host, where the mesh's backend cannot gather them.
-    return {
-        key: _own_copy(gathered(tensor.detach().to(tensor.device_mesh.device_type)), like=tensor)
-        for key, tensor in sharded.items()
-    }
+    backend = backend_of(module)
+    backend.reshard(module)
+    sharded = {id(each): each for each in named_tensors(module).values() if backend.layout(each)}
+    return {key: _own_copy(backend.gathered(tensor), like=tensor) for key, tensor in sharded.items()}
 
 
 def standalone_copy(module: nn.Module, full_tensors: dict[int, Tensor]) -> nn.Module:

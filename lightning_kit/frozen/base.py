@@ -9,6 +9,7 @@ from torch import nn
 
 from lightning_kit.core.content import address, content_size, digest
 from lightning_kit.core.state import State
+from lightning_kit.trainer.backends import Backend, backend_of
 
 SMALLEST_OMITTED = 64 * 1024
 
@@ -35,12 +36,12 @@ def large_entries(state: State) -> State:
     return {key: value for key, value in state.items() if content_size(value) >= SMALLEST_OMITTED}
 
 
-def digests_of(state: State) -> dict[str, str]:
-    """Digest each entry, reading tied ones once."""
+def digests_of(state: State, backend: Backend) -> dict[str, str]:
+    """Digest each entry, reading tied ones once. With shards this is a collective."""
     by_address: dict[Any, str] = {}
     for value in state.values():
         if address(value) not in by_address:
-            by_address[address(value)] = digest(value)
+            by_address[address(value)] = digest(backend.full_tensor(value))
     return {key: by_address[address(value)] for key, value in state.items()}
 
 
@@ -76,4 +77,4 @@ class Base:
             self.adopt({now[key] for key in intact if key in now}, None)
 
     def _current(self) -> dict[str, str]:
-        return digests_of(large_entries(self.model.state_dict()))
+        return digests_of(large_entries(self.model.state_dict()), backend_of(self.model))

@@ -10,10 +10,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_kit.core.attached import attached
-from lightning_kit.core.content import address, content_size, dtype_name, is_dense, is_dense_or_sharded
+from lightning_kit.core.content import (
+    address,
+    content_size,
+    dtype_name,
+    is_dense,
+    is_dense_or_dtensor,
+)
 from lightning_kit.core.messages import first_names, format_size
 from lightning_kit.core.names import clean_key, matching, named_parameters, select
-from lightning_kit.core.shards import is_sharded, whole
 from lightning_kit.core.state import State
 from lightning_kit.frozen.base import Base, BaseSection, Omitted, digests_of, large_entries
 from lightning_kit.frozen.base_file import base_file_name, index_of, read_base
@@ -27,6 +32,7 @@ from lightning_kit.io.storage import (
     make_folder,
 )
 from lightning_kit.io.tensor_file import write_tensors
+from lightning_kit.trainer.backends import backend_of
 from lightning_kit.trainer.log import KitLogger
 
 log = KitLogger(__name__)
@@ -40,7 +46,7 @@ def _here(job: Callable[[], Any], _: object = None) -> Any:
 
 
 def describe_omitted(value: Any, digest: str) -> Omitted:
-    dtype, shape = (dtype_name(value), list(value.shape)) if is_dense_or_sharded(value) else (None, None)
+    dtype, shape = (dtype_name(value), list(value.shape)) if is_dense_or_dtensor(value) else (None, None)
     return Omitted(digest=digest, size=content_size(value), dtype=dtype, shape=shape)
 
 
@@ -72,7 +78,8 @@ class FrozenFilter:
     ) -> BaseSection:
         """Delete the base from `state`, once it is safe in a base file. With shards, all ranks call this."""
         base, frozen = attached(module, Base), self._frozen_entries(state, module)
-        recorded, digests = base.record(), digests_of(frozen)
+        backend = backend_of(module)
+        recorded, digests = base.record(), digests_of(frozen, backend)
         omitted = on_writer(lambda: {key: found for key, found in digests.items() if found in recorded})
         self._report_changed({key: frozen[key] for key in frozen.keys() - omitted.keys()})
         section = BaseSection(tensors={key: describe_omitted(state[key], omitted[key]) for key in omitted})
@@ -83,7 +90,7 @@ class FrozenFilter:
                 section.file = base_file_name(index)
                 values = {key: state[key] for key, found in omitted.items() if index[found] == key}
                 full_tensors = (
-                    whole(value).cpu() if is_sharded(value) else value for value in values.values()
+                    backend.full_tensor(v).cpu() if backend.layout(v) else v for v in values.values()
                 )
                 write = partial(
                     self._write_file, posixpath.join(folder, section.file), values, index, full_tensors

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_kit.core.content import digest, dtype_name, is_dense_or_sharded
+from lightning_kit.core.content import digest, dtype_name, is_dense_or_dtensor
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import clean_key, named_parameters
-from lightning_kit.core.shards import is_sharded
 from lightning_kit.core.state import State, renamed
 from lightning_kit.errors import BaseMismatchError
 from lightning_kit.frozen.base import BaseSection, Omitted, large_entries
 from lightning_kit.frozen.base_file import places, read_base
 from lightning_kit.io.storage import PathLike, exists
+from lightning_kit.trainer.backends import Backend, backend_of
 
 _PRECISIONS = {name: getattr(torch, name) for name in ("float64", "float32", "float16", "bfloat16")}
 
@@ -37,7 +37,8 @@ def restore_frozen(
     if not section.tensors:
         return
     own = {} if module is None else renamed(module.state_dict(), clean_key)
-    find_in_module = _finder(own, {record.dtype for record in section.tensors.values()})
+    backend = Backend() if module is None else backend_of(module)
+    find_in_module = _finder(own, backend, {record.dtype for record in section.tensors.values()})
     missing = {}
     for key, record in section.tensors.items():
         if (value := find_in_module(key, record)) is None:
@@ -71,11 +72,11 @@ def restore_frozen(
     _take_own_layers(state, {_layer(key) for key in missing} & layers.keys(), own, module)
 
 
-def _finder(own: State, dtypes: set[str | None]) -> Callable[[str, Omitted], Any]:
+def _finder(own: State, backend: Backend, dtypes: set[str | None]) -> Callable[[str, Omitted], Any]:
     # Under bf16-true a file is saved after the cast and loaded before it, so tensors are compared as saved.
     @functools.cache
     def digest_of(key: str, dtype: str | None) -> str:
-        return digest(_cast(own[key], dtype))
+        return digest(backend.full_tensor(_cast(own[key], dtype)))
 
     @functools.cache
     def keys_by_digest(dtype: str | None) -> dict[str, str]:
@@ -83,7 +84,7 @@ def _finder(own: State, dtypes: set[str | None]) -> Callable[[str, Omitted], Any
 
     # Gathers come first, as ranks whose buffers differ would search in different ways.
     for key, dtype in itertools.product(large_entries(own), sorted(dtypes, key=str)):
-        if is_sharded(own[key]):
+        if backend.layout(own[key]):
             digest_of(key, dtype)
 
     def find(key: str, record: Omitted) -> Any:
@@ -97,7 +98,7 @@ def _finder(own: State, dtypes: set[str | None]) -> Callable[[str, Omitted], Any
 
 
 def _cast(value: Any, dtype: str | None) -> Any:
-    castable = is_dense_or_sharded(value) and value.dtype in _PRECISIONS.values()
+    castable = is_dense_or_dtensor(value) and value.dtype in _PRECISIONS.values()
     return value.to(_PRECISIONS[dtype]) if castable and dtype in _PRECISIONS else value
 
 

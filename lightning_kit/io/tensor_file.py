@@ -8,9 +8,8 @@ from typing import IO, Any
 
 import torch
 
-from lightning_kit.core.content import content_size, is_dense_or_sharded, raw_bytes
+from lightning_kit.core.content import content_size, is_dense_or_dtensor, is_dtensor, raw_bytes
 from lightning_kit.core.messages import progress
-from lightning_kit.core.shards import is_sharded
 
 DTYPE_CODES = {
     torch.float64: "F64",
@@ -30,7 +29,7 @@ DTYPE_CODES = {
 
 def is_native(value: Any) -> bool:
     """Whether safetensors can hold the value as it is."""
-    return is_dense_or_sharded(value) and value.dtype in DTYPE_CODES
+    return is_dense_or_dtensor(value) and value.dtype in DTYPE_CODES
 
 
 def write_tensors(
@@ -61,7 +60,7 @@ def write_tensors(
 def _packed(value: Any) -> memoryview:
     """For a sharded value, a blank of the right length."""
     buffer = io.BytesIO()
-    torch.save(torch.empty(value.shape, dtype=value.dtype) if is_sharded(value) else value, buffer)
+    torch.save(torch.empty(value.shape, dtype=value.dtype) if is_dtensor(value) else value, buffer)
     return buffer.getbuffer()
 
 

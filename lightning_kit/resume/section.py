@@ -7,7 +7,8 @@ from typing import Any
 from lightning_kit.core.messages import warn
 from lightning_kit.resume.fit import ResumableFit
 from lightning_kit.resume.position import Position
-from lightning_kit.trainer.lightning import is_a, private
+from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.options import training_options
 from lightning_kit.trainer.ranks import from_each_rank
@@ -38,7 +39,7 @@ def resume(fit: ResumableFit, saved: Any, path: str, seed: int | None) -> None:
     fit.seed = saved["seed"] if seed is None else seed
     reasons = _faults_of_the_file(fit, saved)
     _warn_inexact(path, reasons)
-    if trainer.world_size > 2 and is_a(trainer.strategy, "DDPStrategy"):
+    if trainer.world_size > 2 and trainer_backend(trainer).sums_gradients_in_buckets:
         log.info("DDP may add up the first resumed step's gradients in another order.")
     # One cause, one warning: another seed or world size changes the data too.
     check = tuple if reasons else partial(_check_epoch, fit, saved, path)

@@ -61,18 +61,3 @@ def private(owner: object, path: str) -> Any:
 def logger_step(trainer: "pl.Trainer") -> int:
     """The x-axis value that `self.log` uses in the current batch. It is not `global_step`."""
     return int(private(trainer, "fit_loop.epoch_loop._batches_that_stepped"))
-
-
-def has_opaque_strategy(trainer: "pl.Trainer") -> bool:
-    """Whether the strategy hides the module's tensors in flat buffers or on lazy devices."""
-    return is_a(
-        trainer.strategy, "DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"
-    )
-
-
-def refuse_opaque_strategy(trainer: "pl.Trainer", callback: object) -> None:
-    if has_opaque_strategy(trainer):
-        raise ConfigError(
-            f"{type(callback).__name__} cannot see the true weights under {type(trainer.strategy).__name__}. "
-            "Use strategy='ddp', or ModelParallelStrategy with fully_shard, or remove the callback."
-        )

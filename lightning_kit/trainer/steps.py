@@ -84,3 +84,7 @@ class StepCounter:
 def _runs_hooks(optimizer: Optimizer) -> bool:
     """Wrappers such as Lookahead skip `Optimizer.__init__`, which is what makes `step` run its hooks."""
     return hasattr(type(optimizer).step, "hooked") and hasattr(optimizer, "_optimizer_step_post_hooks")
+
+
+def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
+    return [parameter for each in optimizers for group in each.param_groups for parameter in group["params"]]

@@ -1,57 +1,126 @@
-"""What one watched step yields, under the keys that the loggers get."""
+"""One collector for each kind of number. A new statistic is a class here, and an entry in `COLLECTORS`."""
 
 import math
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from lightning_kit.core.shards import like, local
 from lightning_kit.watch.statistics import Summary, summarize
 
+if TYPE_CHECKING:
+    from lightning_kit.watch.watcher import Watcher
 
-class Reading:
-    """Filled by each optimizer of a batch in turn. Of two that share a parameter, the first counts."""
+Parameters = Mapping[str, nn.Parameter]
 
-    def __init__(self) -> None:
-        self._spares: dict[str, Tensor] = {}
-        self.clear()
+
+class Collector:
+    """Gathers one kind of number over a watched batch, in which each optimizer has its turn.
+
+    A collector names the tensors that it wants summarized, so that all of them take one transfer.
+    """
+
+    kind = ""  # what the summaries are of: it names their histograms, and stands in messages
+
+    def __init__(self, watcher: "Watcher") -> None:
+        self.watcher = watcher
+        self.summaries: dict[str, Summary] = {}
+
+    def wants_before_step(self, parameters: Parameters) -> Mapping[str, Tensor]:
+        """`parameters` are those that an optimizer is about to update."""
+        return {}
+
+    def before_step(self, optimizer: Optimizer, parameters: Parameters, found: dict[str, Summary]) -> None:
+        """Take the summaries. Of two optimizers that share a tensor, the first counts."""
+        self.summaries = {**found, **self.summaries}
+
+    def after_step(self) -> None:
+        """The batch's optimizers have stepped."""
+
+    def scalars(self) -> dict[str, float]:
+        raise NotImplementedError
 
     def clear(self) -> None:
-        self.gradients: dict[str, Summary] = {}
-        self.parameters: dict[str, Summary] = {}
-        self.nonfinite: dict[str, int] = {}
-        self._before: dict[str, tuple[Tensor, Tensor]] = {}
+        self.summaries = {}
 
-    def add(self, gradients: Mapping[str, Summary], parameters: Mapping[str, Summary]) -> None:
-        self.gradients = {**gradients, **self.gradients}
-        self.parameters = {**parameters, **self.parameters}
-        self.nonfinite = nonfinite_counts(self.parameters) | self.nonfinite | nonfinite_counts(self.gradients)
 
-    def remember(self, parameters: Mapping[str, Tensor]) -> None:
-        """Copy parameters that are about to be updated."""
-        new = {name: parameter for name, parameter in parameters.items() if name not in self._before}
-        if new:
-            parts = [local(parameter) for parameter in new.values()]
+class GradientNorms(Collector):
+    kind = "gradients"
+
+    def wants_before_step(self, parameters: Parameters) -> Mapping[str, Tensor]:
+        return gradients_of(parameters)
+
+    def before_step(self, optimizer: Optimizer, parameters: Parameters, found: dict[str, Summary]) -> None:
+        if found and (scale := self.watcher.scaling.remaining_scale(optimizer)) != 1:
+            found = {name: summary.divided(scale) for name, summary in found.items()}
+        super().before_step(optimizer, parameters, found)
+
+    def scalars(self) -> dict[str, float]:
+        norms = {f"grad_norm/{name}": summary.norm for name, summary in self.summaries.items()}
+        if norms and self.watcher.is_due:  # A late optimizer's row has only its share.
+            norms["grad_norm/total"] = math.sqrt(sum(norm * norm for norm in norms.values()))
+        return norms
+
+
+class ParameterNorms(Collector):
+    kind = "parameters"
+    _logged_frozen: frozenset[str] = frozenset()
+
+    def wants_before_step(self, parameters: Parameters) -> Mapping[str, Tensor]:
+        return parameters
+
+    def after_step(self) -> None:
+        """Read the parameters that this step left alone. A frozen base is read once, not at every step."""
+        parameters = self.watcher.parameters()
+        settled = self._logged_frozen - self.watcher.watchlist.frozen_parts(parameters)
+        rest = {
+            name: parameter
+            for name, parameter in parameters.items()
+            if name not in self.summaries and (parameter.requires_grad or name not in settled)
+        }
+        self.summaries = {**self.watcher.summarize(rest)[0], **self.summaries}
+        self._logged_frozen = frozenset(name for name, p in parameters.items() if not p.requires_grad)
+        self.watcher.nonfinite.warn_of(self.kind, nonfinite_counts(self.summaries))
+
+    def scalars(self) -> dict[str, float]:
+        return {f"param_norm/{name}": summary.norm for name, summary in self.summaries.items()}
+
+
+class UpdateRatios(Collector):
+    """|after - before| / |before|, for which it needs `ParameterNorms` beside it."""
+
+    def __init__(self, watcher: "Watcher") -> None:
+        super().__init__(watcher)
+        self._before: dict[str, tuple[Tensor, Tensor]] = {}  # each parameter, and a copy of this rank's part
+        self._spares: dict[str, Tensor] = {}
+
+    def before_step(self, optimizer: Optimizer, parameters: Parameters, found: dict[str, Summary]) -> None:
+        if new := {name: parameter for name, parameter in parameters.items() if name not in self._before}:
+            parts = list(map(self.watcher.backend.local, new.values()))
             copies = [self._room_for(name, part) for name, part in zip(new, parts, strict=True)]
             with torch.no_grad():
                 torch._foreach_copy_(copies, parts)
             self._before |= zip(new, zip(new.values(), copies, strict=True), strict=True)
 
-    def scalars(self, *, total: bool) -> dict[str, float]:
-        """Call this once, after the update: it uses up the copies."""
-        scalars = {f"grad_norm/{name}": summary.norm for name, summary in self.gradients.items()}
-        if scalars and total:
-            scalars["grad_norm/total"] = math.sqrt(sum(norm * norm for norm in scalars.values()))
-        scalars |= {f"param_norm/{name}": summary.norm for name, summary in self.parameters.items()}
-        for name, update in self._updates().items():
-            if size := self.parameters[name].norm:  # Weights that start at zero have no ratio yet.
-                scalars[f"update_ratio/{name}"] = update.norm / size
-        return scalars | {f"nonfinite/{name}": count for name, count in self.nonfinite.items()}
+    def scalars(self) -> dict[str, float]:
+        """This uses up the copies."""
+        if not self._before:
+            return {}
+        backend, (parameters, copies) = self.watcher.backend, zip(*self._before.values(), strict=True)
+        with torch.no_grad():
+            torch._foreach_sub_(copies, list(map(backend.local, parameters)))
+        updates = summarize(list(map(backend.as_dtensor, copies, parameters)), backend, histograms=False)
+        sizes = self.watcher.collectors[ParameterNorms].summaries
+        return {
+            f"update_ratio/{name}": update.norm / sizes[name].norm
+            for name, update in zip(self._before, updates, strict=True)
+            if sizes[name].norm  # Weights that start at zero have no ratio yet.
+        }
 
-    def histograms(self) -> dict[str, Summary]:
-        kinds = (("gradients", self.gradients), ("parameters", self.parameters))
-        return {f"{kind}/{name}": one for kind, many in kinds for name, one in many.items() if one.counts}
+    def clear(self) -> None:
+        self._before = {}
 
     def _room_for(self, name: str, part: Tensor) -> Tensor:
         """Fresh host memory costs more than the copy, so it is kept. A GPU's allocator recycles its own."""
@@ -62,15 +131,18 @@ class Reading:
             self._spares[name] = room
         return room
 
-    def _updates(self) -> dict[str, Summary]:
-        before, self._before = self._before, {}
-        if not before:
-            return {}
-        parameters, copies = zip(*before.values(), strict=True)
-        with torch.no_grad():
-            torch._foreach_sub_(copies, [local(parameter) for parameter in parameters])
-        updates = [like(copy, parameter) for parameter, copy in before.values()]
-        return dict(zip(before, summarize(updates, histograms=False), strict=True))
+
+Kind = Literal["gradients", "parameters", "all"]
+COLLECTORS: dict[Kind | None, tuple[type[Collector], ...]] = {
+    "gradients": (GradientNorms,),
+    "parameters": (ParameterNorms, UpdateRatios),
+    "all": (GradientNorms, ParameterNorms, UpdateRatios),
+    None: (),
+}
+
+
+def gradients_of(parameters: Parameters) -> dict[str, Tensor]:
+    return {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
 
 
 def nonfinite_counts(summaries: Mapping[str, Summary]) -> dict[str, int]:

@@ -7,6 +7,7 @@ tensor, which is reduced over the ranks and fetched as a whole.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +15,10 @@ import torch
 from torch import Tensor, distributed
 from torch.linalg import vector_norm
 
-from lightning_kit.core.shards import is_sharded, local
-from lightning_kit.watch.sampling import SAMPLE_SIZE, sample
+from lightning_kit.trainer.backends import Backend, Layout
 
 BINS = 64
+SAMPLE_SIZE = 2**16
 _FRACTIONS = np.linspace(0, 1, BINS + 1)
 # Float32 sums of squares drift as they grow, so they run over this many elements and go on in float64.
 _RUN = 1024
@@ -51,7 +52,7 @@ class Summary(NamedTuple):
         return self._replace(norm=self.norm * factor, low=self.low * factor, high=self.high * factor)
 
 
-def summarize(tensors: Sequence[Tensor], *, histograms: bool) -> list[Summary]:
+def summarize(tensors: Sequence[Tensor], backend: Backend, *, histograms: bool) -> list[Summary]:
     """Describe each tensor. If any is sharded, every rank must call this, and gets the same answer.
 
     It takes one transfer, and two collectives for shards. Tensors whose squares are not finite, or too
@@ -60,14 +61,14 @@ def summarize(tensors: Sequence[Tensor], *, histograms: bool) -> list[Summary]:
     if not tensors:
         return []
     with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
-        values = [_values(tensor) for tensor in tensors]
+        values = [_values(backend.summed(tensor)) for tensor in tensors]
         zeros = [_implicit_zeros(tensor, stored) for tensor, stored in zip(tensors, values, strict=True)]
-        table = _tabulate(values, zeros, histograms, careful=False)
+        table = _tabulate(values, zeros, backend, histograms, careful=False)
         peaks = table[:, _EXTREMES].max(axis=1)
         doubtful = np.flatnonzero(~np.isfinite(table[:, _SQUARES]) | (peaks > 0) & (peaks < _TINY))
         if doubtful.size:
             again = [values[row] for row in doubtful], [zeros[row] for row in doubtful]
-            table[doubtful] = _tabulate(*again, histograms, careful=True)
+            table[doubtful] = _tabulate(*again, backend, histograms, careful=True)
 
     # Rounding the running sum keeps the total exact where the bins come from a sample.
     finite = np.array([stored.numel() for stored in values]) - table[:, _NONFINITE]
@@ -78,10 +79,10 @@ def summarize(tensors: Sequence[Tensor], *, histograms: bool) -> list[Summary]:
     return [_summary(numbers, bins, implicit) for numbers, bins, implicit in rows]
 
 
-def may_be_nonfinite(tensors: Iterable[Tensor]) -> Tensor:
+def may_be_nonfinite(tensors: Iterable[Tensor], backend: Backend) -> Tensor:
     """A quick test of this rank's parts, left on the device. A norm that merely overflows is true as well."""
     with torch.no_grad():
-        parts = [_values(local(tensor)) for tensor in tensors]
+        parts = [_values(backend.local(tensor)) for tensor in tensors]
         return ~torch.nn.utils.get_total_norm(parts).isfinite()
 
 
@@ -101,8 +102,6 @@ def _values(tensor: Any) -> Tensor:
     """The real numbers that a tensor stores."""
     if tensor.layout != torch.strided:
         tensor = tensor.to_sparse().coalesce().values()
-    if is_sharded(tensor) and any(placement.is_partial() for placement in tensor.placements):
-        tensor = tensor.full_tensor()  # Each rank holds a summand, and statistics of summands do not add up.
     if tensor.is_mps:  # It has no float64, and shares its memory with the host.
         tensor = tensor.cpu()
     values: Tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
@@ -113,11 +112,13 @@ def _implicit_zeros(tensor: Tensor, stored: Tensor) -> int:
     return tensor.numel() * (2 if tensor.is_complex() else 1) - stored.numel()
 
 
-def _tabulate(tensors: list[Any], zeros: list[int], histograms: bool, careful: bool) -> Any:
-    mesh = next((tensor.device_mesh for tensor in tensors if is_sharded(tensor)), None)
-    device = tensors[0].device if mesh is None else torch.device(mesh.device_type)
-    own = [(row, tensor) for row, tensor in enumerate(tensors) if mesh is None or _is_first_copy(tensor)]
-    parts = [(row, local(tensor)) for row, tensor in own]
+def _tabulate(
+    tensors: list[Tensor], zeros: list[int], backend: Backend, histograms: bool, careful: bool
+) -> Any:
+    shared = backend.reduction_device(tensors)
+    device = shared or tensors[0].device
+    own = [(row, tensor) for row, tensor in enumerate(tensors) if not shared or backend.owns(tensor)]
+    parts = [(row, backend.local(tensor)) for row, tensor in own]
     parts += [(row, tensors[row].new_zeros(1)) for row, count in enumerate(zeros) if count]
 
     extremes = torch.full((len(tensors), 2), -math.inf, dtype=torch.float64, device=device)
@@ -127,24 +128,31 @@ def _tabulate(tensors: list[Any], zeros: list[int], histograms: bool, careful: b
         low, high, norm, nonfinite = torch.cat([result.to(device) for _, result in pieces], dim=1)
         extremes.scatter_reduce_(0, rows[:, None].expand(-1, 2), torch.stack([-low, high], 1), "amax")
         sums[:, :2].index_add_(0, rows, torch.stack([norm.square(), nonfinite], 1))
-    if mesh is not None:
+    if shared:
         distributed.all_reduce(extremes, distributed.ReduceOp.MAX)
     if histograms:
-        for owners, matrix in _stacks((row, sample(tensor)) for row, tensor in own):
+        for owners, matrix in _stacks((row, _sample(tensor, backend)) for row, tensor in own):
             rows = torch.tensor(owners, device=device)
             sums[rows, 2:] = _count(matrix, extremes[rows].to(matrix.device)).to(device)
-    if mesh is not None:
+    if shared:
         distributed.all_reduce(sums)
     return torch.cat([extremes, sums], dim=1).cpu().numpy()
 
 
-def _is_first_copy(tensor: Any) -> bool:
-    """Of the ranks that hold the same elements, only one may count them."""
-    if not is_sharded(tensor):
-        return distributed.get_rank() == 0
-    mesh = tensor.device_mesh
-    places = zip(tensor.placements, mesh.get_coordinate(), strict=True)
-    return 0 in mesh.mesh and not any(placement.is_replicate() and index for placement, index in places)
+def _sample(tensor: Tensor, backend: Backend) -> Tensor:
+    """This rank's share of the elements that stand for a tensor in a histogram, however it is sharded."""
+    part = backend.local(tensor)
+    if tensor.numel() <= SAMPLE_SIZE:
+        return part
+    return part.reshape(-1).index_select(0, _positions(tensor.shape, part.device, backend.layout(tensor)))
+
+
+@lru_cache(maxsize=32)
+def _positions(shape: torch.Size, device: torch.device, layout: Layout | None) -> Tensor:
+    # One random element from each of many equal runs. A fixed stride could hit one column of a matrix only.
+    bounds = np.arange(SAMPLE_SIZE + 1, dtype=np.int64) * shape.numel() // SAMPLE_SIZE
+    positions = np.random.default_rng(0).integers(bounds[:-1], bounds[1:])
+    return torch.from_numpy(layout.local_positions(shape, positions) if layout else positions).to(device)
 
 
 def _reduce(parts: _Rows) -> Iterator[tuple[list[int], Tensor]]:

@@ -10,8 +10,8 @@ from lightning_kit.core.arguments import patterns
 from lightning_kit.core.content import is_dense
 from lightning_kit.core.messages import warn
 from lightning_kit.core.names import join, matching, named_modules, named_parameters, select, untied
-from lightning_kit.core.shards import is_sharded, local, reshard
 from lightning_kit.errors import ConfigError
+from lightning_kit.trainer.backends import Backend, backend_of
 
 Modules: TypeAlias = str | Iterable[str] | Mapping[str, nn.Module] | None
 
@@ -56,16 +56,20 @@ class Watchlist:
             else:
                 warn(f"unwatch({pattern!r}) changes nothing: no parameter of that name is being watched.")
 
-    def parameters(self, model: nn.Module) -> dict[str, nn.Parameter]:
+    def parameters(self, model: nn.Module, backend: Backend) -> dict[str, nn.Parameter]:
         """Each watched parameter once, under the first of its watched names."""
         everything = dict(self._all_parameters(model))
         watched = untied({name: everything[name] for name in self._watched(everything)})
-        return {name: parameter for name, parameter in watched.items() if _has_values(parameter)}
+        return {name: parameter for name, parameter in watched.items() if _has_values(parameter, backend)}
+
+    def backend(self, model: nn.Module) -> Backend:
+        return backend_of(model, *self._networks.values())
 
     def is_sharded(self, model: nn.Module) -> bool:
-        """Whether reading takes every rank. After a validation, FSDP2 hides its shards until told not to."""
-        reshard(model)
-        return any(is_sharded(parameter) for _, parameter in self._all_parameters(model))
+        """Whether reading takes every rank."""
+        backend = self.backend(model)
+        backend.reshard(model)
+        return any(backend.layout(parameter) for _, parameter in self._all_parameters(model))
 
     def frozen_parts(self, parameters: dict[str, nn.Parameter]) -> set[str]:
         """The names within parts that were asked for although nothing in them trains, such as a teacher."""
@@ -94,8 +98,8 @@ class Watchlist:
         return [name for name in names if name in chosen]
 
 
-def _has_values(parameter: nn.Parameter) -> bool:
+def _has_values(parameter: nn.Parameter, backend: Backend) -> bool:
     """A lazy layer has none yet, and a frozen base in a quantized format has none to compute with."""
     if nn.parameter.is_lazy(parameter):
         return False
-    return parameter.requires_grad or parameter.layout != torch.strided or is_dense(local(parameter))
+    return parameter.requires_grad or parameter.layout != torch.strided or is_dense(backend.local(parameter))

@@ -26,8 +26,8 @@ from lightning_kit import (
     load_weights,
     read_metadata,
 )
-from lightning_kit.core.shards import local, reshard
 from lightning_kit.export import exporter
+from tests.distributed.models import local, reshard
 from tests.helpers import Model, assert_identical, loader
 
 X = torch.linspace(-1, 1, 5 * 128).reshape(5, 128)

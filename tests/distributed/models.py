@@ -31,6 +31,17 @@ class NoisyUneven(Sensitive, Uneven):
     pass
 
 
+def local(tensor):
+    with torch.no_grad():
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def reshard(model):
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
 def whole(model, which="training"):
     with use_weights(model, which):
         state = model.state_dict()

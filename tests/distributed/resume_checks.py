@@ -12,8 +12,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from lightning_kit import ExactResume, LightningKitWarning
-from lightning_kit.core.shards import local, reshard
 from tests import helpers
+from tests.distributed.models import local, reshard
 from tests.helpers import assert_identical
 from tests.resume_helpers import Augmented, Noisy, every_step, noise, saved_files, shuffled
 

@@ -13,8 +13,10 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.utils.data import DataLoader
 
 from lightning_kit import LightningKitError, WatchCallback
-from lightning_kit.core.shards import local
+from lightning_kit.trainer.backends import Backend
+from lightning_kit.trainer.backends.dtensor import DTensorBackend
 from lightning_kit.watch.statistics import summarize
+from tests.distributed.models import local
 
 
 class Uneven(pl.LightningModule):
@@ -108,7 +110,7 @@ def check_watch_describes_whole_tensors_from_rank_zero(make_trainer, shard):
             expected[f"update_ratio/{name}"] = 0.01 * gradient / size
             for kind, tensor in (("gradients", parameter.grad), ("parameters", parameter)):
                 (alone,), sent = (
-                    summarize([tensor], histograms=True),
+                    summarize([tensor], Backend(), histograms=True),
                     board.histograms[step, f"{kind}/{name}"],
                 )
                 assert (sent["min"], sent["max"]) == pytest.approx(
@@ -177,7 +179,7 @@ def check_watch_statistics_do_not_depend_on_the_layout(make_trainer, shard):
     for tensor in (large, spoiled, large[:1, :5], large.reshape(1, -1)):
         forms = [distribute_tensor(tensor, *layout, src_data_rank=None) for layout in layouts]
         forms += [tensor, DTensor.from_local(tensor / 2, line, [Partial()])]
-        (alone,) = summarize([tensor], histograms=True)
-        for summary in summarize(forms, histograms=True):
+        (alone,) = summarize([tensor], Backend(), histograms=True)
+        for summary in summarize(forms, DTensorBackend(), histograms=True):
             assert summary.norm == pytest.approx(alone.norm)
             assert summary[1:] == alone[1:]

@@ -27,9 +27,8 @@ from lightning_kit import (
     close_loggers,
     load_weights,
 )
-from lightning_kit.core.shards import local
 from tests import wandb_log
-from tests.distributed.models import Uneven, whole
+from tests.distributed.models import Uneven, local, whole
 from tests.helpers import assert_identical, loader
 
 

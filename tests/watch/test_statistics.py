@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_kit.watch.sampling import _positions
-from lightning_kit.watch.statistics import may_be_nonfinite, summarize
+from lightning_kit.trainer.backends import Backend
+from lightning_kit.watch.statistics import _positions, may_be_nonfinite, summarize
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -65,7 +65,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_summary_matches_numpy_and_leaves_the_tensor_alone(kind, device):
     tensor = KINDS[kind]().to(device)
-    assert_describes(*summarize([tensor], histograms=True), tensor)
+    assert_describes(*summarize([tensor], Backend(), histograms=True), tensor)
     torch.testing.assert_close(
         tensor.cpu().to_dense(), KINDS[kind]().to_dense(), rtol=0, atol=0, equal_nan=True
     )
@@ -77,7 +77,7 @@ def test_tensors_of_every_kind_and_device_go_in_one_call(device):
     torch.use_deterministic_algorithms(True)
     try:
         with torch.autocast(device, torch.float16):
-            summaries = summarize(tensors, histograms=True)
+            summaries = summarize(tensors, Backend(), histograms=True)
     finally:
         torch.use_deterministic_algorithms(False)
     for summary, tensor in zip(summaries, tensors, strict=True):
@@ -87,7 +87,7 @@ def test_tensors_of_every_kind_and_device_go_in_one_call(device):
 @given(st.lists(st.lists(st.floats(width=32), max_size=4), min_size=1, max_size=5))
 def test_any_floats_give_true_norms_and_counts(rows):
     tensors = [torch.tensor(row, dtype=torch.float32) for row in rows]
-    for summary, row in zip(summarize(tensors, histograms=True), rows, strict=True):
+    for summary, row in zip(summarize(tensors, Backend(), histograms=True), rows, strict=True):
         assert summary.norm == pytest.approx(np.linalg.norm(row), rel=1e-6, abs=0, nan_ok=True)
         assert sum(summary.counts) == len(row) - summary.nonfinite == sum(map(math.isfinite, row))
 
@@ -96,7 +96,7 @@ def test_counts_and_norm_stay_exact_past_the_reach_of_float32():
     size = 2**24 + 2**20 + 1
     tensor = torch.full((size,), 0.1)
     tensor[12345] = 0.2
-    (summary,) = summarize([tensor], histograms=True)
+    (summary,) = summarize([tensor], Backend(), histograms=True)
     assert sum(summary.counts) == size
     assert summary.high == tensor[12345].item()
     assert summary.norm == pytest.approx(tensor[0].item() * math.sqrt(size + 3), rel=2e-6)
@@ -107,7 +107,7 @@ def test_sample_is_not_fooled_by_columns_and_leaves_the_generators_alone():
     matrix[:, 0] = 1
     _positions.cache_clear()
     before = torch.get_rng_state(), np.random.get_state()[1:3]
-    (summary,) = summarize([matrix], histograms=True)
+    (summary,) = summarize([matrix], Backend(), histograms=True)
     assert summary.counts[-1] / matrix.numel() == pytest.approx(1 / 16, rel=0.05)
     np.testing.assert_equal(
         (torch.get_rng_state().numpy(), np.random.get_state()[1:3]), (before[0].numpy(), before[1])
@@ -120,18 +120,18 @@ def test_quick_test_misses_no_bad_value(bad, device):
     good = [
         KINDS[kind]().to(device) for kind in ("small", "empty", "bfloat16", "complex", "sparse with repeats")
     ]
-    assert not may_be_nonfinite(good)
-    assert not may_be_nonfinite([])
-    assert may_be_nonfinite([*good, torch.tensor([0, bad], device=device)])
+    assert not may_be_nonfinite(good, Backend())
+    assert not may_be_nonfinite([], Backend())
+    assert may_be_nonfinite([*good, torch.tensor([0, bad], device=device)], Backend())
 
 
 @pytest.mark.gpu
 def test_kernels_do_not_grow_with_the_number_of_small_tensors_and_one_copy_reaches_the_host():
     def device_events(count):
         tensors = [torch.randn(16, 16, device="cuda") for _ in range(count)] + [randn(999, 999).cuda()]
-        summarize(tensors, histograms=True)
+        summarize(tensors, Backend(), histograms=True)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            summarize(tensors, histograms=True)
+            summarize(tensors, Backend(), histograms=True)
         return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
 
     few, many = device_events(10), device_events(1000)

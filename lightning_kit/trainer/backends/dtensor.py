@@ -1,0 +1,133 @@
+"""Tensors that are split over ranks as DTensors: FSDP2 and tensor parallelism. Plain ones pass through."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, distributed, nn
+
+from lightning_kit.core.content import is_dtensor
+from lightning_kit.core.names import own_class
+from lightning_kit.trainer.backends.replicated import Backend, Layout
+from lightning_kit.trainer.lightning import private
+from lightning_kit.trainer.wrapping import Original
+
+
+def is_fully_sharded(module: object) -> bool:
+    return hasattr(type(module), "reshard") and own_class(module) is not type(module)
+
+
+class _Placed(NamedTuple):
+    mesh: Any
+    placements: Any
+
+    def local_positions(self, shape: torch.Size, positions: Any) -> Any:
+        own = [self._own_indices(shape, dim) for dim in range(len(shape))]
+        indices = np.unravel_index(positions, shape)
+        is_here = np.all([np.isin(*pair) for pair in zip(indices, own, strict=True)], axis=0)
+        within = [np.searchsorted(each, index[is_here]) for index, each in zip(indices, own, strict=True)]
+        return np.ravel_multi_index(within, [max(len(each), 1) for each in own])
+
+    def _own_indices(self, shape: torch.Size, dim: int) -> Any:
+        """Which indices along `dim` this rank holds. Torch cuts a ruler as it cut the tensor."""
+        from torch.distributed.tensor import Replicate, distribute_tensor
+
+        ruler = torch.arange(shape[dim]).view([-1 if other == dim else 1 for other in range(len(shape))])
+        cuts = [cut if getattr(cut, "dim", None) == dim else Replicate() for cut in self.placements]
+        return distribute_tensor(ruler, self.mesh, cuts, src_data_rank=None).to_local().cpu().numpy().ravel()
+
+
+class DTensorBackend(Backend):
+    def reshard(self, module: nn.Module) -> None:
+        # After a forward without a backward, FSDP2 keeps the gathered copies.
+        part: Any
+        for part in filter(is_fully_sharded, module.modules()):
+            part.reshard()
+
+    def layout(self, model_tensor: Any) -> Layout | None:
+        return (
+            _Placed(model_tensor.device_mesh, model_tensor.placements) if is_dtensor(model_tensor) else None
+        )
+
+    def local(self, model_tensor: Any) -> Tensor:
+        with torch.no_grad():
+            part: Tensor = model_tensor.to_local() if is_dtensor(model_tensor) else model_tensor
+        return part
+
+    def owns(self, model_tensor: Any) -> bool:
+        if not is_dtensor(model_tensor):
+            return distributed.get_rank() == 0
+        mesh = model_tensor.device_mesh
+        places = zip(model_tensor.placements, mesh.get_coordinate(), strict=True)
+        return 0 in mesh.mesh and not any(placement.is_replicate() and index for placement, index in places)
+
+    def reduction_device(self, model_tensors: Iterable[Any]) -> torch.device | None:
+        return next((torch.device(t.device_mesh.device_type) for t in model_tensors if is_dtensor(t)), None)
+
+    def summed(self, gradient: Any) -> Tensor:
+        is_partial = is_dtensor(gradient) and any(each.is_partial() for each in gradient.placements)
+        total: Tensor = gradient.full_tensor() if is_partial else gradient
+        return total
+
+    def full_tensor(self, value: Any) -> Any:
+        return value.detach().full_tensor() if is_dtensor(value) else value
+
+    def gathered(self, model_tensor: Tensor) -> Tensor:
+        if (device := self.reduction_device([model_tensor])) is None:
+            return model_tensor
+        # Under CPU offload the shards rest on the host, where the mesh's process group cannot gather them.
+        full: Tensor = self.full_tensor(model_tensor.detach().to(device))
+        return full.cpu() if distributed.get_rank() == 0 else torch.empty(0)
+
+    def own_part(self, tensor: Tensor, model_tensor: Any) -> Tensor:
+        if is_dtensor(model_tensor) and not is_dtensor(tensor):
+            from torch.distributed.tensor import distribute_tensor
+
+            mesh, placements = model_tensor.device_mesh, model_tensor.placements
+            tensor = distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+        return self.local(tensor)
+
+    def as_dtensor(self, part: Tensor, model_tensor: Any) -> Tensor:
+        if not is_dtensor(model_tensor):
+            return part
+        sharded: Tensor = type(model_tensor).from_local(
+            part.to(model_tensor.device),
+            model_tensor.device_mesh,
+            model_tensor.placements,
+            shape=model_tensor.shape,
+            stride=model_tensor.stride(),
+        )
+        return sharded
+
+    def sharded_state(self, module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+        for key, own in module.state_dict().items():
+            if is_dtensor(own) and isinstance(state.get(key), Tensor):
+                state[key] = self.as_dtensor(self.own_part(state[key], own), own)
+        return state
+
+
+class ModelParallelBackend(DTensorBackend):
+    """DTensors under ModelParallelStrategy, which saves and loads through torch.distributed.checkpoint."""
+
+    uses_distributed_checkpoint = True
+
+    def __init__(self, strategy: object) -> None:
+        super().__init__(strategy)
+        self.saves_shards = private(strategy, "_save_distributed_checkpoint")
+
+    def load(self, trainer: Any, original: Original, checkpoint: dict[str, Any], **options: Any) -> None:
+        """The strategy's own method is empty: it leaves the weights and the optimizers to its read."""
+        module = trainer.lightning_module
+        module.load_state_dict(self.sharded_state(module, checkpoint["state_dict"]), options["strict"])
+        if trainer.state.fn != "fit":
+            return
+        for optimizer, saved in zip(trainer.optimizers, checkpoint.get("optimizer_states", ()), strict=False):
+            keys = [key for group in saved["param_groups"] for key in group["params"]]
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            for key, parameter in zip(keys, parameters, strict=False):
+                for name, value in saved["state"].get(key, {}).items():
+                    if isinstance(value, Tensor) and value.shape == parameter.shape and value.dim():
+                        part = self.own_part(value, parameter).clone()
+                        saved["state"][key][name] = self.as_dtensor(part, parameter)
+            optimizer.load_state_dict(saved)
