@@ -37,16 +37,17 @@ _EXPORTS = {
     "export.metadata": ["read_metadata"],
     "ema.snapshots": ["reconstruct_ema"],
     "checkpoint.loaders": ["load_from_checkpoint", "load_weights", "save_model_checkpoint"],
-    "builders.targets": ["build_trainer", "get_optimizer", "get_scheduler"],
+    "builders.trainer": ["build_trainer"],
+    "builders.optimizers": ["get_optimizer", "get_scheduler"],
     "hparams.log": ["log_hyperparameters"],
     "trainer.loggers": ["close_loggers"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if TYPE_CHECKING:
-    from lightning_kit.builders.targets import build_trainer as build_trainer
-    from lightning_kit.builders.targets import get_optimizer as get_optimizer
-    from lightning_kit.builders.targets import get_scheduler as get_scheduler
+    from lightning_kit.builders.optimizers import get_optimizer as get_optimizer
+    from lightning_kit.builders.optimizers import get_scheduler as get_scheduler
+    from lightning_kit.builders.trainer import build_trainer as build_trainer
     from lightning_kit.callbacks.ema import EMACallback as EMACallback
     from lightning_kit.callbacks.exact_resume import ExactResume as ExactResume
     from lightning_kit.callbacks.executable import ExecutableMetadataCallback as ExecutableMetadataCallback

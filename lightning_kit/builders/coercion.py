@@ -3,12 +3,13 @@
 import inspect
 import math
 import re
-from contextlib import suppress
+from types import NoneType
 from typing import Any
 
-from lightning_kit.core.arguments import invalid
+from lightning_kit.core.arguments import coerced, from_text, invalid
 
 _SCALARS = {"int": "a whole number", "float": "a number", "bool": "true or false"}
+_NUMBERS = {(True, False): int, (False, True): float, (True, True): int | float}
 _LISTS = {"tuple", "list", "Tuple", "List", "collections", "abc", "Iterable", "Sequence"}
 # Words of an annotation that let no text through.
 _STRUCTURE = {"class", "typing", "Union", "Optional", "None", "NoneType", "torch", "Tensor", *_LISTS}
@@ -36,31 +37,25 @@ def _read(key: str, value: Any, kinds: set[str]) -> Any:
         items = [_read(f"{key}.{index}", item, kinds) for index, item in enumerate(value)]
         return tuple(items) if "tuple" in kinds and "list" not in kinds else items
     takes_none = bool(kinds & {"None", "Optional"})
-    read = _from_text(value, kinds, takes_none) if isinstance(value, str) else value
-    if type(read) in (int, float) and "str" in kinds and kinds <= {"str", *_STRUCTURE}:
-        return str(read)  # YAML reads `name: 7` as a number.
-    if type(read) is float and read.is_integer() and "int" in kinds and "float" not in kinds:
-        return int(read)
-    if type(read) is int and "float" in kinds and "int" not in kinds:
-        return float(read)  # Adam refuses `betas: [0, 0.99]`.
+    if takes_none and type(value) in (str, NoneType) and value in (None, "None", "null"):
+        return None
+    if type(value) in (int, float) and "str" in kinds and kinds <= {"str", *_STRUCTURE}:
+        return str(value)  # YAML reads `name: 7` as a number.
+    if type(read := from_text(value)) is bool and "bool" in kinds:
+        return read
+    # Where a name is as good as an integer, "007" is a name.
+    is_name = isinstance(value, str) and "str" in kinds and "float" not in kinds
+    if (
+        type(read) in (int, float)
+        and (number := _NUMBERS.get(("int" in kinds, "float" in kinds)))
+        and not is_name
+    ):
+        if (exact := coerced(read, number)) is not None:
+            return exact  # Adam refuses `betas: [0, 0.99]`.
+        if not math.isfinite(read):
+            return read
     expected = [text for kind, text in _SCALARS.items() if kind in kinds]
-    is_fraction = type(read) is float and "float" not in kinds and math.isfinite(read)
-    is_wrong = isinstance(read, str) or is_fraction or (read is None and not takes_none)
-    if expected and kinds <= {*_SCALARS, *_STRUCTURE} and is_wrong:
+    if expected and kinds <= {*_SCALARS, *_STRUCTURE} and type(value) in (str, float, NoneType):
         in_a_list = " (write a list as [a, b])" if kinds & _LISTS else ""
         raise invalid(key, value, " or ".join(expected) + in_a_list)
-    return read
-
-
-def _from_text(text: str, kinds: set[str], takes_none: bool) -> Any:
-    word = text.strip().lower()
-    if text in ("None", "null") and takes_none:
-        return None
-    if word in ("true", "false") and "bool" in kinds:
-        return word == "true"
-    # Where a name is as good as an integer, "007" is a name.
-    if "float" in kinds or ("int" in kinds and "str" not in kinds):
-        for number in (int, float):
-            with suppress(ValueError):
-                return number(word)
-    return text
+    return value

@@ -3,10 +3,11 @@
 import difflib
 import functools
 import inspect
-import numbers
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
 
 from lightning_kit.errors import ConfigError
 
@@ -44,27 +45,45 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
+def from_text(value: Any) -> Any:
+    """Read quoted text such as "1e-3", "10" or "False" as the number or boolean that it spells."""
+    for read in (_adapter(bool | int | float).validate_json, _adapter(int | float).validate_python):
+        with suppress(ValidationError):
+            return read(value.strip().lower()) if isinstance(value, str) else value
+    return value
+
+
+def coerced(value: Any, kind: Any) -> Any:
+    """The value as one of a type or a union of types, or None if it is none. A boolean is no number."""
+    with suppress(ValidationError):
+        return None if isinstance(value, bool) and kind is not bool else _adapter(kind).validate_python(value)
+    return None
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
 def number(name: str, value: Any, valid: str, accept: Callable[[float], bool]) -> float:
     """Read a number, quoted or not, that `accept` passes. `valid` describes the range in the error."""
-    if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
-        with suppress(ValueError):
-            if accept(float(value)):
-                return float(value)
-    raise invalid(name, value, valid)
+    if (read := coerced(from_text(value), float)) is None or not accept(read):
+        raise invalid(name, value, valid)
+    return float(read)
 
 
 def whole_number(name: str, value: Any, minimum: int) -> int:
     """Read an integer, also when typed as `1e3` or "100"."""
-    valid = f"a whole number, {minimum} or more"
-    return int(number(name, value, valid, lambda x: x.is_integer() and x >= minimum))
+    if (read := coerced(from_text(value), int)) is None or read < minimum:
+        raise invalid(name, value, f"a whole number, {minimum} or more")
+    return int(read)
 
 
 def flag(name: str, value: Any) -> bool:
     """Read a boolean. A quoted "false" is false, where `bool` would call it true."""
-    text = str(value).lower()
-    if text not in ("true", "false", "1", "0"):
+    if (read := coerced(value, bool)) is None:
         raise invalid(name, value, "true or false")
-    return text in ("true", "1")
+    return bool(read)
 
 
 def choice(name: str, value: T, valid: Collection[Any]) -> T:

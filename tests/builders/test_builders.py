@@ -1,6 +1,8 @@
 import dataclasses
 import inspect
 import math
+import pickle
+from pathlib import Path
 
 import hydra
 import lightning.pytorch as unified
@@ -9,6 +11,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from omegaconf import OmegaConf
+from packaging.version import Version
 
 import lightning_kit
 from lightning_kit import ConfigError, EMACallback, build_trainer, get_optimizer, get_scheduler
@@ -233,3 +236,30 @@ def test_shipped_optimizers_and_schedulers_take_a_step(optimizer, scheduler):
 def test_a_number_typed_for_a_name_is_text():
     trainer = build_trainer({"logger": {"_target_": "pytorch_lightning.loggers.WandbLogger", "name": 7}})
     assert trainer.logger._wandb_init["name"] == "7"
+
+
+@pytest.mark.skipif(Version(hydra.__version__) < Version("1.3.8"), reason="older releases block less")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda entry: build_trainer({"callbacks": [entry]}),
+        lambda entry: build_trainer({"default_root_dir": entry}),
+        lambda entry: get_optimizer(parameters(), {"type": "SGD", "args": {"lr": entry}}),
+    ],
+)
+def test_a_target_that_hydra_blocks_is_refused_and_not_called(build):
+    Path("kept.txt").touch()
+    with pytest.raises(ConfigError, match=r"Hydra refuses 'os\.remove'"):
+        build({"_target_": "os.remove", "_args_": ["kept.txt"]})
+    assert Path("kept.txt").exists()
+
+
+def test_nested_targets_partials_and_classes_reach_a_callback():
+    entry = {
+        "_target_": Unannotated,
+        "tag": {"_target_": "hydra.utils.get_class", "path": "torch.nn.Linear"},
+        "rate": {"_target_": "math.pow", "_partial_": True, "_args_": [2]},
+        "limit": "${not_an_interpolation}",
+    }
+    tag, rate, _, limit = pickle.loads(pickle.dumps(build_trainer({"callbacks": [entry]}).callbacks[0].given))
+    assert (tag, rate(3), limit) == (torch.nn.Linear, 8, "${not_an_interpolation}")
