@@ -15,7 +15,7 @@ from lightning_kit import (
     use_weights,
 )
 from tests.averaging import Trajectory, assert_close, averaged, debiased
-from tests.contracts.kit import kit
+from tests.contracts.kit import UNDISTURBING, kit
 from tests.helpers import Model, assert_identical, fit, loader, make_trainer, weights
 
 pytestmark = pytest.mark.gpu
@@ -68,7 +68,13 @@ def test_no_host_sync_in_an_unwatched_step(precision):
     last = LambdaCallback(on_train_batch_end=lambda *_: torch.cuda.set_sync_debug_mode("default"))
     try:
         trainer = fit(
-            Model(), first, *kit("."), last, accelerator="cuda", precision=precision, logger=CSVLogger(".")
+            Model(),
+            first,
+            *kit(".", UNDISTURBING),
+            last,
+            accelerator="cuda",
+            precision=precision,
+            logger=CSVLogger("."),
         )
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -120,7 +126,13 @@ def test_recurrent_layers_keep_their_flat_weights(recwarn):
 
 def test_all_five_leave_training_alone_and_their_files_open_on_the_cpu():
     fit(plain := Model(), accelerator="cuda")
-    fit(model := Model(), *kit("."), ModelCheckpoint(".", "last"), accelerator="cuda", logger=CSVLogger("."))
+    fit(
+        model := Model(),
+        *kit(".", UNDISTURBING),
+        ModelCheckpoint(".", "last"),
+        accelerator="cuda",
+        logger=CSVLogger("."),
+    )
     assert_identical(weights(model), weights(plain))
     load_weights(loaded := Model(seed=1).eval(), "last.ckpt")
     assert_identical(weights(loaded), averaged(model))

@@ -1,4 +1,4 @@
-"""The five callbacks, and a model whose training would show any disturbance."""
+"""Every callback, and a model whose training would show any disturbance."""
 
 import random
 
@@ -8,8 +8,10 @@ from torch import nn
 
 from lightning_kit import (
     EMACallback,
+    ExactResume,
     ExecutableMetadataCallback,
     HparamLogger,
+    PostHocEMACallback,
     TrainableOnlyCheckpoint,
     WatchCallback,
 )
@@ -20,7 +22,11 @@ BUILDERS = {
     "watch": lambda folder: WatchCallback("all", log_freq=2),
     "hparams": lambda folder: HparamLogger({"lr": 0.01}),
     "executable": lambda folder: ExecutableMetadataCallback(export_path=f"{folder}/model.pt2"),
+    "posthoc": lambda folder: PostHocEMACallback(snapshot_every_n_steps=2, dirpath=f"{folder}/posthoc"),
+    "resume": lambda folder: ExactResume(0),
 }
+# ExactResume draws other random numbers by intent. The others must leave training as it is.
+UNDISTURBING = [name for name in BUILDERS if name != "resume"]
 
 
 def kit(folder, names=BUILDERS):

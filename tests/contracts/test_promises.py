@@ -14,11 +14,11 @@ import torch
 from lightning_kit import (
     ExactResume,
     ExecutableMetadataCallback,
-    PostHocEMACallback,
     WatchCallback,
     load_executable,
     load_weights,
     read_metadata,
+    reconstruct_ema,
 )
 from tests.averaging import averaged
 from tests.contracts.kit import BUILDERS, Sensitive, kit, seed
@@ -38,7 +38,8 @@ class UnifiedNoisy(Sensitive, UnifiedModel):
 
 
 MODELS = {pytorch_lightning: (Model, Noisy), lightning.pytorch: (UnifiedModel, UnifiedNoisy)}
-SUBSETS = [names for size in range(1, 6) for names in itertools.combinations(BUILDERS, size)]
+SUBSETS = [names for size in range(1, len(BUILDERS) + 1) for names in itertools.combinations(BUILDERS, size)]
+SETS = {None: "training", "ema": "ema", "posthoc": "posthoc-0.1"}
 X = next(iter(loader()))[0]
 
 both_namespaces = pytest.mark.parametrize("namespace", MODELS, ids=lambda each: each.__name__)
@@ -54,32 +55,43 @@ def run(namespace, model, folder, callbacks, **options):
 
 
 @pytest.fixture(scope="module")
-def expected(tmp_path_factory):
-    """The training weights of a run without the kit, and the average of a run with EMACallback alone."""
-    folder, plain, with_ema = tmp_path_factory.mktemp("expected"), Noisy(), Noisy()
-    run(pytorch_lightning, plain, folder / "plain", [])
-    run(pytorch_lightning, with_ema, folder / "ema", kit(folder, ["ema"]))
-    assert not torch.equal(plain.head[3].weight, Noisy().head[3].weight)
-    assert not torch.equal(plain.head[3].weight, averaged(with_ema)["head.3.weight"])
-    return weights(plain), averaged(with_ema)
+def alone(tmp_path_factory):
+    """Each set of weights from a run with at most one callback, and the same beside ExactResume."""
+    results = {}
+    for beside in ([], ["resume"]):
+        folder, found = tmp_path_factory.mktemp("alone"), {}
+        for name, which in SETS.items():
+            run(
+                pytorch_lightning,
+                model := Noisy(),
+                folder / which,
+                kit(folder, filter(None, [name, *beside])),
+            )
+            found[which] = averaged(model, which)
+        heads = [each["head.3.weight"] for each in (*found.values(), weights(Noisy()))]
+        assert not any(torch.equal(*pair) for pair in itertools.combinations(heads, 2))
+        results[bool(beside)] = found
+    return results
 
 
 @both_namespaces
 @pytest.mark.parametrize("subset", SUBSETS, ids="+".join)
-def test_every_subset_in_a_shuffled_order(namespace, subset, expected):
+def test_every_subset_in_a_shuffled_order(namespace, subset, alone):
     names = random.Random(f"{subset}{namespace.__name__}").sample(subset, len(subset))
-    build = MODELS[namespace][1]
+    build, expected = MODELS[namespace][1], alone["resume" in names]
     trainer = run(namespace, model := build(), "run", kit("run", names))
-    assert_identical(weights(model), expected[0])
+    assert_identical(weights(model), expected["training"])
+    for name in SETS.keys() & names:
+        assert_identical(averaged(model, SETS[name]), expected[SETS[name]])
 
     scored = build().eval()
-    scored.load_state_dict(expected["ema" in names])
+    scored.load_state_dict(expected["ema" if "ema" in names else "training"])
     score = make_trainer(lightning=namespace).test(scored, loader(1))
     assert trainer.test(model, loader(1)) == score
     other_base = build(seed=1)
     new_trainer = make_trainer(*kit("test", reversed(names)), lightning=namespace)
     assert new_trainer.test(other_base, loader(1), ckpt_path="run/epoch=1.ckpt") == score
-    assert_identical(weights(other_base), expected[0])
+    assert_identical(weights(other_base), expected["training"])
 
     assert bool(read_metadata("run/epoch=1.ckpt")["omitted"]) == ("small" in names)
     if "small" not in names:
@@ -88,11 +100,18 @@ def test_every_subset_in_a_shuffled_order(namespace, subset, expected):
         torch.testing.assert_close(load_executable("run/model.pt2")(X), scored(X).detach())
 
 
+def leaves(value, path=()):
+    if not isinstance(value, dict | list | tuple) or not value:
+        return [(path, value)]
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return [leaf for key, child in items for leaf in leaves(child, (*path, key))]
+
+
 @both_namespaces
 def test_order_changes_no_file_and_no_resume(namespace):
     build, results = MODELS[namespace][0], []
     for number in range(3):
-        names, folder = random.Random(number).sample(list(BUILDERS), 5), f"run{number}"
+        names, folder = random.Random(number).sample(list(BUILDERS), len(BUILDERS)), f"run{number}"
         run(namespace, whole := build(), folder, kit(folder, names))
         run(
             namespace,
@@ -101,16 +120,27 @@ def test_order_changes_no_file_and_no_resume(namespace):
             kit(folder, names[::-1]),
             ckpt_path=f"{folder}/epoch=0.ckpt",
         )
-        assert_identical((weights(resumed), averaged(resumed)), (weights(whole), averaged(whole)))
+        for which in SETS.values():
+            assert_identical(averaged(resumed, which), averaged(whole, which))
 
         checkpoint = torch.load(f"{folder}/epoch=1.ckpt", weights_only=True)
         ours = checkpoint["lightning_kit"]
         del ours["metadata"]["machine"]  # It names the folder.
+        for progress in ours["averages"]["progress"].values():
+            del progress["run"], progress["snapshots"]  # Each run has a random id.
+        stored = dict(
+            leaves({key: checkpoint[key] for key in ("state_dict", "optimizer_states", "lightning_kit")})
+        )
+        tensors = {key: stored.pop(key) for key in list(stored) if isinstance(stored[key], torch.Tensor)}
+        tensors |= {"post-hoc": reconstruct_ema(f"{folder}/posthoc", 0.08)}
+        tensors |= {"executable": load_executable(f"{folder}/model.pt2")(X)}
         rows = sorted(Path(folder, "logs/metrics.csv").read_text().splitlines())
         results.append(
-            (repr((checkpoint["state_dict"], ours)), rows, Path(folder, "logs/hparams.yaml").read_text())
+            (tensors, (list(tensors), stored, rows, Path(folder, "logs/hparams.yaml").read_text()))
         )
-    assert results[0] == results[1] == results[2]
+    for tensors, plain in results[1:]:
+        assert_identical(tensors, results[0][0])
+        assert plain == results[0][1]
 
 
 @both_namespaces
@@ -139,9 +169,8 @@ def test_module_stays_picklable_copyable_compilable_and_exportable_during_the_ru
 @both_namespaces
 def test_all_seven_resume_exactly_in_either_order(namespace):
     def callbacks():
-        posthoc = PostHocEMACallback(snapshot_every_n_steps=2, dirpath="posthoc")
-        others = kit("run", ["ema", "small", "watch", "hparams"])
-        return [*others, ExecutableMetadataCallback(), posthoc, ExactResume(), WatchCallback(None)]
+        others = kit("run", [name for name in BUILDERS if name not in ("executable", "resume")])
+        return [*others, ExecutableMetadataCallback(), ExactResume(), WatchCallback(None)]
 
     build = MODELS[namespace][1]
     saver = namespace.callbacks.ModelCheckpoint("steps", "{step}", every_n_train_steps=3, save_top_k=-1)

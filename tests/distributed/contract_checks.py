@@ -6,18 +6,17 @@ import pytest
 import torch
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher
 
 from lightning_kit import (
     EMACallback,
-    ExactResume,
-    PostHocEMACallback,
     load_executable,
     load_weights,
     read_metadata,
     reconstruct_ema,
 )
 from tests.averaging import assert_close, debiased
-from tests.contracts.kit import BUILDERS, kit, seed
+from tests.contracts.kit import UNDISTURBING, kit, seed
 from tests.distributed.models import NoisyUneven, Record, Uneven, whole
 from tests.helpers import assert_identical, loader
 
@@ -30,7 +29,7 @@ def same_data(make_trainer, *callbacks):
     return make_trainer(*callbacks, use_distributed_sampler=False)
 
 
-def check_all_five_against_an_oracle_and_a_run_without_them(make_trainer, shard):
+def check_all_against_an_oracle_and_a_run_without_them(make_trainer, shard):
     def fit(model, *callbacks, **options):
         trainer = make_trainer(LambdaCallback(on_fit_start=seed_by_rank), *callbacks, **options)
         trainer.fit(model, loader(8), loader(2))
@@ -38,33 +37,34 @@ def check_all_five_against_an_oracle_and_a_run_without_them(make_trainer, shard)
 
     fit(NoisyUneven(shard), Record("plain.pt"), reference=True)
     states, model, oracle = torch.load("plain.pt"), NoisyUneven(shard), Uneven().eval()
-    callbacks = *kit("five"), ModelCheckpoint("five", "last")
-    trainer = fit(model, *callbacks, logger=CSVLogger("five", version=0), log_every_n_steps=4)
+    callbacks = *kit("all", UNDISTURBING), ModelCheckpoint("all", "last")
+    trainer = fit(model, *callbacks, logger=CSVLogger("all", version=0), log_every_n_steps=4)
     assert_identical(whole(model), states[-1])
+    assert _MultiProcessingLauncher._recover_results_in_main_process.__module__.startswith(
+        "pytorch_lightning."
+    )
 
     oracle.load_state_dict({name: debiased(states, name, 0.8) for name in states[-1]})
     (batch,) = loader(1)
     (score,) = same_data(make_trainer, EMACallback()).test(model, loader(1), verbose=False)
     assert score["test_loss"] == pytest.approx(oracle.loss(batch).item(), rel=1e-5)
-    assert_close(load_executable("five/model.pt2")(batch[0]), oracle(batch[0]).detach())
+    assert_close(load_executable("all/model.pt2")(batch[0]), oracle(batch[0]).detach())
 
-    trainer.save_checkpoint("five/manual.ckpt")
-    trainer.save_checkpoint("five/weights.ckpt", weights_only=True)
-    assert len(list(Path("five").glob("base-*"))) == 1
+    trainer.save_checkpoint("all/manual.ckpt")
+    trainer.save_checkpoint("all/weights.ckpt", weights_only=True)
+    assert len(list(Path("all").glob("base-*"))) == 1
     for name in ("last", "manual", "weights"):
-        assert list(read_metadata(f"five/{name}.ckpt")["omitted"]) == ["base.0.weight", "base.1.weight"]
-        load_weights(loaded := Uneven(seed=1), f"five/{name}.ckpt")
+        assert list(read_metadata(f"all/{name}.ckpt")["omitted"]) == ["base.0.weight", "base.1.weight"]
+        load_weights(loaded := Uneven(seed=1), f"all/{name}.ckpt")
         assert_identical(whole(loaded), whole(model, "ema"))
-    load_weights(loaded, "five/manual.ckpt", weights="training")
+    load_weights(loaded, "all/manual.ckpt", weights="training")
     assert_identical(whole(loaded), states[-1])
 
 
 def check_exact_resume_in_the_other_order(make_trainer, shard):
     def fit(model, order, *callbacks, ckpt_path=None):
         logger = CSVLogger("resume", version=0)
-        ours = *kit("resume", list(BUILDERS)[:4]), ExactResume(0)
-        posthoc = PostHocEMACallback(snapshot_every_n_steps=2, dirpath="resume/posthoc")
-        trainer = make_trainer(*(*ours, posthoc)[::order], *callbacks, logger=logger, reference=not ckpt_path)
+        trainer = make_trainer(*kit("resume")[::order], *callbacks, logger=logger, reference=not ckpt_path)
         trainer.fit(model, loader(8), loader(2), ckpt_path=ckpt_path)
         return [whole(model, name) for name in ("training", "ema", "posthoc-0.1")]
 

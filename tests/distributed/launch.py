@@ -1,6 +1,6 @@
 """Run checks in real processes, under a wall-clock limit, and return each rank's results.
 
-As a script, this is what each process runs: `launch.py STRATEGY DEVICES NODES MODULE...`.
+As a script, this is what each process runs: `launch.py STRATEGY DEVICES NODES CHECK...`.
 """
 
 import importlib
@@ -55,33 +55,47 @@ def run_together(commands, folder, timeout):
                 os.killpg(process.pid, signal.SIGTERM)  # torchrun passes it on to its workers' own groups.
 
 
-def launch(strategy, modules, folder, *, ranks=2, timeout=300):
+def launch(strategy, checks, folder, *, ranks=2, timeout=300):
     """Return, for each process that ran checks, the names of those that passed; and the output."""
     if strategy == "torchrun":
         options = ["--nnodes", ranks, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-        script = [__file__, "ddp", 1, ranks, *modules]
+        script = [__file__, "ddp", 1, ranks, *checks]
         commands = [
             ["-m", "torch.distributed.run", *options, "--node-rank", n, *script] for n in range(ranks)
         ]
     else:
-        commands = [[__file__, strategy, ranks, 1, *modules]]
+        commands = [[__file__, strategy, ranks, 1, *checks]]
     for stale in Path(folder).glob("passed-*.json"):
         stale.unlink()
     _, output = run_together(commands, folder, timeout)
     return [json.loads(path.read_text()) for path in sorted(Path(folder).glob("passed-*.json"))], output
 
 
-def checks_of(modules):
+def checks_of(*modules):
     found = {name: importlib.import_module(f"tests.distributed.{name}") for name in modules}
-    return {
-        f"{name}.{key}": f
-        for name in modules
-        for key, f in vars(found[name]).items()
-        if key.startswith("check_")
-    }
+    return [f"{name}.{key}" for name in modules for key in vars(found[name]) if key.startswith("check_")]
 
 
-def main(strategy, devices, nodes, *modules):
+class SharedProcesses:
+    """Runs one strategy's checks in one launch. After a failure, the rest get another."""
+
+    def __init__(self, strategy, folder, planned, reporters):
+        self.strategy, self.folder, self.planned, self.reporters = strategy, folder, planned, reporters
+        self._outcomes = {}
+
+    def outcome(self, check):
+        """Whether the check passed on every rank, and the output of its launch."""
+        while check not in self._outcomes:
+            todo = [name for name in dict.fromkeys([*self.planned, check]) if name not in self._outcomes]
+            results, output = launch(self.strategy, todo, self.folder)
+            passed = min(map(len, results)) if len(results) == self.reporters else 0
+            self._outcomes |= {
+                name: (index < passed, output) for index, name in enumerate(todo[: passed + 1])
+            }
+        return self._outcomes[check]
+
+
+def main(strategy, devices, nodes, *checks):
     import torch
     from pytorch_lightning.strategies import ModelParallelStrategy
 
@@ -106,7 +120,9 @@ def main(strategy, devices, nodes, *modules):
         first.setup_environment()
         rank = torch.distributed.get_rank()
     passed = []
-    for name, check in checks_of(modules).items():
+    for name in checks:
+        module, _, function = name.partition(".")
+        check = getattr(importlib.import_module(f"tests.distributed.{module}"), function)
         start = time.monotonic()
         try:
             check(make_trainer, strategy == "fsdp2")

@@ -18,32 +18,71 @@ from lightning_kit import (
 from lightning_kit.cli import main
 from tests import helpers
 from tests.distributed import elsewhere_checks
-from tests.distributed.launch import checks_of, launch
+from tests.distributed.launch import SharedProcesses, checks_of, launch
 from tests.distributed.models import Uneven
 from tests.distributed.weight_checks import fit, small
 
-ON_EVERY_RANK = ["contract_checks", "weight_checks", "watch_checks", "executable_checks", "resume_checks"]
+CONTRACTS = checks_of("contract_checks")
+ON_EVERY_RANK = [
+    *CONTRACTS,
+    *checks_of("weight_checks", "watch_checks", "executable_checks", "resume_checks"),
+]
+CHECKS = {
+    "ddp": ON_EVERY_RANK,
+    "fsdp2": ON_EVERY_RANK,
+    **dict.fromkeys(["torchrun", "ddp_spawn", "ddp_fork"], CONTRACTS),
+}
+(LONE_FAILURE,) = checks_of("lone_failure_checks")
 
 
-def run_checks(strategy, modules, *, then=(), reporters=2, **options):
-    results, output = launch(strategy, [*modules, *then], Path.cwd(), **options)
-    assert results == [list(checks_of(modules))] * reporters, output[-8000:]
-    return output
+@pytest.fixture(scope="module")
+def processes(request, tmp_path_factory):
+    """For each strategy, the processes that run the selected checks."""
+    cases = [item.callspec.params for item in request.session.items if hasattr(item, "callspec")]
+    return {
+        strategy: SharedProcesses(
+            strategy,
+            tmp_path_factory.mktemp(strategy),
+            [case["check"] for case in cases if case.get("strategy") == strategy and "check" in case],
+            reporters=1 if strategy in ("ddp_spawn", "ddp_fork") else 2,  # There the parent runs the checks.
+        )
+        for strategy in CHECKS
+    }
 
 
-def test_ddp():
-    output = run_checks("ddp", ON_EVERY_RANK, then=["lone_failure_checks"])
-    assert "RuntimeError: on one rank alone" in output
-    assert read_metadata("lone/one.ckpt")["averages"] == {"ema": 2}
+@pytest.mark.parametrize(("strategy", "check"), [(name, check) for name in CHECKS for check in CHECKS[name]])
+def test_on_two_ranks(strategy, check, processes):
+    passed, output = processes[strategy].outcome(check)
+    assert passed, output[-8000:]
 
 
-def test_fully_shard():
-    output = run_checks("fsdp2", ON_EVERY_RANK, then=["lone_failure_checks"])
-    assert "RuntimeError: on one rank alone\nNo checkpoint was saved" in output
+@pytest.mark.parametrize(("strategy", "check"), [("ddp", LONE_FAILURE), ("fsdp2", LONE_FAILURE)])
+def test_a_failure_on_one_rank_is_saved_unless_others_hold_shards(strategy, check, processes):
+    passed, output = processes[strategy].outcome(check)
+    assert not passed
+    if strategy == "ddp":
+        assert "RuntimeError: on one rank alone" in output
+        assert read_metadata(processes[strategy].folder / "lone/one.ckpt")["averages"] == {"ema": 2}
+    else:
+        assert "RuntimeError: on one rank alone\nNo checkpoint was saved" in output
 
-    run_checks("fsdp2", ["elsewhere_checks"], ranks=3, reporters=3)
+
+@pytest.fixture
+def files_of_two_ranks(processes, monkeypatch):
+    assert processes["fsdp2"].outcome("weight_checks.check_files_to_resume_elsewhere")[0]
+    monkeypatch.chdir(processes["fsdp2"].folder)
+
+
+def test_files_of_two_ranks_resume_on_three(files_of_two_ranks):
+    results, output = launch("fsdp2", checks_of("elsewhere_checks"), Path.cwd(), ranks=3)
+    assert results == [checks_of("elsewhere_checks")] * 3, output[-8000:]
+
+
+def test_files_of_two_ranks_resume_in_one_process(files_of_two_ranks):
     elsewhere_checks.check_resume_matches_one_uninterrupted_process(helpers.make_trainer, False)
 
+
+def test_the_commands_read_sharded_and_gathered_files_alike(files_of_two_ranks):
     fit(helpers.make_trainer, Uneven(), *small(), max_epochs=1).save_checkpoint("single.ckpt")
     paths = ["single.ckpt", "portable/own.ckpt", "portable/gathered.ckpt"]
     assert len({read_metadata(path)["base_file"] for path in paths}) == 1  # It is named by the digests.
@@ -54,15 +93,6 @@ def test_fully_shard():
             CliRunner().invoke(main, ["export", path, f"{path}.out", "--weights", "training"]).exit_code == 0
         )
     helpers.assert_identical(*(safetensors.torch.load_file(f"{path}.out") for path in paths[1:]))
-
-
-def test_torchrun_on_two_nodes():
-    run_checks("torchrun", ["contract_checks"])
-
-
-@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
-def test_spawned_and_forked(strategy):
-    run_checks(strategy, ["contract_checks"], reporters=1)
 
 
 @pytest.mark.parametrize("name", ["DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy"])
