@@ -25,8 +25,8 @@ class EMACallback(AveragingCallback):
 
     Args:
         decay: The share of the average that a step keeps, from 0 up to but excluding 1.
-        warmup: "debias" (no trace of the initial weights), "none", "ratio", "inverse_power", or a function
-            from the step's number (1, 2, ...) to its decay. `decay` is the ceiling of them all.
+        warmup: A warm-up's name, such as "debias" (no trace of the initial weights), "none", "ratio" or
+            "inverse_power"; or a function from the step's number (1, 2, ...) to its decay, capped by `decay`.
         inv_gamma: With `power`, shapes "inverse_power": 1 - (1 + n / inv_gamma) ** -power.
         power: See `inv_gamma`.
         start_step: Steps to wait before averaging. Until then, evaluation sees the training weights.

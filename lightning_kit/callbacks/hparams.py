@@ -72,8 +72,8 @@ class HparamLogger(CheckpointSection):
         return {**super().__getstate__(), "config": None, "extras": {}, "_pickled": (known, values)}
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
         refuse_duplicate(trainer, HparamLogger, "Give the other's values to it as `extras`.")
+        super().setup(trainer, pl_module, stage)
         secrets, self._values = self._collect()
         self._saved, self._has_begun = None, False
         loggers = [each for each in trainer.loggers if stage == "fit" or each not in _loggers_of_fits]

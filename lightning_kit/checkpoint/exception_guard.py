@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.log import KitLogger
-from lightning_kit.trainer.wrapping import Original, Wrapper
+from lightning_kit.trainer.wrapping import Original, around
 
 log = KitLogger(__name__)
 
@@ -23,23 +24,24 @@ _SECONDS_FOR_ALL_TO_FAIL = 5
 class ExceptionGuard:
     """While callbacks handle an exception, the strategy's collectives answer with this rank's own value."""
 
-    def __init__(self, trainer: pl.Trainer) -> None:
-        self._trainer = trainer
-        self.wrappers = [
-            *(Wrapper(trainer.strategy, name, self._collective) for name in _COLLECTIVES),
-            Wrapper(trainer.strategy, "on_train_batch_start", self._start_batch),
-            Wrapper(trainer.strategy, "on_exception", self._after_callbacks),
-        ]
+    def __init__(self, trainer: pl.Trainer, wrap: Callable[[object, str, Callable[..., Any]], None]) -> None:
+        self._trainer, self._wrap = trainer, wrap
         self.start_run()
 
     def start_run(self) -> None:
         self._alone: bool | None = None  # not known before an exception needs it
         self._is_over = False
         self._resumed_step = -math.inf
+        if self._trainer.world_size > 1:
+            self._wrap(self._trainer.strategy, "on_exception", around(self._after_callbacks))
+            for name in _COLLECTIVES:
+                self._wrap(self._trainer.strategy, name, self._collective)
 
     def start_load(self) -> None:
         # Until a batch begins, `global_step` may be that of an earlier run of this Trainer.
         self._resumed_step = math.inf
+        self._wrap(self._trainer.strategy, "on_exception", around(self._after_callbacks))
+        self._wrap(self._trainer.strategy, "on_train_batch_start", around(self._start_batch))
 
     def allows_save(self, path: object) -> bool:
         """A save that needs the shards of ranks that went on raises the exception that led to it."""
@@ -60,13 +62,13 @@ class ExceptionGuard:
         """Whether the Trainer is passing an exception to its callbacks."""
         return self._trainer.interrupted and not self._is_over
 
-    def _start_batch(self, original: Original, *args: Any) -> Any:
+    def _start_batch(self, original: Original) -> Any:
         self._resumed_step = min(self._resumed_step, self._trainer.global_step)
-        return original(*args)
+        return original()
 
-    def _after_callbacks(self, original: Original, exception: BaseException) -> None:
+    def _after_callbacks(self, original: Original) -> None:
         self._is_over = True
-        original(exception)
+        original()
 
     def _collective(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         return next(iter((*args, *kwargs.values())), None) if self._is_alone() else original(*args, **kwargs)

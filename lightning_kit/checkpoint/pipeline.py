@@ -5,6 +5,7 @@ the save hooks, and those follow list order. Here the phases run in one fixed or
 fills its own slot. docs/architecture.md has the table.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from copy import deepcopy
 from functools import cached_property, partial
@@ -18,16 +19,17 @@ from lightning_kit.checkpoint.adapters import describe_adapters
 from lightning_kit.checkpoint.exception_guard import ExceptionGuard
 from lightning_kit.checkpoint.hyperparameters import make_safe
 from lightning_kit.checkpoint.restore_averages import restore_averages
-from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, sections_of
+from lightning_kit.checkpoint.sections import RESERVED, AveragesSection, Checkpoint, sections_of
 from lightning_kit.checkpoint.trainer_io import base_folder_of, default_io, read_checkpoint
 from lightning_kit.checkpoint.weight_sets import SavedWeightSets, averages_section, lightnings_own_average
+from lightning_kit.core.arguments import invalid
 from lightning_kit.core.attached import attached
 from lightning_kit.core.names import clean_key
 from lightning_kit.core.state import fitted_to, loadable, renamed
 from lightning_kit.ema.averages import TRAINING, Averages, use_weights
 from lightning_kit.ema.schedule import Schedule
 from lightning_kit.ema.selection import Selection
-from lightning_kit.errors import CheckpointError
+from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.frozen.base import Base
 from lightning_kit.frozen.omit import FrozenFilter
 from lightning_kit.frozen.restore import restore_frozen
@@ -35,11 +37,12 @@ from lightning_kit.io.formats import FORMAT, KEY
 from lightning_kit.io.storage import PathLike
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.callback import Callback
-from lightning_kit.trainer.lightning import callbacks_of
+from lightning_kit.trainer.lightning import callbacks_of, private
 from lightning_kit.trainer.ranks import failing_together, from_each_rank, on_rank_zero
-from lightning_kit.trainer.wrapping import Original, Wrapper
+from lightning_kit.trainer.wrapping import Original, Wrapper, around
 
 _TUNER_FILES = (".lr_find_", ".scale_batch_size_")
+_NOT_LOADING: tuple[str, SavedWeightSets | None] = ("The checkpoint", None)
 
 
 class PipelineCallback(Callback):
@@ -78,6 +81,18 @@ class CheckpointSection(PipelineCallback):
 
     section: ClassVar[str]
 
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        name = getattr(self, "section", None)
+        if not isinstance(name, str) or name in RESERVED:
+            raise invalid(f"{type(self).__name__}.section", name, f"a name other than {', '.join(RESERVED)}")
+        for other in callbacks_of(trainer, CheckpointSection):
+            if type(other) is not type(self) and getattr(other, "section", None) == name:
+                raise ConfigError(
+                    f"{type(self).__name__} and {type(other).__name__} both write the section {name!r}, so "
+                    "one would be lost. Give each its own name, or remove one."
+                )
+        super().setup(trainer, pl_module, stage)
+
     def describe(self, trainer: pl.Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
         """Return the section, as tensors and primitives. All ranks are asked; rank zero's answer is kept."""
         raise NotImplementedError
@@ -105,25 +120,15 @@ def _set_up_parent(trainer: pl.Trainer) -> None:
 
 
 class Pipeline:
+    """Wraps each method only once the run needs it."""
+
     def __init__(self, trainer: pl.Trainer) -> None:
-        self.trainer, strategy = trainer, trainer.strategy
-        self._loading: tuple[str, SavedWeightSets | None] = (
-            "The checkpoint",
-            None,
-        )  # from the read until the load
-        self._guard = ExceptionGuard(trainer)
-        self._wrappers = [
-            Wrapper(trainer, "save_checkpoint", self._save),
-            Wrapper(strategy, "save_checkpoint", self._write),
-            Wrapper(strategy, "load_checkpoint", self._read),
-            *self._guard.wrappers,
-            *spawn.send_back_after_fit(trainer, _set_up_parent),
-        ]
-        if not trainer_backend(
-            trainer
-        ).hides_weights:  # One that hides the weights gets the descriptions alone.
-            self._wrappers.append(Wrapper(strategy, "setup", self._set_up))
-            self._wrappers.append(Wrapper(strategy, "load_model_state_dict", self._load))
+        self.trainer = trainer
+        self._loading = _NOT_LOADING  # from the read until the load
+        self._wrappers: dict[tuple[int, str], Wrapper] = {}
+        self._guard = ExceptionGuard(trainer, self._wrap)
+        self._wrap(trainer.strategy, "save_checkpoint", self._write)
+        self._wrap(trainer.strategy, "load_checkpoint", self._read)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the Trainer has no wrappers, and gets its own in `setup`.
@@ -133,10 +138,33 @@ class Pipeline:
         pipeline = vars(trainer.strategy).get("_lightning_kit")
         if pipeline is None or pipeline.trainer is not trainer:
             # A loop over folds may give one strategy object to several Trainers.
-            for wrapper in pipeline._wrappers if pipeline else ():
+            for wrapper in pipeline._wrappers.values() if pipeline else ():
                 wrapper.remove()
             pipeline = vars(trainer.strategy)["_lightning_kit"] = cls(trainer)
-        pipeline._guard.start_run()
+        pipeline._start_run()
+
+    def _wrap(self, owner: object, name: str, function: Callable[..., Any]) -> None:
+        if (id(owner), name) not in self._wrappers:
+            private(owner, name)
+            self._wrappers[id(owner), name] = Wrapper(owner, name, function)
+
+    def _start_run(self) -> None:
+        self._guard.start_run()
+        has_state = attached(self._module, Averages).by_name or attached(self._module, Base).digests
+        if self._average_names or self._frozen_filter or has_state:
+            self._follow_weights()
+        elif trainer_backend(self.trainer).uses_distributed_checkpoint:
+            self._wrap(self.trainer, "save_checkpoint", self._save)  # The guard must come before the gather.
+
+    def _follow_weights(self) -> None:
+        """Wrap whatever moves the weights, for a module that has averages or a base, or may get them."""
+        trainer, strategy = self.trainer, self.trainer.strategy
+        self._wrap(trainer, "save_checkpoint", self._save)
+        if spawn.is_spawned(trainer):
+            self._wrap(strategy.launcher, "get_extra_results", partial(spawn.extra_results, _set_up_parent))
+        if not trainer_backend(trainer).hides_weights:
+            self._wrap(strategy, "setup", around(self._set_up))
+            self._wrap(strategy, "load_model_state_dict", self._load)
 
     @property
     def _module(self) -> pl.LightningModule:
@@ -154,15 +182,15 @@ class Pipeline:
     def _sections(self) -> list[CheckpointSection]:
         return sorted(callbacks_of(self.trainer, CheckpointSection), key=lambda each: each.section)
 
-    def _set_up(self, original: Original, trainer: pl.Trainer) -> None:
+    def _set_up(self, original: Original) -> None:
         """The strategy moves, casts and materialises the module. It is the same module afterwards."""
         self._drop_stale_averages()
         base = attached(self._module, Base)
         with ExitStack() as stack:
             stack.enter_context(attached(self._module, Averages).preserved())
-            if trainer.precision in ("bf16-true", "16-true", "64-true"):
+            if self.trainer.precision in ("bf16-true", "16-true", "64-true"):
                 stack.enter_context(base.preserved())
-            original(trainer)
+            original()
         if frozen_filter := self._frozen_filter:
             frozen_filter.check(self._module)
             base.record()
@@ -184,9 +212,11 @@ class Pipeline:
                 original(filepath, *args, **kwargs)
 
     def _write(
-        self, original: Original, checkpoint: Checkpoint, filepath: PathLike, storage_options: Any = None
+        self, original: Original, checkpoint: Checkpoint, filepath: PathLike, *args: Any, **kwargs: Any
     ) -> None:
-        write = partial(original, checkpoint, storage_options=storage_options)
+        def write(path: PathLike) -> None:
+            original(checkpoint, path, *args, **kwargs)
+
         if "pytorch-lightning_version" not in checkpoint or KEY in checkpoint:
             write(filepath)  # Somebody's own dict, sent through the strategy.
             return
@@ -196,6 +226,7 @@ class Pipeline:
             if adapters := describe_adapters(self._module):
                 ours["adapters"] = adapters
             averages = attached(self._module, Averages)
+            averages.drop_stale()  # The module may have got its averages since this Trainer's last run.
             if names := sorted({*self._average_names, averages.active} - {TRAINING}):
                 ours["averages"] = self._averages_section(averages, names, checkpoint).model_dump(
                     by_alias=True
@@ -236,13 +267,19 @@ class Pipeline:
             return
         checkpoint[KEY]["base"] = section.model_dump()
 
-    def _read(
-        self, original: Original, checkpoint_path: PathLike, weights_only: bool | None = None
-    ) -> Checkpoint:
+    def _read(self, original: Original, checkpoint_path: PathLike, *args: Any, **kwargs: Any) -> Checkpoint:
         path, module, frozen_filter = str(checkpoint_path), self._module, self._frozen_filter
+        trusted = (args[0] if args else kwargs.get("weights_only")) is False
+
+        def read(source: PathLike) -> Any:
+            if args:
+                return original(source, not trusted, *args[1:], **kwargs)
+            return original(source, **{**kwargs, "weights_only": not trusted})
+
+        self._follow_weights()
         self._guard.start_load()
         with failing_together(self.trainer):
-            checkpoint = read_checkpoint(self.trainer, original, path, trusted=weights_only is False)
+            checkpoint = read_checkpoint(self.trainer, read, path, trusted=trusted)
             if not isinstance(checkpoint, dict) or "pytorch-lightning_version" not in checkpoint:
                 raise CheckpointError(
                     f"{path} is not a checkpoint of Lightning's. Weights alone load with load_weights."
@@ -279,11 +316,13 @@ class Pipeline:
         checkpoint["callbacks"] = {key: s for key, s in states.items() if set(s) != {"latest_update_step"}}
         return section
 
-    def _load(self, original: Original, checkpoint: Checkpoint, strict: bool = True) -> None:
-        (path, saved), self._loading = self._loading, ("The checkpoint", None)
-        load = partial(trainer_backend(self.trainer).load, self.trainer, original)
+    def _load(self, original: Original, checkpoint: Checkpoint, *args: Any, **kwargs: Any) -> None:
+        (path, saved), self._loading = self._loading, _NOT_LOADING
+        strict = args[0] if args else kwargs.get("strict", True)
         with failing_together(self.trainer):
             state = loadable(self._module, checkpoint["state_dict"], path, strict=strict)
         with failing_together(self.trainer), attached(self._module, Averages).suspended():
-            load({**checkpoint, "state_dict": state}, strict=strict)
+            fitted = {**checkpoint, "state_dict": state}
+            call = partial(original, fitted, *args, **kwargs)
+            trainer_backend(self.trainer).load(self.trainer, call, fitted, strict=strict)
             restore_averages(self.trainer, self._average_names, saved, checkpoint, path)

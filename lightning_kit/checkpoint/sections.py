@@ -10,6 +10,9 @@ from lightning_kit.frozen.base import BaseSection
 from lightning_kit.io.formats import FORMAT, KEY, validated
 from lightning_kit.io.storage import PathLike
 
+# The pipeline's own entries, which a CheckpointSection would overwrite or be overwritten by.
+RESERVED = ("format", "averages", "base", "hyperparameters", "adapters", "module_versions")
+
 Checkpoint = dict[str, Any]
 
 

@@ -1,11 +1,9 @@
 """Bringing a module's averages and base back from a spawned or forked fit.
 
-The parent runs no hook, and gets only the weights back. So a parcel rides along with the launcher's extra
-results, and unpacks itself as the parent unpickles it.
+The parent runs no hook, and gets only the weights back. So they travel with the launcher's extra results.
 """
 
 import io
-import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,23 +15,27 @@ from lightning_kit.core.attached import attached
 from lightning_kit.ema.averages import Averages
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.frozen.base import Base
+from lightning_kit.io.formats import KEY
 from lightning_kit.trainer.lightning import is_a, private
-from lightning_kit.trainer.wrapping import Original, Wrapper
+from lightning_kit.trainer.wrapping import Original
 
 SetUp = Callable[[pl.Trainer], None]
 
 
-def send_back_after_fit(trainer: pl.Trainer, set_up_parent: SetUp) -> list[Wrapper]:
-    launcher = trainer.strategy.launcher
-    if not is_a(launcher, "_MultiProcessingLauncher"):
-        return []
-    private(launcher, "get_extra_results")
-    return [Wrapper(launcher, "get_extra_results", partial(_extra_results, set_up_parent))]
+_RECEIVER = "_recover_results_in_main_process"
 
 
-def _extra_results(set_up_parent: SetUp, original: Original, trainer: pl.Trainer) -> Any:
+def is_spawned(trainer: pl.Trainer) -> bool:
+    return is_a(trainer.strategy.launcher, "_MultiProcessingLauncher")
+
+
+def extra_results(
+    set_up_parent: SetUp, original: Original, trainer: pl.Trainer, *args: Any, **kwargs: Any
+) -> Any:
+    """Wraps the launcher's `get_extra_results`, in the spawned process."""
+    extra = original(trainer, *args, **kwargs)
     if trainer.state.fn != "fit":
-        return original(trainer)
+        return extra
     averages, base = attached(trainer.lightning_module, Averages), attached(trainer.lightning_module, Base)
     kept = {name: averages.by_name[name] for name in averages.fingerprints}
     contents = {
@@ -46,21 +48,37 @@ def _extra_results(set_up_parent: SetUp, original: Original, trainer: pl.Trainer
     # As bytes: tensors would travel as shared memory, which ends with this process.
     buffer = io.BytesIO()
     torch.save(contents, buffer)
-    return {**original(trainer), "lightning_kit": _Parcel(buffer.getvalue(), set_up_parent)}
+    private(trainer.strategy.launcher, _RECEIVER)
+    receiver = next(each for each in type(trainer.strategy.launcher).__mro__ if _RECEIVER in vars(each))
+    return {**extra, KEY: _Results(receiver, partial(_restore, buffer.getvalue(), set_up_parent))}
 
 
-class _Parcel:
-    def __init__(self, contents: bytes, set_up_parent: SetUp) -> None:
-        self.arguments = contents, set_up_parent
+class _Results:
+    """Unpickling these is the only code of ours that runs in the parent."""
+
+    def __init__(self, launcher_class: type, restore: SetUp) -> None:
+        self._arguments = launcher_class, restore
 
     def __reduce__(self) -> Any:
-        return _unpack, self.arguments
+        return _receive, self._arguments
 
 
-def _unpack(data: bytes, set_up_parent: SetUp) -> None:
-    """Runs in the parent, inside the launcher's `launch`, just before that loads the weights."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    trainer = next(f.f_locals["trainer"] for f in frames if is_a(f.f_locals.get("self"), "_Launcher"))
+def _receive(launcher_class: type, restore: SetUp) -> SetUp:
+    """No instance is in reach here, so the class is wrapped, for the one call that follows at once."""
+    original = vars(launcher_class)[_RECEIVER]
+
+    def once(launcher: Any, worker_output: Any, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> Any:
+        setattr(launcher_class, _RECEIVER, original)
+        if ours := worker_output.extra.pop(KEY, None):
+            ours(trainer)
+        return original(launcher, worker_output, trainer, *args, **kwargs)
+
+    setattr(launcher_class, _RECEIVER, once)
+    return restore
+
+
+def _restore(data: bytes, set_up_parent: SetUp, trainer: pl.Trainer) -> None:
+    """Runs in the parent, just before the launcher loads the weights."""
     set_up_parent(trainer)
     contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     averages, base = attached(trainer.lightning_module, Averages), attached(trainer.lightning_module, Base)

@@ -1,5 +1,6 @@
 """Where and how a Trainer reads and writes its checkpoints."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,21 +24,20 @@ def default_io(trainer: pl.Trainer) -> Any:
     return plugin if type(plugin) is namespace(trainer).plugins.TorchCheckpointIO else None
 
 
-def read_checkpoint(trainer: pl.Trainer, original: Original, path: str, *, trusted: bool) -> Checkpoint:
+def read_checkpoint(
+    trainer: pl.Trainer, read: Callable[[PathLike], Checkpoint], path: str, *, trusted: bool
+) -> Checkpoint:
     """Read with the strategy's own method where it can, and verify all that no plugin of the user's reads."""
-    checkpoint: Checkpoint
     backend = trainer_backend(trainer)
     if backend.uses_distributed_checkpoint:
-        checkpoint = sharded_io.read(trainer, path, trusted=trusted)
-    elif backend.hides_weights or not default_io(trainer) or path.startswith(("http://", "https://")):
-        checkpoint = original(path, weights_only=not trusted)
-    else:
-        with local_copy(path) as local_path:
-            if local_path.is_dir():
-                return Folder(local_path, trusted=trusted).checkpoint(read_tensors=True)
-            with verified(local_path, path):
-                checkpoint = original(local_path, weights_only=not trusted)
-    return checkpoint
+        return sharded_io.read(trainer, path, trusted=trusted)
+    if backend.hides_weights or not default_io(trainer) or path.startswith(("http://", "https://")):
+        return read(path)
+    with local_copy(path) as local_path:
+        if local_path.is_dir():
+            return Folder(local_path, trusted=trusted).checkpoint(read_tensors=True)
+        with verified(local_path, path):
+            return read(local_path)
 
 
 def base_folder_of(trainer: pl.Trainer, path: PathLike) -> str:

@@ -37,16 +37,18 @@ class Progress:
 _STORED = TypeAdapter(Progress)
 
 
+WARMUPS: dict[str, Callable[["Schedule", int], float]] = {
+    # `advance` then corrects it to decay (1 - decay^(n-1)) / (1 - decay^n): the initial weights get no share.
+    "debias": lambda schedule, n: 1.0,
+    "none": lambda schedule, n: 1.0,
+    "ratio": lambda schedule, n: (1 + n) / (10 + n),
+    "inverse_power": lambda schedule, n: 1 - (1 + n / schedule.inv_gamma) ** -schedule.power,
+}
+
+
 @dataclass(frozen=True)
 class Schedule:
-    """The decay of the n-th averaged step, n = 1, 2, ..., is at most `decay`, and by `warmup`:
-
-    - "none": decay
-    - "debias": decay (1 - decay^(n-1)) / (1 - decay^n), which gives the initial weights no share
-    - "ratio": (1 + n) / (10 + n)
-    - "inverse_power": 1 - (1 + n / inv_gamma)^-power
-    - a callable: warmup(n)
-    """
+    """The decay of the n-th averaged step, n = 1, 2, ..., is the lesser of `decay` and the warm-up's."""
 
     decay: float
     warmup: Warmup
@@ -59,10 +61,9 @@ class Schedule:
     def parse(
         cls, decay: Any, warmup: Any, start_step: Any, every_n_steps: Any, inv_gamma: Any, power: Any
     ) -> Self:
-        named = ("debias", "none", "ratio", "inverse_power")
         return cls(
             number("decay", decay, "at least 0 and less than 1", lambda x: 0 <= x < 1),
-            warmup if callable(warmup) else choice("warmup", "none" if warmup is None else warmup, named),
+            warmup if callable(warmup) else choice("warmup", "none" if warmup is None else warmup, WARMUPS),
             whole_number("start_step", start_step, 0),
             whole_number("every_n_steps", every_n_steps, 1),
             number("inv_gamma", inv_gamma, "greater than 0", lambda x: 0 < x < math.inf),
@@ -88,10 +89,6 @@ class Schedule:
     def _decay_of_step(self, n: int) -> float:
         if callable(self.warmup):
             ramp = number(f"warmup({n})", float(self.warmup(n)), "from 0 to 1", lambda x: 0 <= x <= 1)
-        elif self.warmup == "ratio":
-            ramp = (1 + n) / (10 + n)
-        elif self.warmup == "inverse_power":
-            ramp = 1 - (1 + n / self.inv_gamma) ** -self.power
         else:
-            ramp = 1.0
+            ramp = WARMUPS[self.warmup](self, n)
         return min(ramp, self.decay)

@@ -1,16 +1,18 @@
 """Where a run came from: its Hydra job, its command line and its git commit."""
 
+import gc
 import shlex
 import subprocess
 import sys
-import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import OmegaConf
 
+from lightning_kit.core.messages import warn
 from lightning_kit.hparams.secrets import Secrets
 
 _GIT_TIMEOUT_SECONDS = 10
@@ -19,11 +21,17 @@ _GIT_TIMEOUT_SECONDS = 10
 def hydra_job_config() -> Any:
     """The very config that the running `@hydra.main` function was given, or None.
 
-    Hydra publishes only a copy, which lacks the job's own changes and what its resolvers have cached.
+    Hydra publishes only a copy, which lacks the job's own changes and what its resolvers have cached. The
+    original is in the job's `JobReturn`, which Hydra hands out once the job has ended.
     """
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_globals.get("__name__") == "hydra.core.utils" and "task_cfg" in frame.f_locals:
-            return frame.f_locals["task_cfg"]
+    if not HydraConfig.initialized():
+        return None
+    published = OmegaConf.to_container(HydraConfig.get())
+    for job in gc.get_referrers(JobReturn):
+        is_running = type(job) is JobReturn and job.status is JobStatus.UNKNOWN and job.hydra_cfg is not None
+        if is_running and OmegaConf.to_container(job.hydra_cfg.hydra) == published:
+            return job.cfg
+    warn("HparamLogger finds no running Hydra job, so it logs no config. Pass one: HparamLogger(config).")
     return None
 
 

@@ -78,13 +78,16 @@ class _TensorBoardEntry:
         self.logger = logger
         self._others: dict[str, Any] = {}
         self._metrics: dict[str, Any] = {}
+        self._args: tuple[Any, ...] = ()
+        self._kwargs: dict[str, Any] = {}
         self._file = os.path.join(logger.log_dir, logger.NAME_HPARAMS_FILE)
         self._shown = dict(logger.hparams)
         with suppress(Exception), local_copy(self._file) as earlier_process:
             self._shown.update(cast(dict[str, Any], OmegaConf.to_container(OmegaConf.load(earlier_process))))
         self._wrapper = Wrapper(logger, "log_hyperparams", self._collect)
 
-    def _collect(self, _: Original, params: Any, metrics: Any = None, step: int | None = None) -> None:
+    def _collect(self, _: Original, params: Any, metrics: Any = None, *args: Any, **kwargs: Any) -> None:
+        self._args, self._kwargs = args or self._args, self._kwargs | kwargs
         self._others.update(params if isinstance(params, Mapping) else vars(params) if params else {})
         if metrics is not None:
             self._metrics.update(metrics if isinstance(metrics, dict) else {"hp_metric": metrics})
@@ -93,7 +96,8 @@ class _TensorBoardEntry:
         logger = self.logger
         self._wrapper.remove()
         with _tolerating(logger, values):
-            logger.log_hyperparams({**own, **self._others, **values}, self._metrics or None)
+            params = {**own, **self._others, **values}
+            logger.log_hyperparams(params, self._metrics or None, *self._args, **self._kwargs)
             make_folder(logger.log_dir)
             save_hparams_to_yaml(self._file, logger.hparams)  # The logger itself never updates this file.
         if not self._metrics and not private(logger, "_default_hp_metric"):

@@ -36,7 +36,7 @@ class FitData:
 
         # Lightning calls this between making the loaders and starting on them, which it does too early to
         # be of use. Placeholders keep it from reading, and from moving a stateful loader to mid-epoch.
-        def hold_back() -> None:
+        def hold_back(*_: Any, **__: Any) -> None:
             stack.enter_context(_replacing_loaders(fit_loop, map(_placeholder, self._loaders())))
 
         with ExitStack() as stack, overridden(fit_loop, _load_combined_loader_states=hold_back):

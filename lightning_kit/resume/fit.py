@@ -22,7 +22,7 @@ from lightning_kit.trainer.lightning import among, namespace, private
 from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.ranks import over_ranks
 from lightning_kit.trainer.steps import StepCounter
-from lightning_kit.trainer.wrapping import Original, Wrapper, wrapping
+from lightning_kit.trainer.wrapping import Original, Wrapper, around, wrapping
 
 log = KitLogger(__name__)
 
@@ -70,9 +70,9 @@ class ResumableFit:
         self._metrics_before: dict[str, Any] | None = None
         self._shared_validation_batches = 0
 
-        wrappers: dict[str, Callable[..., Any]] = {
-            "_signal_connector._sigterm_notifier_fn": lambda _, *signal: self.stop.record(*signal),
-            "_signal_connector._slurm_sigusr_handler_fn": lambda _, *signal: self.stop.record(*signal),
+        wrappers: dict[str, Callable[[Any], Any]] = {
+            "_signal_connector._sigterm_notifier_fn": lambda call: self.stop.record(*call.args),
+            "_signal_connector._slurm_sigusr_handler_fn": lambda call: self.stop.record(*call.args),
             "fit_loop.run": self._run,
             "fit_loop.setup_data": lambda original: self.data.build_training_loaders(original, self.seed),
             "fit_loop.on_run_start": self._start_run,
@@ -96,7 +96,7 @@ class ResumableFit:
         self._undo = ExitStack()
         for path, wrapper in wrappers.items():
             owner, _, name = path.rpartition(".")
-            self._undo.callback(Wrapper(private(trainer, owner), name, wrapper).remove)
+            self._undo.callback(Wrapper(private(trainer, owner), name, around(wrapper)).remove)
 
     def close(self) -> None:
         self._undo.close()
@@ -201,12 +201,12 @@ class ResumableFit:
 
     def _start_run(self, original: Original) -> None:
         # A callback that restores the generators on a resume must not change what later hooks draw.
-        with wrapping(private(self.trainer, "callbacks"), "on_train_start", self._start_callback):
+        with wrapping(private(self.trainer, "callbacks"), "on_train_start", around(self._start_callback)):
             original()
 
-    def _start_callback(self, original: Original, *arguments: Any) -> None:
+    def _start_callback(self, original: Original) -> None:
         with self._seeded("callback"):
-            original(*arguments)
+            original()
 
     def _start_epoch(self, original: Original) -> None:
         self._metrics_before = None
@@ -222,7 +222,8 @@ class ResumableFit:
             self._reseed("epoch start")
             original()
 
-    def _open_epoch(self, _: Original, fetcher: Any) -> None:
+    def _open_epoch(self, replaced: "partial[None]") -> None:
+        fetcher = replaced.args[0]
         if self.position.next == "epoch_start":
             self.position.next = "batch"
         self.modes = _modes(self.trainer.lightning_module)
@@ -246,27 +247,23 @@ class ResumableFit:
         validated = self.epoch_loop.val_loop.batch_progress.current.ready if self.trainer.evaluating else -1
         self._reseed("step", validated)
 
-    def _train_batch(self, original: Original, fetcher: Any) -> None:
+    def _train_batch(self, original: Original) -> None:
         # Checkpoint callbacks wait until the module's own hook has run and the step is logged. They also
         # sit out accumulation, where a timed save would replace an exact file with one that is not.
         saves: list[Original] = []
         if not self.trainer.lightning_module.automatic_optimization:
             self.counter.start_batch(self.trainer)
-        with wrapping(
-            self.trainer.checkpoint_callbacks,
-            "on_train_batch_end",
-            lambda hook, *args: saves.append(partial(hook, *args)),
-        ):
-            original(fetcher)
+        with wrapping(self.trainer.checkpoint_callbacks, "on_train_batch_end", around(saves.append)):
+            original()
         self.position, self.accumulating = self.current_position(), self._is_accumulating()
         if not self.accumulating:
             for save in saves:
                 save()
             self.stop.stop_if_requested()
 
-    def _end_batch(self, original: Original, fetcher: Any) -> None:
+    def _end_batch(self, original: Original) -> None:
         self._reseed("after step")
-        original(fetcher)
+        original()
         self.position.next = "batch"
 
     def _validate(self, original: Original) -> Any:
@@ -283,8 +280,8 @@ class ResumableFit:
         known = sys.maxsize if self.trainer.world_size == 1 else self.data.certain_validation_batches()
         self._shared_validation_batches = over_ranks(self.trainer, known, "min")
 
-    def _validate_batch(self, original: Original, *arguments: Any) -> None:
-        original(*arguments)
+    def _validate_batch(self, original: Original) -> None:
+        original()
         self._shared_validation_batches -= 1
         can_save = self.position.next == "validation" and not self.accumulating
         if can_save and self._shared_validation_batches >= 0:
@@ -303,16 +300,16 @@ class ResumableFit:
         # Lightning also ends an epoch that `max_steps` or `should_stop` cuts short. A resume goes on with it.
         cut_short = self.epoch_loop.done and not self.position.is_last_batch
         savers = [] if cut_short else self.trainer.checkpoint_callbacks
-        with wrapping(savers, "on_train_epoch_end", self._save_after_epoch):
+        with wrapping(savers, "on_train_epoch_end", around(self._save_after_epoch)):
             original()
         if not cut_short:
             self.position, self._metrics_before = Position(self.position.epoch + 1), None
         epoch_metrics.drop_restored_metrics(self.trainer)
 
-    def _save_after_epoch(self, original: Original, *arguments: Any) -> None:
+    def _save_after_epoch(self, original: Original) -> None:
         # Checkpoint callbacks come last, after the module's hook.
         self.position.next, self._metrics_before = "after_epoch", None
-        original(*arguments)
+        original()
 
     def _end_run(self, original: Original) -> None:
         if not self.accumulating:  # So that running a finished job again trains nothing.
@@ -320,7 +317,7 @@ class ResumableFit:
         self._reseed("end")
         # Lightning writes `last.ckpt` here even in a `fast_dev_run`, and the real run would continue that.
         savers = self.trainer.checkpoint_callbacks if private(self.trainer, "fast_dev_run") else []
-        with wrapping(savers, "on_train_end", lambda *_: None):
+        with wrapping(savers, "on_train_end", around(lambda _: None)):
             original()
 
 

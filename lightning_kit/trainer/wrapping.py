@@ -23,7 +23,10 @@ def overridden(owner: object, **attributes: Any) -> Iterator[None]:
 
 
 class Wrapper:
-    """Sends calls of one instance's method to `function`, with that method as the first argument."""
+    """Sends calls of one instance's method to `function`, with that method as the first argument.
+
+    `function` must pass on the arguments that it does not know: a subclass or a later release may add some.
+    """
 
     def __init__(self, owner: object, name: str, function: Callable[..., Any]) -> None:
         self._owner, self._name, self._function = owner, name, function
@@ -44,6 +47,11 @@ class Wrapper:
             del own[self._name]
             if self._was_own:
                 own[self._name] = self.__wrapped__
+
+
+def around(function: Callable[["partial[Any]"], Any]) -> Callable[..., Any]:
+    """For a wrapper that changes no argument: `function` gets the call, ready to be made."""
+    return lambda original, /, *args, **kwargs: function(partial(original, *args, **kwargs))
 
 
 @contextmanager

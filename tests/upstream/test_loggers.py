@@ -32,5 +32,6 @@ def test_omegaconf_nodes_show_what_was_written():
     assert config.a._get_root() is config
 
 
-def test_hydra_calls_the_job_with_a_local_called_task_cfg():
+def test_hydra_keeps_the_jobs_own_config_in_its_job_return():
+    assert "ret.cfg = task_cfg" in inspect.getsource(utils)
     assert "task_function(task_cfg)" in inspect.getsource(utils)

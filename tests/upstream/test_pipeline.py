@@ -56,6 +56,8 @@ def test_classes_and_files_that_are_known_by_name(package):
     launcher = strategies.launchers._MultiProcessingLauncher
     assert launcher.__base__.__name__ == "_Launcher"
     assert "trainer" in inspect.signature(launcher.launch).parameters
+    receiver = inspect.signature(launcher._recover_results_in_main_process)
+    assert list(receiver.parameters) == ["self", "worker_output", "trainer"]
     assert "trainer" in inspect.signature(launcher.get_extra_results).parameters
     assert ".lr_find_" in inspect.getsource(import_module(f"{package}.tuner.lr_finder"))
     assert ".scale_batch_size_" in inspect.getsource(import_module(f"{package}.tuner.batch_size_scaling"))

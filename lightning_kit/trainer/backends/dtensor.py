@@ -116,10 +116,10 @@ class ModelParallelBackend(DTensorBackend):
         super().__init__(strategy)
         self.saves_shards = private(strategy, "_save_distributed_checkpoint")
 
-    def load(self, trainer: Any, original: Original, checkpoint: dict[str, Any], **options: Any) -> None:
+    def load(self, trainer: Any, original: Original, checkpoint: dict[str, Any], *, strict: bool) -> None:
         """The strategy's own method is empty: it leaves the weights and the optimizers to its read."""
         module = trainer.lightning_module
-        module.load_state_dict(self.sharded_state(module, checkpoint["state_dict"]), options["strict"])
+        module.load_state_dict(self.sharded_state(module, checkpoint["state_dict"]), strict=strict)
         if trainer.state.fn != "fit":
             return
         for optimizer, saved in zip(trainer.optimizers, checkpoint.get("optimizer_states", ()), strict=False):

@@ -77,9 +77,9 @@ class Backend:
         """A state dict of full tensors, as this rank's module can load it."""
         return state
 
-    def load(self, trainer: Any, original: Original, checkpoint: dict[str, Any], **options: Any) -> None:
-        """Do the work of the strategy's `load_model_state_dict`, which is `original`."""
-        original(checkpoint, **options)
+    def load(self, trainer: Any, original: Original, checkpoint: dict[str, Any], *, strict: bool) -> None:
+        """Load the weights. `original` is the strategy's `load_model_state_dict`, arguments bound."""
+        original()
 
 
 class HiddenBackend(Backend):
