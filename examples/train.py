@@ -1,6 +1,5 @@
 """Train the experiment that conf/train.yaml describes. docs/examples.md lists things to try."""
 
-import argparse
 import gc
 from pathlib import Path
 
@@ -62,5 +61,4 @@ def test(trainer, model, data):
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser._check_help = lambda *_: None  # Or Hydra 1.3 cannot start on Python 3.14.
     main()
