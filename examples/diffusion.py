@@ -2,14 +2,19 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
+from digits import Batch, Digits
 from matplotlib.figure import Figure
-from torch import nn
+from shared import ema_callbacks
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_kit import EMACallback, get_optimizer, get_scheduler, reconstruct_ema, use_weights
+from lightning_kit import get_optimizer, get_scheduler, reconstruct_ema, use_weights
 
 PIXELS, FREQUENCIES, HELD_OUT_LEVELS, GRID = 64, 16, 16, 8
 
@@ -17,7 +22,14 @@ PIXELS, FREQUENCIES, HELD_OUT_LEVELS, GRID = 64, 16, 16, 8
 class Diffusion(pl.LightningModule):
     """At angle a, the input is cos(a) * image + sin(a) * noise. The network predicts its derivative by a."""
 
-    def __init__(self, width, depth, dropout, optimizer, scheduler):
+    def __init__(
+        self,
+        width: int,
+        depth: int,
+        dropout: float,
+        optimizer: dict[str, object],
+        scheduler: dict[str, object] | None,
+    ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)  # HparamLogger logs the whole config.
         self.first = nn.Linear(PIXELS + FREQUENCIES, width)
@@ -33,38 +45,39 @@ class Diffusion(pl.LightningModule):
         )
         self.last = nn.Linear(width, PIXELS)
 
-    def forward(self, noisy, angles):
+    def forward(self, noisy: Tensor, angles: Tensor) -> Tensor:
         waves = torch.cos(2 * angles * torch.arange(1, FREQUENCIES + 1, device=angles.device))
         hidden = self.first(torch.cat([noisy, waves], dim=1))
         for block in self.blocks:
             hidden = hidden + block(hidden)
-        return self.last(hidden)
+        derivative: Tensor = self.last(hidden)
+        return derivative
 
-    def loss(self, images, levels, noise):
+    def loss(self, images: Tensor, levels: Tensor, noise: Tensor) -> Tensor:
         clean, angles = images.flatten(1) * 2 - 1, levels[:, None] * math.pi / 2
         noisy = angles.cos() * clean + angles.sin() * noise
         return nn.functional.mse_loss(self(noisy, angles), angles.cos() * noise - angles.sin() * clean)
 
-    def held_out_loss(self, images, batch_idx):
+    def held_out_loss(self, images: Tensor, batch_idx: int) -> Tensor:
         """Each image at evenly spaced levels, with the same noise every time, so that scores compare."""
         levels = ((torch.arange(HELD_OUT_LEVELS) + 0.5) / HELD_OUT_LEVELS).repeat_interleave(len(images))
         noise = torch.randn(len(levels), PIXELS, generator=torch.Generator().manual_seed(batch_idx))
         return self.loss(images.repeat(HELD_OUT_LEVELS, 1, 1, 1), levels.to(images), noise.to(images))
 
-    def training_step(self, batch, batch_idx):
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         images, _ = batch
         levels = torch.rand(len(images), device=self.device)
         loss = self.loss(images, levels, torch.randn_like(images.flatten(1)))
         self.log("train/loss", loss)
         return loss
 
-    def validation_step(self, batch, batch_idx):
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self.log("val/loss", self.held_out_loss(batch[0], batch_idx), prog_bar=True, sync_dist=True)
 
-    def test_step(self, batch, batch_idx):
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
         self.log("test/loss", self.held_out_loss(batch[0], batch_idx), logger=False, sync_dist=True)
 
-    def sample(self, count, steps=50):
+    def sample(self, count: int, steps: int = 50) -> Tensor:
         """Denoise deterministically (DDIM), from the same noise every time."""
         noisy = torch.randn(count, PIXELS, generator=torch.Generator().manual_seed(0)).to(self.device)
         turn = math.pi / 2 / steps
@@ -73,23 +86,26 @@ class Diffusion(pl.LightningModule):
             noisy = math.cos(turn) * noisy - math.sin(turn) * derivative
         return (noisy.view(count, 8, 8).clamp(-1, 1) + 1) / 2
 
-    def configure_optimizers(self):
-        optimizer = get_optimizer(self.parameters(), self.hparams.optimizer)
-        scheduler = get_scheduler(optimizer, self.hparams.scheduler)
+    def configure_optimizers(self) -> tuple[list[Optimizer], list[LRScheduler]]:
+        optimizer = get_optimizer(self.parameters(), self.hparams["optimizer"])
+        scheduler = get_scheduler(optimizer, self.hparams["scheduler"])
         return [optimizer], [scheduler] if scheduler else []
 
 
-def validation_loss(model, data):
+@torch.no_grad()
+def validation_loss(model: Diffusion, data: Digits) -> float:
     batches = enumerate(images for images, _ in data.val_dataloader())
     total = sum(len(images) * model.held_out_loss(images.to(model.device), i) for i, images in batches)
-    return total.item() / len(data.val)
+    return float(total) / len(data.val)
 
 
 @torch.no_grad()
-def report(trainer, model, data, sigma_rels):
+def report(
+    trainer: pl.Trainer, model: Diffusion, data: Digits, sigma_rels: Sequence[float]
+) -> dict[str, str | Path]:
     """Draw samples from each set of weights, and the validation loss of averages made after the run."""
     folder = Path(trainer.default_root_dir)
-    averages = [each.name for each in trainer.callbacks if isinstance(each, EMACallback) and each.num_updates]
+    averages = [each.name for each in ema_callbacks(trainer) if each.num_updates]
     samples, losses, curve = {}, {}, {}
     model.eval()
     for weights in ["training", *averages]:
@@ -103,14 +119,14 @@ def report(trainer, model, data, sigma_rels):
         curve[sigma_rel] = validation_loss(rebuilt, data)
 
     draw(samples, losses, curve).savefig(folder / "diffusion.png", dpi=110)
-    best = min(curve, key=curve.get)
+    best = min(curve, key=lambda sigma_rel: curve[sigma_rel])
     return {
         "Best post-hoc average": f"sigma_rel {best}, validation loss {curve[best]:.4f}",
         "Picture": folder / "diffusion.png",
     }
 
 
-def draw(samples, losses, curve):
+def draw(samples: dict[str, Tensor], losses: dict[str, float], curve: dict[float, float]) -> Figure:
     figure = Figure(figsize=(3.6 * len(samples) + 4.6, 3.9), layout="constrained")
     *panels, chart = figure.subplots(1, len(samples) + 1, width_ratios=[1] * len(samples) + [1.15])
     for panel, (label, images) in zip(panels, samples.items(), strict=True):

@@ -2,19 +2,30 @@
 
 import pytorch_lightning as pl
 import torch
-from loaders import whole
+from shared import unsharded_loader
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from lightning_kit import get_optimizer, get_scheduler
 
+Batch = list[Tensor]  # [images, labels]
+
 
 class Classifier(pl.LightningModule):
-    def __init__(self, features, label_smoothing, optimizer, scheduler):
+    def __init__(
+        self,
+        features: int,
+        label_smoothing: float,
+        optimizer: dict[str, object],
+        scheduler: dict[str, object] | None,
+    ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)  # HparamLogger logs the whole config.
+        self.label_smoothing = label_smoothing
         # This stands in for a pretrained network: large, frozen, and so left out of checkpoints.
         self.base = nn.Sequential(
             nn.Conv2d(1, 64, 3, padding=1),
@@ -24,48 +35,50 @@ class Classifier(pl.LightningModule):
             nn.Linear(64 * 3 * 3, features),
             nn.ReLU(),
         ).requires_grad_(False)
-        for layer in (self.base[0], self.base[4]):
-            nn.init.kaiming_normal_(layer.weight)
+        for layer in self.base:
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                nn.init.kaiming_normal_(layer.weight)
         self.head = nn.Sequential(nn.BatchNorm1d(features, affine=False), nn.Linear(features, 10))
         self.example_input_array = torch.zeros(1, 1, 8, 8)  # For the export, if a resume has no batch left.
 
-    def forward(self, images):
-        return self.head(self.base(images))
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.base(images))
+        return logits
 
-    def training_step(self, batch, batch_idx):
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         images, labels = batch
-        loss = nn.functional.cross_entropy(self(images), labels, label_smoothing=self.hparams.label_smoothing)
+        loss = nn.functional.cross_entropy(self(images), labels, label_smoothing=self.label_smoothing)
         self.log("train/loss", loss)
         return loss
 
-    def validation_step(self, batch, batch_idx):
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self.log_dict(self.scores("val", *batch), prog_bar=True, sync_dist=True)
 
-    def test_step(self, batch, batch_idx):
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
         # train.py tests each set of weights, and logs the scores under its name.
         self.log_dict(self.scores("test", *batch), logger=False, sync_dist=True)
 
-    def scores(self, split, images, labels):
+    def scores(self, split: str, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
         logits = self(images)
         return {
             f"{split}/accuracy": (logits.argmax(1) == labels).float().mean(),
             f"{split}/loss": nn.functional.cross_entropy(logits, labels),
         }
 
-    def configure_optimizers(self):
-        optimizer = get_optimizer(self.head.parameters(), self.hparams.optimizer)
-        scheduler = get_scheduler(optimizer, self.hparams.scheduler)
+    def configure_optimizers(self) -> tuple[list[Optimizer], list[LRScheduler]]:
+        optimizer = get_optimizer(self.head.parameters(), self.hparams["optimizer"])
+        scheduler = get_scheduler(optimizer, self.hparams["scheduler"])
         return [optimizer], [scheduler] if scheduler else []
 
 
 class Digits(pl.LightningDataModule):
     """1,197 images to train on, 240 to validate and 360 to test. The split does not follow the run's seed."""
 
-    def __init__(self, batch_size):
+    def __init__(self, batch_size: int) -> None:
         super().__init__()
         self.batch_size = batch_size
 
-    def setup(self, stage):
+    def setup(self, stage: str) -> None:
         pixels, labels = load_digits(return_X_y=True)
         images = torch.tensor(pixels, dtype=torch.float32).view(-1, 1, 8, 8) / 16
         rest, test = train_test_split(range(len(labels)), test_size=360, stratify=labels, random_state=0)
@@ -73,11 +86,11 @@ class Digits(pl.LightningDataModule):
         digits = TensorDataset(images, torch.tensor(labels))
         self.train, self.val, self.test = (Subset(digits, part) for part in (train, val, test))
 
-    def train_dataloader(self):
+    def train_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:
         return DataLoader(self.train, self.batch_size, shuffle=True, drop_last=True)
 
-    def val_dataloader(self):
-        return whole(self.val, self.batch_size)
+    def val_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:
+        return unsharded_loader(self.val, self.batch_size)
 
-    def test_dataloader(self):
-        return whole(self.test, self.batch_size)
+    def test_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:
+        return unsharded_loader(self.test, self.batch_size)

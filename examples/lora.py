@@ -2,11 +2,15 @@
 
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from loaders import whole
 from peft import LoraConfig, PeftModel, get_peft_model
+from shared import unsharded_loader
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -16,7 +20,13 @@ LARGEST_FILE = 20_000_000  # bytes; the whole text is tokenized in memory
 
 
 class LanguageModel(pl.LightningModule):
-    def __init__(self, name, lora, optimizer, scheduler):
+    def __init__(
+        self,
+        name: str,
+        lora: dict[str, Any],
+        optimizer: dict[str, object],
+        scheduler: dict[str, object] | None,
+    ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)  # HparamLogger logs the whole config.
         pretrained = AutoModelForCausalLM.from_pretrained(name)
@@ -25,32 +35,34 @@ class LanguageModel(pl.LightningModule):
         self.net = get_peft_model(pretrained, LoraConfig(task_type="CAUSAL_LM", **lora))
         self.train()  # from_pretrained leaves dropout off.
 
-    def loss(self, tokens):
+    def loss(self, tokens: Tensor) -> Tensor:
         logits = self.net(tokens[:, :-1], use_cache=False).logits
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
-    def training_step(self, tokens, batch_idx):
+    def training_step(self, tokens: Tensor, batch_idx: int) -> Tensor:
         loss = self.loss(tokens)
         self.log("train/loss", loss, prog_bar=True)
         return loss
 
-    def validation_step(self, tokens, batch_idx):
+    def validation_step(self, tokens: Tensor, batch_idx: int) -> None:
         self.log("val/loss", self.loss(tokens), prog_bar=True, sync_dist=True)
 
-    def test_step(self, tokens, batch_idx):
+    def test_step(self, tokens: Tensor, batch_idx: int) -> None:
         self.log("test/loss", self.loss(tokens), logger=False, sync_dist=True)
 
-    def configure_optimizers(self):
+    def configure_optimizers(self) -> tuple[list[Optimizer], list[LRScheduler]]:
         trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        optimizer = get_optimizer(trainable, self.hparams.optimizer)
-        scheduler = get_scheduler(optimizer, self.hparams.scheduler)
+        optimizer = get_optimizer(trainable, self.hparams["optimizer"])
+        scheduler = get_scheduler(optimizer, self.hparams["scheduler"])
         return [optimizer], [scheduler] if scheduler else []
 
 
 class Text(pl.LightningDataModule):
     """Blocks of tokens. Validation and test each take a fixed tenth of them, up to `held_out`."""
 
-    def __init__(self, name, path, encoding, length, batch_size, held_out):
+    def __init__(
+        self, name: str, path: str | None, encoding: str, length: int, batch_size: int, held_out: int
+    ) -> None:
         super().__init__()
         self.batch_size = batch_size
         text = help_topics() if path is None else read_text(path, encoding)
@@ -67,24 +79,24 @@ class Text(pl.LightningDataModule):
         held_out = min(held_out, max(count // 10, 1))
         self.val, self.test, self.train = blocks.split([held_out, held_out, count - 2 * held_out])
 
-    def train_dataloader(self):
+    def train_dataloader(self) -> DataLoader[Tensor]:
         return DataLoader(self.train, self.batch_size, shuffle=True)
 
-    def val_dataloader(self):
-        return whole(self.val, self.batch_size)
+    def val_dataloader(self) -> DataLoader[Tensor]:
+        return unsharded_loader(self.val, self.batch_size)
 
-    def test_dataloader(self):
-        return whole(self.test, self.batch_size)
+    def test_dataloader(self) -> DataLoader[Tensor]:
+        return unsharded_loader(self.test, self.batch_size)
 
 
-def help_topics():
+def help_topics() -> str:
     """Topics quote each other. Each paragraph is taken once, so that held-out text is not trained on."""
     paragraphs = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
     return "\n".join(dict.fromkeys(filter(None, paragraphs)))
 
 
-def read_text(path, encoding):
-    file = Path(str(path)).expanduser()
+def read_text(path: str, encoding: str) -> str:
+    file = Path(str(path)).expanduser()  # Hydra reads data.path=2024 as a number.
     if not file.is_file():
         raise ConfigError(f"data.path={path} is not a file. Give the path of one text file.")
     if file.stat().st_size > LARGEST_FILE:
@@ -102,7 +114,7 @@ def read_text(path, encoding):
 
 
 @torch.no_grad()
-def report(trainer, model, data, prompt):
+def report(trainer: pl.Trainer, model: LanguageModel, data: Text, prompt: str) -> dict[str, str | Path]:
     """Export the adapter, and use it as someone would who has only PEFT."""
     folder = Path(trainer.default_root_dir)
     last, adapter = folder / "checkpoints/last.ckpt", folder / "adapter"
@@ -114,8 +126,8 @@ def report(trainer, model, data, prompt):
     with model.net.disable_adapter():
         total = sum(len(tokens) * model.loss(tokens.to(model.device)) for tokens in data.test_dataloader())
 
-    tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model.hparams.name), adapter)
-    inputs = data.tokenizer(str(prompt), return_tensors="pt")
+    tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model.hparams["name"]), adapter)
+    inputs = data.tokenizer(str(prompt), return_tensors="pt")  # Hydra may have read it as a number.
     (tokens,) = tuned.generate(
         **inputs, max_new_tokens=40, no_repeat_ngram_size=3, pad_token_id=data.tokenizer.eos_token_id
     )

@@ -5,59 +5,74 @@ from pathlib import Path
 
 import hydra
 import pytorch_lightning as pl
-from checks import check_same_run, tidy
-from console import print_summary, quieten
+from checks import check_checkpoint, normalize_config
+from console import print_summary, silence_noise
 from hydra.utils import call, instantiate
+from omegaconf import DictConfig
+from shared import ema_callbacks
 
-from lightning_kit import ConfigError, EMACallback, build_trainer, close_loggers, use_weights
+from lightning_kit import ConfigError, build_trainer, close_loggers, use_weights
+
+
+def score_test_set(
+    trainer: pl.Trainer, model: pl.LightningModule, data: pl.LightningDataModule
+) -> dict[str, dict[str, float]]:
+    """Test each average and the training weights. A plain `trainer.test` scores only one of them."""
+    averages = [each.name for each in ema_callbacks(trainer) if each.num_updates]
+    scores = {}
+    for weights in [*averages, "training"]:
+        with use_weights(model, weights):
+            trainer.test(model, data, verbose=False)
+        metrics = trainer.callback_metrics
+        scores[weights] = {key: value.item() for key, value in metrics.items() if key.startswith("test/")}
+
+    row = {f"{key}/{weights}": value for weights in scores for key, value in scores[weights].items()}
+    for logger in trainer.loggers:
+        logger.log_metrics(row, step=trainer.global_step)
+    return scores
 
 
 @hydra.main(config_path="conf", config_name="train", version_base="1.3")
-def main(config):
-    gc.collect()  # Frees the previous job of a multirun.
-    quieten()
-    tidy(config)
+def main(config: DictConfig) -> float:
+    """Train or load a model, score it, and return the validation metric for a sweeper."""
+    gc.collect()  # In a multirun, frees the previous job's model before this one is built.
+    silence_noise()
+    normalize_config(config)
     pl.seed_everything(config.seed, workers=True, verbose=False)
-    data = instantiate(config.data)
-    # The model gets plain dicts, which a checkpoint can hold, and builds the optimizer from them later.
-    training = {"optimizer": config.optimizer, "scheduler": config.get("scheduler")}
-    model = instantiate(config.model, **training, _recursive_=False, _convert_="all")
+
+    data: pl.LightningDataModule = instantiate(config.data)
+    model: pl.LightningModule = instantiate(
+        config.model,
+        optimizer=config.optimizer,
+        scheduler=config.get("scheduler"),
+        _recursive_=False,  # The model builds its optimizer itself, once it has parameters.
+        _convert_="all",  # Plain dicts, which a checkpoint can hold.
+    )
     trainer = build_trainer(config)
+    last = Path(trainer.default_root_dir, "checkpoints/last.ckpt")
 
     status = "failed"
     try:
-        last = Path(trainer.default_root_dir, "checkpoints/last.ckpt")
-        if config.evaluate or last.exists():
-            check_same_run(config, config.evaluate or last, trainer)
-        if not config.evaluate:
-            trainer.fit(model, data, ckpt_path="last" if last.exists() else config.ckpt_path)
+        if config.evaluate:
+            check_checkpoint(config.evaluate, config, trainer)
+        elif last.exists():
+            check_checkpoint(last, config, trainer)
+            trainer.fit(model, data, ckpt_path="last")
+        else:
+            trainer.fit(model, data, ckpt_path=config.ckpt_path)
         (validation,) = trainer.validate(model, data, ckpt_path=config.evaluate, verbose=False)
-        scores = test(trainer, model, data)
+        test = score_test_set(trainer, model, data)
         status = "success"
     finally:
         close_loggers(trainer.loggers, status=status)  # Each job of a multirun gets its own W&B run.
 
     if trainer.is_global_zero:
-        notes = call(config.report, trainer, model, data) if config.report and not config.evaluate else {}
-        print_summary(trainer, config, validation, scores, notes)
+        report = call(config.report, trainer, model, data) if config.report and not config.evaluate else {}
+        print_summary(trainer, config, validation, test, report)
+
     if config.metric not in validation:
         raise ConfigError(f"metric={config.metric!r} is not logged. Choose from {', '.join(validation)}.")
     return validation[config.metric]
-
-
-def test(trainer, model, data):
-    """Score each average and the training weights. A plain `trainer.test` scores the evaluated average."""
-    averages = [each.name for each in trainer.callbacks if isinstance(each, EMACallback) and each.num_updates]
-    scores = {}
-    for weights in [*averages, "training"]:
-        with use_weights(model, weights):
-            trainer.test(model, data, verbose=False)
-        logged = trainer.callback_metrics
-        scores[weights] = {key: logged[key].item() for key in logged if key.startswith("test/")}
-    named = {f"{key}/{weights}": value for weights in scores for key, value in scores[weights].items()}
-    for logger in trainer.loggers:
-        logger.log_metrics(named, step=trainer.global_step)
-    return scores
 
 
 if __name__ == "__main__":
