@@ -4,6 +4,8 @@ validation:
   anchors: warn
 nav:
   - index.md
+  - tutorial.md
+  - recipes.md
   - ema.md
   - checkpoints.md
   - watch.md
@@ -14,6 +16,7 @@ nav:
   - examples.md
   - cli.md
   - distributed.md
+  - errors.md
   - benchmarks.md
   - api.md
   - formats.md
