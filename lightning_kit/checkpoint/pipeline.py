@@ -86,7 +86,8 @@ class CheckpointSection(PipelineCallback):
         if not isinstance(name, str) or name in RESERVED:
             raise invalid(f"{type(self).__name__}.section", name, f"a name other than {', '.join(RESERVED)}")
         for other in callbacks_of(trainer, CheckpointSection):
-            if type(other) is not type(self) and getattr(other, "section", None) == name:
+            is_related = isinstance(other, type(self)) or isinstance(self, type(other))
+            if getattr(other, "section", None) == name and not is_related:
                 raise ConfigError(
                     f"{type(self).__name__} and {type(other).__name__} both write the section {name!r}, so "
                     "one would be lost. Give each its own name, or remove one."
