@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_kit.checkpoint.adapters import choose_model, write_adapters
-from lightning_kit.checkpoint.hyperparameters import rebuilt
+from lightning_kit.checkpoint.init_arguments import lightnings_hyperparameters
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.core.arguments import choice
 from lightning_kit.core.messages import first_names
@@ -65,11 +65,7 @@ def _ordinary_checkpoint(reader: CheckpointReader, weights: str | None) -> dict[
     other_copies = (KEY, "current_model_state", "averaging_state")
     checkpoint = {key: value for key, value in reader.checkpoint.items() if key not in other_copies}
     checkpoint[reader.state_key] = reader.state(weights)
-    for prefix in ("", "datamodule_"):
-        if (key := f"{prefix}hyper_parameters") in checkpoint:
-            checkpoint[key] = rebuilt(checkpoint[key], (key,), reader.sections.hyperparameters)
-            if not isinstance(checkpoint[key], dict):
-                checkpoint[f"{prefix}hparams_type"] = type(checkpoint[key])
+    checkpoint.update(lightnings_hyperparameters(reader))
     if "callbacks" in checkpoint:  # Lightning would ask for our callbacks by the state that they left.
         checkpoint["callbacks"] = {
             key: state for key, state in checkpoint["callbacks"].items() if KEY not in state

@@ -1,6 +1,5 @@
 """Saving and loading a model's weights without a Trainer."""
 
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -9,16 +8,15 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from lightning_kit.checkpoint.hyperparameters import rebuilt, stand_in_within
+from lightning_kit.checkpoint.init_arguments import init_arguments
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import Checkpoint
-from lightning_kit.core.arguments import choice, suggest
+from lightning_kit.core.arguments import choice
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import address
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.state import State, fitted_to, get_state_dict, loadable
 from lightning_kit.ema.averages import Averages
-from lightning_kit.errors import ConfigError
 from lightning_kit.frozen.base import Base, BaseSection, digests_of
 from lightning_kit.frozen.omit import describe_omitted
 from lightning_kit.io.archive import write_file
@@ -27,8 +25,6 @@ from lightning_kit.io.storage import PathLike
 from lightning_kit.trainer.backends import backend_of
 
 M = TypeVar("M", bound=nn.Module)
-
-_CLI_NOTES = ("_instantiator", "_class_path")  # what LightningCLI adds to the hyperparameters
 
 
 def save_model_checkpoint(
@@ -84,7 +80,7 @@ def load_from_checkpoint(
     `init_args` overrides hyperparameters, and supplies those that could not be stored, such as a network.
     """
     reader = CheckpointReader(path, trusted=trusted)
-    module = cls(**_arguments(cls, reader, init_args or {}))
+    module = cls(**init_arguments(cls, reader, init_args or {}))
     if callable(configure_model := getattr(module, "configure_model", None)):
         configure_model()
     _load(module, reader, weights)
@@ -143,36 +139,3 @@ def _prepared(
 
 def _is_strict(module: nn.Module) -> bool:
     return getattr(module, "strict_loading", True)
-
-
-def _arguments(cls: type, reader: CheckpointReader, init_args: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(cls).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    if unknown := [name for name in init_args if name not in parameters and not takes_any]:
-        raise ConfigError(f"{cls.__name__} has no argument {unknown[0]!r}. {suggest(unknown[0], parameters)}")
-
-    saved = reader.checkpoint.get("hyper_parameters", {})
-    # `save_hyperparameters(cfg)` stores that one argument as the whole of the hyperparameters.
-    sole: str = reader.checkpoint.get("hparams_name", "")
-    found: dict[str, tuple[Any, tuple[str, ...]]]
-    if sole in parameters and parameters[sole].kind is not inspect.Parameter.VAR_KEYWORD:
-        found = {sole: (saved, ("hyper_parameters",))}
-    else:
-        found = {name: (value, ("hyper_parameters", name)) for name, value in saved.items()}
-    found = {
-        name: entry
-        for name, entry in found.items()
-        if name not in init_args and (name in parameters or (takes_any and name not in _CLI_NOTES))
-    }
-    lacking = {name: stand_in for name, (value, _) in found.items() if (stand_in := stand_in_within(value))}
-    for name, parameter in parameters.items():
-        is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-        if parameter.default is parameter.empty and not (is_variadic or name in found or name in init_args):
-            lacking[name] = "<not among the saved hyperparameters>"
-    if lacking:
-        raise ConfigError(
-            f"{reader.path} cannot supply {', '.join(f'{name} {why}' for name, why in lacking.items())} to "
-            f"{cls.__name__}. Pass init_args={{{', '.join(f'{name!r}: ...' for name in lacking)}}}."
-        )
-    notes = reader.sections.hyperparameters
-    return {**{name: rebuilt(value, where, notes) for name, (value, where) in found.items()}, **init_args}

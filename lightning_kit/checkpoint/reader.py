@@ -36,7 +36,7 @@ class CheckpointReader:
                 f"{path} is not a checkpoint: it has no 'state_dict' or 'model' entry. "
                 "A bare state dict loads with module.load_state_dict(torch.load(path))."
             )
-        self.path, self.checkpoint = path, entries
+        self.path, self.checkpoint, self.trusted = path, entries, trusted
         self.sections = sections_of(entries, path)
         self.averages = self.sections.averages or lightnings_own_average(entries, "ema")
 
