@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from omegaconf import OmegaConf
 
-from lightning_kit.checkpoint.sections import Checkpoint
+from lightning_kit.checkpoint.sections import Checkpoint, Sections
+from lightning_kit.core.attached import attached
 from lightning_kit.core.content import content_size, digest
 from lightning_kit.core.names import dotted_name
 from lightning_kit.core.plain import config_items
-from lightning_kit.frozen.base import SMALLEST_OMITTED
+from lightning_kit.frozen.base import SMALLEST_OMITTED, Base
+from lightning_kit.io.formats import KEY
 
 Notes = list[tuple[list[Any], str]]  # where a value was, and its kind: "config", "path" or "namespace"
 
@@ -24,6 +26,16 @@ _REBUILD: dict[str, Any] = {
     "path": Path,
     "namespace": lambda values: Namespace(**values),
 }
+
+
+def store_hyperparameters(
+    checkpoint: Checkpoint, module: torch.nn.Module, *, as_lightning_does: bool
+) -> None:
+    checkpoint[KEY]["hyperparameters"] = make_safe(checkpoint, attached(module, Base).record())
+
+
+def restore_hyperparameters(checkpoint: Checkpoint, sections: Sections, path: str, *, trusted: bool) -> None:
+    """Called as a Trainer reads a checkpoint, before any hook sees it."""
 
 
 def make_safe(checkpoint: Checkpoint, base: Collection[str]) -> Notes:

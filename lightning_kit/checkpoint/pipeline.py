@@ -17,7 +17,7 @@ import pytorch_lightning as pl
 from lightning_kit.checkpoint import sharded_io, spawn
 from lightning_kit.checkpoint.adapters import describe_adapters
 from lightning_kit.checkpoint.exception_guard import ExceptionGuard
-from lightning_kit.checkpoint.hyperparameters import make_safe
+from lightning_kit.checkpoint.hyperparameters import restore_hyperparameters, store_hyperparameters
 from lightning_kit.checkpoint.restore_averages import restore_averages
 from lightning_kit.checkpoint.sections import RESERVED, AveragesSection, Checkpoint, sections_of
 from lightning_kit.checkpoint.trainer_io import base_folder_of, default_io, read_checkpoint
@@ -64,6 +64,8 @@ class Averager(PipelineCallback):
 
 class FrozenFilterCallback(PipelineCallback):
     """Decides how the file is written: without the base, and loadable with `weights_only=True`."""
+
+    pickle_hyperparameters = False
 
     @cached_property
     def frozen_filter(self) -> FrozenFilter:
@@ -252,7 +254,8 @@ class Pipeline:
         )
 
     def _omit(self, frozen_filter: FrozenFilter, checkpoint: Checkpoint, path: PathLike) -> None:
-        checkpoint[KEY]["hyperparameters"] = make_safe(checkpoint, attached(self._module, Base).record())
+        (callback,) = callbacks_of(self.trainer, FrozenFilterCallback)
+        store_hyperparameters(checkpoint, self._module, as_lightning_does=callback.pickle_hyperparameters)
         # The Tuner reloads its file at once and deletes it, which would orphan a base file.
         if "state_dict" not in checkpoint or Path(path).name.startswith(_TUNER_FILES):
             return
@@ -286,6 +289,7 @@ class Pipeline:
                     f"{path} is not a checkpoint of Lightning's. Weights alone load with load_weights."
                 )
             sections = sections_of(checkpoint, path)
+            restore_hyperparameters(checkpoint, sections, path, trusted=trusted)
             for each in self._sections:
                 each.review(self.trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
         if trainer_backend(self.trainer).hides_weights:
