@@ -42,7 +42,7 @@ _EXPORTS = {
     "hparams.log": ["log_hyperparameters"],
     "trainer.loggers": ["close_loggers"],
 }
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if TYPE_CHECKING:
     from lightning_kit.builders.optimizers import get_optimizer as get_optimizer
@@ -77,12 +77,12 @@ if TYPE_CHECKING:
     from lightning_kit.trainer.log import get_pylogger as get_pylogger
     from lightning_kit.trainer.loggers import close_loggers as close_loggers
 else:
-    __all__ = sorted(_HOMES)
+    __all__ = sorted(_MODULES)
 
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
     def __dir__():
         return [*__all__, "__version__"]

@@ -68,14 +68,12 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     """The attributes of a pickled callback or `EMA`, as this version has them."""
     new = {}
     for name, value in state.items():
-        is_old = name in _HELD_INTERNALS and isinstance(_first_item(value), _Attributes)
+        is_old = name in _CONVERTED and isinstance(_first_item(value), _Attributes)
         new.update(_converted(name, value) if is_old else {name: value})
-    if "_exporter" in state and "_export_path" not in new:
-        new["_export_path"] = None
     return new
 
 
-_HELD_INTERNALS = (
+_CONVERTED = (
     *("_average", "_clock", "settings", "omission", "_watchlist"),
     *("_pickled", "_exporter", "_inputs", "_example"),
 )
@@ -90,9 +88,11 @@ def _first_item(value: Any) -> Any:
 def _converted(name: str, old: Any) -> dict[str, Any]:
     match name:
         case "_average":
+            average: dict[str, Any]
             average = {key: vars(getattr(old, key)) for key in ("schedule", "selection", "progress")}
             average |= {"model": old.model, "shadow": old._shadow, "tensors": old._live}
-            return {"_average": {**average, "is_active": old.parked is not None}, "_swap": old.parked}
+            average["is_active"] = old.parked is not None
+            return {"_pickled_average": average, "_pickled_backup": old.parked}
         case "settings":
             schedule, selection = next(iter(old.values()))
             is_posthoc = getattr(schedule.warmup, "func", None) is _Attributes

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import threading
 from contextlib import chdir
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
-from lightning_kit import CheckpointSection, HparamLogger, load_executable, reconstruct_ema
+from lightning_kit import EMA, CheckpointSection, EMACallback, HparamLogger, load_executable, reconstruct_ema
 from tests.fixtures import pickles
 from tests.helpers import ROOT, assert_identical, run_python, weights
 
@@ -176,3 +177,39 @@ def test_a_pickle_holds_no_secret(monkeypatch):
     data = pickle.dumps(HparamLogger({"password": "from-the-config", "optimizer": "not-a-secret"}))
     assert b"not-a-secret" in data
     assert b"from-the-" not in data
+
+
+class DropsItsLock:
+    def __getstate__(self):
+        return {name: value for name, value in vars(self).items() if name != "lock"}
+
+
+class Mixed(EMACallback, DropsItsLock):
+    pass
+
+
+class Slotted(EMACallback):
+    __slots__ = ("note",)
+
+
+class OwnGet(EMA):
+    def __getstate__(self):
+        return vars(self).copy()
+
+
+class OwnSet(EMA):
+    def __setstate__(self, state):
+        vars(self).update(state)
+
+
+def test_subclasses_may_pickle_in_their_own_way():
+    mixed, slotted = Mixed(name="a"), Slotted(name="b")
+    mixed.lock, slotted.note = threading.Lock(), "kept"
+    mixed, slotted = copy.deepcopy((mixed, slotted))
+    assert (list(mixed.settings), list(slotted.settings), slotted.note) == (["a"], ["b"], "kept")
+    for kind in (OwnGet, OwnSet):
+        model = pickles.Small().net
+        model.ema = kind(model, 0.6, exclude="0")
+        for number in range(3):
+            pickles.step(model := copy.deepcopy(model), number)
+        assert_identical(model.ema.shadow, pickles.averaged_model().ema.shadow)

@@ -57,7 +57,7 @@ def locate(key: str, target: Any, package: str | None = None) -> Any:
         path = f"{package}{path.removeprefix(other)}" if path.startswith(f"{other}.") else path
     try:
         return instantiate({"_target_": path, "_partial_": True})
-    except InstantiationException as error:
+    except (InstantiationException, OmegaConfBaseException) as error:
         if error.__cause__ is None:
             raise ConfigError(f"{key}: Hydra refuses {path!r}. {error}") from error
         module, _, name = path.rpartition(".")
@@ -105,6 +105,8 @@ def call(
         if spec.get("_recursive_", True):
             value = build(f"{key}.{name}", value, package)
         arguments[name] = as_declared(f"{key}.{name}", value, declared[name]) if name in declared else value
+    if deferred and type(target) is not partial:
+        target = definition_of(target)  # Hydra's own kind of partial would end up in pickles and logs.
     bound = partial(target, *first, *build(key, spec.get("_args_", []), package), **arguments)
     try:
         return bound if deferred else bound()

@@ -13,21 +13,22 @@ from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.formats import KEY
 from lightning_kit.trainer.backends import refuse_hidden_weights
+from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import among, callbacks_of, private
 from lightning_kit.trainer.steps import StepCounter
 
 
-class AveragingCallback(Averager):
+class AveragingCallback(PlainPickle, Averager):
     """The averages live with the module. The callback holds only their settings."""
 
-    _not_pickled = ("settings", "_counter")
+    _not_pickled = ("settings", "_step_counter")
 
     def __init__(self) -> None:
         self._module: pl.LightningModule | None = None
         self._first_batch, self._has_stepped = 0, False
 
     @cached_property
-    def _counter(self) -> StepCounter:
+    def _step_counter(self) -> StepCounter:
         return StepCounter(before_step=self._before_step)
 
     @property
@@ -79,7 +80,7 @@ class AveragingCallback(Averager):
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
         self._forget_fingerprints(pl_module)  # The Tuner may have restored a checkpoint since training began.
-        self._counter.start_batch(trainer)
+        self._step_counter.start_batch(trainer)
 
     def _forget_fingerprints(self, pl_module: pl.LightningModule) -> None:
         averages = attached(pl_module, Averages)
@@ -97,15 +98,15 @@ class AveragingCallback(Averager):
 
     def _note_pending_step(self, trainer: pl.Trainer) -> bool:
         """The optimizer has stepped but the batch has not ended: whoever goes on owes the update."""
-        if stepped := self._counter.stepped(trainer):
+        if stepped := self._step_counter.stepped(trainer):
             for average in self._averages():
                 average.progress.pending = True
         return stepped
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
         stepped = self._note_pending_step(trainer)
-        self._counter.end_batch(trainer)
-        self._counter.restart()  # The averages keep the count.
+        self._step_counter.end_batch(trainer)
+        self._step_counter.restart()  # The averages keep the count.
         if stepped:
             self._has_stepped = True
             for average in self._averages():
@@ -120,7 +121,7 @@ class AveragingCallback(Averager):
         self.teardown(trainer, pl_module, str(trainer.state.fn))
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        self._counter.close()
+        self._step_counter.close()
         averages = attached(pl_module, Averages)
         for name in self.settings.keys() & averages.by_name.keys():
             if name not in averages.fingerprints:

@@ -11,10 +11,11 @@ from lightning_kit.core.arguments import checked, whole_number
 from lightning_kit.errors import ConfigError
 from lightning_kit.resume.fit import ResumableFit
 from lightning_kit.resume.section import resume, section_of
+from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import refuse_duplicate
 
 
-class ExactResume(CheckpointSection):
+class ExactResume(PlainPickle, CheckpointSection):
     """Makes a run that is stopped at any optimizer step and resumed equal to one that never stopped.
 
     Every random number of the fit, the order of the data included, is derived from the seed, the rank, the

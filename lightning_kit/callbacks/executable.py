@@ -22,10 +22,11 @@ from lightning_kit.export.standalone import refuse_tensor_parallel
 from lightning_kit.export.trace import check_export_path
 from lightning_kit.io.storage import PathLike
 from lightning_kit.trainer.backends import refuse_hidden_weights
+from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.options import options_to_compare
 
 
-class ExecutableMetadataCallback(CheckpointSection):
+class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
     """Records what each checkpoint was made with, compares that on load, and exports the trained model.
 
     Args:

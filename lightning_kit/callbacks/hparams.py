@@ -19,6 +19,7 @@ from lightning_kit.hparams.provenance import describe_provenance, hydra_job_conf
 from lightning_kit.hparams.secrets import Secrets
 from lightning_kit.hparams.writer import HparamWriter
 from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import among, refuse_duplicate
 from lightning_kit.trainer.log import KitLogger
 
@@ -28,7 +29,7 @@ log = KitLogger(__name__)
 _loggers_of_fits: WeakSet[Any] = WeakSet()
 
 
-class HparamLogger(CheckpointSection):
+class HparamLogger(PlainPickle, CheckpointSection):
     """Send the config, the parameter counts and the run's provenance to every logger, with secrets masked.
 
     The config is also stored in each checkpoint. A resume prints the keys that changed, and warns where

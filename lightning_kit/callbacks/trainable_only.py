@@ -11,10 +11,11 @@ from lightning_kit.checkpoint.trainer_io import make_writes_atomic
 from lightning_kit.core.arguments import checked, choice, flag, patterns
 from lightning_kit.frozen.omit import FrozenFilter
 from lightning_kit.trainer.backends import refuse_hidden_weights
+from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import refuse_duplicate
 
 
-class TrainableOnlyCheckpoint(FrozenFilterCallback):
+class TrainableOnlyCheckpoint(PlainPickle, FrozenFilterCallback):
     """Leaves the frozen base out of every checkpoint that the Trainer saves, and checks it on each load.
 
     It decides what a checkpoint holds; `ModelCheckpoint` still decides when and where one is saved.

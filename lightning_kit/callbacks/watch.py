@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightning_kit.core.arguments import checked, choice, flag, invalid, patterns, whole_number
 from lightning_kit.core.messages import warn
 from lightning_kit.trainer.backends import refuse_hidden_weights
-from lightning_kit.trainer.callback import Callback
+from lightning_kit.trainer.callback import Callback, PlainPickle
 from lightning_kit.trainer.lightning import among
 from lightning_kit.watch.charts import WITH_GRAPH, WITH_HISTOGRAMS, send_graph
 from lightning_kit.watch.collectors import COLLECTORS, Kind
@@ -20,7 +20,7 @@ from lightning_kit.watch.watcher import Watcher, WatchSettings
 from lightning_kit.watch.watchlist import Modules, Watchlist, parse_modules
 
 
-class WatchCallback(Callback):
+class WatchCallback(PlainPickle, Callback):
     """Log the gradients that the optimizer uses, the parameters, and the size of their updates.
 
     Args:

@@ -29,8 +29,8 @@ class ExceptionGuard:
         self.start_run()
 
     def start_run(self) -> None:
-        self._alone: bool | None = None  # not known before an exception needs it
-        self._is_over = False
+        self._others_went_on: bool | None = None  # not known before an exception needs it
+        self._was_handled = False
         self._resumed_step = -math.inf
         if self._trainer.world_size > 1:
             self._wrap(self._trainer.strategy, "on_exception", around(self._after_callbacks))
@@ -40,6 +40,8 @@ class ExceptionGuard:
     def start_load(self) -> None:
         # Until a batch begins, `global_step` may be that of an earlier run of this Trainer.
         self._resumed_step = math.inf
+        # On one rank, `on_exception` was not wrapped when an earlier run failed.
+        self._was_handled |= self._trainer.interrupted and self._trainer.world_size == 1
         self._wrap(self._trainer.strategy, "on_exception", around(self._after_callbacks))
         self._wrap(self._trainer.strategy, "on_train_batch_start", around(self._start_batch))
 
@@ -50,7 +52,11 @@ class ExceptionGuard:
             log.info(f"{path} is not saved: the run failed before it took a step beyond its checkpoint.")
             return False
         exception = sys.exception()
-        if exception and self._is_alone() and trainer_backend(self._trainer).uses_distributed_checkpoint:
+        if (
+            exception
+            and self._skips_collectives()
+            and trainer_backend(self._trainer).uses_distributed_checkpoint
+        ):
             exception.add_note(
                 "No checkpoint was saved on this exception: other ranks hold shards, and went on."
             )
@@ -60,28 +66,32 @@ class ExceptionGuard:
     @property
     def _is_handling(self) -> bool:
         """Whether the Trainer is passing an exception to its callbacks."""
-        return self._trainer.interrupted and not self._is_over
+        return self._trainer.interrupted and not self._was_handled
 
     def _start_batch(self, original: Original) -> Any:
         self._resumed_step = min(self._resumed_step, self._trainer.global_step)
         return original()
 
     def _after_callbacks(self, original: Original) -> None:
-        self._is_over = True
+        self._was_handled = True
         original()
 
     def _collective(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        return next(iter((*args, *kwargs.values())), None) if self._is_alone() else original(*args, **kwargs)
+        return (
+            next(iter((*args, *kwargs.values())), None)
+            if self._skips_collectives()
+            else original(*args, **kwargs)
+        )
 
-    def _is_alone(self) -> bool:
+    def _skips_collectives(self) -> bool:
         trainer = self._trainer
         if not (self._is_handling and trainer.world_size > 1 and dist.is_initialized()):
             return False
-        if self._alone is None:
+        if self._others_went_on is None:
             # Without shards, rank zero holds everything and needs nobody.
             needs_all = trainer_backend(trainer).uses_distributed_checkpoint
-            self._alone = not (needs_all and _all_ranks_failed(trainer))
-        return self._alone
+            self._others_went_on = not (needs_all and _all_ranks_failed(trainer))
+        return self._others_went_on
 
 
 def _all_ranks_failed(trainer: pl.Trainer) -> bool:

@@ -49,7 +49,7 @@ class PipelineCallback(Callback):
     """A callback with a slot in the pipeline."""
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        Pipeline.install(trainer)
+        Pipeline.install(trainer, pl_module)
 
 
 class Averager(PipelineCallback):
@@ -130,6 +130,7 @@ class Pipeline:
         self._loading = _NOT_LOADING  # from the read until the load
         self._wrappers: dict[tuple[int, str], Wrapper] = {}
         self._guard = ExceptionGuard(trainer, self._wrap)
+        self._wrap(trainer, "save_checkpoint", self._save)
         self._wrap(trainer.strategy, "save_checkpoint", self._write)
         self._wrap(trainer.strategy, "load_checkpoint", self._read)
 
@@ -137,32 +138,29 @@ class Pipeline:
         return type(None), ()  # A copy of the Trainer has no wrappers, and gets its own in `setup`.
 
     @classmethod
-    def install(cls, trainer: pl.Trainer) -> None:
+    def install(cls, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         pipeline = vars(trainer.strategy).get("_lightning_kit")
         if pipeline is None or pipeline.trainer is not trainer:
             # A loop over folds may give one strategy object to several Trainers.
             for wrapper in pipeline._wrappers.values() if pipeline else ():
                 wrapper.remove()
             pipeline = vars(trainer.strategy)["_lightning_kit"] = cls(trainer)
-        pipeline._start_run()
+        pipeline._start_run(module)
 
     def _wrap(self, owner: object, name: str, function: Callable[..., Any]) -> None:
         if (id(owner), name) not in self._wrappers:
             private(owner, name)
             self._wrappers[id(owner), name] = Wrapper(owner, name, function)
 
-    def _start_run(self) -> None:
+    def _start_run(self, module: pl.LightningModule) -> None:
         self._guard.start_run()
-        has_state = attached(self._module, Averages).by_name or attached(self._module, Base).digests
+        has_state = attached(module, Averages).by_name or attached(module, Base).digests
         if self._average_names or self._frozen_filter or has_state:
-            self._follow_weights()
-        elif trainer_backend(self.trainer).uses_distributed_checkpoint:
-            self._wrap(self.trainer, "save_checkpoint", self._save)  # The guard must come before the gather.
+            self._wrap_weight_phases()
 
-    def _follow_weights(self) -> None:
+    def _wrap_weight_phases(self) -> None:
         """Wrap whatever moves the weights, for a module that has averages or a base, or may get them."""
         trainer, strategy = self.trainer, self.trainer.strategy
-        self._wrap(trainer, "save_checkpoint", self._save)
         if spawn.is_spawned(trainer):
             self._wrap(strategy.launcher, "get_extra_results", partial(spawn.extra_results, _set_up_parent))
         if not trainer_backend(trainer).hides_weights:
@@ -229,7 +227,6 @@ class Pipeline:
             if adapters := describe_adapters(self._module):
                 ours["adapters"] = adapters
             averages = attached(self._module, Averages)
-            averages.drop_stale()  # The module may have got its averages since this Trainer's last run.
             if names := sorted({*self._average_names, averages.active} - {TRAINING}):
                 ours["averages"] = self._averages_section(averages, names, checkpoint).model_dump(
                     by_alias=True
@@ -280,7 +277,7 @@ class Pipeline:
                 return original(source, not trusted, *args[1:], **kwargs)
             return original(source, **{**kwargs, "weights_only": not trusted})
 
-        self._follow_weights()
+        self._wrap_weight_phases()
         self._guard.start_load()
         with failing_together(self.trainer):
             checkpoint = read_checkpoint(self.trainer, read, path, trusted=trusted)

@@ -27,7 +27,7 @@ def restore_averages(
     restored: Collection[str] = ()
     # To evaluate a file whose scored average this Trainer does not keep, the module is right as it is.
     if saved and (is_fitting or saved.section.evaluated in (TRAINING, *wanted)):
-        restored = _take_apart(averages, wanted, saved, path, is_fitting=is_fitting)
+        restored = _split_weight_sets(averages, wanted, saved, path, is_fitting=is_fitting)
     if not (saved and averages.default == saved.section.evaluated):
         averages.default = TRAINING
     if not is_fitting:
@@ -44,7 +44,7 @@ def restore_averages(
             averages.by_name[name].reset(progress=Progress(steps.get("_batches_that_stepped", 0)))
 
 
-def _take_apart(
+def _split_weight_sets(
     averages: Averages, wanted: Collection[str], saved: SavedWeightSets, path: str, *, is_fitting: bool
 ) -> list[str]:
     arrived, altered = saved.locate()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from lightning_kit.errors import ConfigError
@@ -55,6 +56,8 @@ def from_text(value: Any) -> Any:
 
 def coerced(value: Any, kind: Any) -> Any:
     """The value as one of a type or a union of types, or None if it is none. A boolean is no number."""
+    if kind is int and (isinstance(value, np.integer) or (isinstance(value, float) and value.is_integer())):
+        return int(value)  # pydantic rounds NumPy's past 2^53, and refuses the 1e30 that means "never".
     with suppress(ValidationError):
         return None if isinstance(value, bool) and kind is not bool else _adapter(kind).validate_python(value)
     return None

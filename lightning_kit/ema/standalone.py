@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -108,13 +109,26 @@ class EMA:
         self._average.prepare()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_average": self._average.__getstate__(), "_swap": self._swap.backup}
+        pickled = {"_pickled_average": self._average.__getstate__(), "_pickled_backup": self._swap.backup}
+        return {
+            **{key: value for key, value in vars(self).items() if key not in ("_average", "_swap")},
+            **pickled,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state, average = upgraded(state), Average.__new__(Average)
-        average.__setstate__(state["_average"])
-        swap = Swap(average, state["_swap"]) if average.is_active else Swap()
-        vars(self).update(state, _average=average, _swap=swap)
+        vars(self).update(upgraded(state))
+
+    # After a load, these two are made on first use: a subclass may have a `__setstate__` of its own.
+    @cached_property
+    def _average(self) -> Average:
+        average = Average.__new__(Average)
+        average.__setstate__(vars(self).pop("_pickled_average"))
+        return average
+
+    @cached_property
+    def _swap(self) -> Swap:
+        backup = vars(self).pop("_pickled_backup")
+        return Swap(self._average, backup) if self._average.is_active else Swap()
 
     def _refuse_if_applied(self, call: str) -> None:
         if self._is_applied:

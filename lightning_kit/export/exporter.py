@@ -17,7 +17,7 @@ from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.export.call import Call
 from lightning_kit.export.call_check import show_all
 from lightning_kit.export.record import Record
-from lightning_kit.export.standalone import gather_shards, never_calling, standalone_copy
+from lightning_kit.export.standalone import forbidding_calls_to, gather_shards, standalone_copy
 from lightning_kit.export.trace import write_executable
 from lightning_kit.io.storage import atomic_write, folder_of, make_folder
 from lightning_kit.trainer.backends import trainer_backend
@@ -105,7 +105,7 @@ class Exporter:
             record.purpose, record.model = "inference", class_name(part)
             record.machine = {}  # A file that travels names no host and no path.
             make_folder(folder_of(self.path))
-            with atomic_write(self.path) as file, never_calling(trainer.lightning_module):
+            with atomic_write(self.path) as file, forbidding_calls_to(trainer.lightning_module):
                 copied = standalone_copy(part, full_tensors)
                 record = write_executable(file, copied, call, self.dynamic_shapes, record)
                 if not keep:

@@ -27,7 +27,7 @@ _OBSERVERS = ("lightning_kit.", "wandb.", "torch.distributed.fsdp.")
 
 def refuse_tensor_parallel(module: nn.Module) -> None:
     hooks = [hook for part in module.modules() for name in _HOOKS for hook in vars(part)[name].values()]
-    if any(_home(hook).startswith("torch.distributed.tensor.") for hook in hooks):
+    if any(_module_name(hook).startswith("torch.distributed.tensor.") for hook in hooks):
         raise ConfigError(
             "A tensor-parallel module cannot be exported, as its code may count on seeing only a part of "
             "each layer. Load a checkpoint into an unsplit module, and call export_executable on that."
@@ -51,7 +51,7 @@ def standalone_copy(module: nn.Module, full_tensors: dict[int, Tensor]) -> nn.Mo
 
 
 @contextmanager
-def never_calling(original: nn.Module) -> Iterator[None]:
+def forbidding_calls_to(original: nn.Module) -> Iterator[None]:
     """Stop a copy that reaches the original through a shared object. It may be in train mode."""
     names = {id(module): name for name, module in original.named_modules()}
 
@@ -72,7 +72,7 @@ def _own_copy(tensor: Tensor, like: Tensor) -> Tensor:
         return nn.Parameter(data, requires_grad=False) if isinstance(like, nn.Parameter) else data
 
 
-def _home(hook: Any) -> str:
+def _module_name(hook: Any) -> str:
     return str(getattr(hook.func if isinstance(hook, partial) else hook, "__module__", ""))
 
 
@@ -123,7 +123,7 @@ class _Copier:
         return copied
 
     def _hooks(self, hooks: dict[int, Any]) -> dict[int, Any]:
-        kept = {key: hook for key, hook in hooks.items() if not _home(hook).startswith(_OBSERVERS)}
+        kept = {key: hook for key, hook in hooks.items() if not _module_name(hook).startswith(_OBSERVERS)}
         return OrderedDict((key, self.copy(hook)) for key, hook in kept.items())
 
     def _closure(self, function: FunctionType) -> FunctionType:

@@ -24,7 +24,7 @@ from lightning_kit.export.call import Call
 from lightning_kit.export.dynamic import DynamicSizes
 from lightning_kit.export.load import RECORD_NAME, load_program
 from lightning_kit.export.record import FORMAT, Record, current_versions
-from lightning_kit.export.standalone import gather_shards, never_calling, standalone_copy
+from lightning_kit.export.standalone import forbidding_calls_to, gather_shards, standalone_copy
 from lightning_kit.export.verify import check_program, explained
 from lightning_kit.io.storage import PathLike, atomic_write, is_local, locate
 
@@ -55,7 +55,7 @@ def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic
         seed=torch.initial_seed(),
         rng=[get_rng_state(next((p.device for p in module.parameters()), CPU))],
     )
-    with atomic_write(path) as file, never_calling(module):
+    with atomic_write(path) as file, forbidding_calls_to(module):
         copied = standalone_copy(module, full_tensors)
         write_executable(file, copied, Call.from_example(module, inputs), dynamic_shapes, record)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import JobReturn, JobStatus
+from hydra.core.utils import JobReturn
 from omegaconf import OmegaConf
 
 from lightning_kit.core.messages import warn
@@ -22,17 +22,19 @@ def hydra_job_config() -> Any:
     """The very config that the running `@hydra.main` function was given, or None.
 
     Hydra publishes only a copy, which lacks the job's own changes and what its resolvers have cached. The
-    original is in the job's `JobReturn`, which Hydra hands out once the job has ended.
+    original is in the job's `JobReturn`, which Hydra hands out only at the end, and `gc.freeze` hides.
     """
-    if not HydraConfig.initialized():
+    if not HydraConfig.initialized() or OmegaConf.is_missing(HydraConfig.get().runtime, "output_dir"):
         return None
-    published = OmegaConf.to_container(HydraConfig.get())
+    published: Any = HydraConfig.get()
     for job in gc.get_referrers(JobReturn):
-        is_running = type(job) is JobReturn and job.status is JobStatus.UNKNOWN and job.hydra_cfg is not None
-        if is_running and OmegaConf.to_container(job.hydra_cfg.hydra) == published:
+        # Each job makes this text anew and its copies share it, so `is` tells apart two jobs in one folder.
+        settings = job.hydra_cfg if type(job) is JobReturn else None
+        if settings is not None and settings.hydra.runtime.output_dir is published.runtime.output_dir:
             return job.cfg
-    warn("HparamLogger finds no running Hydra job, so it logs no config. Pass one: HparamLogger(config).")
-    return None
+    warn("HparamLogger logs Hydra's config without the job's own changes. Pass it: HparamLogger(config).")
+    composed = published._get_parent()
+    return OmegaConf.masked_copy(composed, [key for key in composed if key != "hydra"])
 
 
 def describe_provenance(secrets: Secrets) -> dict[str, Any]:

@@ -19,16 +19,28 @@ else:
 
 
 class Callback(_Callback):
-    """A callback that the Trainers of both namespaces accept.
+    """A callback that the Trainers of both namespaces accept."""
 
-    Libraries store pickled callbacks inside saved models, so a pickle names no internal class. Arguments are
-    kept as plain values. Each attribute in `_not_pickled` is a cached property or has a class default.
+
+class PlainPickle:
+    """Libraries store pickled callbacks inside saved models, so a pickle of ours names no internal class.
+
+    Arguments are kept as plain values. Each attribute in `_not_pickled` is a cached property or has a class
+    default, as must any attribute that a released pickle lacks.
     """
 
     _not_pickled: ClassVar[tuple[str, ...]] = ()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in self._not_pickled}
+    def __getstate__(self) -> Any:
+        state: Any = super().__getstate__()
+        own, *slots = state if isinstance(state, tuple) else [state]
+        everything = {name: value for each in (own, *slots) for name, value in (each or {}).items()}
+        return {name: value for name, value in everything.items() if name not in self._not_pickled}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(upgraded(state))
+    def __setstate__(self, state: Any) -> None:
+        if inherited := getattr(super(), "__setstate__", None):  # That of a user's mixin.
+            inherited(upgraded(state))
+            return
+        for each in state if isinstance(state, tuple) else [state]:
+            for name, value in upgraded(each).items():
+                object.__setattr__(self, name, value)

@@ -31,8 +31,8 @@ class StepCounter:
         self.restart(start)
 
     def restart(self, start: int = 0) -> None:
-        self._sure = start
-        self._unsure: list[list[Tensor]] = []
+        self._counted = start
+        self._overflow_flags: list[list[Tensor]] = []
 
     def start_batch(self, trainer: "pl.Trainer") -> None:
         if trainer.optimizers != self._optimizers:
@@ -54,18 +54,18 @@ class StepCounter:
         overflows = [skip for skip in self._skips if isinstance(skip, Tensor)]
         self._skips = [skip for skip in self._skips if not isinstance(skip, Tensor)]
         if stepped := self.stepped(trainer):
-            self._sure += 1
+            self._counted += 1
         elif overflows:
-            self._unsure.append(overflows)
+            self._overflow_flags.append(overflows)
         self._skips, self._global_step = [], None
         return stepped or bool(overflows)
 
     def steps(self) -> int:
         """The count, over the batches that have ended."""
-        if self._unsure:
-            skipped = torch.stack([torch.stack(overflows).all() for overflows in self._unsure])
-            self.restart(self._sure + int((~skipped).sum()))
-        return self._sure
+        if self._overflow_flags:
+            skipped = torch.stack([torch.stack(overflows).all() for overflows in self._overflow_flags])
+            self.restart(self._counted + int((~skipped).sum()))
+        return self._counted
 
     def close(self) -> None:
         for handle in self._handles:

@@ -94,12 +94,12 @@ class UpdateRatios(Collector):
     def __init__(self, watcher: "Watcher") -> None:
         super().__init__(watcher)
         self._before: dict[str, tuple[Tensor, Tensor]] = {}  # each parameter, and a copy of this rank's part
-        self._spares: dict[str, Tensor] = {}
+        self._buffers: dict[str, Tensor] = {}
 
     def before_step(self, optimizer: Optimizer, parameters: Parameters, found: dict[str, Summary]) -> None:
         if new := {name: parameter for name, parameter in parameters.items() if name not in self._before}:
             parts = list(map(self.watcher.backend.local, new.values()))
-            copies = [self._room_for(name, part) for name, part in zip(new, parts, strict=True)]
+            copies = [self._buffer_for(name, part) for name, part in zip(new, parts, strict=True)]
             with torch.no_grad():
                 torch._foreach_copy_(copies, parts)
             self._before |= zip(new, zip(new.values(), copies, strict=True), strict=True)
@@ -122,13 +122,13 @@ class UpdateRatios(Collector):
     def clear(self) -> None:
         self._before = {}
 
-    def _room_for(self, name: str, part: Tensor) -> Tensor:
+    def _buffer_for(self, name: str, part: Tensor) -> Tensor:
         """Fresh host memory costs more than the copy, so it is kept. A GPU's allocator recycles its own."""
-        room = self._spares.get(name)
+        room = self._buffers.get(name)
         if room is None or (room.shape, room.dtype, room.device) != (part.shape, part.dtype, part.device):
             room = torch.empty_like(part)
         if room.is_cpu:
-            self._spares[name] = room
+            self._buffers[name] = room
         return room
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import inspect
 import math
 import pickle
@@ -66,6 +67,7 @@ def test_each_form_gives_the_same_optimizer_with_plain_settings(config):
     [
         ({"type": "adamw"}, "optimizer.type='adamw' .* Did you mean 'AdamW'"),
         ({"_target_": "torch.optim.AdamV"}, "optimizer: cannot import .* Did you mean 'Adam"),
+        ({"_target_": "???"}, r"optimizer: .*'\?\?\?'"),
         ({"_target_": "nowhere.Adam"}, "No module named 'nowhere'"),
         ({"type": "SGD", "args": {"momentun": 1}}, "optimizer.args.momentun: .* Did you mean 'momentum'"),
         ({"type": "SGD", "lr": 1}, "optimizer.lr .* under optimizer.args"),
@@ -262,4 +264,5 @@ def test_nested_targets_partials_and_classes_reach_a_callback():
         "limit": "${not_an_interpolation}",
     }
     tag, rate, _, limit = pickle.loads(pickle.dumps(build_trainer({"callbacks": [entry]}).callbacks[0].given))
+    assert (type(rate), rate.func) == (functools.partial, math.pow)
     assert (tag, rate(3), limit) == (torch.nn.Linear, 8, "${not_an_interpolation}")

@@ -4,15 +4,16 @@ import re
 from functools import partial
 
 import pytest
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 
+from lightning_kit import read_metadata
 from lightning_kit.trainer.wrapping import Wrapper
 from tests.contracts.kit import kit
 from tests.helpers import ROOT, Model, fit, loader, make_trainer
 
-SECTION = {"save_checkpoint", "load_checkpoint"}
-WEIGHTS = {*SECTION, "Trainer.save_checkpoint", "setup", "load_model_state_dict"}
+SECTION = {"Trainer.save_checkpoint", "save_checkpoint", "load_checkpoint"}
+WEIGHTS = {*SECTION, "setup", "load_model_state_dict"}
 # These do Lightning's work in its place, so there is no call to which an argument could go.
 REPLACED = {"_TrainingEpochLoop.on_run_start", "TorchCheckpointIO.save_checkpoint"}
 
@@ -101,3 +102,13 @@ def test_storage_options_reach_lightnings_plugin():
     trainer = fit(Model(), *kit(".", ["small"]), max_epochs=1)
     with pytest.raises(TypeError, match="not supported for `TorchCheckpointIO`"):
         trainer.save_checkpoint("one.ckpt", storage_options={"a": 1})
+
+
+def test_a_save_after_a_failed_fit_and_a_read_is_written():
+    fit(Model(), max_epochs=1).save_checkpoint("one.ckpt")
+    trainer = make_trainer(*kit(".", ["ema"]), LambdaCallback(on_train_epoch_end=lambda *_: 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(Model(), loader())
+    trainer.strategy.load_checkpoint("one.ckpt")
+    trainer.save_checkpoint("two.ckpt")
+    assert read_metadata("two.ckpt")["averages"] == {"ema": 4}

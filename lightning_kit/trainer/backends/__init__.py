@@ -8,17 +8,17 @@ from lightning_kit.core.content import is_dtensor
 from lightning_kit.core.internals import registries
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.backends.dtensor import DTensorBackend, ModelParallelBackend, is_fully_sharded
-from lightning_kit.trainer.backends.replicated import Backend, HiddenBackend, Layout
+from lightning_kit.trainer.backends.replicated import Backend, Layout, UnsupportedBackend
 from lightning_kit.trainer.lightning import is_a
 
 __all__ = ["Backend", "Layout", "backend_of", "refuse_hidden_weights", "trainer_backend"]
 
 _BY_STRATEGY = {
     "ModelParallelStrategy": ModelParallelBackend,
-    "DeepSpeedStrategy": HiddenBackend,
-    "FSDPStrategy": HiddenBackend,
-    "XLAStrategy": HiddenBackend,
-    "SingleDeviceXLAStrategy": HiddenBackend,
+    "DeepSpeedStrategy": UnsupportedBackend,
+    "FSDPStrategy": UnsupportedBackend,
+    "XLAStrategy": UnsupportedBackend,
+    "SingleDeviceXLAStrategy": UnsupportedBackend,
 }
 
 
@@ -35,7 +35,8 @@ def trainer_backend(trainer: Any) -> Backend:
     """As `backend_of` for the Trainer's module, and with what its strategy does to saves and loads."""
     strategy = trainer.strategy
     kind = next((kind for name, kind in _BY_STRATEGY.items() if is_a(strategy, name)), None)
-    return (kind or type(backend_of(trainer.lightning_module)))(strategy)
+    modules = [] if trainer.lightning_module is None else [trainer.lightning_module]
+    return (kind or type(backend_of(*modules)))(strategy)
 
 
 def refuse_hidden_weights(trainer: Any, callback: object) -> None:

@@ -18,7 +18,7 @@ def is_fully_sharded(module: object) -> bool:
     return hasattr(type(module), "reshard") and own_class(module) is not type(module)
 
 
-class _Placed(NamedTuple):
+class _DTensorLayout(NamedTuple):
     mesh: Any
     placements: Any
 
@@ -47,7 +47,9 @@ class DTensorBackend(Backend):
 
     def layout(self, model_tensor: Any) -> Layout | None:
         return (
-            _Placed(model_tensor.device_mesh, model_tensor.placements) if is_dtensor(model_tensor) else None
+            _DTensorLayout(model_tensor.device_mesh, model_tensor.placements)
+            if is_dtensor(model_tensor)
+            else None
         )
 
     def local(self, model_tensor: Any) -> Tensor:

@@ -82,7 +82,7 @@ class Backend:
         original()
 
 
-class HiddenBackend(Backend):
+class UnsupportedBackend(Backend):
     """The strategies that have no backend. Callbacks that need the weights refuse them."""
 
     hides_weights = True
