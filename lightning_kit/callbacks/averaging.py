@@ -1,9 +1,11 @@
 """What every callback that keeps averages does: count steps, update, and keep the averages fresh."""
 
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
 import pytorch_lightning as pl
+from torch.optim import Optimizer
 
 from lightning_kit.checkpoint.pipeline import Averager
 from lightning_kit.core.attached import attached
@@ -22,6 +24,7 @@ class AveragingCallback(PlainPickle, Averager):
     """The averages live with the module. The callback holds only their settings."""
 
     _not_pickled = ("settings", "_step_counter")
+    _is_prepared = False
 
     def __init__(self) -> None:
         self._module: pl.LightningModule | None = None
@@ -74,13 +77,17 @@ class AveragingCallback(PlainPickle, Averager):
             attached(pl_module, Averages).record_fingerprint(name)
         if not self._has_stepped and trainer.fit_loop.total_batch_idx > self._first_batch + 1:
             warn(
-                f"{type(self).__name__} averaged nothing in this fit: no optimizer from configure_optimizers "
-                "took a step. Return the optimizer whose `step` changes the weights."
+                f"{type(self).__name__} averaged nothing in this fit: no optimizer took a step on the "
+                "module's parameters. Return the one that changes them from configure_optimizers."
             )
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
         self._forget_fingerprints(pl_module)  # The Tuner may have restored a checkpoint since training began.
         self._step_counter.start_batch(trainer)
+        self._is_prepared = False
+        if self._step_counter.reads_weights:  # No call may announce this batch's step.
+            self._before_step()
+            self._is_prepared = False
 
     def _forget_fingerprints(self, pl_module: pl.LightningModule) -> None:
         averages = attached(pl_module, Averages)
@@ -89,12 +96,19 @@ class AveragingCallback(PlainPickle, Averager):
             if averages.by_name[name].progress.pending:
                 averages.by_name[name].step()
 
-    def _before_step(self) -> None:  # Pickles of format 1 look this method up by its name.
-        for average in self._averages():
-            average.prepare()
+    def _before_step(self, optimizer: Optimizer | None = None, has_closure: bool = False) -> None:
+        # Pickles of format 1 look this method up by its name.
+        assert self._module is not None
+        attached(self._module, Averages).refuse_training()
+        # There may be an optimizer for each parameter, and each look at the model takes a while.
+        if not self._is_prepared or optimizer in self._module.trainer.optimizers:
+            self._is_prepared = True
+            for average in self._averages():
+                average.prepare()
 
-    def on_save_checkpoint(self, trainer: pl.Trainer, *_: Any) -> None:
-        self._note_pending_step(trainer)
+    def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
+        with attached(pl_module, Averages).suspended() if self._step_counter.reads_weights else nullcontext():
+            self._note_pending_step(trainer)
 
     def _note_pending_step(self, trainer: pl.Trainer) -> bool:
         """The optimizer has stepped but the batch has not ended: whoever goes on owes the update."""

@@ -18,6 +18,7 @@ from lightning_kit.ema.schedule import Schedule, Warmup
 from lightning_kit.ema.selection import Selection
 from lightning_kit.errors import ConfigError, LightningKitError
 from lightning_kit.trainer.lightning import logger_step
+from lightning_kit.trainer.modes import reloading, unmerged
 
 
 class EMACallback(AveragingCallback):
@@ -96,7 +97,7 @@ class EMACallback(AveragingCallback):
             raise ConfigError(
                 "copy_to got a module that shares parameters with the trained one. Pass a copy."
             )
-        with use_weights(self._module, self.name):
+        with unmerged(self._module), use_weights(self._module, self.name), reloading(module):
             state = loadable(module, self._module.state_dict(), f"The average {self.name!r}", strict=True)
             module.load_state_dict(state)
 
@@ -113,6 +114,7 @@ class EMACallback(AveragingCallback):
         averages = attached(pl_module, Averages)
         if self.evaluated and not averages.requests:  # A use_weights block around the run has the last word.
             self._is_evaluating = True
+            averages.drop_stale()
             averages.push(self.evaluated)
 
     def _end_evaluation(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

@@ -115,7 +115,7 @@ class WatchCallback(PlainPickle, Callback):
 
     def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
         if self._watcher:
-            self._watcher.scaling.note_loss(loss)
+            self._watcher.before_backward(loss)
 
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer

@@ -1,7 +1,7 @@
 """Saving and loading a model's weights without a Trainer."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_kit.checkpoint.init_arguments import init_arguments
 from lightning_kit.checkpoint.reader import CheckpointReader
-from lightning_kit.checkpoint.sections import Checkpoint
+from lightning_kit.checkpoint.sections import Checkpoint, is_unmerged
 from lightning_kit.core.arguments import choice
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import address
@@ -23,6 +23,7 @@ from lightning_kit.io.archive import write_file
 from lightning_kit.io.formats import FORMAT, KEY
 from lightning_kit.io.storage import PathLike
 from lightning_kit.trainer.backends import backend_of
+from lightning_kit.trainer.modes import Modes, reloading, unmerged
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -34,13 +35,17 @@ def save_model_checkpoint(
 
     With `drop_untrained_params`, frozen parameters are left out and `load_weights` checks them by digest.
     """
-    state = get_state_dict(model, drop_untrained_params)
-    checkpoint = {"model": state, **objects_to_save}
-    if dropped := {key: value for key, value in get_state_dict(model, False).items() if key not in state}:
-        digests = digests_of(dropped, backend_of(model))
-        tensors = {key: describe_omitted(dropped[key], found) for key, found in digests.items()}
-        checkpoint[KEY] = {"format": FORMAT, "base": BaseSection(tensors=tensors).model_dump()}
-    write_file(checkpoint, save_path)
+    with unmerged(model) as was_merged:
+        state = get_state_dict(model, drop_untrained_params)
+        ours: dict[str, Any] = {}
+        if dropped := {key: value for key, value in get_state_dict(model, False).items() if key not in state}:
+            digests = digests_of(dropped, backend_of(model))
+            tensors = {key: describe_omitted(dropped[key], found) for key, found in digests.items()}
+            ours["base"] = BaseSection(tensors=tensors).model_dump()
+        if was_merged or (ours and Modes(model).layers):
+            ours["unmerged"] = True
+        entry = {KEY: {"format": FORMAT, **ours}} if ours else {}
+        write_file({"model": state, **objects_to_save, **entry}, save_path)
 
 
 def load_weights(
@@ -92,7 +97,7 @@ def temporarily_loaded(module: nn.Module, path: PathLike) -> Iterator[Checkpoint
     """Inside the block the module holds the evaluated weights of a checkpoint that this run wrote."""
     # The module's hyperparameters may be pickled in it, and it is no stranger's file.
     reader = CheckpointReader(path, trusted=True)
-    with attached(module, Averages).suspended():
+    with attached(module, Averages).suspended(), unmerged(module):
         state = _prepared(module, reader, None, None, "error")
         own = module.state_dict()
         backup = {
@@ -112,7 +117,8 @@ def _load(
     submodule: str | None = None,
     on_base_mismatch: str = "error",
 ) -> None:
-    with attached(module, Averages).loading():
+    as_saved = reloading(module) if is_unmerged(reader.checkpoint) else nullcontext()
+    with attached(module, Averages).loading(), as_saved:
         if reader.sections.has_base and not submodule:
             attached(module, Base).adopt(reader.sections.base.digests(), reader.sections.base.file)
         state = _prepared(module, reader, weights, submodule, on_base_mismatch)

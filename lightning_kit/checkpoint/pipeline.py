@@ -6,7 +6,7 @@ fills its own slot. docs/architecture.md has the table.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from copy import deepcopy
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,14 +19,14 @@ from lightning_kit.checkpoint.adapters import describe_adapters
 from lightning_kit.checkpoint.exception_guard import ExceptionGuard
 from lightning_kit.checkpoint.hyperparameters import restore_hyperparameters, store_hyperparameters
 from lightning_kit.checkpoint.restore_averages import restore_averages
-from lightning_kit.checkpoint.sections import RESERVED, AveragesSection, Checkpoint, sections_of
+from lightning_kit.checkpoint.sections import RESERVED, AveragesSection, Checkpoint, is_unmerged, sections_of
 from lightning_kit.checkpoint.trainer_io import base_folder_of, default_io, read_checkpoint
 from lightning_kit.checkpoint.weight_sets import SavedWeightSets, averages_section, lightnings_own_average
 from lightning_kit.core.arguments import invalid
 from lightning_kit.core.attached import attached
 from lightning_kit.core.names import clean_key
 from lightning_kit.core.state import fitted_to, loadable, renamed
-from lightning_kit.ema.averages import TRAINING, Averages, use_weights
+from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.ema.schedule import Schedule
 from lightning_kit.ema.selection import Selection
 from lightning_kit.errors import CheckpointError, ConfigError
@@ -38,6 +38,7 @@ from lightning_kit.io.storage import PathLike
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.callback import Callback
 from lightning_kit.trainer.lightning import callbacks_of, private
+from lightning_kit.trainer.modes import Modes, reloading, unmerged
 from lightning_kit.trainer.ranks import failing_together, from_each_rank, on_rank_zero
 from lightning_kit.trainer.wrapping import Original, Wrapper, around
 
@@ -113,7 +114,13 @@ def _evaluated(trainer: pl.Trainer) -> str:
 
 def evaluated_weights(trainer: pl.Trainer) -> AbstractContextManager[None]:
     """Inside the block, the module holds the weights that this Trainer's evaluation scores."""
-    return use_weights(trainer.lightning_module, _evaluated(trainer))
+    averages = attached(trainer.lightning_module, Averages)
+    averages.drop_stale()
+    return averages.using(name if (name := _evaluated(trainer)) in averages.updated() else TRAINING)
+
+
+def _is_lightnings(checkpoint: object) -> bool:
+    return isinstance(checkpoint, dict) and "pytorch-lightning_version" in checkpoint
 
 
 def _set_up_parent(trainer: pl.Trainer) -> None:
@@ -209,7 +216,7 @@ class Pipeline:
         """Every hook that `Trainer.save_checkpoint` calls finds the evaluated weights in the module."""
         if self._guard.allows_save(filepath):
             self._drop_stale_averages()
-            with evaluated_weights(self.trainer):
+            with unmerged(self._module), evaluated_weights(self.trainer):
                 original(filepath, *args, **kwargs)
 
     def _write(
@@ -218,12 +225,14 @@ class Pipeline:
         def write(path: PathLike) -> None:
             original(checkpoint, path, *args, **kwargs)
 
-        if "pytorch-lightning_version" not in checkpoint or KEY in checkpoint:
+        if not _is_lightnings(checkpoint) or KEY in checkpoint:
             write(filepath)  # Somebody's own dict, sent through the strategy.
             return
         descriptions = {each.section: each.describe(self.trainer, checkpoint) for each in self._sections}
         ours = checkpoint[KEY] = {"format": FORMAT, **descriptions}
         with failing_together(self.trainer):
+            if Modes(self._module).layers:
+                ours["unmerged"] = True
             if adapters := describe_adapters(self._module):
                 ours["adapters"] = adapters
             averages = attached(self._module, Averages)
@@ -277,11 +286,15 @@ class Pipeline:
                 return original(source, not trusted, *args[1:], **kwargs)
             return original(source, **{**kwargs, "weights_only": not trusted})
 
+        is_for_the_trainer = path == str(self.trainer.ckpt_path)
         self._wrap_weight_phases()
-        self._guard.start_load()
+        if is_for_the_trainer:
+            self._guard.start_load()
         with failing_together(self.trainer):
             checkpoint = read_checkpoint(self.trainer, read, path, trusted=trusted)
-            if not isinstance(checkpoint, dict) or "pytorch-lightning_version" not in checkpoint:
+            if not _is_lightnings(checkpoint):
+                if not is_for_the_trainer:
+                    return checkpoint
                 raise CheckpointError(
                     f"{path} is not a checkpoint of Lightning's. Weights alone load with load_weights."
                 )
@@ -292,7 +305,8 @@ class Pipeline:
         if trainer_backend(self.trainer).hides_weights:
             return checkpoint
 
-        with failing_together(self.trainer), attached(module, Averages).suspended():
+        as_saved = unmerged(module) if is_unmerged(checkpoint) else nullcontext()
+        with failing_together(self.trainer), attached(module, Averages).suspended(), as_saved:
             state = renamed(checkpoint.get("state_dict", {}), clean_key)
             on_mismatch = frozen_filter.on_base_mismatch if frozen_filter else "error"
             folder = frozen_filter.folder if frozen_filter else None
@@ -321,9 +335,11 @@ class Pipeline:
     def _load(self, original: Original, checkpoint: Checkpoint, *args: Any, **kwargs: Any) -> None:
         (path, saved), self._loading = self._loading, _NOT_LOADING
         strict = args[0] if args else kwargs.get("strict", True)
-        with failing_together(self.trainer):
-            state = loadable(self._module, checkpoint["state_dict"], path, strict=strict)
-        with failing_together(self.trainer), attached(self._module, Averages).suspended():
+        module = self._module
+        as_saved = reloading(module) if is_unmerged(checkpoint) else nullcontext()
+        with failing_together(self.trainer), attached(module, Averages).suspended(), as_saved:
+            with failing_together(self.trainer):
+                state = loadable(module, checkpoint["state_dict"], path, strict=strict)
             fitted = {**checkpoint, "state_dict": state}
             call = partial(original, fitted, *args, **kwargs)
             trainer_backend(self.trainer).load(self.trainer, call, fitted, strict=strict)

@@ -11,7 +11,7 @@ from lightning_kit.io.formats import FORMAT, KEY, validated
 from lightning_kit.io.storage import PathLike
 
 # The pipeline's own entries, which a CheckpointSection would overwrite or be overwritten by.
-RESERVED = ("format", "averages", "base", "hyperparameters", "adapters", "module_versions")
+RESERVED = ("format", "averages", "base", "hyperparameters", "adapters", "module_versions", "unmerged")
 
 Checkpoint = dict[str, Any]
 
@@ -40,3 +40,8 @@ class Sections(BaseModel):
 def sections_of(checkpoint: Checkpoint, path: PathLike) -> Sections:
     """Our sections; empty ones for a plain Lightning checkpoint."""
     return validated(Sections, checkpoint.get(KEY, {"format": FORMAT}), FORMAT, path)
+
+
+def is_unmerged(checkpoint: Checkpoint) -> bool:
+    """Whether its tensors were taken with the layers that act on `train()` and `eval()` in train mode."""
+    return bool(checkpoint.get(KEY, {}).get("unmerged"))

@@ -80,7 +80,7 @@ class Average:
 
     def configure(self, schedule: Schedule, selection: Selection) -> None:
         """Go on under other settings, and let go of the tensors that they no longer select."""
-        self._refuse_if_active()
+        self.refuse_if_active()
         selection.check(self.model)
         selected = selection.candidates(self.model, named_tensors(self.model))
         self.schedule, self.selection = schedule, selection
@@ -98,11 +98,11 @@ class Average:
 
     def prepare(self) -> None:
         """Call before an optimizer step, so that a newly trained tensor joins at its value before it."""
-        self._refuse_if_active()
+        self.refuse_if_active()
         if self.has_started:
             self.model_tensors()
 
-    def _refuse_if_active(self) -> None:
+    def refuse_if_active(self) -> None:
         if self.is_active:
             raise LightningKitError(
                 "The module holds the averaged weights, so training now would destroy both sets. Leave the "

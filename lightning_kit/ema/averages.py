@@ -32,18 +32,19 @@ class Averages:
         self.model = model
         self.by_name: dict[str, Average] = {}
         self.swap = Swap()
+        self._copies: dict[str, Average] = {}
         self.requests: list[str] = []
         self.default = TRAINING
         self.fingerprints: dict[str, dict[str, str]] = {}
 
     def push(self, weights: str) -> None:
+        """Call `drop_stale` first."""
         if weights not in (names := [TRAINING, *self.by_name]):
             raise ConfigError(
                 f"This {type(self.model).__name__} has no weights called {weights!r}. "
                 f"{suggest(weights, names)} "
                 "An average belongs to the LightningModule that an EMACallback has run on."
             )
-        self.drop_stale()
         with uninterrupted():
             self.requests.append(weights)
             self._activate(weights)
@@ -53,6 +54,34 @@ class Averages:
         with uninterrupted():
             del self.requests[depth:]
             self._activate(self.requests[-1] if self.requests else self.default)
+
+    @contextmanager
+    def using(self, weights: str) -> Iterator[None]:
+        with versions_preserved([*self.model.parameters(), *self.model.buffers()]):
+            depth = len(self.requests)
+            try:
+                self.push(weights)
+                yield
+            finally:
+                self.unwind(depth)
+
+    @contextmanager
+    def discarding_writes(self, name: str) -> Iterator[None]:
+        """An average with no update yet is the training weights. In the block it is a copy of them."""
+        average = self.by_name.get(name)
+        if average is None or average.progress.num_updates or name in self._copies:
+            yield
+            return
+        self._copies[name] = Average(self.model, average.schedule, average.selection)
+        try:
+            yield
+        finally:
+            del self._copies[name]
+            self.unwind(len(self.requests))  # An outer request for this name had got the copy too.
+
+    def refuse_training(self) -> None:
+        if self.swap.average:
+            self.swap.average.refuse_if_active()
 
     def set_default(self, weights: str) -> None:
         """Make these the weights that the module holds when nothing asks for others."""
@@ -70,7 +99,7 @@ class Averages:
             self._activate(self.requests[-1] if self.requests else self.default)
 
     def _activate(self, weights: str) -> None:
-        wanted = self.updated().get(weights)
+        wanted = self.updated().get(weights) or self._copies.get(weights)
         if wanted is not self.swap.average:
             self.swap.restore()
             if wanted is not None:
@@ -183,10 +212,6 @@ def use_weights(module: nn.Module, weights: str) -> Iterator[None]:
     It nests, and works in any hook and between runs. Around `trainer.test` it decides what is scored.
     """
     averages = attached(module, Averages)
-    with versions_preserved([*averages.model.parameters(), *averages.model.buffers()]):
-        depth = len(averages.requests)
-        try:
-            averages.push(weights)
-            yield
-        finally:
-            averages.unwind(depth)
+    averages.drop_stale()
+    with averages.discarding_writes(weights), averages.using(weights):
+        yield

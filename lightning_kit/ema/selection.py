@@ -32,10 +32,12 @@ class Selection:
             device = None if device is None else torch.device(device)
         except (RuntimeError, TypeError) as error:
             raise ConfigError(f"device={device!r} is not valid: use None, 'cpu' or 'cuda:1'.") from error
+        if type(buffers) is int and not buffers:
+            raise arguments.invalid("buffers", buffers, "[] for none, or '0' for the layer of that name")
         return cls(
             arguments.patterns("include", include),
             arguments.patterns("exclude", exclude),
-            () if buffers in (False, "none") else arguments.patterns("buffers", buffers),
+            () if buffers is False or buffers == "none" else arguments.patterns("buffers", buffers),
             device,
         )
 
@@ -96,6 +98,7 @@ class Scan:
             for module in model.modules()
             # Other buffers may be replaced at each step, which must not cost a new scan.
             for registry in registries(module, buffers=bool(selection.buffers) or _is_normalisation(module))
+            if isinstance(registry, dict)  # A scripted module has others, and never changes.
         ]
         self._members = self._current_members()
         self._sharded = any(map(self.backend.layout, self.tensors.values()))

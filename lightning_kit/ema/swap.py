@@ -9,6 +9,7 @@ from lightning_kit.core.content import address
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.kernels import exchange
 from lightning_kit.trainer.interrupts import uninterrupted
+from lightning_kit.trainer.modes import Changes, Modes
 
 
 class Swap:
@@ -17,6 +18,8 @@ class Swap:
     def __init__(self, average: Average | None = None, backup: dict[str, Tensor] | None = None) -> None:
         self.average, self.backup = average, backup or {}
         self._is_copy = False
+        # The layers' modes before the swap, and what taking them to train mode and back has changed.
+        self._modes: tuple[Modes, Changes, Changes] | None = None
 
     def apply(self, average: Average, *, in_place: bool) -> None:
         """Put the average into a model that holds its training weights.
@@ -24,6 +27,33 @@ class Swap:
         With `in_place`, parameters trade memory with their averages where they can, so nothing is allocated.
         The others, and buffers (which a forward pass may write), get a copy.
         """
+        with uninterrupted():
+            modes = Modes(average.model)
+            to_train = modes.to_train()
+            try:
+                self._apply(average, in_place=in_place)
+            finally:
+                back = modes.back()
+            # A copy may stay for long, and the user may load other frozen weights meanwhile.
+            self._modes = (modes, to_train, back) if in_place else None
+
+    def restore(self) -> None:
+        """Bring back the training weights."""
+        if self.average is None:
+            return
+        model, before = self.average.model, self._modes
+        with uninterrupted():
+            modes = Modes(model) if before is None or before[0].layers else before[0]
+            modes.to_train()
+            if before:
+                before[2].undo(model)
+            self._restore(self.average)
+            back = modes.back()
+            if before and before[0].flags == modes.flags:
+                back.undo(model)
+                before[1].undo(model)
+
+    def _apply(self, average: Average, *, in_place: bool) -> None:
         tensors, shadow = average.read()
         weights = {name: average.backend.local(tensor).detach() for name, tensor in tensors.items()}
         sharers = Counter(weight.untyped_storage().data_ptr() for weight in weights.values())
@@ -41,7 +71,7 @@ class Swap:
                 name: shadow[name].detach() if name in traded else weight.to(shadow[name].device, copy=True)
                 for name, weight in weights.items()
             }
-        with uninterrupted(), torch.inference_mode():
+        with torch.inference_mode():
             for name, weight in weights.items():
                 if name in traded:
                     exchange(weight, backup[name])
@@ -52,13 +82,10 @@ class Swap:
             average.is_active = True
         torch.clear_autocast_cache()
 
-    def restore(self) -> None:
-        """Bring back the training weights."""
-        if self.average is None:
-            return
-        tensors, shadow = self.average.read()
-        local = self.average.backend.local
-        with uninterrupted(), torch.inference_mode():
+    def _restore(self, active: Average) -> None:
+        tensors, shadow = active.read()
+        local = active.backend.local
+        with torch.inference_mode():
             for name, tensor in tensors.items():
                 weight, average, backup = local(tensor).detach(), shadow[name], self.backup[name]
                 # Statistics that `update_bn` recomputed for an average left in the model are the average's.
@@ -78,4 +105,4 @@ class Swap:
         """Forget the backup, and leave the model as it is."""
         if self.average is not None:
             self.average.is_active = False
-        self.average, self.backup = None, {}
+        self.average, self.backup, self._modes = None, {}, None

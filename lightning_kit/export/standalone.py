@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from lightning_kit.core.names import named_tensors, own_class, unwrap_model
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.backends import backend_of
+from lightning_kit.trainer.modes import Modes
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 # Hooks from these packages watch or gather. Any other hook may be a part of the model, as weight norm's is.
@@ -46,6 +47,7 @@ def gather_shards(module: nn.Module) -> dict[int, Tensor]:
 def standalone_copy(module: nn.Module, full_tensors: dict[int, Tensor]) -> nn.Module:
     """`full_tensors` is what `gather_shards` returned."""
     copied: nn.Module = _Copier(full_tensors).copy(module)
+    Modes(copied).to_train()  # What the layers derived in an earlier eval() may be of other weights.
     copied.eval()
     return copied
 

@@ -1,33 +1,45 @@
 """Which training batches were steps: batches in which any optimizer really stepped.
 
-`global_step` cannot say. It adds up all optimizers, and advances when a GradScaler skips the step.
+`global_step` cannot say. It adds up all optimizers, advances when a GradScaler skips the step, and misses
+those that the Trainer does not drive: one inside another, or one for each parameter that steps in backward.
 """
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.linalg import vector_norm
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
+
+from lightning_kit.core.content import is_dense
+from lightning_kit.trainer.backends import backend_of
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
 
+BeforeStep = Callable[[Optimizer, bool], object]
+
 
 class StepCounter:
-    """Watches a Trainer's optimizers. Call `start_batch` before each training batch, and `close` at the end.
+    """Watches every optimizer of a Trainer's module. Call `start_batch` before each training batch.
 
-    `before_step` is called as each optimizer's `step` begins, which may be before its closure runs. Only
-    `stepped` and `steps` wait for the device, which alone knows whether a fused optimizer skipped a step.
+    `before_step` is called as a `step` begins, with the optimizer and whether it has a closure still to run.
+    Only `stepped` and `steps` wait for the device, which alone knows if a fused optimizer skipped a step.
     """
 
-    def __init__(self, start: int = 0, before_step: Callable[[], object] = tuple) -> None:
+    def __init__(self, start: int = 0, before_step: BeforeStep | None = None) -> None:
         self._before_step = before_step
-        self._optimizers: list[Optimizer] = []
         self._handles: list[RemovableHandle] = []
+        self._optimizers: list[Optimizer] = []
+        self._module: nn.Module | None = None  # during a batch
+        self._parameter_ids: set[int] | None = None
         self._skips: list[Tensor | bool] = []  # for each call of a `step`, whether it was skipped
         self._global_step: int | None = None
+        self._has_seen_a_call = False
+        self._probe: _WeightProbe | None = None
         self.restart(start)
 
     def restart(self, start: int = 0) -> None:
@@ -35,19 +47,27 @@ class StepCounter:
         self._overflow_flags: list[list[Tensor]] = []
 
     def start_batch(self, trainer: "pl.Trainer") -> None:
-        if trainer.optimizers != self._optimizers:
-            self.close()
-            self._optimizers = list(trainer.optimizers)
-            for optimizer in filter(_runs_hooks, self._optimizers):
-                self._handles.append(optimizer.register_step_pre_hook(self._before))
-                self._handles.append(optimizer.register_step_post_hook(self._after))
-        all_hooked = len(self._handles) == 2 * len(self._optimizers)
-        self._global_step = None if all_hooked else trainer.global_step
-        self._skips = []
+        if not self._handles:
+            self._handles.append(register_optimizer_step_pre_hook(self._before))
+            self._handles.append(register_optimizer_step_post_hook(self._after))
+        module = trainer.lightning_module
+        self._end()
+        self._optimizers, self._module = list(trainer.optimizers), module
+        if not all(map(_runs_hooks, self._optimizers)):
+            self._global_step = trainer.global_step
+        if not (self._has_seen_a_call or module.automatic_optimization):
+            self._probe = _WeightProbe(module)
+
+    @property
+    def reads_weights(self) -> bool:
+        """Until some `step` is called, manual optimization is judged by whether the weights changed."""
+        return self._probe is not None
 
     def stepped(self, trainer: "pl.Trainer") -> bool:
         """Whether an optimizer has stepped since `start_batch`."""
-        return not all(self._skips) or self._global_step not in (None, trainer.global_step)
+        if not all(self._skips) or self._global_step not in (None, trainer.global_step):
+            return True
+        return self._probe is not None and self._probe.changed()
 
     def end_batch(self, trainer: "pl.Trainer") -> bool:
         """Count the batch, and return whether it may have been a step."""
@@ -57,7 +77,7 @@ class StepCounter:
             self._counted += 1
         elif overflows:
             self._overflow_flags.append(overflows)
-        self._skips, self._global_step = [], None
+        self._end()
         return stepped or bool(overflows)
 
     def steps(self) -> int:
@@ -71,14 +91,50 @@ class StepCounter:
         for handle in self._handles:
             handle.remove()
         self._optimizers, self._handles = [], []
-        self._skips, self._global_step = [], None
+        self._end()
 
-    def _before(self, *_: Any) -> None:
-        self._before_step()
+    def _end(self) -> None:
+        self._skips, self._global_step = [], None
+        self._module = self._parameter_ids = self._probe = None
+
+    def _is_ours(self, optimizer: Optimizer) -> bool:
+        if optimizer in self._optimizers:
+            return True
+        if self._module is None:
+            return False
+        if self._parameter_ids is None:
+            self._parameter_ids = set(
+                map(id, (*self._module.parameters(), *parameters_of(*self._optimizers)))
+            )
+        return not self._parameter_ids.isdisjoint(map(id, parameters_of(optimizer)))
+
+    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._before_step and self._is_ours(optimizer):
+            self._before_step(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
 
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
-        # A GradScaler calls a fused optimizer even on an overflow, and leaves the skipping to its kernel.
-        self._skips.append(getattr(optimizer, "found_inf", False))
+        if self._is_ours(optimizer):
+            self._has_seen_a_call, self._probe = True, None
+            # A GradScaler calls a fused optimizer even on an overflow, and leaves the skipping to its kernel.
+            self._skips.append(getattr(optimizer, "found_inf", False))
+
+
+class _WeightProbe:
+    """For updates that no `step` makes, as in a two-pass optimizer's own methods or in `training_step`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        backend = backend_of(module)
+        trained = (backend.local(each) for each in module.parameters() if each.requires_grad)
+        self._parts = list(filter(is_dense, trained))
+        self._before = self._norms()
+
+    def changed(self) -> bool:
+        return self._norms() != self._before
+
+    @torch.no_grad()
+    def _norms(self) -> list[float]:
+        norms = [vector_norm(t, 1, dtype=torch.promote_types(t.dtype, torch.float32)) for t in self._parts]
+        return torch.stack([n.to(norms[0].device) for n in norms]).nan_to_num().tolist() if norms else []
 
 
 def _runs_hooks(optimizer: Optimizer) -> bool:

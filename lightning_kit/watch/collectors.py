@@ -34,7 +34,8 @@ class Collector:
 
     def before_step(self, optimizer: Optimizer, parameters: Parameters, found: dict[str, Summary]) -> None:
         """Take the summaries. Of two optimizers that share a tensor, the first counts."""
-        self.summaries = {**found, **self.summaries}
+        for name, summary in found.items():
+            self.summaries.setdefault(name, summary)
 
     def after_step(self) -> None:
         """The batch's optimizers have stepped."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from weakref import WeakSet
 
 import pytorch_lightning as pl
 from torch import Tensor, nn
@@ -39,20 +40,43 @@ class Watcher:
         self.collectors[NonfiniteCounts] = self.nonfinite
         # Batches since the last watched step that tried to step. The counter has those that succeeded.
         self._tries = logger_step(trainer) % settings.every
-        self._counter = StepCounter(self._tries)
+        self._counter = StepCounter(self._tries, self._before_any_step)
         # Optimizers that sat out the last watched step, as in a GAN. Each is read when it next steps.
         self._late: list[Optimizer] = []
         self._read: list[Optimizer] = []
+        self._others: WeakSet[Optimizer] = WeakSet()  # Those that step behind the Trainer's back.
+        self._announced: set[int] = set()  # The parameters of the optimizers that Lightning has shown.
         self._parameters: dict[str, nn.Parameter] | None = None
-        self.is_due = self._tried = self._warned_of_unseen = False
+        self._places: dict[int, tuple[int, str]] = {}
+        self.is_due = self._tried = self._ran_backward = self._saw_gradients = self._warned_of_unseen = False
         self._named_in_warnings: set[str] = set()
 
     def start_batch(self) -> None:
         self._counter.start_batch(self.trainer)
         self.is_due = self._is_near() and self._counter.steps() + 1 >= self.settings.every
 
+    def before_backward(self, loss: Tensor) -> None:
+        self._ran_backward = True
+        self.scaling.note_loss(loss)
+
     def before_step(self, optimizer: Optimizer) -> None:
+        """Lightning's hook."""
+        if self._is_reading():
+            self._announced.update(map(id, parameters_of(optimizer)))
+        self._read_optimizer(optimizer)
+
+    def _before_any_step(self, optimizer: Optimizer, has_closure: bool) -> None:
+        """torch's hook, which also sees an optimizer inside another, and one that steps in backward."""
+        if has_closure:  # Its gradients are still to come.
+            return
+        self._others.add(optimizer)
+        if not (self._is_reading() and self._announced.issuperset(map(id, parameters_of(optimizer)))):
+            self._read_optimizer(optimizer)
+
+    def _read_optimizer(self, optimizer: Optimizer) -> None:
         self._tried = True
+        if self._is_reading() and not self._saw_gradients:
+            self._saw_gradients = any(parameter.grad is not None for parameter in parameters_of(optimizer))
         wanted = (self.is_due or optimizer in self._late) and optimizer not in self._read
         reads_gradients = wanted and GradientNorms in self.collectors
         # Steps that a scaler skips never make one due, so a run that only overflows is screened too.
@@ -63,11 +87,12 @@ class Watcher:
         self.scaling.forget_losses()
 
     def end_batch(self) -> None:
-        if self._counter.end_batch(self.trainer) and not (self._tried or self._warned_of_unseen):
+        is_unseen = not self._tried or (self._is_reading() and self._ran_backward and not self._saw_gradients)
+        if self._counter.end_batch(self.trainer) and is_unseen and not self._warned_of_unseen:
             self._warned_of_unseen = True
             warn(
-                "WatchCallback cannot see an optimizer that steps behind Lightning's back. "
-                "Step the ones that self.optimizers() returns, without use_pl_optimizer=False."
+                "WatchCallback cannot see this run's gradients, so it neither logs nor checks them. It reads "
+                "them in an optimizer's `step`. For one with a closure, use what self.optimizers() returns."
             )
         self._tries += self._tried
         if self.is_due and self._counter.steps() < self.settings.every and not self.nonfinite.counts():
@@ -77,7 +102,8 @@ class Watcher:
         if self._read or self.nonfinite.screened:
             self._late = [optimizer for optimizer in self._late if optimizer not in self._read]
             self._send()
-        self._tried, self._parameters = False, None
+        self._tried = self._ran_backward = self._saw_gradients = False
+        self._parameters, self._announced = None, set()
 
     def close(self) -> None:
         self._counter.close()
@@ -88,11 +114,13 @@ class Watcher:
             if self.settings.sharded:
                 self.backend.reshard(self.trainer.lightning_module)
             self._parameters = self.watchlist.parameters(self.trainer.lightning_module, self.backend)
+            self._places = {id(p): (index, name) for index, (name, p) in enumerate(self._parameters.items())}
         return self._parameters
 
     def parameters_in(self, *optimizers: Optimizer) -> dict[str, nn.Parameter]:
-        members = set(map(id, parameters_of(*optimizers)))
-        return {name: parameter for name, parameter in self.parameters().items() if id(parameter) in members}
+        watched = self.parameters()
+        places = filter(None, map(self._places.get, map(id, parameters_of(*optimizers))))
+        return {name: watched[name] for _, name in sorted(places)}
 
     def summarize(self, *groups: Mapping[str, Tensor]) -> list[dict[str, Summary]]:
         tensors = [tensor for group in groups for tensor in group.values()]
@@ -101,6 +129,9 @@ class Watcher:
 
     def _is_near(self) -> bool:
         return self._tries + 1 >= self.settings.every
+
+    def _is_reading(self) -> bool:
+        return self.settings.raises or self._is_near() or bool(self._late)
 
     def _screen(self, optimizer: Optimizer) -> bool:
         overflowed, broken = self.nonfinite.screen(optimizer), self.nonfinite.screened
@@ -128,12 +159,16 @@ class Watcher:
         # A training_step that returns None leaves no gradient at all, and means to.
         if any(parameter.grad is not None for parameter in parameters_of(optimizer)):
             unused = [name for name, p in parameters.items() if p.requires_grad and p.grad is None]
+            stepped = (
+                self.parameters_in(*self._read[:-1]) if unused else {}
+            )  # Their gradients may be cleared.
+            unused = [name for name in unused if name not in stepped]
             self._name_once(unused, "got no gradient", "Use them in the loss, or freeze them.")
 
     def _finish_step(self) -> None:
         for collector in self.collectors.values():
             collector.after_step()
-        optimized = self.parameters_in(*self.trainer.optimizers)
+        optimized = self.parameters_in(*self.trainer.optimizers, *self._others)
         strays = [name for name, p in self.parameters().items() if p.requires_grad and name not in optimized]
         remedy = "Their gradients are not logged. Return them from configure_optimizers, or freeze them."
         self._name_once(strays, "were in none of the Trainer's optimizers", remedy)

@@ -432,19 +432,14 @@ def test_validation_before_a_fit_leaves_no_trace_in_the_average():
 
 
 def test_fit_that_trains_without_one_seen_step_warns():
-    class TwoPhase(Model):  # SAM's first_step and second_step never call the outer optimizer's step.
-        def configure_optimizers(self):
-            self.automatic_optimization = False
-            self.inner = super().configure_optimizers()
-            return super().configure_optimizers()
-
+    class Forgets(Model):
         def training_step(self, batch, batch_idx):
-            self.inner.zero_grad()
             self.manual_backward(self.loss(batch))
-            self.inner.step()
 
+    model = Forgets()
+    model.automatic_optimization = False
     with pytest.warns(LightningKitWarning, match="averaged nothing"):
-        fit(TwoPhase(), EMACallback(DECAY))
+        fit(model, EMACallback(DECAY))
 
 
 def test_use_weights_with_a_lazy_layer_that_is_not_built_yet():

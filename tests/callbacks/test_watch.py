@@ -330,9 +330,12 @@ def test_batches_without_a_step_are_not_counted():
     assert list(watch(model, log_freq=2)) == [2, 6]
 
 
-def test_optimizer_that_bypasses_lightning_is_reported():
-    with pytest.warns(LightningKitWarning, match="use_pl_optimizer=False"):
-        make_trainer(WatchCallback(), logger=Rows()).fit(Gan(raw=True), loader())
+def test_optimizer_that_bypasses_lightning_is_read_like_any_other():
+    driven = Gan()
+    (raw := Gan(raw=True)).load_state_dict(driven.state_dict())
+    rows = watch(raw, "all", 2)
+    assert rows
+    assert rows == watch(driven, "all", 2)
 
 
 def test_modules_picks_parts_and_a_frozen_part_that_was_asked_for_stays():

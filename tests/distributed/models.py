@@ -21,6 +21,10 @@ class Uneven(Model):
             # The layer with one output leaves rank one an empty shard.
             self.head = nn.Sequential(nn.Linear(131, 7), nn.Tanh(), nn.Linear(7, 1), nn.Linear(1, 2))
 
+    def train(self, mode=True):
+        super().train(mode).base.eval()
+        return self
+
     def configure_model(self):
         if self.shard and not isinstance(self, FSDPModule):
             for module in (self.base, self):

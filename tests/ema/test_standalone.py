@@ -246,6 +246,7 @@ def test_ctrl_c_in_the_middle_of_a_swap_waits_for_its_end():
         ({"device": "gpu"}, "device='gpu'"),
         ({"include": "haed"}, "include='haed' matches nothing.*head"),
         ({"buffers": "head.0"}, "buffers='head.0' matches nothing"),
+        ({"buffers": 0}, r"buffers=0 .* \[\] for none"),
         ({"decy": 0.9}, "no argument 'decy'.*'decay'"),
     ],
 )

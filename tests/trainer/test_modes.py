@@ -1,0 +1,148 @@
+"""Layers that act on train() and eval(). The oracle is the same tensors in a layer that does not."""
+
+import pytest
+import torch
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
+from torch import nn
+
+import lightning_kit as kit
+from tests.averaging import assert_close, debiased
+from tests.helpers import assert_identical, make_trainer, weights
+from tests.zoo import MODE_LAYERS, PROBE, Adapted, MergesInPlace, Task, batches
+
+every_layer = pytest.mark.parametrize("layer", MODE_LAYERS)
+
+
+def trained(layer, *callbacks, **options):
+    """Returns the module, its Trainer, and the outputs that each set of weights should give."""
+    torch.manual_seed(0)
+    task, states = Task(layer), [None]
+    base = task.net.weight.detach().double().clone()
+    record = LambdaCallback(on_train_batch_end=lambda *_: states.append(weights(task)))
+    trainer = make_trainer(record, *callbacks, num_sanity_val_steps=1, **options)
+    trainer.fit(task, batches(), batches(1))
+    deltas = {"ema": debiased(states, "net.delta", 0.8), "training": states[-1]["net.delta"].double()}
+    assert not torch.allclose(*deltas.values(), atol=1e-3)
+    return task, trainer, {name: PROBE.double() @ (base + delta) for name, delta in deltas.items()}
+
+
+def assert_output(actual, expected):
+    torch.testing.assert_close(actual.detach().double(), expected, rtol=0, atol=1e-5)
+
+
+@every_layer
+def test_evaluation_scores_the_average_and_training_is_undisturbed(layer):
+    saver = ModelCheckpoint("run", every_n_train_steps=3)
+    task, trainer, outputs = trained(layer, kit.EMACallback(0.8), kit.TrainableOnlyCheckpoint(), saver)
+    assert_output(task.scored, outputs["ema"])
+    assert_identical(weights(task), weights(trained(layer)[0]))
+    for name in ("training", "ema", "training"):
+        with kit.use_weights(task, name):
+            trainer.test(task.train(), batches(1))
+        assert_output(task.scored, outputs[name])
+
+
+@every_layer
+@pytest.mark.parametrize("eval_inside", [False, True])
+def test_use_weights_in_either_order_with_eval(layer, eval_inside):
+    task, _, outputs = trained(layer, kit.EMACallback(0.8))
+    task.train()
+    if not eval_inside:
+        assert_output(task.eval()(PROBE), outputs["training"])
+    before = weights(task)
+    with kit.use_weights(task, "ema"):
+        assert_output(task.eval()(PROBE), outputs["ema"])
+        with kit.use_weights(task, "training"):
+            assert_output(task(PROBE), outputs["training"])
+        assert_output(task(PROBE), outputs["ema"])
+    assert_output(task(PROBE), outputs["training"])
+    if not eval_inside:
+        assert_identical(weights(task), before)
+
+
+@every_layer
+def test_files_from_within_a_validation_are_right_in_any_module(layer):
+    saver = ModelCheckpoint("run", "best", monitor="val_loss", mode="min")
+    exporter = kit.ExecutableMetadataCallback(export_path="model.pt2")
+    task, trainer, outputs = trained(
+        layer, kit.EMACallback(0.8), kit.TrainableOnlyCheckpoint(), saver, exporter
+    )
+    assert kit.read_metadata("run/best.ckpt")["step"] == 8
+    assert_output(kit.load_executable("model.pt2")(PROBE), outputs["ema"])
+    for name in outputs:
+        for target in (Task(layer), Task(layer).eval(), Task(layer, seed=1).eval()):
+            target(PROBE)
+            kit.load_weights(target, "run/best.ckpt", weights=name)
+            assert_output(target.eval()(PROBE), outputs[name])
+    trainer.test(task, batches(1), ckpt_path="best")
+    assert_output(task.scored, outputs["ema"])
+
+    kit.save_model_checkpoint(task.eval(), "model.pt")
+    kit.load_weights(fresh := Task(layer, seed=1), "model.pt")
+    assert_output(fresh.eval()(PROBE), outputs["training"])
+    trainer.callbacks[1].copy_to(other := Task(layer, seed=1).eval())
+    assert_output(other(PROBE), outputs["ema"])
+
+
+@every_layer
+def test_the_average_that_is_left_in_the_module_and_the_best_that_is_exported(layer):
+    exporter = kit.ExecutableMetadataCallback(export_path="model.pt2", export_best=True)
+    saver = ModelCheckpoint("run", monitor="val_loss")
+    task, _, outputs = trained(layer, kit.EMACallback(0.8, apply_on_fit_end=True), exporter, saver)
+    assert_output(kit.load_executable("model.pt2")(PROBE), outputs["ema"])
+    assert_output(task.eval()(PROBE), outputs["ema"])
+    with kit.use_weights(task, "training"):
+        assert_output(task(PROBE), outputs["training"])
+
+
+@every_layer
+def test_a_resume_from_within_a_validation_is_exact(layer):
+    def fit(ckpt_path=None):
+        saver = ModelCheckpoint(
+            "run", "{epoch}", monitor="val_loss", save_top_k=-1, save_on_train_epoch_end=False
+        )
+        trainer = make_trainer(kit.EMACallback(0.8), kit.TrainableOnlyCheckpoint(), kit.ExactResume(0), saver)
+        trainer.fit(task := Task(layer), batches(), batches(1), ckpt_path=ckpt_path)
+        return weights(task), task.scored
+
+    uninterrupted = fit()
+    assert_identical(fit("run/epoch=0.ckpt"), uninterrupted)
+
+
+def test_a_file_that_lightning_alone_saved_merged_loads_as_lightning_would():
+    task, trainer, outputs = trained(MergesInPlace)
+    trainer.save_checkpoint("merged.ckpt")
+    kit.load_weights(target := Task(MergesInPlace).eval(), "merged.ckpt")
+    assert_identical(weights(target), weights(task))
+    assert_output(target(PROBE), outputs["training"])
+
+
+@every_layer
+def test_in_a_plain_loop(layer):
+    net, plain = layer(), Adapted()
+    ema = kit.EMA(net, 0.5, warmup="none")
+    start = net.delta.detach().clone()
+    net.delta.data += 1
+    ema.update()
+    plain.load_state_dict({"weight": net.weight, "delta": start + 0.5})
+    before = weights(net.eval())
+    with ema.applied():
+        torch.testing.assert_close(net(PROBE), plain(PROBE), rtol=0, atol=1e-4)
+    assert_identical(weights(net), before)
+    assert_close(ema.shadow["delta"], start + 0.5)
+
+
+def test_a_layer_that_cannot_change_its_mode_is_averaged_and_saved():
+    class Fixed(nn.Linear):
+        def train(self, mode=True):
+            raise NotImplementedError
+
+    class NeverValidates(Task):
+        def on_train_epoch_start(self):
+            pass
+
+    trainer, task = make_trainer(kit.EMACallback(0.8)), NeverValidates(lambda: Fixed(128, 128))
+    trainer.fit(task, batches())
+    trainer.save_checkpoint("one.ckpt")
+    with kit.use_weights(task, "ema"):
+        assert_identical(dict(torch.load("one.ckpt")["state_dict"]), weights(task))
