@@ -46,12 +46,12 @@ class Swap:
             modes = Modes(model) if before is None or before[0].layers else before[0]
             modes.to_train()
             if before:
-                before[2].undo(model)
+                before[2].undo()
             self._restore(self.average)
             back = modes.back()
             if before and before[0].flags == modes.flags:
-                back.undo(model)
-                before[1].undo(model)
+                back.undo()
+                before[1].undo()
 
     def _apply(self, average: Average, *, in_place: bool) -> None:
         tensors, shadow = average.read()

@@ -4,34 +4,42 @@ Weights are swapped, saved and loaded with such layers in train mode. What our o
 afterwards, bit for bit: merging and unmerging would otherwise leave rounding errors in the frozen weights.
 """
 
+import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_kit.core.content import address, digest, is_dense
-from lightning_kit.core.names import named_tensors
+from lightning_kit.core.content import digest, is_dense
+from lightning_kit.core.internals import registries
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.core.rng import isolated_rng
-from lightning_kit.trainer.backends import backend_of
+from lightning_kit.trainer.backends import Backend, backend_of
 
 _ABSENT = object()
+# Where the two methods are known to set flags alone. Recording them would slow down most saves.
+_TOUCH_NO_TENSOR = {"torch.nn.modules.module", "transformers.modeling_utils"}
+_CONTAINERS = {dict, list, set}
 
 
+@dataclass
 class Changes:
-    """What some calls did to a model: the earlier values of its tensors, attributes and containers."""
+    """What some calls did to a model, as the earlier values of what they changed."""
 
-    def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
-        self.requires_grad: list[tuple[Tensor, bool]] = []
-        self.entries: list[tuple[dict[Any, Any], Any, Any]] = []
-        self.collections: list[tuple[Any, Any]] = []
-        self.alters_state = False
+    local: Callable[[Tensor], Tensor]
+    tensors: list[tuple[dict[str, Any], str, Tensor]] = field(default_factory=list)  # registry, name, part
+    requires_grad: list[tuple[Tensor, bool]] = field(default_factory=list)
+    entries: list[tuple[dict[Any, Any], Any, Any]] = field(default_factory=list)  # dict, key, value
+    collections: list[tuple[Any, Any]] = field(default_factory=list)  # list or set, members
+    alters_state: bool = False
 
-    def undo(self, model: nn.Module) -> None:
+    def undo(self) -> None:
         for mapping, key, value in self.entries:
             if value is _ABSENT:
                 mapping.pop(key, None)
@@ -42,24 +50,22 @@ class Changes:
             (collection.extend if isinstance(collection, list) else collection.update)(members)
         for tensor, flag in self.requires_grad:
             tensor.requires_grad_(flag)
-        if self.tensors:
-            tensors, backend = named_tensors(model), backend_of(model)
+        for registry, name, earlier in self.tensors:
+            if (part := self.local(registry[name])).shape != earlier.shape:
+                part.data = earlier.to(part.device)
             with torch.inference_mode():
-                for name in self.tensors.keys() & tensors.keys():
-                    part, earlier = backend.local(tensors[name]), self.tensors[name]
-                    if part.shape == earlier.shape:
-                        part.data.copy_(earlier)
-                    else:
-                        part.data = earlier
+                part.data.copy_(earlier)
 
 
 class Modes:
     """The modes that a model's layers are in now, and the way to train mode and back."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.layers = [each for each in model.modules() if _acts_on_modes(type(each))]
-        self.flags = {part: part.training for part in model.modules()} if self.layers else {}
+        modules = list(model.modules())
+        kinds = set(filter(_acts_on_modes, set(map(type, modules))))
+        self.layers = [module for module in modules if type(module) in kinds]
+        self.flags = {module: module.training for module in modules} if self.layers else {}
+        self._local = (backend_of(model) if self.layers else Backend()).local
 
     def to_train(self) -> Changes:
         def call() -> None:
@@ -69,7 +75,7 @@ class Modes:
                     layer.train()
                     done.update(layer.modules())
 
-        return self._recorded(call, flags_of=self.flags.keys() - set(self.layers))
+        return self._recorded(call, self.flags.keys() - self.layers) if self.layers else Changes(self._local)
 
     def back(self) -> Changes:
         def call() -> None:
@@ -77,81 +83,89 @@ class Modes:
                 if layer.training != self.flags[layer]:
                     layer.train() if self.flags[layer] else layer.eval()
 
-        return self._recorded(call, flags_of=set(self.flags))
+        is_there = all(layer.training == self.flags[layer] for layer in self.layers)
+        return Changes(self._local) if is_there else self._recorded(call, self.flags)
 
-    def _recorded(self, call: Callable[[], None], flags_of: set[nn.Module]) -> Changes:
-        """Make the call, and then give some modules their own `training` flags back."""
-        changes = Changes()
-        if not self.layers:
-            return changes
-        failed = False
-        with _noting_attributes(self.flags, changes), _noting_tensors(self.model, changes), isolated_rng():
+    def _recorded(self, call: Callable[[], None], keeping_flags: Iterable[nn.Module]) -> Changes:
+        changes, failed = Changes(self._local), False
+        with self._noting_attributes(changes), self._noting_tensors(changes), isolated_rng():
             try:
                 call()
             except Exception:  # A layer that cannot change its mode has nothing that depends on one.
                 failed = True
-            for module in flags_of:
+            for module in keeping_flags:
                 if module.training != self.flags[module]:
                     module.training = self.flags[module]
         if failed:
-            changes.undo(self.model)
-        return Changes() if failed else changes
+            changes.undo()
+        return Changes(self._local) if failed else changes
 
-
-@contextmanager
-def _noting_attributes(modules: Iterable[nn.Module], changes: Changes) -> Iterator[None]:
-    containers: list[Any] = [vars(module) for module in modules]
-    containers += [each for own in containers for each in own.values() if type(each) in (dict, list, set)]
-    before = [each.copy() for each in containers]
-    yield
-    for now, earlier in zip(containers, before, strict=True):
-        if isinstance(now, dict):
-            keys = (key for key in {*now, *earlier} if now.get(key, _ABSENT) is not earlier.get(key, _ABSENT))
-            changes.entries += [(now, key, earlier.get(key, _ABSENT)) for key in keys]
-        elif set(map(id, now)) != set(map(id, earlier)) or len(now) != len(earlier):
-            changes.collections.append((now, earlier))
-
-
-@contextmanager
-def _noting_tensors(model: nn.Module, changes: Changes) -> Iterator[None]:
-    tensors, local = named_tensors(model), backend_of(model).local
-    flags = [(tensor, tensor.requires_grad) for tensor in tensors.values()]
-    parts = {name: local(tensor).detach() for name, tensor in tensors.items() if is_dense(local(tensor))}
-    with _CopiesBeforeWrites(parts) as writes:
+    @contextmanager
+    def _noting_attributes(self, changes: Changes) -> Iterator[None]:
+        containers: list[Any] = list(map(vars, self.flags))
+        containers += [each for own in containers for each in own.values() if type(each) in _CONTAINERS]
+        before = [each.copy() for each in containers]
         yield
-    for name, part in parts.items():
-        now, earlier = local(tensors[name]), writes.copies.get(name, part)
-        if address(now) != address(earlier) and digest(now) != digest(earlier):
-            changes.tensors[name] = earlier
-    changes.requires_grad = [(tensor, flag) for tensor, flag in flags if tensor.requires_grad != flag]
-    members = [
-        {name: id(tensor) for name, tensor in each.items()} for each in (tensors, named_tensors(model))
-    ]
-    changes.alters_state = bool(changes.tensors) or members[0] != members[1]
+        for now, earlier in zip(containers, before, strict=True):
+            members = (now.values(), earlier.values()) if type(now) is dict else (now, earlier)
+            if len(now) == len(earlier) and all(map(operator.is_, *members)):
+                continue
+            if type(now) is not dict:
+                changes.collections.append((now, earlier))
+                continue
+            keys = [key for key in {*now, *earlier} if now.get(key, _ABSENT) is not earlier.get(key, _ABSENT)]
+            changes.entries += [(now, key, earlier.get(key, _ABSENT)) for key in keys]
+        if changes.entries:
+            of_state = {id(registry) for module in self.flags for registry in registries(module)}
+            changes.alters_state |= any(id(mapping) in of_state for mapping, _, _ in changes.entries)
+
+    @contextmanager
+    def _noting_tensors(self, changes: Changes) -> Iterator[None]:
+        places = [
+            (registry, name, tensor, tensor.requires_grad, self._local(tensor).detach())
+            for module in self.flags
+            for registry in registries(module)[1:]
+            for name, tensor in registry.items()
+            if tensor is not None and is_dense(self._local(tensor))
+        ]
+        with _CopiesBeforeWrites([part for *_, part in places], self._local) as writes:
+            yield
+        for registry, name, tensor, flag, part in places:
+            now, earlier = self._local(tensor), writes.copies.get(id(part), part)
+            if now.data_ptr() != earlier.data_ptr() and digest(now) != digest(earlier):
+                changes.tensors.append((registry, name, earlier))
+                changes.alters_state = True
+            if tensor.requires_grad != flag:
+                changes.requires_grad.append((tensor, flag))
 
 
 def _acts_on_modes(kind: type[nn.Module]) -> bool:
-    return kind.train is not nn.Module.train or kind.eval is not nn.Module.eval
+    homes = (getattr(method, "__module__", None) for method in (kind.train, kind.eval))
+    return not _TOUCH_NO_TENSOR.issuperset(homes)
 
 
 class _CopiesBeforeWrites(TorchDispatchMode):
     """Only what is written gets copied, so a frozen base that is left alone costs nothing."""
 
-    def __init__(self, parts: dict[str, Tensor]) -> None:
+    def __init__(self, parts: list[Tensor], local: Callable[[Tensor], Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.copies: dict[str, Tensor] = {}
-        self._by_storage: dict[int, dict[str, Tensor]] = {}
-        for name, part in parts.items():
-            self._by_storage.setdefault(part.untyped_storage().data_ptr(), {})[name] = part
+        self._parts, self._local = parts, local
+        self.copies: dict[int, Tensor] = {}
+
+    @cached_property
+    def _by_storage(self) -> dict[int, list[Tensor]]:
+        sharers = defaultdict(list)
+        for part in self._parts:
+            sharers[part.untyped_storage().data_ptr()].append(part)
+        return sharers
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         declared = func._schema.arguments
         given = {**dict(zip((each.name for each in declared), args, strict=False)), **(kwargs or {})}
         written = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
-        for tensor in tensors_in(written).values():
-            if is_dense(part := getattr(tensor, "_local_tensor", tensor)):
-                sharers = self._by_storage.pop(part.untyped_storage().data_ptr(), {})
-                self.copies |= {name: each.to("cpu", copy=True) for name, each in sharers.items()}
+        for part in filter(is_dense, map(self._local, tensors_in(written).values())):
+            sharers = self._by_storage.pop(part.untyped_storage().data_ptr(), ())
+            self.copies |= {id(each): each.to("cpu", copy=True) for each in sharers}
         return func(*args, **(kwargs or {}))
 
 
@@ -164,15 +178,15 @@ def unmerged(model: nn.Module) -> Iterator[bool]:
     modes = Modes(model)
     changes = modes.to_train()
     # A layer that changes at each call, as by drawing noise, has no state that belongs to a mode.
-    again = modes.to_train() if changes.alters_state else Changes()
-    again.undo(model)
+    again = modes.to_train() if changes.alters_state else Changes(changes.local)
+    again.undo()
     is_needed = changes.alters_state and not again.alters_state
     try:
         if is_needed:
             yield True
     finally:
-        modes.back().undo(model)
-        changes.undo(model)
+        modes.back().undo()
+        changes.undo()
     if not is_needed:
         yield False
 
