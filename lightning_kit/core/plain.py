@@ -10,6 +10,7 @@ import inspect
 import math
 import numbers
 import os
+import re
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
@@ -20,7 +21,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import Container, DictConfig
+from omegaconf import Container, DictConfig, OmegaConf
 
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import dotted_name
@@ -32,6 +33,7 @@ MAX_ITEMS = 1_000
 MAX_ARRAY = 100
 CUT = "<cut>"
 
+_PRIVATE = re.compile(r"__.*|_.*[^_]")  # Not Hydra's `_target_`.
 _PRINTABLE = (
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
     *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID, complex, range, slice),
@@ -128,6 +130,13 @@ def config_items(config: Any, choose: Callable[[str, Any], Any]) -> Iterator[tup
         yield key, child
 
 
+def resolved_config(config: Any) -> Any:
+    """Resolve leaf by leaf, to be stored without the config's parent. The environment's values stay out."""
+    items = config_items(config, lambda written, resolved: written if "${oc.env:" in written else resolved)
+    plain = {key: resolved_config(value) if OmegaConf.is_config(value) else value for key, value in items}
+    return plain if OmegaConf.is_dict(config) else list(plain.values())
+
+
 def _items(container: Any, choose: Callable[[str, Any], Any]) -> Iterable[tuple[Any, Any]]:
     if isinstance(container, Container):
         return config_items(container, choose)
@@ -144,6 +153,12 @@ def flatten(plain: Any, separator: str = ".", path: str = "") -> dict[str, Any]:
     for key, child in plain.items():
         leaves.update(flatten(child, separator, f"{path}{separator}{key}" if path else str(key)))
     return leaves
+
+
+def is_opaque(value: Any) -> bool:
+    """Whether `to_plain` would give only the name of its class."""
+    simple = _simplify(value)
+    return isinstance(simple, str) and simple == f"<{dotted_name(type(value))}>"
 
 
 def _simplify(value: Any) -> Any:
@@ -184,12 +199,30 @@ def _contents(value: Any) -> Any:
         if math.prod(value.shape) > MAX_ARRAY or getattr(value, "is_meta", False):
             return f"<{type(value).__name__} of shape {list(value.shape)}, {value.dtype}>"
         return _simplify(value.tolist())
-    if isinstance(value, argparse.Namespace | SimpleNamespace):
-        return vars(value)
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name, "???") for field in dataclasses.fields(value)}
-    if hasattr(type(value), "model_fields"):  # pydantic
+    if (names := _field_names(type(value))) is not None:
+        return {name: getattr(value, name, "???") for name in names}
+    if hasattr(type(value), "model_fields") or hasattr(type(value), "__fields_set__"):  # pydantic 2 and 1
         return dict(value)
-    if hasattr(type(value), "to_dict") and not hasattr(value, "shape"):  # Hugging Face configs, but no tables
+    is_table = hasattr(type(value), "shape")
+    fields = None if is_table else _fields(value)
+    return f"<{dotted_name(type(value))}>" if fields is None else fields
+
+
+def _field_names(cls: Any) -> Iterable[str] | None:
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    if hasattr(cls, "__attrs_attrs__"):
+        return [field.name for field in cls.__attrs_attrs__]
+    return getattr(cls, "__struct_fields__", None)  # msgspec
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    """The fields of what is like a mapping. Ask the class: a config may answer to any name."""
+    cls = type(value)
+    if hasattr(cls, "to_dict"):  # Hugging Face, ml_collections
         return dict(value.to_dict())
-    return f"<{dotted_name(type(value))}>"
+    if hasattr(cls, "as_dict"):  # jsonargparse and W&B, which keep records of their own in it
+        return {key: item for key, item in value.as_dict().items() if not _PRIVATE.fullmatch(str(key))}
+    if hasattr(cls, "keys") and hasattr(cls, "__getitem__"):
+        return {key: value[key] for key in islice(value.keys(), MAX_ITEMS + 1)}
+    return vars(value) if isinstance(value, argparse.Namespace | SimpleNamespace) else None

@@ -8,6 +8,7 @@ from torch import nn
 from lightning_kit.core.arguments import invalid
 from lightning_kit.core.messages import first_names, is_rank_zero, warn
 from lightning_kit.errors import ConfigError
+from lightning_kit.hparams.config import by_attributes
 from lightning_kit.hparams.secrets import Secrets
 from lightning_kit.hparams.writer import HparamWriter
 from lightning_kit.trainer.loggers import as_list
@@ -29,7 +30,7 @@ def log_hyperparameters(
 
     Args:
         logger: One Lightning logger or several.
-        config: A dict, DictConfig, dataclass or Namespace, logged as `_config`.
+        config: Any mapping, record or object with attributes, logged as `_config`.
         model: The module to count, for `_num_params/total`, `/trainable` and `/non_trainable`.
         key_prefix: What stands before each key, to keep it apart from the module's own hyperparameters.
         extra_secret_keys: Words, dotted keys or glob patterns to mask, beside the built-in rule.
@@ -40,7 +41,8 @@ def log_hyperparameters(
     if not loggers:
         warn("log_hyperparameters was given no logger, so nothing was logged.")
     elif is_rank_zero():
-        values = Secrets(extra_secret_keys).mask(extras if config is None else {"config": config, **extras})
+        settings = extras if config is None else {"config": by_attributes(config), **extras}
+        values = Secrets(extra_secret_keys).mask(settings)
         counts = {} if model is None else count_parameters(model)
         writer = HparamWriter(loggers, key_prefix)
         writer.send({**values, **counts})
