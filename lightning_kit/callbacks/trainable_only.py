@@ -26,6 +26,8 @@ class TrainableOnlyCheckpoint(PlainPickle, FrozenFilterCallback):
             a sweep shares one copy. False writes none, which suits a pretrained base.
         on_base_mismatch: When the base can be had neither from the module nor from a base file: "error", or
             "warn" to go on with the module's own frozen weights.
+        pickle_hyperparameters: Store hyperparameters as Lightning does, so that its own loader gets objects
+            back. The file then needs `weights_only=False`, and a captured network brings its base along.
     """
 
     _not_pickled = ("frozen_filter",)
@@ -37,12 +39,14 @@ class TrainableOnlyCheckpoint(PlainPickle, FrozenFilterCallback):
         keep: str | Iterable[str] | None = None,
         save_base: bool | str | os.PathLike[str] = True,
         on_base_mismatch: str = "error",
+        pickle_hyperparameters: bool = False,
     ) -> None:
         is_text = isinstance(save_base, str | os.PathLike)
         is_folder = is_text and str(save_base).lower() not in ("true", "false", "")
         self._keep = patterns("keep", keep) or ()
         self._save_base: bool | str = str(save_base) if is_folder else flag("save_base", save_base)
         self._on_base_mismatch = choice("on_base_mismatch", on_base_mismatch, ("error", "warn"))
+        self.pickle_hyperparameters = flag("pickle_hyperparameters", pickle_hyperparameters)
 
     @cached_property
     def frozen_filter(self) -> FrozenFilter:

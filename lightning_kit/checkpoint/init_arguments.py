@@ -1,15 +1,28 @@
-"""The arguments from which a checkpoint's module is built again."""
+"""The arguments from which a checkpoint's module or datamodule is built again."""
 
 import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_kit.checkpoint.hyperparameters import rebuilt, stand_in_within
+from lightning_kit.checkpoint.cli_arguments import is_recipe, parsed
 from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.checkpoint.restored_values import RestoredValues
+from lightning_kit.checkpoint.stand_ins import HYPERPARAMETERS, guard, is_stand_in, place_name
 from lightning_kit.core.arguments import suggest
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.errors import ConfigError
 
 _CLI_NOTES = ("_instantiator", "_class_path")  # what LightningCLI adds to the hyperparameters
+
+
+def restored_values(reader: CheckpointReader, *, with_weights: bool = True) -> RestoredValues:
+    return RestoredValues(
+        reader.checkpoint,
+        reader.sections,
+        reader.path,
+        trusted=reader.trusted,
+        read_state=(lambda keys: reader.state(only=keys)) if with_weights else None,
+    )
 
 
 def init_arguments(cls: type, reader: CheckpointReader, init_args: Mapping[str, Any]) -> dict[str, Any]:
@@ -18,20 +31,28 @@ def init_arguments(cls: type, reader: CheckpointReader, init_args: Mapping[str, 
     if unknown := [name for name in init_args if name not in parameters and not takes_any]:
         raise ConfigError(f"{cls.__name__} has no argument {unknown[0]!r}. {suggest(unknown[0], parameters)}")
 
-    saved = reader.checkpoint.get("hyper_parameters", {})
+    values, key = restored_values(reader), getattr(cls, "CHECKPOINT_HYPER_PARAMS_KEY", "hyper_parameters")
+    saved = values.checkpoint.get(key, {})
     # `save_hyperparameters(cfg)` stores that one argument as the whole of the hyperparameters.
-    sole: str = reader.checkpoint.get("hparams_name", "")
+    sole: str = values.checkpoint.get(getattr(cls, "CHECKPOINT_HYPER_PARAMS_NAME", "hparams_name"), "")
     found: dict[str, tuple[Any, tuple[str, ...]]]
     if sole in parameters and parameters[sole].kind is not inspect.Parameter.VAR_KEYWORD:
-        found = {sole: (saved, ("hyper_parameters",))}
+        found = {sole: (saved, (key,))}
     else:
-        found = {name: (value, ("hyper_parameters", name)) for name, value in saved.items()}
-    found = {
-        name: entry
-        for name, entry in found.items()
-        if name not in init_args and (name in parameters or (takes_any and name not in _CLI_NOTES))
-    }
-    lacking = {name: stand_in for name, (value, _) in found.items() if (stand_in := stand_in_within(value))}
+        found = {name: (value, (key, name)) for name, value in saved.items()}
+
+    arguments, lacking = {}, {}
+    for name, (value, where) in found.items():
+        if name in init_args or not (name in parameters or (takes_any and name not in _CLI_NOTES)):
+            continue
+        arguments[name] = values.restore(value, where)
+        if reasons := [why for place, why in values.lacking.items() if place[: len(where)] == where]:
+            lacking[name] = reasons[0]
+        elif ("_instantiator" in saved and not is_stand_in(value)) or is_recipe(value):
+            try:
+                arguments[name] = parsed(cls, name, arguments[name], trusted=reader.trusted)
+            except LookupError as error:
+                lacking[name] = f"({error})"
     for name, parameter in parameters.items():
         is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         if parameter.default is parameter.empty and not (is_variadic or name in found or name in init_args):
@@ -41,16 +62,19 @@ def init_arguments(cls: type, reader: CheckpointReader, init_args: Mapping[str, 
             f"{reader.path} cannot supply {', '.join(f'{name} {why}' for name, why in lacking.items())} to "
             f"{cls.__name__}. Pass init_args={{{', '.join(f'{name!r}: ...' for name in lacking)}}}."
         )
-    notes = reader.sections.hyperparameters
-    return {**{name: rebuilt(value, where, notes) for name, (value, where) in found.items()}, **init_args}
+    return {**arguments, **init_args}
 
 
 def lightnings_hyperparameters(reader: CheckpointReader) -> dict[str, Any]:
-    """The entries that hold hyperparameters, as Lightning alone would have written them."""
-    entries = {}
-    for prefix in ("", "datamodule_"):
-        if (key := f"{prefix}hyper_parameters") in reader.checkpoint:
-            entries[key] = rebuilt(reader.checkpoint[key], (key,), reader.sections.hyperparameters)
-            if not isinstance(entries[key], dict):
-                entries[f"{prefix}hparams_type"] = type(entries[key])
+    """The entries that hold hyperparameters and optimizers' state, as Lightning would have written them."""
+    values = restored_values(reader)
+    # A Python number is as good, and spares the file `weights_only=False`.
+    values.kinds = {where: kind for where, kind in values.kinds.items() if not kind.startswith("numpy.")}
+    entries = {**values.hyperparameters(), **values.optimization()}
+    if lacking := [[*where] for where in values.lacking if where[0] in HYPERPARAMETERS]:
+        guard(entries, lacking)
+        warn(
+            f"The export has only stand-ins for {first_names([*map(place_name, lacking)])}, so Lightning's "
+            "load_from_checkpoint will refuse it. Pickled objects come along with trusted=True (--trusted)."
+        )
     return entries

@@ -11,9 +11,19 @@ from lightning_kit.io.formats import FORMAT, KEY, validated
 from lightning_kit.io.storage import PathLike
 
 # The pipeline's own entries, which a CheckpointSection would overwrite or be overwritten by.
-RESERVED = ("format", "averages", "base", "hyperparameters", "adapters", "module_versions", "unmerged")
+RESERVED = (
+    "format",
+    "averages",
+    "base",
+    "hyperparameters",
+    "stored_values",
+    "adapters",
+    "module_versions",
+    "unmerged",
+)
 
 Checkpoint = dict[str, Any]
+Where = list[Any]  # the keys that lead to a value, from the top of a checkpoint
 
 
 class AveragesSection(BaseModel):
@@ -25,12 +35,30 @@ class AveragesSection(BaseModel):
     weights: dict[str, dict[str, torch.Tensor | str]]  # a string is the key of an equal state-dict entry
 
 
+class StoredValue(BaseModel):
+    """What a stand-in stands for: a plain value, the `state_dict` entry under `key`, or a pickled object."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    where: Where
+    plain: Any = None
+    key: str | None = None
+    pickle: torch.Tensor | None = None
+    tensors: dict[int, torch.Tensor | str] = {}  # a string is the key of an equal state-dict entry
+
+
+class StoredValues(BaseModel):
+    values: list[StoredValue] = []
+    moved: dict[str, Any] = {}  # what made way for the entries that stop other loaders
+
+
 class Sections(BaseModel):
     """The sections that loading depends on. The others only describe the run."""
 
     base: BaseSection = BaseSection()
     averages: AveragesSection | None = None
-    hyperparameters: list[tuple[list[Any], str]] = []
+    hyperparameters: list[tuple[Where, str]] = []
+    stored_values: StoredValues = StoredValues()
 
     @property
     def has_base(self) -> bool:

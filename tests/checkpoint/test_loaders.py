@@ -16,6 +16,7 @@ from lightning_kit import (
     CheckpointError,
     ConfigError,
     EMACallback,
+    LightningKitWarning,
     TrainableOnlyCheckpoint,
     get_state_dict,
     load_from_checkpoint,
@@ -132,7 +133,8 @@ def test_captured_objects_load_with_weights_only_and_are_rebuilt_or_asked_for():
     model = Captures(
         Model().base, optimizer, root.model, (Path("a b"),), Namespace(out=Path("c")), np.float32(2)
     )
-    fit(model, TrainableOnlyCheckpoint()).save_checkpoint("one.ckpt")
+    with pytest.warns(LightningKitWarning, match="stand-ins for objects"):
+        fit(model, TrainableOnlyCheckpoint()).save_checkpoint("one.ckpt")
 
     stored = torch.load("one.ckpt", weights_only=True)["hyper_parameters"]
     assert stored["net"] == "<not stored by lightning_kit: torch.nn.modules.linear.Linear>"

@@ -10,7 +10,7 @@ import pytest
 import torch
 from pytorch_lightning.cli import LightningCLI
 
-from lightning_kit import ConfigError, load_from_checkpoint, read_metadata
+from lightning_kit import ConfigError, LightningKitWarning, load_from_checkpoint, read_metadata
 from tests.averaging import averaged
 from tests.helpers import ROOT, Model, assert_identical, loader, weights
 
@@ -29,19 +29,23 @@ def test_project_laid_out_like_lightning_hydra_template(monkeypatch):
         monkeypatch.setattr(
             sys, "argv", ["train.py", "hydra/job_logging=none", "hydra/hydra_logging=none", *overrides]
         )
-        runpy.run_path(str(Path("src/train.py").resolve()), run_name="__main__")
+        with pytest.warns(LightningKitWarning, match=r"net \(pickled\), optimizer \(pickled\), scheduler"):
+            runpy.run_path(str(Path("src/train.py").resolve()), run_name="__main__")
 
     facts = read_metadata("run/epoch=1.ckpt")
     assert (facts["averages"], list(facts["omitted"])) == ({"ema": 8}, ["net.0.weight"])
     assert facts["config"]["model"]["optimizer"]["betas"] == [0.9, 0.99]
     assert Path("run/epoch=1.ckpt").stat().st_size < facts["omitted"]["net.0.weight"] / 4
 
+    whole = load_from_checkpoint(sys.modules["module"].Regressor, "run/epoch=1.ckpt", trusted=True)
     module = sys.modules.pop("module")
     with pytest.raises(ConfigError, match=r"net .*optimizer .*scheduler"):
         load_from_checkpoint(module.Regressor, "run/epoch=1.ckpt")
     parts = {"net": module.Net(512), "optimizer": None, "scheduler": None}
     loaded = load_from_checkpoint(module.Regressor, "run/epoch=1.ckpt", init_args=parts)
     assert_identical(loaded.net[2].bias, torch.load("run/epoch=1.ckpt")["state_dict"]["net.2.bias"])
+    assert_identical(weights(whole), weights(loaded))
+    assert whole.hparams.optimizer.keywords["betas"] == [0.9, 0.99]
 
 
 CLI_CONFIG = """
@@ -92,6 +96,7 @@ def test_lightning_cli_with_a_yaml_file(monkeypatch):
     ).model
 
     assert read_metadata("run/epoch=1.ckpt")["averages"]["ema"] == 8
+    assert read_metadata("run/epoch=1.ckpt")["config"]["model"] == {"lr": 0.01}
     assert len(list(Path("bases é").iterdir())) == 1
     assert Path("model.pt2").exists()
     loaded = load_from_checkpoint(ForTheCLI, "run/epoch=1.ckpt")

@@ -4,3 +4,4 @@ trainable_only:
   keep: null
   save_base: true
   on_base_mismatch: error
+  pickle_hyperparameters: false

@@ -1,0 +1,141 @@
+"""A checkpoint's hyperparameters, and optimizers' and schedulers' state, as they were before the save."""
+
+import copy
+import re
+from argparse import Namespace
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from torch import Tensor, nn
+
+from lightning_kit.checkpoint.pickled_objects import unpickled
+from lightning_kit.checkpoint.plain_values import NUMPY_SCALARS, decode
+from lightning_kit.checkpoint.sections import Checkpoint, Sections, StoredValue
+from lightning_kit.checkpoint.stand_ins import (
+    HYPERPARAMETERS,
+    OPTIMIZATION,
+    is_stand_in,
+    place_name,
+    unguarded,
+)
+from lightning_kit.core.messages import first_names
+from lightning_kit.core.state import State
+from lightning_kit.errors import CheckpointError
+from lightning_kit.io.storage import PathLike
+
+Place = tuple[Any, ...]
+
+NEEDS_TRUST = "which needs trusted=True"
+_REBUILD: dict[str, Callable[[Any], Any]] = {
+    "config": lambda values: OmegaConf.create(values, flags={"allow_objects": True}),
+    "path": Path,
+    "namespace": lambda values: Namespace(**values),
+    **{name: kind for kind, name in NUMPY_SCALARS.items()},
+}
+
+
+class RestoredValues:
+    """What cannot be restored stays as it is stored, and is listed in `lacking` with the reason.
+
+    `read_state` gives the `state_dict` entries under some keys. Without it, what holds them is lacking.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        sections: Sections,
+        path: PathLike,
+        *,
+        trusted: bool,
+        read_state: Callable[[Collection[str]], State] | None = None,
+    ) -> None:
+        self.checkpoint = unguarded(checkpoint, sections.stored_values.moved)
+        self.lacking: dict[Place, str] = {}
+        self.kinds = {tuple(where): kind for where, kind in sections.hyperparameters if kind in _REBUILD}
+        self._stored = {tuple(each.where): each for each in sections.stored_values.values}
+        self._path, self._trusted, self._read_state = path, trusted, read_state
+        self._tensors: dict[int, Tensor] = {}
+
+    def hyperparameters(self) -> Checkpoint:
+        """The entries that hold them."""
+        entries = {}
+        for key, prefix in HYPERPARAMETERS.items():
+            if key in self.checkpoint:
+                entries[key] = self.restore(self.checkpoint[key], (key,))
+                if OmegaConf.is_config(entries[key]):
+                    entries[f"{prefix}hparams_type"] = type(entries[key])
+                if (name := f"{prefix}hparams_name") in self.checkpoint:
+                    entries[name] = self.checkpoint[name]
+        return entries
+
+    def optimization(self) -> Checkpoint:
+        """The entries that hold optimizers' and schedulers' state. A resume can do without no part of it."""
+        entries = {key: self.checkpoint[key] for key in OPTIMIZATION if key in self.checkpoint}
+        for key in entries.keys() & {where[0] for where in (*self.kinds, *self._stored)}:
+            entries[key] = self.restore(entries[key], (key,))
+        if lacking := [f"{place_name([*at])} {why}" for at, why in self.lacking.items() if at[0] in entries]:
+            raise CheckpointError(
+                f"{self._path} cannot give back its optimizers' state: {first_names(lacking)}. Pickled "
+                "objects can run code as they load. If you trust its source, pass trusted=True (to a "
+                "Trainer: weights_only=False; on the command line: --trusted)."
+            )
+        return entries
+
+    def restore(self, value: Any, where: Place, *, in_config: bool = False) -> Any:
+        kind = self.kinds.get(where)
+        in_config, known = in_config or kind == "config", len(self.lacking)
+        if is_stand_in(value):
+            try:
+                return (
+                    self._opened(self._stored[where]) if where in self._stored else self._lack(value, where)
+                )
+            except Exception as error:  # Unpickling runs other people's code.
+                return self._lack(value, where, str(error) if type(error) is LookupError else repr(error))
+        if type(value) in (dict, OrderedDict, Counter):
+            value = copy.copy(value)
+            for key, item in value.items():
+                value[key] = self.restore(item, (*where, key), in_config=in_config)
+        elif type(value) in (list, tuple):
+            value = type(value)(
+                self.restore(x, (*where, i), in_config=in_config) for i, x in enumerate(value)
+            )
+        elif in_config and not self._trusted and _calls_a_resolver(value):
+            return self._lack(value, where, f"a resolver's call, {NEEDS_TRUST}")
+        if kind == "config" and type(value) not in (dict, list):
+            return value  # OmegaConf would read a text as YAML.
+        return _REBUILD[kind](value) if kind and len(self.lacking) == known else value
+
+    def _lack(self, value: str, where: Place, why: str = "") -> str:
+        self.lacking[where] = f"{value} ({why})" if why else value
+        return value
+
+    def _opened(self, stored: StoredValue) -> Any:
+        if stored.key:
+            tensor = self._state([stored.key])[stored.key].clone()
+            if stored.plain == "Parameter":
+                return nn.Parameter(tensor, requires_grad=False)
+            return tensor.numpy() if stored.plain == "ndarray" else tensor
+        if stored.pickle is None:
+            return decode(stored.plain, trusted=self._trusted)
+        if not self._trusted:
+            raise LookupError(f"pickled, {NEEDS_TRUST}")
+        state = self._state({source for source in stored.tensors.values() if isinstance(source, str)})
+        tensors = {
+            n: state[source] if isinstance(source, str) else source for n, source in stored.tensors.items()
+        }
+        return unpickled(stored.pickle, tensors, self._tensors)
+
+    def _state(self, keys: Collection[str]) -> State:
+        if not keys:
+            return {}
+        if self._read_state is None:
+            raise LookupError("it holds the model's weights")
+        return self._read_state(keys)
+
+
+def _calls_a_resolver(value: Any) -> bool:
+    """The save resolves all but the environment's, and a registered resolver may be `eval`."""
+    return bool(re.search(r"(?s)\$\{.*:", str(value).replace("${oc.env:", "")))

@@ -1,0 +1,60 @@
+"""The text that stands in for a value, and the entries that keep other loaders from taking it for one."""
+
+from collections.abc import Collection
+from typing import Any
+
+from lightning_kit.checkpoint.sections import Checkpoint, Where
+from lightning_kit.core.messages import first_names
+
+HYPERPARAMETERS = {"hyper_parameters": "", "datamodule_hyper_parameters": "datamodule_"}  # key -> prefix
+OPTIMIZATION = ("optimizer_states", "lr_schedulers")
+
+STAND_IN = "<not stored by lightning_kit: {}>"  # Every release knows a stand-in by these words.
+GUARD_KEYS = ("_instantiator", "_load_with_lightning_kit")
+
+
+def is_stand_in(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(STAND_IN.partition("{")[0])
+
+
+def place_name(where: Where) -> str:
+    return ".".join(map(str, where[1:] if where[0] == "hyper_parameters" else where))
+
+
+def guard(checkpoint: Checkpoint, places: Collection[Where]) -> dict[str, Any]:
+    """Make other loaders fail on the entries that hold these places. Return what had to make way."""
+    moved: dict[str, Any] = {}
+    for key, prefix in HYPERPARAMETERS.items():
+        if not (names := [place_name(where) for where in places if where[0] == key]):
+            continue
+        saved, sole = checkpoint[key], checkpoint.get(f"{prefix}hparams_name")
+        if sole not in (None, "kwargs"):  # Lightning would pass all entries as this one argument, unread.
+            moved[f"{prefix}hparams_name"], checkpoint[f"{prefix}hparams_name"] = sole, "kwargs"
+            saved = {sole: saved}
+        message = (
+            f"This file has stand-ins for {first_names(names)}. Load it with "
+            "lightning_kit.load_from_checkpoint, or train with "
+            "TrainableOnlyCheckpoint(pickle_hyperparameters=True)."
+        )
+        # Lightning refuses an unknown `_instantiator` and prints it; LightningCLI refuses an unknown key.
+        guards = dict.fromkeys(GUARD_KEYS, message)
+        if "_instantiator" in saved:
+            # LightningCLI built the module. Only its links give it objects, and it applies those again.
+            moved[key], guards = saved["_instantiator"], {"_instantiator": message}
+        checkpoint[key] = {**saved, **guards}
+    if any(where[0] in OPTIMIZATION for where in places) and "lr_schedulers" in checkpoint:
+        moved["lr_schedulers"] = checkpoint.pop("lr_schedulers")  # Lightning resumes no file without it.
+    return moved
+
+
+def unguarded(checkpoint: Checkpoint, moved: dict[str, Any]) -> Checkpoint:
+    """A shallow copy with `guard` undone."""
+    checkpoint = {**checkpoint, **{key: value for key, value in moved.items() if key not in HYPERPARAMETERS}}
+    for key, prefix in HYPERPARAMETERS.items():
+        saved = checkpoint.get(key)
+        if isinstance(saved, dict) and "lightning_kit" in str(saved.get("_instantiator")):
+            saved = {name: value for name, value in saved.items() if name not in GUARD_KEYS}
+            if key in moved:
+                saved["_instantiator"] = moved[key]
+            checkpoint[key] = saved.get(moved.get(f"{prefix}hparams_name", object()), saved)
+    return checkpoint

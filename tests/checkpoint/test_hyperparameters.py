@@ -1,0 +1,361 @@
+import array
+import collections
+import copy
+import datetime as dt
+import enum
+import functools
+import ipaddress
+import os
+import pickle
+import re
+import statistics
+import sys
+import types
+import uuid
+import zoneinfo
+from argparse import Namespace
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+from omegaconf import OmegaConf
+from pytorch_lightning.utilities import AttributeDict
+from torch import nn
+
+from lightning_kit import (
+    CheckpointError,
+    ConfigError,
+    EMACallback,
+    LightningKitWarning,
+    TrainableOnlyCheckpoint,
+    export_weights,
+    load_from_checkpoint,
+)
+from tests.helpers import ROOT, Model, assert_identical, fit, loader, make_trainer, weights
+
+
+class Head(enum.Enum):
+    SUM = "sum"
+    MEAN = "mean"
+
+
+class Level(enum.IntEnum):
+    LOW = 1
+
+
+Pair = collections.namedtuple("Pair", "x y")
+NORMAL = statistics.NormalDist(3, 2)
+
+
+class Configured(Model):
+    def __init__(self, value=None, other=None):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+
+    def on_load_checkpoint(self, checkpoint):
+        self.hook_saw = checkpoint["hyper_parameters"]
+
+
+def save(model, *callbacks, path="one.ckpt", **arguments):
+    trainer = fit(model, TrainableOnlyCheckpoint(**arguments), *callbacks, max_epochs=1)
+    trainer.save_checkpoint(path)
+    return trainer
+
+
+def warns_of(names):
+    return pytest.warns(LightningKitWarning, match=f"stand-ins for objects.*{names}")
+
+
+def plain_values():
+    zones = [dt.UTC, dt.timezone(dt.timedelta(hours=2), "here")]
+    zones += map(zoneinfo.ZoneInfo, {"Europe/Paris"} & zoneinfo.available_timezones())
+    return [
+        *(Head.MEAN, Level.LOW, re.I | re.M, Pair(1, Head.SUM), AttributeDict(a=Path("b")), ...),
+        *(dt.timedelta(1, 2, 3), dt.date(2026, 1, 2), dt.time(1, 2, 3, 4, fold=1), dt.datetime(2026, 1, 2)),
+        *(dt.datetime(2026, 10, 25, 2, 30, tzinfo=zone, fold=1) for zone in zones),
+        *(Decimal("1.10"), Fraction(1, 3), uuid.UUID(int=7), 1j, -(2**3000), b"", b"\xff", bytearray()),
+        *(range(1, 9, 2), slice(None, 3), frozenset({1}), {Head.SUM}, {(1, 2): 3}, {Head.SUM: (b"", [1])}),
+        *(Path("a"), PureWindowsPath("c:/a"), re.compile("a+", re.I), ipaddress.ip_network("192.0.2.0/24")),
+        *(collections.deque([1], 3), collections.OrderedDict(b=Path("b"), a=1), collections.Counter("aab")),
+        *(collections.defaultdict(list, a=[1]), collections.ChainMap({"a": 1}, {}), array.array("f", [0.1])),
+        *(types.SimpleNamespace(a=Head.SUM), Namespace(a=Head.SUM), float, np.float32, np.dtype(">i2")),
+        *(np.float32(0.1), np.float64(0.1), np.uint64(2**63), np.bool_(True), np.str_("a"), np.complex64(1j)),
+        *(
+            np.longdouble(1) / 3,
+            np.datetime64("2026-01-02T03", "ns"),
+            np.timedelta64(3, "D"),
+            np.empty((0, 2)),
+        ),
+        *(np.arange(6).reshape(2, 3).T, np.array(["a"]), np.ones(2, "i4,f8"), np.array([[1], None], object)),
+        OmegaConf.create({"head": Head.SUM, "at": [Path("a")]}),
+    ]
+
+
+def test_plain_values_come_back_as_they_went_in():
+    save(Configured(plain_values()))
+    torch.load("one.ckpt", weights_only=True)
+    loaded = load_from_checkpoint(Configured, "one.ckpt")
+    fit(resumed := Configured(), TrainableOnlyCheckpoint(), ckpt_path="one.ckpt")
+    for got in (loaded.hparams, loaded.hook_saw, resumed.hook_saw):
+        assert list(got) == ["value", "other"]
+        assert [(type(x), repr(x)) for x in got["value"]] == [(type(x), repr(x)) for x in plain_values()]
+
+
+def test_released_file_with_stand_ins_opens():
+    path = ROOT / "tests/fixtures/format1/stored_values.ckpt"
+    got = load_from_checkpoint(Stored, path, trusted=True).hparams
+    assert got.values_ == [Head.MEAN, dt.timedelta(5), {Decimal("1.5"): np.datetime64("2026-01-02")}, NORMAL]
+    assert_identical(got.net.weight, torch.load(path)["state_dict"]["net.weight"])
+
+
+class Stored(pl.LightningModule):
+    def __init__(self, values_, net):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.net = net
+
+    def validation_step(self, batch):
+        pass
+
+
+class Sole(Model):
+    def __init__(self, cfg=None):
+        super().__init__()
+        self.save_hyperparameters(cfg, logger=False)
+
+
+@pytest.mark.parametrize(
+    ("cls", "value"),
+    [(Configured, [Head.MEAN]), (Configured, Namespace(a=1)), (Sole, OmegaConf.create({"head": Head.MEAN}))],
+)
+def test_lightnings_loader_refuses_a_stand_in_and_reads_the_export(cls, value):
+    save(model := cls(value), keep="base")
+    with pytest.raises(ValueError, match=r"stand-ins for .* lightning_kit\.load_from_checkpoint"):
+        cls.load_from_checkpoint("one.ckpt")
+    assert load_from_checkpoint(cls, "one.ckpt").hparams == model.hparams
+    export_weights("one.ckpt", "full.ckpt", format="lightning")
+    assert cls.load_from_checkpoint("full.ckpt", weights_only=False).hparams == model.hparams
+
+
+def test_lightnings_loader_reads_a_file_without_stand_ins():
+    save(Configured(OmegaConf.create([1, 2]), np.float64(0.5)), keep="base")
+    assert dict(Configured.load_from_checkpoint("one.ckpt").hparams) == {"value": [1, 2], "other": 0.5}
+
+
+class Runs:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+def test_an_object_is_opened_only_when_trusted_and_warned_of_once():
+    with warns_of(r"value\.a\.0 \(pickled\).*pickle_hyperparameters=True") as caught:
+        save(Configured({"a": [NORMAL]}, Runs())).save_checkpoint("one.ckpt")
+    assert [each.category for each in caught].count(LightningKitWarning) == 1
+    Path("ran").rmdir()  # Lightning made a deep copy.
+    with pytest.raises(ConfigError, match=r"value .*NormalDist.*trusted=True"):
+        load_from_checkpoint(Configured, "one.ckpt")
+    load_from_checkpoint(Configured, "one.ckpt", init_args={"value": 1, "other": 2})
+    fit(Configured(), TrainableOnlyCheckpoint(), ckpt_path="one.ckpt")
+    with pytest.warns(LightningKitWarning, match="export has only stand-ins"):
+        export_weights("one.ckpt", "full.ckpt", format="lightning")
+    with pytest.raises(ValueError, match="stand-ins for"):
+        Configured.load_from_checkpoint("full.ckpt")
+    assert not Path("ran").exists()
+    assert load_from_checkpoint(Configured, "one.ckpt", trusted=True).hparams.value == {"a": [NORMAL]}
+    assert Path("ran").exists()
+
+
+def test_an_untrusted_file_imports_and_calls_nothing_that_it_names(monkeypatch):
+    Path("late.py").write_text("import enum\nHead = enum.Enum('Head', 'MEAN')")
+    monkeypatch.syspath_prepend(".")
+    OmegaConf.register_new_resolver("make", os.mkdir, replace=True)
+    save(Configured(Head.MEAN, OmegaConf.create({"a": 1})))
+    checkpoint = torch.load("one.ckpt")
+    (entry,) = checkpoint["lightning_kit"]["stored_values"]["values"]
+    for plain in (("named", "os:mkdir", "ran"), ("class", "os.mkdir"), ("named", "late:Head", "MEAN")):
+        entry["plain"] = plain
+        torch.save(checkpoint, "edited.ckpt")
+        with pytest.raises(ConfigError, match="cannot supply value"):
+            load_from_checkpoint(Configured, "edited.ckpt")
+    assert "late" not in sys.modules
+    value = load_from_checkpoint(Configured, "edited.ckpt", trusted=True).hparams.value
+    assert value is sys.modules.pop("late").Head.MEAN
+
+    checkpoint["hyper_parameters"]["other"]["a"] = "${make:ran}"
+    torch.save(checkpoint, "edited.ckpt")
+    with pytest.raises(ConfigError, match=r"cannot supply other .*resolver"):
+        load_from_checkpoint(Configured, "edited.ckpt", init_args={"value": None})
+    OmegaConf.clear_resolver("make")
+    assert not Path("ran").exists()
+
+
+class Parts(Model):
+    def __init__(self, net, twin, loss, teacher):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.base, self.head = net
+        self.twin, self.teacher = twin, copy.deepcopy(teacher)
+        self.found = weights(net)
+        nn.init.zeros_(self.head[3].bias)
+
+
+def test_captured_networks_come_back_whole_without_a_second_copy_of_their_tensors():
+    source, twin = Model(seed=3), nn.Linear(256, 8)
+    twin.weight = source.head[0].weight
+    loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0]))
+    model = Parts(nn.Sequential(source.base, source.head), twin, loss, Model(seed=4).base)
+    with warns_of("net .*twin .*loss .*teacher"):
+        save(model, EMACallback(0.5))
+    assert Path("one.ckpt").stat().st_size < source.base.weight.nbytes
+    stored = torch.load("one.ckpt", weights_only=True)
+
+    loaded = load_from_checkpoint(Parts, "one.ckpt", trusted=True, weights="training")
+    assert_identical(weights(loaded), weights(model))
+    assert_identical(loaded.found["0.weight"], source.base.weight)
+    assert_identical(loaded.hparams.loss.weight, loss.weight)
+    assert loaded.twin.weight is loaded.head[0].weight
+    assert [p.requires_grad for p in loaded.parameters()] == [p.requires_grad for p in model.parameters()]
+    evaluated = load_from_checkpoint(Parts, "one.ckpt", trusted=True)
+    assert_identical(evaluated.head[3].bias, stored["state_dict"]["head.3.bias"])
+
+
+class Embedded(Model):
+    def __init__(self, vectors):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        self.embedding = nn.Embedding.from_pretrained(torch.as_tensor(vectors).clone())
+
+
+@pytest.mark.parametrize("convert", [torch.Tensor.clone, torch.Tensor.numpy])
+def test_captured_vectors_come_back_from_the_base_file(convert):
+    save(Embedded(vectors := convert(torch.randn(1000, 256))))
+    assert Path("one.ckpt").stat().st_size < 100_000
+    assert_identical(load_from_checkpoint(Embedded, "one.ckpt").hparams.vectors, vectors)
+    next(Path().glob("base-*")).unlink()
+    with pytest.raises(ConfigError, match=r"init_args=\{'vectors'"):
+        load_from_checkpoint(Embedded, "one.ckpt")
+
+
+class Drops(Configured):
+    def on_save_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["base.weight"]
+
+
+def test_what_cannot_be_pickled_is_named_and_asked_for():
+    model = Drops(lambda x: x, NORMAL)
+    trainer = fit(model, TrainableOnlyCheckpoint(), max_epochs=1)
+    model.hparams.update(method=functools.partial(model.forward), net=model.base)
+    with warns_of(r"other \(pickled.*method \(not stored.*net \(not stored.*value \(not stored"):
+        trainer.save_checkpoint("one.ckpt")
+    assert Path("one.ckpt").stat().st_size < model.base.weight.nbytes / 2
+    with pytest.raises(ConfigError, match=r"init_args=\{'value': \.\.\.\}"):
+        load_from_checkpoint(Configured, "one.ckpt", trusted=True)
+
+
+def test_a_default_that_cannot_be_pickled_needs_no_stand_in():
+    class Activated(Model):
+        def __init__(self, act=lambda x: 2 * x):
+            super().__init__()
+            self.save_hyperparameters()
+
+    save(Activated())
+    assert load_from_checkpoint(Activated, "one.ckpt").hparams.act(2) == 4
+
+
+def test_pickle_hyperparameters_stores_them_as_lightning_does():
+    save(Configured(NORMAL, Head.MEAN), keep="base", pickle_hyperparameters=True)
+    loaded = Configured.load_from_checkpoint("one.ckpt", weights_only=False)
+    assert dict(loaded.hparams) == {"value": NORMAL, "other": Head.MEAN}
+    assert pickle.loads(
+        pickle.dumps(TrainableOnlyCheckpoint(pickle_hyperparameters=True))
+    ).pickle_hyperparameters
+
+
+class Data(pl.LightningDataModule):
+    def __init__(self, window=None, scaler=None):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+
+    def train_dataloader(self):
+        return loader()
+
+    def state_dict(self):
+        return {"seen": 3}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
+def test_a_datamodules_hyperparameters_come_back_too():
+    trainer = make_trainer(TrainableOnlyCheckpoint(keep="base"), max_epochs=1, limit_val_batches=0)
+    trainer.fit(Configured(1), data := Data(dt.timedelta(5), NORMAL))
+    with warns_of(r"datamodule_hyper_parameters\.scaler"):
+        trainer.save_checkpoint("one.ckpt")
+    with pytest.raises(ValueError, match="stand-ins for"):
+        Data.load_from_checkpoint("one.ckpt")
+    assert Configured.load_from_checkpoint("one.ckpt").hparams.value == 1
+    loaded = load_from_checkpoint(Data, "one.ckpt", trusted=True)
+    assert (loaded.hparams, loaded.seen) == (data.hparams, 3)
+
+
+class Decay(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.head, self.cfg, self.factor = Head.MEAN, OmegaConf.create({"by": 0.9}), np.float32(1)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.factor *= np.float32(self.cfg.by if self.head is Head.MEAN else 0)
+        return [self.factor * lr for lr in self.base_lrs]
+
+
+class Counting(torch.optim.SGD):
+    """Keeps an object for each parameter, as GaLore keeps its projectors."""
+
+    def step(self, closure):
+        super().step(closure)
+        for parameter in self.param_groups[0]["params"]:
+            counter = self.state[parameter].setdefault("counter", self.defaults["kind"]())
+            counter.steps = getattr(counter, "steps", 0) + torch.ones(())
+            parameter.data /= 1 + counter.steps / 100
+
+
+class Counter:
+    pass
+
+
+class Scheduled(Model):
+    kind = types.SimpleNamespace
+
+    def configure_optimizers(self):
+        optimizer = Counting(self.head.parameters(), lr=0.1)
+        optimizer.defaults["kind"] = self.kind
+        return [optimizer], [Decay(optimizer)]
+
+
+def test_plain_values_in_optimizers_and_schedulers_resume_exactly():
+    fit(whole := Scheduled(), max_epochs=3)
+    trainer = save(Scheduled(), keep="base")
+    assert all(state["counter"].steps == 4 for state in trainer.optimizers[0].state.values())
+    fit(resumed := Scheduled(), TrainableOnlyCheckpoint(), ckpt_path="one.ckpt", max_epochs=3)
+    assert_identical(weights(resumed), weights(whole))
+    with pytest.raises(KeyError, match="scheduler state"):
+        fit(Scheduled(), ckpt_path="one.ckpt")
+    export_weights("one.ckpt", "full.ckpt", format="lightning")
+    assert torch.load("full.ckpt", weights_only=False)["lr_schedulers"][0]["head"] is Head.MEAN
+
+
+def test_objects_in_an_optimizer_resume_only_when_trusted(monkeypatch):
+    monkeypatch.setattr(Scheduled, "kind", Counter)
+    fit(whole := Scheduled())
+    with warns_of(r"optimizer_states\.0\.state\.0\.counter"):
+        save(Scheduled())
+    make_trainer(TrainableOnlyCheckpoint()).validate(Scheduled(), loader(1), ckpt_path="one.ckpt")
+    with pytest.raises(CheckpointError, match=r"optimizers' state.*weights_only=False"):
+        fit(Scheduled(), TrainableOnlyCheckpoint(), ckpt_path="one.ckpt")
+    trainer, resumed = make_trainer(TrainableOnlyCheckpoint()), Scheduled()
+    trainer.fit(resumed, loader(), loader(1), ckpt_path="one.ckpt", weights_only=False)
+    assert_identical(weights(resumed), weights(whole))
