@@ -14,6 +14,7 @@ from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.plain import to_plain
 from lightning_kit.core.rng import isolated_rng
 from lightning_kit.hparams.changes import describe_changes, optimizer_settings, undone_settings
+from lightning_kit.hparams.config import by_attributes, lightning_cli_config
 from lightning_kit.hparams.log import check_names, count_parameters, unbuilt_parameters
 from lightning_kit.hparams.provenance import describe_provenance, hydra_job_config
 from lightning_kit.hparams.secrets import Secrets
@@ -36,7 +37,7 @@ class HparamLogger(PlainPickle, CheckpointSection):
     the restored optimizer overrides a newly configured setting.
 
     Args:
-        config: A dict, DictConfig, dataclass or Namespace. By default, the running Hydra job's config.
+        config: Any mapping, record or object with attributes. By default, Hydra's or LightningCLI's config.
         key_prefix: What stands before each key, to keep it apart from the module's own hyperparameters.
         extras: More values to log: `{"fold": 3}` is logged as `_fold`.
         extra_secret_keys: Words, dotted keys or glob patterns to mask, beside the built-in rule.
@@ -133,7 +134,9 @@ class HparamLogger(PlainPickle, CheckpointSection):
         if self._pickled:
             secrets.known |= self._pickled[0]
             return secrets, self._pickled[1]
-        config = hydra_job_config() if self.config is None else self.config
+        config = hydra_job_config() if self.config is None else by_attributes(self.config)
+        if config is None:
+            config = lightning_cli_config(self)
         with isolated_rng():  # A resolver may draw random numbers.
             secrets.mask_arguments(sys.argv)  # Its secrets may stand in the config under other names.
             values = secrets.mask({**({} if config is None else {"config": config}), **self.extras})

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
-from lightning_kit.checkpoint.init_arguments import init_arguments
+from lightning_kit.checkpoint.init_arguments import init_arguments, restored_values
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import Checkpoint, is_unmerged
 from lightning_kit.core.arguments import choice
@@ -25,7 +25,7 @@ from lightning_kit.io.storage import PathLike
 from lightning_kit.trainer.backends import backend_of
 from lightning_kit.trainer.modes import Modes, reloading, unmerged
 
-M = TypeVar("M", bound=nn.Module)
+M = TypeVar("M")
 
 
 def save_model_checkpoint(
@@ -82,14 +82,19 @@ def load_from_checkpoint(
 ) -> M:
     """Build a module from a checkpoint's hyperparameters, load its weights, and move it to `map_location`.
 
-    `init_args` overrides hyperparameters, and supplies those that could not be stored, such as a network.
+    `init_args` overrides hyperparameters, and supplies those that could not be stored.
+    `trusted` opens pickled ones. `cls` may also be a LightningDataModule, which gets its saved state.
     """
     reader = CheckpointReader(path, trusted=trusted)
-    module = cls(**init_arguments(cls, reader, init_args or {}))
+    module: Any = cls(**init_arguments(cls, reader, init_args or {}))
+    if not isinstance(module, nn.Module):
+        if cls.__qualname__ in reader.checkpoint:
+            module.load_state_dict(reader.checkpoint[cls.__qualname__])
+        return cast(M, module)
     if callable(configure_model := getattr(module, "configure_model", None)):
         configure_model()
     _load(module, reader, weights)
-    return module if map_location is None else module.to(map_location)
+    return cast(M, module if map_location is None else module.to(map_location))
 
 
 @contextmanager
@@ -136,7 +141,8 @@ def _prepared(
     state = reader.state(weights, submodule, module, on_base_mismatch=on_base_mismatch)
     hook = getattr(module, "on_load_checkpoint", None)
     if callable(hook) and reader.state_key == "state_dict" and not submodule:
-        checkpoint = {**reader.checkpoint, "state_dict": fitted_to(module, state)}
+        hyperparameters = restored_values(reader, with_weights=False).hyperparameters()
+        checkpoint = {**reader.checkpoint, **hyperparameters, "state_dict": fitted_to(module, state)}
         hook(checkpoint)
         state = checkpoint["state_dict"]
     state = loadable(module, state, str(reader.path), strict=_is_strict(module))

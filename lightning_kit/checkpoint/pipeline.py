@@ -299,7 +299,8 @@ class Pipeline:
                     f"{path} is not a checkpoint of Lightning's. Weights alone load with load_weights."
                 )
             sections = sections_of(checkpoint, path)
-            restore_hyperparameters(checkpoint, sections, path, trusted=trusted)
+            resuming = self.trainer.state.fn == "fit"
+            restore_hyperparameters(checkpoint, sections, path, trusted=trusted, resuming=resuming)
             for each in self._sections:
                 each.review(self.trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
         if trainer_backend(self.trainer).hides_weights:
