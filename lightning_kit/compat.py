@@ -102,7 +102,9 @@ def _converted(name: str, old: Any) -> dict[str, Any]:
         case "_watchlist":
             return {"_watched": old._networks or old._patterns, "_unwatched": old._dropped}
         case "_pickled":
-            return {"_pickled": (old[0].known, old[1])}
+            secrets = resolve_name("lightning_kit.hparams.secrets:Secrets")()
+            secrets.known = old[0].known
+            return {"_pickled": (secrets.fingerprints(), old[1])}
         case "_exporter":
             return {"_export_path": old.path, "_export_best": old.best, "_dynamic_shapes": old.dynamic_shapes}
     return {}  # It belonged to a run that is over.

@@ -13,7 +13,8 @@ import torch
 
 from lightning_kit import EMA, CheckpointSection, EMACallback, HparamLogger, load_executable, reconstruct_ema
 from tests.fixtures import pickles
-from tests.helpers import ROOT, assert_identical, run_python, weights
+from tests.helpers import ROOT, Model, assert_identical, loader, make_trainer, run_python, weights
+from tests.logged import hparams_yaml
 
 RELEASED = sorted((ROOT / "tests/fixtures").glob("format*/pickles"))
 
@@ -213,3 +214,18 @@ def test_subclasses_may_pickle_in_their_own_way():
         for number in range(3):
             pickles.step(model := copy.deepcopy(model), number)
         assert_identical(model.ema.shadow, pickles.averaged_model().ema.shadow)
+
+
+def test_a_copy_still_masks_the_configs_secrets_in_a_datamodule():
+    class Data(pl.LightningDataModule):
+        def __init__(self, folder):
+            super().__init__()
+            self.save_hyperparameters(logger=False)
+
+        def train_dataloader(self):
+            return loader(1)
+
+    callback = copy.deepcopy(pickle.loads(pickle.dumps(HparamLogger({"api_key": "from-the-config"}))))
+    logger = pl.loggers.CSVLogger("logs")
+    make_trainer(callback, logger=logger).fit(Model(), Data("data-from-the-config-2"))
+    assert hparams_yaml(logger)["_datamodule"] == {"folder": "data-***-2"}

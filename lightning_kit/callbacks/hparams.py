@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable, Mapping
-from multiprocessing.context import get_spawning_popen
 from typing import Any
 from weakref import WeakSet
 
@@ -61,7 +60,7 @@ class HparamLogger(PlainPickle, CheckpointSection):
         self.extras = {} if extras is None else extras
         self.extra_secret_keys = patterns("extra_secret_keys", extra_secret_keys) or ()
         check_names(self.key_prefix, self.extras)
-        self._pickled: tuple[set[str], dict[str, Any]] | None = None
+        self._pickled: tuple[set[tuple[int, int]], dict[str, Any]] | None = None
         self._values: dict[str, Any] = {}
         self._optimizers: dict[str, Any] = {}
         self._saved: Mapping[str, Any] | None = None  # Until the optimizers are restored.
@@ -70,7 +69,9 @@ class HparamLogger(PlainPickle, CheckpointSection):
     def __getstate__(self) -> dict[str, Any]:
         # A spawned process has neither the Hydra job nor its resolvers, so it is sent the finished values.
         secrets, values = self._collect()
-        known = secrets.known if get_spawning_popen() else set()  # Any other pickle may end up in a file.
+        known = secrets.fingerprints() | (
+            self._pickled[0] if self._pickled else set()
+        )  # It may go into a file.
         return {**super().__getstate__(), "config": None, "extras": {}, "_pickled": (known, values)}
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
@@ -84,6 +85,8 @@ class HparamLogger(PlainPickle, CheckpointSection):
         if stage == "fit":
             _loggers_of_fits.update(loggers)
         hparams = getattr(trainer.datamodule, "hparams", None)  # type: ignore[attr-defined]
+        if hparams and self._pickled:
+            secrets.recognise(self._pickled[0], hparams)
         self._writer = HparamWriter(loggers, self.key_prefix)
         self._writer.send({**self._values, **secrets.mask({"datamodule": hparams} if hparams else {})})
         if among(loggers, "WandbLogger") and secrets.mask_arguments(sys.argv) != sys.argv:
@@ -132,7 +135,6 @@ class HparamLogger(PlainPickle, CheckpointSection):
     def _collect(self) -> tuple[Secrets, dict[str, Any]]:
         secrets = Secrets(self.extra_secret_keys)
         if self._pickled:
-            secrets.known |= self._pickled[0]
             return secrets, self._pickled[1]
         config = hydra_job_config() if self.config is None else by_attributes(self.config)
         if config is None:

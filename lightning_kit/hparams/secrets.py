@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+import xxhash
 from omegaconf import Container
 
 from lightning_kit.core.arguments import patterns
-from lightning_kit.core.nested import map_leaves
+from lightning_kit.core.nested import leaves, map_leaves
 from lightning_kit.core.plain import Converter
 
 MASK = "***"
@@ -116,6 +117,17 @@ class Secrets:
                 masked.append(argument)
         return [self.scrub(argument) for argument in masked]
 
+    def fingerprints(self) -> set[tuple[int, int]]:
+        """Enough to find the known secrets again in a text, and too little to work them out."""
+        return {(len(each), _checksum(each)) for each in self.known if len(each) >= _DISTINCTIVE_LENGTH}
+
+    def recognise(self, fingerprints: set[tuple[int, int]], settings: Any) -> None:
+        """Get to know the secrets with these fingerprints that stand in the settings."""
+        texts = [leaf for _, leaf in leaves(Converter().convert(settings)) if isinstance(leaf, str)]
+        for length in {length for length, _ in fingerprints}:
+            parts = (text[at : at + length] for text in texts for at in range(len(text) - length + 1))
+            self.known.update(part for part in parts if (length, _checksum(part)) in fingerprints)
+
     def is_secret(self, path: str, key: str, value: Any) -> bool:
         named = self._patterns and any(fnmatchcase(_words(path), pattern) for pattern in self._patterns)
         return bool(named) or looks_secret(key, value)
@@ -150,6 +162,10 @@ class Secrets:
         if value.lower() in _EMPTY:
             return False
         return self.is_secret(dotted, key, value) or any(looks_secret(parent, {}) for parent in parents)
+
+
+def _checksum(text: str) -> int:
+    return xxhash.xxh32_intdigest(text.encode(errors="backslashreplace"))
 
 
 class _Masker(Converter):
