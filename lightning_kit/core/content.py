@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
@@ -42,7 +43,8 @@ def address(value: Any) -> Hashable:
 def raw_bytes(tensor: Tensor) -> memoryview:
     """A dense tensor's elements in row-major order. A contiguous CPU tensor is not copied."""
     flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous().as_strided([tensor.numel()], [1])
-    return flat.as_subclass(Tensor).view(torch.uint8).numpy().data
+    # `Tensor.numpy()` would make the storage unresizable for good.
+    return np.from_dlpack(flat.as_subclass(Tensor).view(torch.uint8)).data
 
 
 def content_size(value: Any) -> int:
