@@ -28,4 +28,20 @@ def loads_its_own_way(module: nn.Module) -> bool:
     """Whether the module may rename, reshape or forgive state-dict entries as it loads them."""
     method = type(module)._load_from_state_dict
     hooks = [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
-    return bool(hooks) or not method.__module__.startswith(("torch.nn.modules.", "torch.nn.utils."))
+    is_torchs = method.__module__.startswith(("torch.nn.modules.", "torch.nn.utils."))
+    return bool(hooks) or not is_torchs or "_load_from_state_dict" in vars(module)
+
+
+def loaded_entries(module: nn.Module) -> dict[str, Tensor | None]:
+    """What a load reads for the module itself, which need not be what it saves. None takes any value."""
+    tensors = (*module._parameters.items(), *module._buffers.items())
+    skipped = getattr(module, "_non_persistent_buffers_set", ())
+    entries: dict[str, Tensor | None] = {n: t for n, t in tensors if t is not None and n not in skipped}
+    if type(module).set_extra_state is not nn.Module.set_extra_state:
+        entries["_extra_state"] = None
+    return entries
+
+
+def removed_children(module: nn.Module) -> list[str]:
+    """The children that were set to None. A load skips their entries."""
+    return [name for name, child in module._modules.items() if child is None]

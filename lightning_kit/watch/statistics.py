@@ -7,14 +7,15 @@ tensor, which is reduced over the ranks and fetched as a whole.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 from torch.linalg import vector_norm
 
+from lightning_kit.core.quantized import dequantized
 from lightning_kit.trainer.backends import Backend, Layout
 
 BINS = 64
@@ -52,6 +53,18 @@ class Summary(NamedTuple):
         return self._replace(norm=self.norm * factor, low=self.low * factor, high=self.high * factor)
 
 
+class QuantizedWeight(nn.Parameter):
+    """Stands for a layer's frozen weight, whose numbers exist only while `summarize` reads them."""
+
+    layer: Any
+
+    @classmethod
+    def of(cls, layer: nn.Module) -> nn.Parameter:
+        weight = cls(requires_grad=False)
+        weight.layer = layer
+        return weight
+
+
 def summarize(tensors: Sequence[Tensor], backend: Backend, *, histograms: bool) -> list[Summary]:
     """Describe each tensor. If any is sharded, every rank must call this, and gets the same answer.
 
@@ -60,6 +73,13 @@ def summarize(tensors: Sequence[Tensor], backend: Backend, *, histograms: bool) 
     """
     if not tensors:
         return []
+    if any(isinstance(tensor, QuantizedWeight) for tensor in tensors):
+        describe = partial(summarize, backend=backend, histograms=histograms)
+        others = iter(describe([tensor for tensor in tensors if not isinstance(tensor, QuantizedWeight)]))
+        return [  # One at a time: the whole base may not fit in memory unpacked.
+            describe([dequantized(each.layer)])[0] if isinstance(each, QuantizedWeight) else next(others)
+            for each in tensors
+        ]
     with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
         values = [_values(backend.summed(tensor)) for tensor in tensors]
         zeros = [_implicit_zeros(tensor, stored) for tensor, stored in zip(tensors, values, strict=True)]

@@ -10,8 +10,10 @@ from lightning_kit.core.arguments import patterns
 from lightning_kit.core.content import is_dense
 from lightning_kit.core.messages import warn
 from lightning_kit.core.names import join, matching, named_modules, named_parameters, select, untied
+from lightning_kit.core.quantized import bitsandbytes_layers, is_quantized
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.backends import Backend, backend_of
+from lightning_kit.watch.statistics import QuantizedWeight
 
 Modules: TypeAlias = str | Iterable[str] | Mapping[str, nn.Module] | None
 
@@ -60,6 +62,11 @@ class Watchlist:
         """Each watched parameter once, under the first of its watched names."""
         everything = dict(self._all_parameters(model))
         watched = untied({name: everything[name] for name in self._watched(everything)})
+        layers = (layer for _, root in self._roots(model) for _, layer in bitsandbytes_layers(root))
+        quantized = {
+            id(each.weight): QuantizedWeight.of(each) for each in layers if is_quantized(each.weight)
+        }
+        watched = {name: quantized.get(id(parameter), parameter) for name, parameter in watched.items()}
         return {name: parameter for name, parameter in watched.items() if _has_values(parameter, backend)}
 
     def backend(self, model: nn.Module) -> Backend:
