@@ -4,16 +4,20 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_kit.checkpoint.adapters import choose_model, write_adapters
+from lightning_kit.checkpoint.adapters import adapter_keys, choose_model, write_adapters
 from lightning_kit.checkpoint.init_arguments import lightnings_hyperparameters
 from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.checkpoint.sections import AveragesSection
 from lightning_kit.core.arguments import choice
 from lightning_kit.core.messages import first_names
+from lightning_kit.core.parallel_keys import with_parallel
+from lightning_kit.core.state import renamed
+from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.archive import write_file
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.formats import FORMAT, KEY
 from lightning_kit.io.storage import PathLike, absolute, atomic_write
-from lightning_kit.io.tensor_file import is_native, write_tensors
+from lightning_kit.io.tensor_file import is_native, save_tensors
 
 
 def export_weights(
@@ -45,8 +49,7 @@ def export_weights(
     reader = CheckpointReader(path, trusted=trusted)
     if format == "peft":
         adapters = choose_model(reader.checkpoint.get(KEY, {}).get("adapters", {}), submodule, path)
-        keys = {key for adapter in adapters.values() for key in adapter["keys"].values()}
-        write_adapters(adapters, reader.state(weights, only=keys), out)
+        write_adapters(adapters, reader.state(weights, only=adapter_keys(adapters)), out)
     elif format == "lightning":
         write_file(_ordinary_checkpoint(reader, weights), out)
     else:
@@ -58,13 +61,18 @@ def write_safetensors(state: Mapping[str, Any], out: PathLike) -> None:
     if foreign := [key for key, value in state.items() if not is_native(value)]:
         raise ConfigError(f"safetensors cannot hold {first_names(foreign)}. Use format='lightning'.")
     with atomic_write(out) as file:
-        write_tensors(file, state, {"format": "pt"})
+        save_tensors(file, state)
 
 
 def _ordinary_checkpoint(reader: CheckpointReader, weights: str | None) -> dict[str, Any]:
     other_copies = (KEY, "current_model_state", "averaging_state")
     checkpoint = {key: value for key, value in reader.checkpoint.items() if key not in other_copies}
-    checkpoint[reader.state_key] = reader.state(weights)
+    parallel = reader.sections.parallel
+    checkpoint[reader.state_key] = renamed(reader.state(weights), lambda key: with_parallel(key, parallel))
+    held = weights or (reader.averages.evaluated if reader.averages else TRAINING)
+    if held != TRAINING:  # A file with no label is taken to hold the training weights.
+        label = AveragesSection(evaluated=held, progress={}, names={}, weights={})
+        checkpoint[KEY] = {"format": FORMAT, "averages": label.model_dump(), "parallel": parallel}
     checkpoint.update(lightnings_hyperparameters(reader))
     if "callbacks" in checkpoint:  # Lightning would ask for our callbacks by the state that they left.
         checkpoint["callbacks"] = {

@@ -1,17 +1,20 @@
 """A checkpoint opened outside a Trainer: a file or a sharded folder, ours or plain Lightning's."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from lightning_kit.checkpoint.fitting import fit_together
 from lightning_kit.checkpoint.sections import sections_of
 from lightning_kit.checkpoint.sharded_folder import Folder
 from lightning_kit.checkpoint.weight_sets import lightnings_own_average
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import clean_key
+from lightning_kit.core.parallel_keys import without_parallel
 from lightning_kit.core.state import State, renamed
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError
@@ -49,12 +52,19 @@ class CheckpointReader:
         on_base_mismatch: str = "error",
         only: Collection[str] | None = None,
     ) -> State:
-        """One set of weights as a state dict. The base, or `only` these keys of it, is put back."""
+        """One set of weights as a state dict. The base, or `only` these keys of it, is put back.
+
+        The keys are spelled for `module`; with none, as if nothing had been wrapped.
+        """
         state = renamed(self.checkpoint[self.state_key], clean_key)
         state.update(self._replacements(weights, state))
         omitted = {key: record for key, record in self.sections.base.tensors.items() if key not in state}
+        parallel = self.sections.parallel
+        if submodule or module is None:
+            state, omitted = (renamed(x, partial(without_parallel, parts=parallel)) for x in (state, omitted))
+            submodule, parallel = submodule and without_parallel(clean_key(submodule), parallel), []
         if submodule:
-            prefix = f"{clean_key(submodule)}."
+            prefix = f"{submodule}."
             if not any(key.startswith(prefix) for key in (*state, *omitted)):
                 parts = dict.fromkeys(key.rsplit(".", n)[0] for key in (*state, *omitted) for n in (1, 2, 99))
                 raise ConfigError(f"{self.path} has no submodule {submodule!r}. {suggest(submodule, parts)}")
@@ -62,6 +72,8 @@ class CheckpointReader:
         if only is not None:
             omitted = {key: record for key, record in omitted.items() if key in only}
         base = self.sections.base.model_copy(update={"tensors": omitted})
+        if module is not None:
+            state, base, _ = fit_together(module, state, base, parallel)
         restore_frozen(state, base, self.path, module, on_mismatch=on_base_mismatch)
         return state
 

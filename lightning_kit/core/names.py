@@ -13,34 +13,40 @@ T = TypeVar("T")
 
 # What torch.compile and activation checkpointing call the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
-_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+# Averages of a Fabric module that earlier releases saved have the last of these in their names.
+_UNNAMED = (*_WRAPPED, "_forward_module")
+PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def unwrap_model(model: nn.Module) -> nn.Module:
-    """Return the module inside any nesting of `torch.compile`, DDP and DataParallel."""
+    """Return the module inside any nesting of `torch.compile`, DDP, DataParallel and Fabric's wrapper."""
+    if type(model).__name__ == "_FabricModule":  # Each of Lightning's two namespaces has its own class.
+        return unwrap_model(model.get_submodule("_original_module"))
     for name, child in model.named_children():
-        if name in _WRAPPED or isinstance(model, _PARALLEL):
+        if name in _WRAPPED or isinstance(model, PARALLEL):
             return unwrap_model(child)
     return model
 
 
 def clean_key(key: str) -> str:
     """Remove `_orig_mod.` from a state-dict key, at any depth."""
-    return ".".join(part for part in key.split(".") if part not in _WRAPPED)
+    return ".".join(part for part in key.split(".") if part not in _UNNAMED)
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Yield each module under each of its clean names, wrappers left out. The root's name is ""."""
     names: dict[str, str] = {}
     wrappers: set[str] = set()
+    seen: set[str] = set()  # Fabric's wrapper holds its module twice.
     for path, module in model.named_modules(remove_duplicate=False):
         parent, _, leaf = path.rpartition(".")
         prefix = names.get(parent, "")
         names[path] = prefix if parent in wrappers else join(prefix, leaf)
-        if unwrap_model(module) is module:
-            yield names[path], module
-        else:
+        if unwrap_model(module) is not module:
             wrappers.add(path)
+        elif names[path] not in seen:
+            seen.add(names[path])
+            yield names[path], module
 
 
 def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:

@@ -6,9 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_kit.core.internals import loads_its_own_way
+from lightning_kit.core.internals import loaded_entries, loads_its_own_way, removed_children
 from lightning_kit.core.messages import first_names
-from lightning_kit.core.names import clean_key, named_parameters, unwrap_model
+from lightning_kit.core.names import clean_key, join, named_parameters, unwrap_model
+from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
+from lightning_kit.core.quantized import load_scales, pop_scales
 from lightning_kit.errors import CheckpointError
 
 State = dict[str, Any]
@@ -21,7 +23,9 @@ def get_state_dict(model: nn.Module, drop_untrained_params: bool = True) -> Stat
     """
     model = unwrap_model(model)
     frozen = {name for name, p in named_parameters(model) if drop_untrained_params and not p.requires_grad}
-    return renamed(model.state_dict(), lambda key: None if clean_key(key) in frozen else clean_key(key))
+    parts = parallel_parts(model)
+    state = renamed(model.state_dict(), lambda key: without_parallel(clean_key(key), parts))
+    return renamed(state, lambda key: None if key in frozen else key)
 
 
 def renamed(state: Mapping[str, Any], rename: Callable[[str], str | None]) -> State:
@@ -42,19 +46,29 @@ def fitted_to(module: nn.Module, state: Mapping[str, Any]) -> State:
 
 
 def loadable(module: nn.Module, state: Mapping[str, Any], source: str, *, strict: bool) -> State:
-    """As `fitted_to`, but refuse now what `load_state_dict` would refuse after overwriting weights."""
+    """As `fitted_to`, but refuse now what `load_state_dict` would refuse after overwriting weights.
+
+    The load must follow: 4-bit layers, which cannot load their scales, get them here.
+    """
     state = fitted_to(module, state)
-    if type(module).load_state_dict is not nn.Module.load_state_dict:
-        return state
+    scales = pop_scales(module, state)
+    if getattr(module.load_state_dict, "__func__", None) is nn.Module.load_state_dict:
+        _check(module, state, source, strict=strict)
+    load_scales(module, scales)
+    return state
+
+
+def _check(module: nn.Module, state: State, source: str, *, strict: bool) -> None:
+    parts = dict(module.named_modules(remove_duplicate=False))
     # These parts may accept what looks wrong from outside, so they are left to judge for themselves.
-    exempt = tuple(
-        f"{prefix}." if prefix else ""
-        for prefix, part in module.named_modules(remove_duplicate=False)
-        if loads_its_own_way(part)
+    exempt = (
+        *(join(prefix, "") for prefix, part in parts.items() if loads_its_own_way(part)),
+        *(join(prefix, f"{name}.") for prefix, part in parts.items() for name in removed_children(part)),
     )
+    read = {join(prefix, n): t for prefix, part in parts.items() for n, t in loaded_entries(part).items()}
     own, saved = (
         {key: _shape(value) for key, value in entries.items() if not key.startswith(exempt)}
-        for entries in (module.state_dict(), state)
+        for entries in (read, state)
     )
     faults = {
         "not in the file": [
@@ -73,7 +87,6 @@ def loadable(module: nn.Module, state: Mapping[str, Any], source: str, *, strict
             "Build the model as it was when the file was saved, or set `strict_loading = False` on it to "
             "skip unmatched names."
         )
-    return state
 
 
 def _shape(value: Any) -> list[int] | None:

@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from lightning_kit.core.content import (
 )
 from lightning_kit.core.messages import first_names, format_size
 from lightning_kit.core.names import clean_key, matching, named_parameters, select
+from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
 from lightning_kit.core.state import State
 from lightning_kit.frozen.base import Base, BaseSection, Omitted, digests_of, large_entries
 from lightning_kit.frozen.base_file import base_file_name, index_of, read_base
@@ -31,7 +32,7 @@ from lightning_kit.io.storage import (
     is_local,
     make_folder,
 )
-from lightning_kit.io.tensor_file import write_tensors
+from lightning_kit.io.tensor_file import aligned, stream_tensors
 from lightning_kit.trainer.backends import backend_of
 from lightning_kit.trainer.log import KitLogger
 
@@ -66,7 +67,8 @@ class FrozenFilter:
 
     def check(self, module: nn.Module) -> None:
         """Refuse a pattern that matches nothing."""
-        select("keep", self.keep, [clean_key(key) for key in module.state_dict()])
+        keys, parts = [clean_key(key) for key in module.state_dict()], parallel_parts(module)
+        select("keep", self.keep, [*keys, *(without_parallel(key, parts) for key in keys)])
 
     def omit(
         self,
@@ -75,9 +77,15 @@ class FrozenFilter:
         path: PathLike,
         default_folder: str,
         on_writer: OnWriter = _here,
+        *,
+        exported: Collection[str] = (),
     ) -> BaseSection:
-        """Delete the base from `state`, once it is safe in a base file. With shards, all ranks call this."""
-        base, frozen = attached(module, Base), self._frozen_entries(state, module)
+        """Delete the base from `state`, once it is safe in a base file. With shards, all ranks call this.
+
+        The tensors named in `exported` must be had without the model, so they stay if there is no base file.
+        """
+        base = attached(module, Base)
+        frozen = self._frozen_entries(state, module, () if self.save_base else exported)
         backend = backend_of(module)
         recorded, digests = base.record(), digests_of(frozen, backend)
         omitted = on_writer(lambda: {key: found for key, found in digests.items() if found in recorded})
@@ -88,7 +96,7 @@ class FrozenFilter:
             section.file = on_writer(lambda: self._find_file(base, folder, set(index)))
             if section.file is None:
                 section.file = base_file_name(index)
-                values = {key: state[key] for key, found in omitted.items() if index[found] == key}
+                values = aligned({key: state[key] for key, found in omitted.items() if index[found] == key})
                 full_tensors = (
                     backend.full_tensor(v).cpu() if backend.layout(v) else v for v in values.values()
                 )
@@ -103,15 +111,17 @@ class FrozenFilter:
         _delete(state, set(omitted))
         return section
 
-    def _frozen_entries(self, state: State, module: nn.Module) -> State:
+    def _frozen_entries(self, state: State, module: nn.Module, needed: Collection[str]) -> State:
+        parts = parallel_parts(module)
+        names = {key: without_parallel(clean_key(key), parts) for key in state}
         # By name and by memory: an average may stand in for a parameter, and a hook may have renamed one.
         trainable = {name: address(p) for name, p in named_parameters(module) if p.requires_grad}
-        addresses = set(trainable.values())
+        addresses = {*trainable.values(), *(address(state[key]) for key in state if names[key] in needed)}
         frozen = large_entries(
-            {k: v for k, v in state.items() if clean_key(k) not in trainable and address(v) not in addresses}
+            {k: v for k, v in state.items() if names[k] not in trainable and address(v) not in addresses}
         )
-        kept = matching(self.keep, frozen)
-        return {key: value for key, value in frozen.items() if key not in kept}
+        kept = matching(self.keep, {*frozen, *(names[key] for key in frozen)})
+        return {key: value for key, value in frozen.items() if not kept & {key, names[key]}}
 
     def _report_changed(self, changed: State) -> None:
         if changed.keys() - self._reported:
@@ -139,7 +149,7 @@ class FrozenFilter:
     ) -> None:
         make_folder(posixpath.dirname(path))
         with atomic_write(path) as file:
-            write_tensors(file, values, index, full_tensors)
+            stream_tensors(file, values, index, full_tensors)
         self._sound_files.add(path)
         log.info(
             f"Wrote the frozen base ({format_size(sum(map(content_size, values.values())))}) once, to "

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from lightning_kit.core.content import digest, dtype_name, is_dense_or_dtensor
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import clean_key, named_parameters
+from lightning_kit.core.parallel_keys import parallel_parts, with_parallel
+from lightning_kit.core.quantized import weight_key
 from lightning_kit.core.state import State, renamed
 from lightning_kit.errors import BaseMismatchError
 from lightning_kit.frozen.base import BaseSection, Omitted, large_entries
@@ -113,14 +115,19 @@ def _can_take(value: Any, record: Omitted, *, any_shape: bool) -> bool:
 
 
 def _layer(key: str) -> str:
+    key = weight_key(key)
     return key[: key.rfind(".") + 1]
 
 
 def _take_own_layers(state: State, layers: set[str], own: State, module: nn.Module) -> None:
     """Use the module's frozen entries for these layers. A quantised layer has other keys than the file."""
-    trainable = {name for name, parameter in named_parameters(module) if parameter.requires_grad}
-    for key in [key for key in state if _layer(key) in layers and key not in own]:
-        del state[key]
+    parts = parallel_parts(module)
+    trainable = {with_parallel(name, parts) for name, p in named_parameters(module) if p.requires_grad}
+    # Codes mean nothing beside the scales of other codes.
+    quantized = {_layer(key) for key, value in own.items() if weight_key(key) != key or _is_codes(value)}
+    for key in [key for key in state if _layer(key) in layers and key not in trainable]:
+        if key not in own or _layer(key) in quantized:
+            del state[key]
     prefixes = tuple(layers)
     versions = getattr(own, "_metadata", {})
     getattr(state, "_metadata", {}).update(
@@ -131,6 +138,10 @@ def _take_own_layers(state: State, layers: set[str], own: State, module: nn.Modu
             _layer(key) in layers or (key.startswith(prefixes) and key not in trainable)
         ):
             state[key] = value
+
+
+def _is_codes(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 1 and value.dtype not in _PRECISIONS.values()
 
 
 def _cause(section: BaseSection, missing: list[str], own: State, path: PathLike) -> str:

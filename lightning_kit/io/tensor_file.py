@@ -1,60 +1,84 @@
-"""A safetensors writer that holds one tensor at a time. The library's own wants them all in host memory."""
+"""Writing safetensors files: by the library, or one tensor at a time, which it cannot do."""
 
+import functools
 import io
 import json
+import shutil
 import struct
+import tempfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import IO, Any
 
+import safetensors.torch
 import torch
 
 from lightning_kit.core.content import content_size, is_dense_or_dtensor, is_dtensor, raw_bytes
 from lightning_kit.core.messages import progress
 
-DTYPE_CODES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
+
+@functools.cache
+def _description(dtype: torch.dtype) -> dict[str, Any] | None:
+    """The header entry that the installed library writes for one element, or None if it refuses the dtype."""
+    try:
+        data = safetensors.torch.save({"x": torch.empty(1, dtype=dtype, device="cpu")})
+    except (KeyError, safetensors.SafetensorError):
+        return None
+    entry: dict[str, Any] = json.loads(data[8 : -dtype.itemsize])["x"]
+    return entry
 
 
 def is_native(value: Any) -> bool:
     """Whether safetensors can hold the value as it is."""
-    return is_dense_or_dtensor(value) and value.dtype in DTYPE_CODES
+    return is_dense_or_dtensor(value) and _description(value.dtype) is not None
 
 
-def write_tensors(
-    file: IO[bytes],
-    values: Mapping[str, Any],
-    metadata: Mapping[str, str],
-    full_tensors: Iterator[Any] | None = None,
+def save_tensors(file: IO[bytes], tensors: Mapping[str, torch.Tensor]) -> None:
+    """Write native tensors from host memory, tied ones under each name."""
+    separate, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.resolve_conj().resolve_neg().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        separate[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    # The library takes no open file, and would replace ours by one that is private and not synced.
+    with tempfile.TemporaryDirectory(prefix=".", dir=Path(file.name).parent) as folder:
+        safetensors.torch.save_file(separate, staged := Path(folder, "tensors"), {"format": "pt"})
+        with staged.open("rb") as source:
+            shutil.copyfileobj(source, file)
+
+
+def _code(value: Any) -> str | None:
+    """None also where the format counts elements in another way than torch, as for pairs of 4-bit floats."""
+    entry = _description(value.dtype) if is_dense_or_dtensor(value) else None
+    return entry["dtype"] if entry and entry["shape"] == [1] else None
+
+
+def aligned(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values with the widest elements first, so that each starts at a multiple of its element's size."""
+    return dict(sorted(values.items(), key=lambda item: -item[1].element_size() if _code(item[1]) else 0))
+
+
+def stream_tensors(
+    file: IO[bytes], values: Mapping[str, Any], metadata: Mapping[str, str], full_tensors: Iterator[Any]
 ) -> None:
-    """Write the values in their order. One that is not native becomes the bytes of its `torch.save`.
+    """Write `aligned` values, of which only one need be in host memory: `full_tensors` supplies them in turn.
 
-    Sharded values only describe the tensors, which `full_tensors` then supplies one by one.
+    One that is not native becomes the bytes of its `torch.save`.
     """
-    full_tensors = full_tensors or iter(values.values())
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
     offset = 0
     for name, value in values.items():
-        size = content_size(value) if is_native(value) else len(_packed(value))
-        code, shape = (DTYPE_CODES[value.dtype], list(value.shape)) if is_native(value) else ("U8", [size])
-        header[name] = {"dtype": code, "shape": shape, "data_offsets": [offset, offset + size]}
+        code = _code(value)
+        size = content_size(value) if code else len(_packed(value))
+        shape = list(value.shape) if code else [size]
+        header[name] = {"dtype": code or "U8", "shape": shape, "data_offsets": [offset, offset + size]}
         offset += size
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     file.write(struct.pack("<Q", len(text)) + text)
     for value in progress(values.values(), "Writing tensors"):
-        file.write(raw_bytes(next(full_tensors)) if is_native(value) else _packed(next(full_tensors)))
+        file.write(raw_bytes(next(full_tensors)) if _code(value) else _packed(next(full_tensors)))
 
 
 def _packed(value: Any) -> memoryview:

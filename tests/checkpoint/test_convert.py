@@ -1,4 +1,5 @@
 import json
+import socket
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from lightning_kit import (
     LightningKitWarning,
     TrainableOnlyCheckpoint,
     export_weights,
+    load_weights,
+    read_metadata,
     use_weights,
 )
 from tests.averaging import averaged
@@ -43,6 +46,17 @@ def test_ordinary_checkpoint_resumes_without_the_kit(recwarn):
     fit(whole := Model())
     assert_identical(weights(resumed), weights(whole))
     assert not [warning for warning in recwarn if "EMACallback" in str(warning.message)]
+
+
+@pytest.mark.parametrize(("asked", "held"), [(None, "ema"), ("ema", "ema"), ("training", "training")])
+def test_an_ordinary_checkpoint_says_which_weights_it_holds(asked, held):
+    fit(model := Model(), EMACallback(0.8), TrainableOnlyCheckpoint()).save_checkpoint("one.ckpt")
+    export_weights("one.ckpt", "plain.ckpt", weights=asked, format="lightning")
+    assert read_metadata("plain.ckpt")["evaluated"] == held
+    assert_identical(weights(Model.load_from_checkpoint("plain.ckpt")), averaged(model, held))
+    load_weights(Model(), "plain.ckpt", weights=held)
+    with pytest.raises(ConfigError, match="has no weights called"):
+        load_weights(Model(), "plain.ckpt", weights="ema" if held == "training" else "training")
 
 
 def test_refusals():
@@ -97,6 +111,99 @@ def test_peft_adapter_gives_the_same_logits(options):
         with use_weights(model.eval(), which), torch.no_grad():
             assert_identical(adapted(TOKENS).logits, model.net(TOKENS).logits)
     assert json.loads(Path("ema/adapter_config.json").read_text())["target_modules"] == ["c_attn"]
+
+
+def pretrained(name="base", rows=None, seed=0):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(name)
+    torch.manual_seed(seed)
+    if rows:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    return model
+
+
+@pytest.fixture
+def llama(monkeypatch):
+    """A pretrained model in the folder "base", and the addresses that anything tries to reach."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=600, **sizes)).save_pretrained("base")
+    reached = []
+
+    def refuse(*address, **_):
+        reached.append(address)
+        raise OSError("No network in tests.")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    return reached
+
+
+def adapted(base, kind="LoraConfig", **options):
+    import peft
+
+    model = Lora()
+    config = getattr(peft, kind)(**{"target_modules": ["q_proj"], "task_type": "CAUSAL_LM", **options})
+    model.net = peft.get_peft_model(base, config)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (None, {}),
+        (None, {"task_type": None}),
+        (610, {}),
+        (610, {"use_dora": True, "modules_to_save": ["lm_head"]}),
+        (None, {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}),
+        (None, {"target_modules": ".*(embed_tokens|q_proj)"}),
+        (None, {"trainable_token_indices": [1, 2]}),
+        (610, {"trainable_token_indices": [1, 605]}),
+        (None, {"kind": "VeraConfig", "r": 600}),
+    ],
+    ids=str,
+)
+def test_peft_export_is_what_peft_saves(rows, options, llama):
+    from peft import PeftModel
+
+    train_adapter(model := adapted(pretrained(rows=rows), **options))
+    export_weights("one.ckpt", "ours", format="peft")
+    with use_weights(model.eval(), "ema"), torch.no_grad():
+        model.net.save_pretrained("theirs")
+        logits = model.net(TOKENS).logits
+
+    def config(folder):
+        fields = json.loads(Path(folder, "adapter_config.json").read_text())
+        return {name: sorted(value) if isinstance(value, list) else value for name, value in fields.items()}
+
+    assert config("ours") == config("theirs")
+    ours, theirs = (Path(each, "adapter_model.safetensors").read_bytes() for each in ("ours", "theirs"))
+    assert ours == theirs
+    loaded = PeftModel.from_pretrained(pretrained(rows=rows, seed=1), "ours").eval()
+    assert_identical(loaded(TOKENS).logits, logits)
+
+
+def test_a_save_finds_a_hub_models_config_in_the_cache_and_never_asks_the_hub(llama, monkeypatch):
+    base = pretrained(rows=610)
+    base.name_or_path = "someone/model"
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("cache").absolute()))
+    train_adapter(adapted(base))
+    with pytest.warns(LightningKitWarning, match="config of someone/model was not on the machine"):
+        export_weights("one.ckpt", "unsure", format="peft")
+
+    cached, commit = Path("cache/models--someone--model"), "0" * 40
+    (cached / "snapshots").mkdir(parents=True)
+    Path("base").rename(cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    base = pretrained(cached / "snapshots" / commit, rows=610)
+    base.name_or_path = "someone/model"
+    train_adapter(adapted(base))
+    export_weights("one.ckpt", "sure", format="peft")
+    saved = safetensors.torch.load_file("sure/adapter_model.safetensors")
+    assert_identical(saved["base_model.model.lm_head.weight"], base.lm_head.weight)
+    assert not llama
 
 
 def test_peft_export_names_what_trained_outside_the_adapter():
