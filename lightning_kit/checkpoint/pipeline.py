@@ -15,8 +15,9 @@ from typing import Any, ClassVar
 import pytorch_lightning as pl
 
 from lightning_kit.checkpoint import sharded_io, spawn
-from lightning_kit.checkpoint.adapters import describe_adapters
+from lightning_kit.checkpoint.adapters import adapter_keys, describe_adapters
 from lightning_kit.checkpoint.exception_guard import ExceptionGuard
+from lightning_kit.checkpoint.fitting import fit_together
 from lightning_kit.checkpoint.hyperparameters import restore_hyperparameters, store_hyperparameters
 from lightning_kit.checkpoint.restore_averages import restore_averages
 from lightning_kit.checkpoint.sections import RESERVED, AveragesSection, Checkpoint, is_unmerged, sections_of
@@ -25,6 +26,7 @@ from lightning_kit.checkpoint.weight_sets import SavedWeightSets, averages_secti
 from lightning_kit.core.arguments import invalid
 from lightning_kit.core.attached import attached
 from lightning_kit.core.names import clean_key
+from lightning_kit.core.parallel_keys import parallel_parts
 from lightning_kit.core.state import fitted_to, loadable, renamed
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.ema.schedule import Schedule
@@ -235,6 +237,8 @@ class Pipeline:
                 ours["unmerged"] = True
             if adapters := describe_adapters(self._module):
                 ours["adapters"] = adapters
+            if parallel := parallel_parts(self._module):
+                ours["parallel"] = parallel
             averages = attached(self._module, Averages)
             if names := sorted({*self._average_names, averages.active} - {TRAINING}):
                 ours["averages"] = self._averages_section(averages, names, checkpoint).model_dump(
@@ -267,12 +271,12 @@ class Pipeline:
             return
         state = checkpoint["state_dict"] = renamed(checkpoint["state_dict"], clean_key)
         folder = base_folder_of(self.trainer, path)
+        exported = adapter_keys(*checkpoint[KEY].get("adapters", {}).values())
+        omit = partial(frozen_filter.omit, state, self._module, path, folder, exported=exported)
         if trainer_backend(self.trainer).saves_shards:
-            section = frozen_filter.omit(
-                state, self._module, path, folder, partial(on_rank_zero, self.trainer)
-            )
+            section = omit(partial(on_rank_zero, self.trainer))
         elif self.trainer.is_global_zero:
-            section = frozen_filter.omit(state, self._module, path, folder)
+            section = omit()
         else:
             return
         checkpoint[KEY]["base"] = section.model_dump()
@@ -309,14 +313,17 @@ class Pipeline:
         as_saved = unmerged(module) if is_unmerged(checkpoint) else nullcontext()
         with failing_together(self.trainer), attached(module, Averages).suspended(), as_saved:
             state = renamed(checkpoint.get("state_dict", {}), clean_key)
+            averages = sections.averages or self._take_over_lightnings_average(checkpoint)
+            state, base, averages = fit_together(
+                module, state, sections.base, sections.parallel, averages, self.trainer.strategy.root_device
+            )
             on_mismatch = frozen_filter.on_base_mismatch if frozen_filter else "error"
             folder = frozen_filter.folder if frozen_filter else None
-            restore_frozen(state, sections.base, path, module, on_mismatch=on_mismatch, extra_folder=folder)
+            restore_frozen(state, base, path, module, on_mismatch=on_mismatch, extra_folder=folder)
             if frozen_filter or sections.has_base:
                 attached(module, Base).adopt(sections.base.digests(), sections.base.file)
             if "state_dict" in checkpoint:
                 checkpoint["state_dict"] = fitted_to(module, state)
-            averages = sections.averages or self._take_over_lightnings_average(checkpoint)
             self._loading = (
                 path,
                 SavedWeightSets(averages, state, module) if averages and averages.weights else None,

@@ -12,14 +12,8 @@ from lightning_kit.io.storage import PathLike
 
 # The pipeline's own entries, which a CheckpointSection would overwrite or be overwritten by.
 RESERVED = (
-    "format",
-    "averages",
-    "base",
-    "hyperparameters",
-    "stored_values",
-    "adapters",
-    "module_versions",
-    "unmerged",
+    *("format", "averages", "base", "hyperparameters", "stored_values"),
+    *("adapters", "module_versions", "parallel", "unmerged"),
 )
 
 Checkpoint = dict[str, Any]
@@ -59,6 +53,7 @@ class Sections(BaseModel):
     averages: AveragesSection | None = None
     hyperparameters: list[tuple[Where, str]] = []
     stored_values: StoredValues = StoredValues()
+    parallel: list[str] = []  # the DataParallel and DDP parts, whose keys have `module.`
 
     @property
     def has_base(self) -> bool:

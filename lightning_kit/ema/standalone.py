@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_kit.compat import upgraded
 from lightning_kit.core.arguments import checked
 from lightning_kit.core.messages import first_names
-from lightning_kit.core.names import named_tensors
+from lightning_kit.core.names import clean_key, named_tensors
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.schedule import Progress, Schedule, Warmup
 from lightning_kit.ema.selection import Selection
@@ -96,7 +96,7 @@ class EMA:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue a saved average."""
         self._refuse_if_applied("load_state_dict()")
-        saved = state["shadow"]
+        saved = {clean_key(name): tensor for name, tensor in state["shadow"].items()}
         tensors, local = named_tensors(self._average.model), backend_of(self._average.model).local
         if misfits := [n for n in saved if n not in tensors or local(tensors[n]).shape != saved[n].shape]:
             raise CheckpointError(

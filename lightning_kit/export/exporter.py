@@ -13,6 +13,7 @@ from lightning_kit.checkpoint.loaders import temporarily_loaded
 from lightning_kit.checkpoint.pipeline import evaluated_weights
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.names import class_name, clean_key, named_modules
+from lightning_kit.core.parallel_keys import parallel_parts, with_parallel
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.export.call import Call
 from lightning_kit.export.call_check import show_all
@@ -36,7 +37,8 @@ def find_part(module: nn.Module, name: str | None) -> nn.Module:
     if name is None:
         return module
     paths: dict[str, nn.Module] = dict(module.named_modules(remove_duplicate=False))
-    found = next((part for path, part in paths.items() if clean_key(path) == clean_key(name)), None)
+    spellings = clean_key(name), with_parallel(clean_key(name), parallel_parts(module))
+    found = next((part for path, part in paths.items() if clean_key(path) in spellings), None)
     if found is None:
         names = [path for path, _ in named_modules(module) if path]
         raise ConfigError(

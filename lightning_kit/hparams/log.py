@@ -7,6 +7,7 @@ from torch import nn
 
 from lightning_kit.core.arguments import invalid
 from lightning_kit.core.messages import first_names, is_rank_zero, warn
+from lightning_kit.core.quantized import true_shape
 from lightning_kit.errors import ConfigError
 from lightning_kit.hparams.config import by_attributes
 from lightning_kit.hparams.secrets import Secrets
@@ -71,7 +72,7 @@ def count_parameters(model: nn.Module) -> dict[str, int]:
             f"The parameter counts leave out {first_names(unbuilt)}: lazy layers have no size until they run."
         )
     built = [parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
-    total = sum(parameter.numel() for parameter in built)
+    total = sum(true_shape(parameter).numel() for parameter in built)
     trainable = sum(parameter.numel() for parameter in built if parameter.requires_grad)
     return {
         "num_params/total": total,

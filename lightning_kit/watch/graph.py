@@ -8,6 +8,7 @@ from torch import nn
 
 from lightning_kit.core.names import clean_key, unwrap_model
 from lightning_kit.core.nested import tensors_in
+from lightning_kit.core.quantized import true_shape
 
 
 class GraphRecorder:
@@ -42,6 +43,6 @@ def _node(name: str, module: nn.Module, output_shapes: list[list[int]]) -> dict[
         "name": name,
         "class_name": f"{type(module).__name__}({module.extra_repr()})",
         "output_shape": output_shapes,
-        "parameters": [(clean_key(leaf), list(parameter.shape)) for leaf, parameter in built],
-        "num_parameters": [parameter.numel() for _, parameter in built],
+        "parameters": [(clean_key(leaf), list(true_shape(parameter))) for leaf, parameter in built],
+        "num_parameters": [true_shape(parameter).numel() for _, parameter in built],
     }
