@@ -11,9 +11,11 @@ import torch
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.archive import load_file, verify_archive
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.formats import KEY, META_FILE, check_size
+from lightning_kit.io.storage import PathLike
 
-_META_FILE = "meta.pt"
+INDEX_FILE = ".metadata"
+INDEX_KEY = f"{KEY}_index"  # In the meta.pt of a folder at a URL: the name of its own copy of that file.
 _INDEX_GLOBALS = {
     "torch.distributed.checkpoint.metadata": {
         "BytesStorageMetadata",
@@ -45,18 +47,30 @@ class _IndexUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+def read_index(file: Path, shown: PathLike, *, trusted: bool) -> Any:
+    if file.exists():
+        check_size(file.stat().st_size, shown, trusted=trusted)
+    try:
+        index = _IndexUnpickler(io.BytesIO(file.read_bytes())).load()
+        size = sum(piece.length for where, piece in index.storage_data.items() if where.offset is None)
+    except Exception as error:  # Damaged bytes can fail in any way.
+        raise CheckpointError(f"{shown} is damaged: its .metadata cannot be read ({error}).") from error
+    check_size(size, shown, trusted=trusted)
+    return index
+
+
 class Folder:
-    def __init__(self, path: Path, *, trusted: bool) -> None:
-        if not (path / _META_FILE).is_file():
+    def __init__(self, path: Path, shown: PathLike | None = None, *, trusted: bool) -> None:
+        self.path, self.shown, self.trusted = path, shown or path, trusted
+        if not (path / META_FILE).is_file():
             raise CheckpointError(
-                f"{path} is a folder, but no whole sharded checkpoint: it has no {_META_FILE}."
+                f"{self.shown} is a folder, but no whole sharded checkpoint: it has no {META_FILE}."
             )
-        self.path, self.trusted = path, trusted
-        self.meta: Checkpoint = load_file(path / _META_FILE, path / _META_FILE, trusted=trusted, verify=True)
-        try:
-            self.index = _IndexUnpickler(io.BytesIO((path / ".metadata").read_bytes())).load()
-        except Exception as error:  # Damaged bytes can fail in any way.
-            raise CheckpointError(f"{path} is damaged: its .metadata cannot be read ({error}).") from error
+        self.meta: Checkpoint = load_file(
+            path / META_FILE, f"{self.shown}/{META_FILE}", trusted=trusted, verify=True
+        )
+        name = Path(self.meta.pop(INDEX_KEY, INDEX_FILE)).name
+        self.index = read_index(path / name, self.shown, trusted=trusted)
 
     def verify(self, rank: int = 0, world_size: int = 1) -> None:
         """Check this rank's share of the pieces."""
@@ -109,12 +123,12 @@ class Folder:
         path = self.path / Path(piece.relative_path).name
         if not path.is_file():
             raise CheckpointError(
-                f"{self.path} is incomplete: {path.name} is missing. Copy it from its node."
+                f"{self.shown} is incomplete: {path.name} is missing. Copy it from its node."
             )
         with path.open("rb") as file:
             file.seek(piece.offset)
-            data = io.BytesIO(file.read(piece.length))
-        verify_archive(data, path)
+            data = io.BytesIO(file.read(min(piece.length, path.stat().st_size)))
+        verify_archive(data, f"{self.shown}/{path.name}", trusted=self.trusted)
         data.seek(0)
         return data
 
@@ -123,5 +137,5 @@ class Folder:
             return torch.load(self._read(piece), map_location="cpu", weights_only=not self.trusted)
         except pickle.UnpicklingError as error:
             raise CheckpointError(
-                f"{self.path} holds pickled objects. If you trust it, pass trusted=True."
+                f"{self.shown} holds pickled objects. If you trust it, pass trusted=True."
             ) from error

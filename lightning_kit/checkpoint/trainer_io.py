@@ -35,8 +35,8 @@ def read_checkpoint(
         return read(path)
     with local_copy(path) as local_path:
         if local_path.is_dir():
-            return Folder(local_path, trusted=trusted).checkpoint(read_tensors=True)
-        with verified(local_path, path):
+            return Folder(local_path, path, trusted=trusted).checkpoint(read_tensors=True)
+        with verified(local_path, path, trusted=trusted):
             return read(local_path)
 
 

@@ -3,6 +3,8 @@
 import json
 import warnings
 import zipfile
+import zlib
+from pathlib import Path
 from typing import IO, Any
 
 import torch
@@ -17,7 +19,7 @@ from lightning_kit.export.record import (
     current_versions,
     parse_record,
 )
-from lightning_kit.io.archive import verify_archive
+from lightning_kit.io.archive import open_archive, verify_archive
 from lightning_kit.io.storage import PathLike, local_copy
 
 RECORD_NAME = "extra/lightning_kit.json"
@@ -95,7 +97,7 @@ def load_program(file: IO[bytes]) -> torch.export.ExportedProgram:
 def read_record(local: PathLike, shown: PathLike) -> Record | None:
     """A local executable's record, read without running anything in it. None for any other zip file."""
     try:
-        with zipfile.ZipFile(local) as archive:
+        with open_archive(Path(local)) as archive:
             # What is left of a cut file may end in one of the zip files that torch nests in it.
             if any(first.header_offset for first in archive.infolist()[:1]):
                 raise ValueError("it is truncated")
@@ -104,8 +106,9 @@ def read_record(local: PathLike, shown: PathLike) -> Record | None:
                 return None
             if entry.file_size > _RECORD_LIMIT:
                 raise ValueError("its record is larger than 256 MiB")
-            saved = json.loads(archive.read(entry))
-    except (zipfile.BadZipFile, ValueError, RecursionError) as error:
+            with archive.open(entry) as stream:  # Without a size, all is unpacked before it is cut to length.
+                saved = json.loads(stream.read(entry.file_size))
+    except (zipfile.BadZipFile, zlib.error, ValueError, RecursionError) as error:
         raise CheckpointError(f"{shown} is damaged ({error}). Use another copy.") from error
     return parse_record(saved, shown)
 

@@ -1,10 +1,11 @@
 """The zip archives that torch writes: verifying, reading and writing them, with clear errors."""
 
+import io
 import pickle
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,22 +13,43 @@ import torch
 
 from lightning_kit.core.messages import first_names, progress
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import USE_ANOTHER
+from lightning_kit.io.formats import NON_TENSOR_LIMIT, USE_ANOTHER, check_size
 from lightning_kit.io.storage import PathLike, atomic_write
 
 # What zipfile raises for a damaged directory, which can claim any offset, name or compression.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, OverflowError)
 
 
-def verify_archive(local_path: Path | IO[bytes], shown_name: PathLike, *, contents: bool = True) -> None:
+class _LimitedReader(io.BufferedReader):
+    def read(self, size: int | None = -1) -> bytes:
+        if size and size > NON_TENSOR_LIMIT:  # zipfile reads the directory at once, at the size it claims.
+            raise zipfile.BadZipFile("its directory is larger than 1 GiB")
+        return super().read(size)
+
+
+@contextmanager
+def open_archive(source: Path | IO[bytes]) -> Iterator[zipfile.ZipFile]:
+    """Open a zip of which no read unpacks more than was asked for."""
+    opened = _LimitedReader(io.FileIO(source)) if isinstance(source, Path) else nullcontext(source)
+    with opened as file, zipfile.ZipFile(file) as archive:
+        if any(r.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for r in archive.infolist()):
+            raise zipfile.BadZipFile("it is compressed in a way that torch cannot read")
+        yield archive
+
+
+def verify_archive(
+    local_path: Path | IO[bytes], shown_name: PathLike, *, contents: bool = True, trusted: bool = False
+) -> None:
     """Check a zip's directory and, with `contents`, every record against the CRC that torch wrote."""
     try:
-        with zipfile.ZipFile(local_path) as archive:
+        with open_archive(local_path) as archive:
+            others = (r for r in archive.infolist() if not r.filename.partition("/")[2].startswith("data/"))
+            check_size(sum(record.file_size for record in others), shown_name, trusted=trusted)
             # torch can be told to write no CRCs.
             contents = contents and any(record.CRC for record in archive.infolist())
             records = progress(archive.infolist(), "Verifying")
             damaged = next((r.filename for r in records if not _is_sound(archive, r, contents)), None)
-    except PermissionError:
+    except (PermissionError, CheckpointError):
         raise
     except _ZIP_ERRORS as error:
         raise CheckpointError(f"{shown_name} {_why_unreadable(local_path)}") from error
@@ -64,11 +86,13 @@ def _first_bytes(path: Path) -> bytes:
 
 
 @contextmanager
-def verified(local_path: Path, path: PathLike, *, contents: bool = True) -> Iterator[None]:
+def verified(
+    local_path: Path, path: PathLike, *, contents: bool = True, trusted: bool = False
+) -> Iterator[None]:
     """Verify a file that the block then loads with torch, and turn torch's errors into clear ones."""
     is_zip = not _first_bytes(local_path).startswith(b"\x80\x02\x8a\x0a")  # torch's older format has no CRCs
     if is_zip:
-        verify_archive(local_path, path, contents=contents)
+        verify_archive(local_path, path, contents=contents, trusted=trusted)
     try:
         yield
     except pickle.UnpicklingError as error:
@@ -91,7 +115,7 @@ def verified(local_path: Path, path: PathLike, *, contents: bool = True) -> Iter
 
 def load_file(local_path: Path, path: PathLike, *, trusted: bool, verify: bool) -> Any:
     """Load a file onto the CPU. Without `verify` it is only mapped, so no tensor is read until used."""
-    with verified(local_path, path, contents=verify):
+    with verified(local_path, path, contents=verify, trusted=trusted):
         mmap = not verify and zipfile.is_zipfile(local_path)
         return torch.load(local_path, map_location="cpu", weights_only=not trusted, mmap=mmap)
 

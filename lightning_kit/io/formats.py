@@ -10,7 +10,19 @@ M = TypeVar("M", bound=BaseModel)
 
 KEY = "lightning_kit"
 FORMAT = 1
+META_FILE = "meta.pt"  # What makes a folder a sharded checkpoint. It is written last.
+NON_TENSOR_LIMIT = 2**30
 USE_ANOTHER = "Use an earlier file, or copy this one again from where it was written."
+
+
+def check_size(size: int, path: object, *, trusted: bool = False) -> None:
+    """Refuse more bytes that are no tensors than real files have. A small zip may unpack to any size."""
+    if size > NON_TENSOR_LIMIT and not trusted:
+        raise CheckpointError(
+            f"{path} holds {size / 2**30:.1f} GiB that is no tensor, and the limit is 1 GiB, so it was not "
+            "read. If you trust its source, pass trusted=True (to a Trainer: weights_only=False; on the "
+            "command line: --trusted)."
+        )
 
 
 def validated(model: type[M], saved: Any, newest: int, path: object) -> M:
