@@ -1,7 +1,9 @@
 """Local paths and fsspec URLs: writes that are all or nothing, and reads through a local file."""
 
+import errno
 import os
 import posixpath
+import shutil
 import socket
 import sys
 import tempfile
@@ -12,15 +14,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
+from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_kit.errors import ConfigError
+from lightning_kit.io.formats import META_FILE
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _SUFFIX = ".kit-tmp"
 _ABANDONED_AFTER_SECONDS = 3600
+# How mounts say that they have no rename.
+_NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EINVAL)
 
 
 def locate(path: PathLike) -> tuple[Any, str]:
@@ -55,19 +61,85 @@ def make_folder(path: PathLike) -> None:
     filesystem.makedirs(inner, exist_ok=True)
 
 
+def old_name(path: str) -> str:
+    """Where a file or folder waits while it is replaced in two renames. A kill may leave it there."""
+    folder, name = posixpath.split(path)
+    return posixpath.join(folder, f".{name}.old")
+
+
+def kind_of(path: PathLike) -> str | None:
+    """Either "file" or "directory", or None if missing. Unlike `exists`, it raises a server's errors."""
+    filesystem, inner = locate(path)
+    filesystem.invalidate_cache()
+    try:
+        return "directory" if filesystem.info(inner)["type"] == "directory" else "file"
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def names_in(folder: PathLike) -> list[str]:
+    """The names in a folder as it is now, or none if it is missing."""
+    filesystem, inner = locate(folder)
+    found = filesystem.ls(inner, detail=False) if kind_of(folder) == "directory" else []
+    return [name for each in found if (name := posixpath.basename(each))]
+
+
 @contextmanager
 def local_copy(path: PathLike) -> Iterator[Path]:
-    """Yield a local path for a file or folder. A remote one is downloaded once, for the block's duration."""
+    """Yield a local path for a file or a sharded folder. A remote one is downloaded, for the block."""
     filesystem, inner = locate(path)
-    if not filesystem.exists(inner):
+    source = next(filter(filesystem.exists, (inner, old_name(inner))), None)
+    if source is None:
         raise FileNotFoundError(f"{path} does not exist.")
     if isinstance(filesystem, LocalFileSystem):
-        yield Path(inner)
+        yield Path(source)
         return
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         copy = Path(folder, "download")
-        filesystem.get_file(inner, str(copy))
+        if filesystem.info(source)["type"] == "directory":
+            copy.mkdir()
+            names = names_in(path)
+            for name in names if META_FILE in names else ():  # Another folder may hold anything.
+                filesystem.get_file(f"{source}/{name}", str(copy / name))
+        else:
+            filesystem.get_file(source, str(copy))
         yield copy
+
+
+def upload(source: Path, url: PathLike) -> None:
+    """Replace a remote file, all or nothing."""
+    filesystem, inner = locate(url)
+    if getattr(filesystem.mv, "__func__", None) is AbstractFileSystem.mv:
+        # An object store has no rename of its own, and shows an upload only once it is complete.
+        filesystem.put_file(str(source), inner)
+        return
+    uploaded, old = f"{inner}.{uuid.uuid4().hex}{_SUFFIX}", old_name(inner)
+    try:
+        filesystem.put_file(str(source), uploaded)
+        if not _renamed(filesystem, uploaded, inner):
+            _discard(filesystem, old)
+            filesystem.mv(inner, old)
+            filesystem.mv(uploaded, inner)
+    except BaseException:
+        _discard(filesystem, uploaded)
+        raise
+    _discard(filesystem, old)
+
+
+def _renamed(filesystem: Any, source: str, target: str) -> bool:
+    """Some servers rename onto no existing file. Each says so with its own error, or with none."""
+    try:
+        filesystem.mv(source, target)
+    except Exception:
+        if not (filesystem.exists(source) and filesystem.isfile(target)):
+            raise
+        return False
+    return not filesystem.exists(source)
+
+
+def _discard(filesystem: Any, inner: str) -> None:
+    with suppress(Exception):
+        filesystem.rm_file(inner)
 
 
 @contextmanager
@@ -79,19 +151,17 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
     filesystem, inner = locate(path)
     if not isinstance(filesystem, LocalFileSystem):
         with tempfile.TemporaryDirectory() as folder:
-            staged, uploaded = Path(folder, "upload"), f"{inner}.{uuid.uuid4().hex}{_SUFFIX}"
+            staged = Path(folder, "upload")
             with staged.open("w+b") as file:
                 yield file
-            filesystem.put_file(str(staged), uploaded)
-            filesystem.cp_file(uploaded, inner)  # `mv` would read brackets in the name as a pattern.
-            filesystem.rm_file(uploaded)
+            upload(staged, path)
         return
 
     target = Path(inner)
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: its folder does not exist. Create {target.parent}.")
     _remove_leftovers(target.parent)
-    file = _open_locked(target.parent)
+    file, keep = _open_locked(target.parent), False
     try:
         with file:
             yield file
@@ -99,10 +169,31 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
             if sys.platform == "win32":
                 file.close()  # Windows renames no open file; elsewhere the lock outlasts the rename.
-            os.replace(file.name, target)
+            try:
+                os.replace(file.name, target)
+            except OSError as error:
+                if error.errno not in _NO_RENAME:
+                    raise
+                file.close()  # A bucket's mount lets nobody read a file that is being written.
+                keep = True
+                _copy_over(file.name, target)
+                keep = False
     finally:
-        Path(file.name).unlink(missing_ok=True)
+        if not keep:
+            with suppress(OSError):  # A mount may forbid deleting, too.
+                os.unlink(file.name)
     _sync_folder(target.parent)
+
+
+def _copy_over(source: str, target: Path) -> None:
+    try:
+        with open(source, "rb") as whole, target.open("wb") as copy:
+            shutil.copyfileobj(whole, copy, 2**24)
+            copy.flush()
+            os.fsync(copy.fileno())
+    except BaseException as error:
+        error.add_note(f"{target} may be cut short, as its mount has no rename. The whole file is {source}.")
+        raise
 
 
 def _open_locked(folder: Path) -> Any:

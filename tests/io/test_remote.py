@@ -1,0 +1,122 @@
+"""Files at URLs, on real servers where their libraries are installed, and on mounts without rename."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import fsspec
+import pytest
+
+from lightning_kit import CheckpointError, read_metadata
+from lightning_kit.export.metadata import verify
+from lightning_kit.io.storage import atomic_write, local_copy, make_folder, names_in
+from tests import servers
+from tests.helpers import ROOT
+
+
+def write(path, data):
+    with atomic_write(path) as file:
+        file.write(data)
+
+
+def read(path):
+    with local_copy(path) as local_path:
+        return local_path.read_bytes()
+
+
+def test_a_file_is_replaced_and_nothing_else_is_left(url):
+    make_folder(url)
+    for data in (b"first", b"second", b"3"):
+        write(f"{url}/a[1].bin", data)
+        assert read(f"{url}/a[1].bin") == data
+    assert names_in(url) == ["a[1].bin"]
+
+
+@pytest.mark.parametrize("url", [servers.ftp, servers.sftp], indirect=True)
+def test_an_upload_that_is_cut_short_leaves_the_previous_file(url, monkeypatch):
+    write(f"{url}/a.bin", b"previous")
+    filesystem = type(fsspec.url_to_fs(url)[0])
+    put_file = filesystem.put_file
+
+    def cut_short(self, source, target):
+        Path("part").write_bytes(Path(source).read_bytes()[:2])
+        put_file(self, "part", target)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(filesystem, "put_file", cut_short)
+    with pytest.raises(KeyboardInterrupt):
+        write(f"{url}/a.bin", b"next")
+    assert (names_in(url), read(f"{url}/a.bin")) == (["a.bin"], b"previous")
+
+
+@pytest.mark.parametrize("url", [servers.strict_ftp], indirect=True)
+def test_a_failure_between_two_renames_leaves_the_previous_file_readable(url, monkeypatch):
+    write(f"{url}/a.bin", b"previous")
+    filesystem = type(fsspec.url_to_fs(url)[0])
+    mv = filesystem.mv
+
+    def only_aside(self, source, target):
+        if not target.endswith(".old"):
+            raise ConnectionError
+        mv(self, source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(filesystem, "mv", only_aside)
+        with pytest.raises(ConnectionError):
+            write(f"{url}/a.bin", b"next")
+    assert (names_in(url), read(f"{url}/a.bin")) == ([".a.bin.old"], b"previous")
+    write(f"{url}/a.bin", b"next")
+    assert names_in(url) == ["a.bin"]
+
+
+@pytest.mark.parametrize("url", [servers.s3], indirect=True)
+def test_s3_gets_one_upload_and_no_copy_or_delete(url, caplog):
+    write(f"{url}/a.bin", b"first")
+    caplog.clear()
+    with caplog.at_level("DEBUG", "s3fs"):
+        write(f"{url}/a.bin", b"second")
+    assert [line.split()[1] for line in caplog.messages if line.startswith("CALL:")] == ["put_object"]
+
+
+def test_a_sharded_folder_is_read_at_a_url(url):
+    folder = ROOT / "tests/fixtures/format1"
+    filesystem, inner = fsspec.url_to_fs(url)
+    for file in (*folder.glob("sharded.ckpt/*"), *folder.glob("base-*")):
+        filesystem.put_file(str(file), f"{inner}/{file.relative_to(folder)}")
+    assert read_metadata(f"{url}/sharded.ckpt") == read_metadata(folder / "sharded.ckpt")
+    assert verify(f"{url}/sharded.ckpt", trusted=False) == "verified"
+    with pytest.raises(CheckpointError, match="/run is a folder, but no whole sharded checkpoint"):
+        read_metadata(url)
+
+
+def refuse_renames(monkeypatch, number):
+    def refuse(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "replace", refuse)
+    monkeypatch.setattr(os, "rename", refuse)
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM])
+def test_a_mount_without_rename_is_written_in_place(number, monkeypatch):
+    refuse_renames(monkeypatch, number)
+    write("a.bin", b"first")
+    write("a.bin", b"2")
+    assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"a.bin": b"2"}
+
+
+def test_a_failed_copy_on_such_a_mount_names_the_whole_file(monkeypatch):
+    refuse_renames(monkeypatch, errno.ENOSYS)
+    monkeypatch.setattr(shutil, "copyfileobj", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError) as caught:
+        write("a.bin", b"whole")
+    assert Path(caught.value.__notes__[0].rpartition(" is ")[2][:-1]).read_bytes() == b"whole"
+
+
+def test_another_failure_of_the_rename_leaves_the_previous_file(monkeypatch):
+    write("a.bin", b"previous")
+    refuse_renames(monkeypatch, errno.EIO)
+    with pytest.raises(OSError, match=os.strerror(errno.EIO)):
+        write("a.bin", b"next")
+    assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"a.bin": b"previous"}
