@@ -5,8 +5,13 @@ done here, and the backend loads afterwards, as with any other strategy.
 """
 
 import os
+import pickle
 import shutil
+import tempfile
+import uuid
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -14,15 +19,26 @@ import torch
 from torch import Tensor
 
 from lightning_kit.checkpoint.sections import Checkpoint
-from lightning_kit.checkpoint.sharded_folder import Folder, sharded_key
+from lightning_kit.checkpoint.sharded_folder import INDEX_FILE, INDEX_KEY, Folder, read_index, sharded_key
 from lightning_kit.core.names import clean_key, named_tensors
 from lightning_kit.core.state import renamed
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.archive import load_file
-from lightning_kit.io.formats import KEY
-from lightning_kit.io.storage import PathLike, local_copy
+from lightning_kit.io.formats import KEY, META_FILE
+from lightning_kit.io.storage import (
+    PathLike,
+    is_local,
+    kind_of,
+    local_copy,
+    locate,
+    make_folder,
+    names_in,
+    old_name,
+    upload,
+)
 from lightning_kit.trainer.backends import trainer_backend
-from lightning_kit.trainer.ranks import failing_together
+from lightning_kit.trainer.ranks import failing_together, on_rank_zero
+from lightning_kit.trainer.wrapping import overridden
 
 
 def write(
@@ -31,50 +47,110 @@ def write(
     # The strategy's state dict has lost the modules' versions, without which they would migrate it on load.
     versions = vars(renamed(trainer.lightning_module.state_dict(), clean_key)).get("_metadata", {})
     state = checkpoint["state_dict"] = renamed(checkpoint["state_dict"], clean_key)
+    path = trainer.strategy.broadcast(os.fspath(path))
     if not trainer_backend(trainer).saves_shards:
         vars(state)["_metadata"] = versions
-        original(path)
+        if is_local(path):
+            original(path)
+        elif trainer.is_global_zero:  # The strategy would take the URL for a relative path.
+            if META_FILE in names_in(path):
+                filesystem, inner = locate(path)
+                filesystem.rm(inner, recursive=True)
+            trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, path)
         return
     checkpoint[KEY]["module_versions"] = versions
     for which, tensors in checkpoint[KEY].get("averages", {}).get("weights", {}).items():
         for name, tensor in tensors.items():
             if isinstance(tensor, Tensor):
                 state[sharded_key(which, name)], tensors[name] = tensor, sharded_key(which, name)
+    if is_local(path):
+        _write_folder(trainer, Path(path), original)
+    else:
+        _upload_folder(trainer, checkpoint, str(path), original)
 
-    # Written in place, a killed save would leave a mixture of old and new shards.
-    target = Path(trainer.strategy.broadcast(os.fspath(path)))
-    new, old = (target.with_name(f".{target.name}.{suffix}") for suffix in ("new", "old"))
+
+def _write_folder(trainer: pl.Trainer, target: Path, original: Callable[[PathLike], None]) -> None:
+    """Written in place, a killed save would leave a mixture of old and new shards."""
+    new, old = target.with_name(f".{target.name}.new"), Path(old_name(target.as_posix()))
     if trainer.is_global_zero:
         shutil.rmtree(new, ignore_errors=True)
     original(new)  # It begins with a broadcast from rank zero, and ends once every rank has written.
     if trainer.is_global_zero:
         if target.is_dir() and not target.is_symlink():
-            if any(target.iterdir()) and not (target / "meta.pt").exists():
+            if any(target.iterdir()) and not (target / META_FILE).exists():
                 raise CheckpointError(
                     f"{target} is a folder with other files in it. The checkpoint is in {new}."
                 )
             shutil.rmtree(old, ignore_errors=True)
-            target.rename(old)
+            shutil.move(target, old)  # It copies on a mount that renames no folders.
         target.unlink(missing_ok=True)
-        new.rename(target)
+        shutil.move(new, target)
         shutil.rmtree(old, ignore_errors=True)
+
+
+def _upload_folder(
+    trainer: pl.Trainer, checkpoint: Checkpoint, url: str, original: Callable[[PathLike], None]
+) -> None:
+    """No bucket renames a folder. So each save's files have new names, and count once meta.pt names them."""
+    prefix = trainer.strategy.broadcast(uuid.uuid4().hex[:12])
+    staged = Path(trainer.strategy.broadcast(tempfile.gettempdir()), f"lightning_kit-{prefix}")
+    checkpoint[INDEX_KEY] = prefix + INDEX_FILE
+    try:
+        on_rank_zero(trainer, partial(_make_room, url))
+        original(staged)
+        with failing_together(trainer):
+            for shard in staged.glob(f"__{trainer.global_rank}_*.distcp"):
+                upload(shard, f"{url}/{prefix}{shard.name}")
+        on_rank_zero(trainer, partial(_finish_upload, staged, url, prefix))
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+def _make_room(url: str) -> None:
+    filesystem, inner = locate(url)
+    if kind_of(url) == "file":
+        filesystem.rm_file(inner)
+    make_folder(url)
+
+
+def _finish_upload(staged: Path, url: str, prefix: str) -> None:
+    (filesystem, inner), names = locate(url), names_in(url)
+    index = read_index(staged / INDEX_FILE, url, trusted=True)
+    for piece in index.storage_data.values():
+        piece.relative_path = prefix + piece.relative_path
+    if missing := {piece.relative_path for piece in index.storage_data.values()}.difference(names):
+        raise CheckpointError(f"{url} is incomplete: {min(missing)} did not arrive. Save it again.")
+    (staged / INDEX_FILE).write_bytes(pickle.dumps(index))
+    stale = [n for n in names if n.endswith((".distcp", INDEX_FILE)) and not n.startswith((prefix, "."))]
+    # Other readers know only .metadata, and must not pair the previous one with the new meta.pt.
+    if INDEX_FILE in names and any(name.endswith(INDEX_FILE) for name in stale):
+        filesystem.rm_file(f"{inner}/{INDEX_FILE}")
+    for source, name in ((INDEX_FILE, prefix + INDEX_FILE), (META_FILE, META_FILE), (INDEX_FILE, INDEX_FILE)):
+        upload(staged / source, f"{url}/{name}")
+    for name in stale:
+        filesystem.rm_file(f"{inner}/{name}")
 
 
 def read(trainer: pl.Trainer, path: str, *, trusted: bool) -> Checkpoint:
     """Read a checkpoint without touching the module. From a folder, each rank reads its own shards."""
+    trainer_backend(trainer).reshard(trainer.lightning_module)
+    with ExitStack() as download:
+        with failing_together(trainer):
+            local_path = download.enter_context(local_copy(path))
+            if not local_path.is_dir():
+                checkpoint: Checkpoint = load_file(
+                    local_path, path, trusted=trusted, verify=trainer.is_global_zero
+                )
+                return checkpoint
+            folder = Folder(local_path, path, trusted=trusted)
+            folder.verify(trainer.global_rank, trainer.world_size)
+        return _read_shards(trainer, folder)
+
+
+def _read_shards(trainer: pl.Trainer, folder: Folder) -> Checkpoint:
     import torch.distributed.checkpoint as dcp
 
     backend = trainer_backend(trainer)
-    backend.reshard(trainer.lightning_module)
-    with failing_together(trainer), local_copy(path) as local_path:
-        if not local_path.is_dir():
-            checkpoint: Checkpoint = load_file(
-                local_path, path, trusted=trusted, verify=trainer.is_global_zero
-            )
-            return checkpoint
-        folder = Folder(local_path, trusted=trusted)
-        folder.verify(trainer.global_rank, trainer.world_size)
-
     tensors = named_tensors(trainer.lightning_module)
     averages = folder.meta.get(KEY, {}).get("averages", {}).get("weights", {})
     names = {sharded_key(which, name): name for which in averages for name in averages[which]}
@@ -90,5 +166,7 @@ def read(trainer: pl.Trainer, path: str, *, trusted: bool) -> Checkpoint:
             values[key] = torch.empty_like(blank, device="cpu")
     wanted = {key: value for key, value in values.items() if value is not None}
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)  # type: ignore[attr-defined]
-    dcp.load(wanted, checkpoint_id=local_path, planner=planner, no_dist=True)  # type: ignore[attr-defined]
+    reader = dcp.FileSystemReader(folder.path)  # type: ignore[attr-defined]
+    with overridden(reader, read_metadata=lambda *_, **__: folder.index):
+        dcp.load(wanted, storage_reader=reader, planner=planner, no_dist=True)  # type: ignore[attr-defined]
     return folder.assemble(values)
