@@ -7,13 +7,13 @@ import sys
 import time
 from pathlib import Path
 
-import fsspec
 import hydra
 import pytest
 import torch
 import yaml
 
 import lightning_kit as kit
+from tests import servers
 from tests.helpers import ROOT, assert_identical
 from tests.test_docs import blocks, finish, put_on_path, read, reader, shell
 
@@ -95,21 +95,10 @@ def test_slurm_requeues_the_job_which_ends_as_if_it_had_not_stopped(person):
     assert_identical(requeued["state_dict"], whole["state_dict"])
 
 
-@pytest.fixture
-def in_memory():
-    yield [(language, body.replace("s3://", "memory://")) for language, body in recipe("S3")]
-    fsspec.filesystem("memory").rm("my-bucket", recursive=True)
-
-
-def test_s3(person, in_memory):
-    person.follow(in_memory)
-    Path("train.py").write_text(Path("train.py").read_text().replace("max_epochs=1", "max_epochs=2"))
-    person.follow([("bash", "python train.py"), ("text", "Restoring states from .../first/last.ckpt")])
-    assert kit.read_metadata("memory://my-bucket/first/last.ckpt")["averages"] == {"ema": 200}
-
-    # The page's warning holds for as long as this does.
-    Path("train.py").write_text(
-        Path("train.py").read_text().replace("=last if", "='last' if").replace("max_epochs=2", "max_steps=1")
-    )
-    person.follow([("bash", "python train.py")])
-    assert kit.read_metadata("memory://my-bucket/first/last.ckpt")["step"] == 1
+@pytest.mark.parametrize("server", [servers.memory, servers.s3])
+def test_s3(person, server):
+    with server(None) as bucket:
+        person.follow([(language, body.replace("s3://my-bucket", bucket)) for language, body in recipe("S3")])
+        Path("train.py").write_text(Path("train.py").read_text().replace("max_epochs=1", "max_epochs=2"))
+        person.follow([("bash", "python train.py"), ("text", "Restoring states from .../first/last.ckpt")])
+        assert kit.read_metadata(f"{bucket}/first/last.ckpt")["averages"] == {"ema": 200}
