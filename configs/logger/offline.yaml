@@ -12,6 +12,5 @@ wandb:
   name: ${oc.select:wandb_name,null}  # lightning_kit/run sets these two
   id: ${oc.select:wandb_id,null}
   mode: offline  # `offline: true` would switch the whole process, later jobs included
-  resume: null
   settings:
     quiet: true

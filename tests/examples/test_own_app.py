@@ -98,3 +98,4 @@ def test_the_examples_online_logger_differs_from_the_offline_one_in_mode():
 
     assert wandb_arguments("offline")["mode"] == "offline"
     assert "mode" not in wandb_arguments("wandb")
+    assert wandb_arguments("offline")["resume"] == wandb_arguments("wandb")["resume"] == "allow"
