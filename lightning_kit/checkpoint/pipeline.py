@@ -10,12 +10,13 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from copy import deepcopy
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import pytorch_lightning as pl
 
-from lightning_kit.checkpoint import sharded_io, spawn
+from lightning_kit.checkpoint import last, sharded_io, spawn
 from lightning_kit.checkpoint.adapters import adapter_keys, describe_adapters
+from lightning_kit.checkpoint.base_uploads import BaseUploads
 from lightning_kit.checkpoint.exception_guard import ExceptionGuard
 from lightning_kit.checkpoint.fitting import fit_together
 from lightning_kit.checkpoint.hyperparameters import restore_hyperparameters, store_hyperparameters
@@ -50,6 +51,12 @@ _NOT_LOADING: tuple[str, SavedWeightSets | None] = ("The checkpoint", None)
 
 class PipelineCallback(Callback):
     """A callback with a slot in the pipeline."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if (args or kwargs) and cls.__init__ is object.__init__:  # Python leaves this check to a __new__.
+            raise TypeError(f"{cls.__name__}() takes no arguments")
+        last.install(PipelineCallback)  # Lightning resolves ckpt_path="last" before it calls any hook.
+        return super().__new__(cls)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         Pipeline.install(trainer, pl_module)
@@ -139,6 +146,7 @@ class Pipeline:
         self._loading = _NOT_LOADING  # from the read until the load
         self._wrappers: dict[tuple[int, str], Wrapper] = {}
         self._guard = ExceptionGuard(trainer, self._wrap)
+        self._uploads = BaseUploads()
         self._wrap(trainer, "save_checkpoint", self._save)
         self._wrap(trainer.strategy, "save_checkpoint", self._write)
         self._wrap(trainer.strategy, "load_checkpoint", self._read)
@@ -163,6 +171,7 @@ class Pipeline:
 
     def _start_run(self, module: pl.LightningModule) -> None:
         self._guard.start_run()
+        last.guard_fresh_start(self.trainer, self._wrap)
         has_state = attached(module, Averages).by_name or attached(module, Base).digests
         if self._average_names or self._frozen_filter or has_state:
             self._wrap_weight_phases()
@@ -279,6 +288,7 @@ class Pipeline:
             section = omit()
         else:
             return
+        self._uploads.add(self.trainer, section, frozen_filter.folder or folder, self._wrap)
         checkpoint[KEY]["base"] = section.model_dump()
 
     def _read(self, original: Original, checkpoint_path: PathLike, *args: Any, **kwargs: Any) -> Checkpoint:

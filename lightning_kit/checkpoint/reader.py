@@ -29,7 +29,7 @@ class CheckpointReader:
     ) -> None:
         with local_copy(downloaded or path) as local_path:
             if local_path.is_dir():
-                checkpoint = Folder(local_path, trusted=trusted).checkpoint(read_tensors=read_tensors)
+                checkpoint = Folder(local_path, path, trusted=trusted).checkpoint(read_tensors=read_tensors)
             else:
                 checkpoint = load_file(local_path, path, trusted=trusted, verify=read_tensors)
         entries = checkpoint if isinstance(checkpoint, dict) else {}

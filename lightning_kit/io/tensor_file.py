@@ -15,6 +15,7 @@ import torch
 
 from lightning_kit.core.content import content_size, is_dense_or_dtensor, is_dtensor, raw_bytes
 from lightning_kit.core.messages import progress
+from lightning_kit.io.archive import verify_archive
 
 
 @functools.cache
@@ -90,4 +91,7 @@ def _packed(value: Any) -> memoryview:
 
 def unpacked(stored: torch.Tensor) -> Any:
     """Undo the packing of a value that was not native."""
-    return torch.load(io.BytesIO(raw_bytes(stored)), map_location="cpu", weights_only=True)
+    data = io.BytesIO(raw_bytes(stored))
+    verify_archive(data, "A packed entry", contents=False)
+    data.seek(0)
+    return torch.load(data, map_location="cpu", weights_only=True)

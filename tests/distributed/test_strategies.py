@@ -29,7 +29,7 @@ ON_EVERY_RANK = [
 ]
 CHECKS = {
     "ddp": ON_EVERY_RANK,
-    "fsdp2": ON_EVERY_RANK,
+    "fsdp2": [*ON_EVERY_RANK, *checks_of("storage_checks")],
     **dict.fromkeys(["torchrun", "ddp_spawn", "ddp_fork"], CONTRACTS),
 }
 (LONE_FAILURE,) = checks_of("lone_failure_checks")
