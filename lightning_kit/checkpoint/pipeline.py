@@ -6,47 +6,40 @@ fills its own slot. docs/architecture.md has the table.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from copy import deepcopy
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import pytorch_lightning as pl
 
-from lightning_kit.checkpoint import last, sharded_io, spawn
-from lightning_kit.checkpoint.adapters import adapter_keys, describe_adapters
+from lightning_kit.checkpoint import last, spawn
 from lightning_kit.checkpoint.base_uploads import BaseUploads
 from lightning_kit.checkpoint.exception_guard import ExceptionGuard
-from lightning_kit.checkpoint.fitting import fit_together
-from lightning_kit.checkpoint.hyperparameters import restore_hyperparameters, store_hyperparameters
-from lightning_kit.checkpoint.restore_averages import restore_averages
-from lightning_kit.checkpoint.sections import RESERVED, AveragesSection, Checkpoint, is_unmerged, sections_of
-from lightning_kit.checkpoint.trainer_io import base_folder_of, default_io, read_checkpoint
-from lightning_kit.checkpoint.weight_sets import SavedWeightSets, averages_section, lightnings_own_average
+from lightning_kit.checkpoint.loading import Loading
+from lightning_kit.checkpoint.saving import add_weights, describe
+from lightning_kit.checkpoint.sections import (
+    RESERVED,
+    Checkpoint,
+    is_lightnings,
+)
+from lightning_kit.checkpoint.slots import Slots
+from lightning_kit.checkpoint.trainer_io import read_checkpoint, write_checkpoint
 from lightning_kit.core.arguments import invalid
 from lightning_kit.core.attached import attached
-from lightning_kit.core.names import clean_key
-from lightning_kit.core.parallel_keys import parallel_parts
-from lightning_kit.core.state import fitted_to, loadable, renamed
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.ema.schedule import Schedule
 from lightning_kit.ema.selection import Selection
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.frozen.base import Base
 from lightning_kit.frozen.omit import FrozenFilter
-from lightning_kit.frozen.restore import restore_frozen
-from lightning_kit.io.formats import FORMAT, KEY
+from lightning_kit.io.formats import KEY
 from lightning_kit.io.storage import PathLike
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.callback import Callback
 from lightning_kit.trainer.lightning import callbacks_of, private
-from lightning_kit.trainer.modes import Modes, reloading, unmerged
-from lightning_kit.trainer.ranks import failing_together, from_each_rank, on_rank_zero
+from lightning_kit.trainer.modes import unmerged
+from lightning_kit.trainer.ranks import failing_together, from_each_rank
 from lightning_kit.trainer.wrapping import Original, Wrapper, around
-
-_TUNER_FILES = (".lr_find_", ".scale_batch_size_")
-_NOT_LOADING: tuple[str, SavedWeightSets | None] = ("The checkpoint", None)
 
 
 class PipelineCallback(Callback):
@@ -114,22 +107,27 @@ class CheckpointSection(PipelineCallback):
         """Look at the section of a file being loaded (None if it has none), before any weight is touched."""
 
 
-def _evaluated(trainer: pl.Trainer) -> str:
-    if averagers := callbacks_of(trainer, Averager):
-        return next((each.evaluated for each in averagers if each.evaluated), TRAINING)
-    # Nothing is swapped, so what is there is scored.
-    return attached(trainer.lightning_module, Averages).default
+def _slots(trainer: pl.Trainer, module: pl.LightningModule) -> Slots:
+    averagers, filters = callbacks_of(trainer, Averager), callbacks_of(trainer, FrozenFilterCallback)
+    # With no averager nothing is swapped, so what is there is scored.
+    unswapped = TRAINING if averagers else attached(module, Averages).default
+    return Slots(
+        sections=sorted(
+            callbacks_of(trainer, CheckpointSection), key=lambda each: str(getattr(each, "section", ""))
+        ),
+        averages=sorted(name for each in averagers for name in each.settings),
+        evaluated=next((each.evaluated for each in averagers if each.evaluated), unswapped),
+        frozen_filter=next((each.frozen_filter for each in filters), None),
+        pickle_hyperparameters=any(each.pickle_hyperparameters for each in filters),
+    )
 
 
 def evaluated_weights(trainer: pl.Trainer) -> AbstractContextManager[None]:
     """Inside the block, the module holds the weights that this Trainer's evaluation scores."""
     averages = attached(trainer.lightning_module, Averages)
     averages.drop_stale()
-    return averages.using(name if (name := _evaluated(trainer)) in averages.updated() else TRAINING)
-
-
-def _is_lightnings(checkpoint: object) -> bool:
-    return isinstance(checkpoint, dict) and "pytorch-lightning_version" in checkpoint
+    name = _slots(trainer, trainer.lightning_module).evaluated
+    return averages.using(name if name in averages.updated() else TRAINING)
 
 
 def _set_up_parent(trainer: pl.Trainer) -> None:
@@ -143,7 +141,7 @@ class Pipeline:
 
     def __init__(self, trainer: pl.Trainer) -> None:
         self.trainer = trainer
-        self._loading = _NOT_LOADING  # from the read until the load
+        self._loading: Loading | None = None  # from the read until the load
         self._wrappers: dict[tuple[int, str], Wrapper] = {}
         self._guard = ExceptionGuard(trainer, self._wrap)
         self._uploads = BaseUploads()
@@ -173,7 +171,8 @@ class Pipeline:
         self._guard.start_run()
         last.guard_fresh_start(self.trainer, self._wrap)
         has_state = attached(module, Averages).by_name or attached(module, Base).digests
-        if self._average_names or self._frozen_filter or has_state:
+        slots = _slots(self.trainer, module)
+        if slots.averages or slots.frozen_filter or has_state:
             self._wrap_weight_phases()
 
     def _wrap_weight_phases(self) -> None:
@@ -190,16 +189,8 @@ class Pipeline:
         return self.trainer.lightning_module
 
     @property
-    def _frozen_filter(self) -> FrozenFilter | None:
-        return next((each.frozen_filter for each in callbacks_of(self.trainer, FrozenFilterCallback)), None)
-
-    @property
-    def _average_names(self) -> list[str]:
-        return sorted(name for each in callbacks_of(self.trainer, Averager) for name in each.settings)
-
-    @property
-    def _sections(self) -> list[CheckpointSection]:
-        return sorted(callbacks_of(self.trainer, CheckpointSection), key=lambda each: each.section)
+    def _slots(self) -> Slots:
+        return _slots(self.trainer, self._module)
 
     def _set_up(self, original: Original) -> None:
         """The strategy moves, casts and materialises the module. It is the same module afterwards."""
@@ -210,7 +201,7 @@ class Pipeline:
             if self.trainer.precision in ("bf16-true", "16-true", "64-true"):
                 stack.enter_context(base.preserved())
             original()
-        if frozen_filter := self._frozen_filter:
+        if frozen_filter := self._slots.frozen_filter:
             frozen_filter.check(self._module)
             base.record()
 
@@ -236,64 +227,23 @@ class Pipeline:
         def write(path: PathLike) -> None:
             original(checkpoint, path, *args, **kwargs)
 
-        if not _is_lightnings(checkpoint) or KEY in checkpoint:
+        if not is_lightnings(checkpoint) or KEY in checkpoint:
             write(filepath)  # Somebody's own dict, sent through the strategy.
             return
-        descriptions = {each.section: each.describe(self.trainer, checkpoint) for each in self._sections}
-        ours = checkpoint[KEY] = {"format": FORMAT, **descriptions}
+        slots = self._slots
+        describe(self.trainer, slots, checkpoint)
         with failing_together(self.trainer):
-            if Modes(self._module).layers:
-                ours["unmerged"] = True
-            if adapters := describe_adapters(self._module):
-                ours["adapters"] = adapters
-            if parallel := parallel_parts(self._module):
-                ours["parallel"] = parallel
-            averages = attached(self._module, Averages)
-            if names := sorted({*self._average_names, averages.active} - {TRAINING}):
-                ours["averages"] = self._averages_section(averages, names, checkpoint).model_dump(
-                    by_alias=True
-                )
-            if frozen_filter := self._frozen_filter:
-                self._omit(frozen_filter, checkpoint, filepath)
-            if averages.active != TRAINING and not default_io(self.trainer):
-                # A plugin of the user's may keep the tensors, whose memory is about to be swapped back.
-                checkpoint.update(deepcopy({key: checkpoint.get(key) for key in ("state_dict", KEY)}))
-            if trainer_backend(self.trainer).uses_distributed_checkpoint:
-                sharded_io.write(self.trainer, checkpoint, filepath, write)
-            else:
-                write(filepath)
+            add_weights(
+                self.trainer,
+                slots,
+                checkpoint,
+                filepath,
+                partial(self._uploads.add, self.trainer, wrap=self._wrap),
+            )
+            write_checkpoint(self.trainer, checkpoint, filepath, write)
 
-    def _averages_section(
-        self, averages: Averages, names: list[str], checkpoint: Checkpoint
-    ) -> AveragesSection:
-        if "optimizer_states" not in checkpoint:
-            return AveragesSection(evaluated=averages.active, progress={}, names={}, weights={})
-        return averages_section(
-            averages, names, checkpoint.get("state_dict", {}), trainer_backend(self.trainer)
-        )
-
-    def _omit(self, frozen_filter: FrozenFilter, checkpoint: Checkpoint, path: PathLike) -> None:
-        (callback,) = callbacks_of(self.trainer, FrozenFilterCallback)
-        store_hyperparameters(checkpoint, self._module, as_lightning_does=callback.pickle_hyperparameters)
-        # The Tuner reloads its file at once and deletes it, which would orphan a base file.
-        if "state_dict" not in checkpoint or Path(path).name.startswith(_TUNER_FILES):
-            return
-        state = checkpoint["state_dict"] = renamed(checkpoint["state_dict"], clean_key)
-        folder = base_folder_of(self.trainer, path)
-        exported = adapter_keys(*checkpoint[KEY].get("adapters", {}).values())
-        omit = partial(frozen_filter.omit, state, self._module, path, folder, exported=exported)
-        if trainer_backend(self.trainer).saves_shards:
-            section = omit(partial(on_rank_zero, self.trainer))
-        elif self.trainer.is_global_zero:
-            section = omit()
-        else:
-            return
-        self._uploads.add(self.trainer, section, frozen_filter.folder or folder, self._wrap)
-        checkpoint[KEY]["base"] = section.model_dump()
-
-    def _read(self, original: Original, checkpoint_path: PathLike, *args: Any, **kwargs: Any) -> Checkpoint:
-        path, module, frozen_filter = str(checkpoint_path), self._module, self._frozen_filter
-        trusted = (args[0] if args else kwargs.get("weights_only")) is False
+    def _read(self, original: Original, checkpoint_path: PathLike, *args: Any, **kwargs: Any) -> Any:
+        path, trusted = str(checkpoint_path), (args[0] if args else kwargs.get("weights_only")) is False
 
         def read(source: PathLike) -> Any:
             if args:
@@ -306,59 +256,16 @@ class Pipeline:
             self._guard.start_load()
         with failing_together(self.trainer):
             checkpoint = read_checkpoint(self.trainer, read, path, trusted=trusted)
-            if not _is_lightnings(checkpoint):
-                if not is_for_the_trainer:
-                    return checkpoint
-                raise CheckpointError(
-                    f"{path} is not a checkpoint of Lightning's. Weights alone load with load_weights."
-                )
-            sections = sections_of(checkpoint, path)
-            resuming = self.trainer.state.fn == "fit"
-            restore_hyperparameters(checkpoint, sections, path, trusted=trusted, resuming=resuming)
-            for each in self._sections:
-                each.review(self.trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
-        if trainer_backend(self.trainer).hides_weights:
-            return checkpoint
-
-        as_saved = unmerged(module) if is_unmerged(checkpoint) else nullcontext()
-        with failing_together(self.trainer), attached(module, Averages).suspended(), as_saved:
-            state = renamed(checkpoint.get("state_dict", {}), clean_key)
-            averages = sections.averages or self._take_over_lightnings_average(checkpoint)
-            state, base, averages = fit_together(
-                module, state, sections.base, sections.parallel, averages, self.trainer.strategy.root_device
-            )
-            on_mismatch = frozen_filter.on_base_mismatch if frozen_filter else "error"
-            folder = frozen_filter.folder if frozen_filter else None
-            restore_frozen(state, base, path, module, on_mismatch=on_mismatch, extra_folder=folder)
-            if frozen_filter or sections.has_base:
-                attached(module, Base).adopt(sections.base.digests(), sections.base.file)
-            if "state_dict" in checkpoint:
-                checkpoint["state_dict"] = fitted_to(module, state)
-            self._loading = (
-                path,
-                SavedWeightSets(averages, state, module) if averages and averages.weights else None,
+        if is_lightnings(checkpoint):
+            self._loading = Loading(self.trainer, self._slots, path)
+            self._loading.prepare(checkpoint, trusted=trusted)
+        elif is_for_the_trainer:
+            raise CheckpointError(
+                f"{path} is not a checkpoint of Lightning's. Weights alone load with load_weights."
             )
         return checkpoint
 
-    def _take_over_lightnings_average(self, checkpoint: Checkpoint) -> AveragesSection | None:
-        evaluated = _evaluated(self.trainer)
-        section = lightnings_own_average(checkpoint, evaluated) if evaluated in self._average_names else None
-        if section is None:
-            return None
-        # Lightning would otherwise ask for the callback that wrote it.
-        states = checkpoint.get("callbacks", {})
-        checkpoint["callbacks"] = {key: s for key, s in states.items() if set(s) != {"latest_update_step"}}
-        return section
-
     def _load(self, original: Original, checkpoint: Checkpoint, *args: Any, **kwargs: Any) -> None:
-        (path, saved), self._loading = self._loading, _NOT_LOADING
+        loading, self._loading = self._loading or Loading(self.trainer, self._slots, "The checkpoint"), None
         strict = args[0] if args else kwargs.get("strict", True)
-        module = self._module
-        as_saved = reloading(module) if is_unmerged(checkpoint) else nullcontext()
-        with failing_together(self.trainer), attached(module, Averages).suspended(), as_saved:
-            with failing_together(self.trainer):
-                state = loadable(module, checkpoint["state_dict"], path, strict=strict)
-            fitted = {**checkpoint, "state_dict": state}
-            call = partial(original, fitted, *args, **kwargs)
-            trainer_backend(self.trainer).load(self.trainer, call, fitted, strict=strict)
-            restore_averages(self.trainer, self._average_names, saved, checkpoint, path)
+        loading.load(checkpoint, lambda fitted: original(fitted, *args, **kwargs), strict=strict)

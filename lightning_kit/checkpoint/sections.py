@@ -68,3 +68,7 @@ def sections_of(checkpoint: Checkpoint, path: PathLike) -> Sections:
 def is_unmerged(checkpoint: Checkpoint) -> bool:
     """Whether its tensors were taken with the layers that act on `train()` and `eval()` in train mode."""
     return bool(checkpoint.get(KEY, {}).get("unmerged"))
+
+
+def is_lightnings(checkpoint: object) -> bool:
+    return isinstance(checkpoint, dict) and "pytorch-lightning_version" in checkpoint

@@ -40,6 +40,15 @@ def read_checkpoint(
             return read(local_path)
 
 
+def write_checkpoint(
+    trainer: pl.Trainer, checkpoint: Checkpoint, path: PathLike, write: Callable[[PathLike], None]
+) -> None:
+    if trainer_backend(trainer).uses_distributed_checkpoint:
+        sharded_io.write(trainer, checkpoint, path, write)
+    else:
+        write(path)
+
+
 def base_folder_of(trainer: pl.Trainer, path: PathLike) -> str:
     """The folder for a checkpoint's base: its own, unless a `filename` with "{val/loss}" made that one."""
     for saver in trainer.checkpoint_callbacks:

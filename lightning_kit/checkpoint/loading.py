@@ -1,0 +1,86 @@
+"""The phases of a Trainer's load, on either side of the module's `on_load_checkpoint`."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+
+import pytorch_lightning as pl
+
+from lightning_kit.checkpoint.fitting import fit_together
+from lightning_kit.checkpoint.hyperparameters import restore_hyperparameters
+from lightning_kit.checkpoint.restore_averages import restore_averages
+from lightning_kit.checkpoint.sections import (
+    AveragesSection,
+    Checkpoint,
+    is_unmerged,
+    sections_of,
+)
+from lightning_kit.checkpoint.slots import Slots
+from lightning_kit.checkpoint.weight_sets import SavedWeightSets, lightnings_own_average
+from lightning_kit.core.attached import attached
+from lightning_kit.core.names import clean_key
+from lightning_kit.core.state import fitted_to, loadable, renamed
+from lightning_kit.ema.averages import Averages
+from lightning_kit.frozen.base import Base
+from lightning_kit.frozen.restore import restore_frozen
+from lightning_kit.io.formats import KEY
+from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.trainer.modes import reloading, unmerged
+from lightning_kit.trainer.ranks import failing_together
+
+
+class Loading:
+    def __init__(self, trainer: pl.Trainer, slots: Slots, path: str) -> None:
+        self._trainer, self._slots, self._path = trainer, slots, path
+        self._saved: SavedWeightSets | None = None
+
+    def prepare(self, checkpoint: Checkpoint, *, trusted: bool) -> None:
+        """Review the sections, and make the checkpoint whole again."""
+        trainer, module, path = self._trainer, self._trainer.lightning_module, self._path
+        with failing_together(trainer):
+            sections = sections_of(checkpoint, path)
+            resuming = trainer.state.fn == "fit"
+            restore_hyperparameters(checkpoint, sections, path, trusted=trusted, resuming=resuming)
+            for each in self._slots.sections:
+                each.review(trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
+        if trainer_backend(trainer).hides_weights:
+            return
+
+        frozen_filter = self._slots.frozen_filter
+        as_saved = unmerged(module) if is_unmerged(checkpoint) else nullcontext()
+        with failing_together(trainer), attached(module, Averages).suspended(), as_saved:
+            state = renamed(checkpoint.get("state_dict", {}), clean_key)
+            averages = sections.averages or self._take_over_lightnings_average(checkpoint)
+            state, base, averages = fit_together(
+                module, state, sections.base, sections.parallel, averages, trainer.strategy.root_device
+            )
+            on_mismatch = frozen_filter.on_base_mismatch if frozen_filter else "error"
+            folder = frozen_filter.folder if frozen_filter else None
+            restore_frozen(state, base, path, module, on_mismatch=on_mismatch, extra_folder=folder)
+            if frozen_filter or sections.has_base:
+                attached(module, Base).adopt(sections.base.digests(), sections.base.file)
+            if "state_dict" in checkpoint:
+                checkpoint["state_dict"] = fitted_to(module, state)
+            if averages and averages.weights:
+                self._saved = SavedWeightSets(averages, state, module)
+
+    def load(self, checkpoint: Checkpoint, original: Callable[[Checkpoint], None], *, strict: bool) -> None:
+        """Check the architecture, load the evaluated weights, and then put each set in its place."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        as_saved = reloading(module) if is_unmerged(checkpoint) else nullcontext()
+        with failing_together(trainer), attached(module, Averages).suspended(), as_saved:
+            with failing_together(trainer):
+                state = loadable(module, checkpoint["state_dict"], self._path, strict=strict)
+            fitted = {**checkpoint, "state_dict": state}
+            trainer_backend(trainer).load(trainer, partial(original, fitted), fitted, strict=strict)
+            restore_averages(trainer, self._slots.averages, self._saved, checkpoint, self._path)
+
+    def _take_over_lightnings_average(self, checkpoint: Checkpoint) -> AveragesSection | None:
+        name = self._slots.evaluated
+        section = lightnings_own_average(checkpoint, name) if name in self._slots.averages else None
+        if section is not None:  # Lightning would otherwise ask for the callback that wrote it.
+            states = checkpoint.get("callbacks", {})
+            checkpoint["callbacks"] = {
+                key: s for key, s in states.items() if set(s) != {"latest_update_step"}
+            }
+        return section

@@ -1,0 +1,84 @@
+"""The phases of a Trainer's save, between the hooks and the write."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+
+import pytorch_lightning as pl
+
+from lightning_kit.checkpoint.adapters import adapter_keys, describe_adapters
+from lightning_kit.checkpoint.hyperparameters import store_hyperparameters
+from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
+from lightning_kit.checkpoint.slots import Slots
+from lightning_kit.checkpoint.trainer_io import base_folder_of, default_io
+from lightning_kit.checkpoint.weight_sets import averages_section
+from lightning_kit.core.attached import attached
+from lightning_kit.core.names import clean_key
+from lightning_kit.core.parallel_keys import parallel_parts
+from lightning_kit.core.state import renamed
+from lightning_kit.ema.averages import TRAINING, Averages
+from lightning_kit.frozen.base import BaseSection
+from lightning_kit.frozen.omit import FrozenFilter
+from lightning_kit.io.formats import FORMAT, KEY
+from lightning_kit.io.storage import PathLike
+from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.trainer.modes import Modes
+from lightning_kit.trainer.ranks import on_rank_zero
+
+OnBase = Callable[[BaseSection, str], None]  # It gets the section, and the base's folder.
+
+_TUNER_FILES = (".lr_find_", ".scale_batch_size_")
+
+
+def describe(trainer: pl.Trainer, slots: Slots, checkpoint: Checkpoint) -> None:
+    descriptions = {each.section: each.describe(trainer, checkpoint) for each in slots.sections}
+    checkpoint[KEY] = {"format": FORMAT, **descriptions}
+
+
+def add_weights(
+    trainer: pl.Trainer, slots: Slots, checkpoint: Checkpoint, path: PathLike, on_base: OnBase
+) -> None:
+    """Add the other sets of weights, and omit the base."""
+    module, ours = trainer.lightning_module, checkpoint[KEY]
+    layout = {
+        "unmerged": bool(Modes(module).layers),
+        "adapters": describe_adapters(module),
+        "parallel": parallel_parts(module),
+    }
+    ours.update({name: value for name, value in layout.items() if value})
+    averages = attached(module, Averages)
+    if names := sorted({*slots.averages, averages.active} - {TRAINING}):
+        if "optimizer_states" in checkpoint:
+            section = averages_section(
+                averages, names, checkpoint.get("state_dict", {}), trainer_backend(trainer)
+            )
+        else:
+            section = AveragesSection(evaluated=averages.active, progress={}, names={}, weights={})
+        ours["averages"] = section.model_dump(by_alias=True)
+    if slots.frozen_filter:
+        store_hyperparameters(checkpoint, module, as_lightning_does=slots.pickle_hyperparameters)
+        _omit(trainer, slots.frozen_filter, checkpoint, path, on_base)
+    if averages.active != TRAINING and not default_io(trainer):
+        # A plugin of the user's may keep the tensors, whose memory is about to be swapped back.
+        checkpoint.update(deepcopy({key: checkpoint.get(key) for key in ("state_dict", KEY)}))
+
+
+def _omit(
+    trainer: pl.Trainer, frozen_filter: FrozenFilter, checkpoint: Checkpoint, path: PathLike, on_base: OnBase
+) -> None:
+    # The Tuner reloads its file at once and deletes it, which would orphan a base file.
+    if "state_dict" not in checkpoint or Path(path).name.startswith(_TUNER_FILES):
+        return
+    state = checkpoint["state_dict"] = renamed(checkpoint["state_dict"], clean_key)
+    folder = base_folder_of(trainer, path)
+    exported = adapter_keys(*checkpoint[KEY].get("adapters", {}).values())
+    omit = partial(frozen_filter.omit, state, trainer.lightning_module, path, folder, exported=exported)
+    if trainer_backend(trainer).saves_shards:
+        section = omit(partial(on_rank_zero, trainer))
+    elif trainer.is_global_zero:
+        section = omit()
+    else:
+        return
+    on_base(section, frozen_filter.folder or folder)
+    checkpoint[KEY]["base"] = section.model_dump()

@@ -1,0 +1,18 @@
+"""What a Trainer's callbacks ask of one save or load. Each fills its own slot, whatever their order."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lightning_kit.frozen.omit import FrozenFilter
+
+if TYPE_CHECKING:
+    from lightning_kit.checkpoint.pipeline import CheckpointSection
+
+
+@dataclass(frozen=True)
+class Slots:
+    sections: list["CheckpointSection"]
+    averages: list[str]
+    evaluated: str  # the weights that evaluation scores
+    frozen_filter: FrozenFilter | None
+    pickle_hyperparameters: bool
