@@ -1,6 +1,5 @@
 """The loaders of a fit: built from a seed, and opened at any batch of an epoch."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
@@ -10,12 +9,18 @@ import pytorch_lightning as pl
 from tqdm.auto import tqdm
 
 from lightning_kit.core.rng import Place, isolated_rng
-from lightning_kit.resume.seeded_loader import (
-    SeededLoader,
+from lightning_kit.resume.seeded_loader import SeededLoader, sampler_seeds
+from lightning_kit.resume.streams import (
     has_default_iterator,
     is_indexed,
-    sampler_seeds,
+    is_stateful,
+    is_torchdata,
+    part_states,
+    put_back,
+    state_of,
+    stateful_parts,
 )
+from lightning_kit.resume.workers import worker_states
 from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.wrapping import overridden
 
@@ -29,7 +34,9 @@ class FitData:
     def __init__(self, trainer: pl.Trainer) -> None:
         self.trainer = trainer
         self._views: list[SeededLoader] = []
-        self._states_at_epoch_start: list[Any] = []
+        self._states_at_epoch_start: dict[str, Any] = {"loaders": []}
+        # For workers that are not running: before a resume starts them, and after the fit.
+        self._worker_states: list[tuple[object, list[Any]]] = []
 
     def build_training_loaders(self, original: Callable[[], None], seed: int) -> None:
         fit_loop = self.trainer.fit_loop
@@ -63,6 +70,8 @@ class FitData:
         fit_loop = self.trainer.fit_loop
         self._states_at_epoch_start = self.states(within_epoch=False)
         self._views = self._seeded_views(fit_loop, place, skip)
+        for view, states in zip(self._views, self._states_at_epoch_start["streams"], strict=True):
+            view.worker_states = states.get("workers", [])
         with _replacing_loaders(fit_loop, self._views):
             iter(fetcher)
         if skip:
@@ -74,15 +83,48 @@ class FitData:
     def first_batches(self) -> list[str | None]:
         return [view.first_batch for view in self._views]
 
-    def states(self, within_epoch: bool) -> list[Any]:
-        """The states from which the user's own stateful loaders begin this epoch, or else the next."""
+    def states(self, within_epoch: bool) -> dict[str, Any]:
+        """The states from which the loaders begin this epoch, or else the next."""
         if within_epoch:
             return self._states_at_epoch_start
-        return [copy.deepcopy(loader.state_dict()) for loader in self._stateful_loaders()]
+        self.note_workers()
+        return {
+            "loaders": [state_of(loader) for loader in self._stateful_loaders()],
+            "streams": [self._stream_states(loader) for loader in self._loaders()],
+            "built_in_epoch": max(self.trainer.fit_loop._last_train_dl_reload_epoch, 0),
+        }
 
-    def load_states(self, states: list[Any]) -> None:
-        for loader, state in zip(self._stateful_loaders(), states, strict=False):
-            loader.load_state_dict(state)
+    def _stream_states(self, loader: object) -> dict[str, Any]:
+        workers = self._noted_states(loader)
+        return part_states(loader) | ({"workers": workers} if workers else {})
+
+    def note_workers(self) -> None:
+        """Keep the states of persistent workers, which Lightning drops at the end of the fit."""
+        self._worker_states = [
+            (loader, states)
+            for loader in self._loaders()
+            if (states := worker_states(loader) or self._noted_states(loader))
+        ]
+
+    def _noted_states(self, loader: object) -> list[Any]:
+        return next((states for owner, states in self._worker_states if owner is loader), [])
+
+    def load_states(self, saved: dict[str, Any]) -> None:
+        fit_loop, epoch = self.trainer.fit_loop, saved.get("built_in_epoch", self._reload_epoch())
+        if epoch < self._reload_epoch() and (saved["loaders"] or any(saved["streams"])):
+            # The states are those of the loaders before a reload, with which the next may share a stream.
+            fit_loop._combined_loader = None
+            with overridden(fit_loop.epoch_progress.current, processed=epoch, completed=epoch):
+                fit_loop.setup_data()
+        for loader, state in zip(self._stateful_loaders(), saved["loaders"], strict=False):
+            put_back(loader, state)
+        for loader, states in zip(self._loaders(), saved.get("streams", []), strict=False):
+            if is_torchdata(loader) and has_default_iterator(loader):
+                loader.next_iter_state = None  # A data module may have given it the place in mid-epoch.
+            for name, part in stateful_parts(loader).items():
+                if name in states:
+                    put_back(part, states[name])
+            self._worker_states.append((loader, states.get("workers", [])))
 
     def layout(self) -> dict[str, Any]:
         """The settings that decide what is in each batch."""
@@ -105,10 +147,7 @@ class FitData:
         return [] if combined is None else list(combined.flattened)
 
     def _stateful_loaders(self) -> list[Any]:
-        own = (loader for loader in self._loaders() if not has_default_iterator(loader))
-        return [
-            loader for loader in own if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-        ]
+        return [each for each in self._loaders() if is_stateful(each) and not has_default_iterator(each)]
 
     def _seeded_views(self, loop: object, place: Place, skip: int = 0) -> list[SeededLoader]:
         loaders, rank = private(loop, "_combined_loader").flattened, data_rank(self.trainer)

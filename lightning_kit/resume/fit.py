@@ -122,7 +122,7 @@ class ResumableFit:
         return {
             **(self._metrics_before or epoch_metrics.capture_metrics(self.trainer, self.position)),
             "callback_metrics": copy_tensors(self._callback_metrics, "cpu"),
-            "loaders": self.data.states(has_batches_left),
+            **self.data.states(has_batches_left),
         }
 
     def why_inexact(self) -> str | None:
@@ -212,6 +212,7 @@ class ResumableFit:
         self._metrics_before = None
         if self._resumed is not None:
             epoch_metrics.restore_torchmetrics(self.trainer, self._resumed["torchmetrics"])
+            self.data.load_states(self._resumed)  # Before the start hooks, which may set a stream's epoch.
         if self.position.within_epoch and self.position.epoch == self.trainer.current_epoch:
             self.fit_loop._restart_stage = "restarted_mid_epoch"  # Leaves out the epoch's start hooks.
             original()
@@ -228,8 +229,6 @@ class ResumableFit:
             self.position.next = "batch"
         self.modes = _modes(self.trainer.lightning_module)
         resumed, self._resumed = self._resumed, None
-        if resumed is not None:
-            self.data.load_states(resumed["loaders"])
         if not self.position.is_last_batch:
             self.data.open_epoch(fetcher, (self.seed, "training", self.position.epoch), self.position.batch)
         fetcher._start_profiler = self.epoch_loop._on_before_fetch
@@ -296,6 +295,7 @@ class ResumableFit:
     def _end_epoch(self, original: Original) -> None:
         self.position = self._after_batch("batch")
         self._metrics_before = epoch_metrics.capture_metrics(self.trainer, self.position)
+        self.data.note_workers()
         self._reseed("epoch end")
         # Lightning also ends an epoch that `max_steps` or `should_stop` cuts short. A resume goes on with it.
         cut_short = self.epoch_loop.done and not self.position.is_last_batch

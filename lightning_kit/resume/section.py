@@ -54,7 +54,8 @@ def _faults_of_the_file(fit: ResumableFit, saved: dict[str, Any]) -> list[str]:
     first = saved["ranks"][0]
     has_sums = any(metric["options"]["on_epoch"] for metric in first["epoch_metrics"].values())
     is_gathered = len(saved["ranks"]) == saved["settings"]["world_size"]
-    if not is_gathered and (has_sums or first["torchmetrics"] or first["loaders"]):
+    has_places = first["loaders"] or any(first.get("streams", []))
+    if not is_gathered and (has_sums or first["torchmetrics"] or has_places):
         reasons.append("it was saved on an exception, with only rank zero's epoch metrics and loaders")
     return reasons
 

@@ -7,15 +7,19 @@ from itertools import chain, islice
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
 import torch
-import xxhash
-from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_kit.core.content import is_dense
-from lightning_kit.core.nested import leaves
 from lightning_kit.core.rng import Place, derive_seeds, reseed
 from lightning_kit.resume.signals import start_worker
+from lightning_kit.resume.streams import (
+    digest_of_batch,
+    has_default_iterator,
+    holds_a_place,
+    is_indexed,
+    is_torchdata,
+    with_samplers,
+)
+from lightning_kit.resume.workers import WorkerSetup, running_setup
 from lightning_kit.trainer.wrapping import overridden
 
 
@@ -28,10 +32,11 @@ class SeededLoader:
     def __init__(self, loader: Any, place: Place, rank: int, skip: int = 0) -> None:
         self.loader, self.place, self.rank, self.skip = loader, place, rank, skip
         self.first_batch: str | None = None
+        self.worker_states: list[Any] = []  # For persistent workers that have yet to start.
         # Lightning calls `set_epoch` through these two.
         self.sampler = getattr(loader, "sampler", None)
         self.batch_sampler = getattr(loader, "batch_sampler", None)
-        parts = list(_with_samplers(loader))
+        parts = list(with_samplers(loader))
         generators = (getattr(part, "generator", None) for part in parts)
         self._generators = [generator for generator in generators if isinstance(generator, torch.Generator)]
         # Samplers that know their rank each take a share of one order, so all ranks must draw the same.
@@ -73,20 +78,36 @@ class SeededLoader:
     def _order(self, place: Place) -> Iterator["_SeededIndex"]:
         self._reseed_order(place, 0)
         for number, index in enumerate(self.loader._index_sampler):
-            self.first_batch = self.first_batch or _digest(index)
+            self.first_batch = self.first_batch or digest_of_batch(index)
             yield _SeededIndex((*place, "load", self.rank, number), index)
             # Workers ask for indices ahead of time, and a sampler may draw whenever it is asked.
             self._reseed_order(place, number + 1)
 
     def _by_reading(self, place: Place) -> Iterator[Any]:
-        if has_default_iterator(self.loader):
-            _retire_workers(self.loader)  # Persistent ones would carry a stream's state over from before.
         self._reseed_order(place, 0)
-        for number, batch in enumerate(_start(self.loader)):
-            self.first_batch = self.first_batch or _digest(batch)
+        for number, batch in enumerate(self._open_stream(place)):
+            self.first_batch = self.first_batch or digest_of_batch(batch)
             yield batch
             self._reseed_order(place, number + 1)
             reseed((*place, "load", self.rank, number + 1))
+
+    def _open_stream(self, place: Place) -> Any:
+        loader, place = self.loader, (*place, "workers", self.rank)
+        if not has_default_iterator(loader):
+            return iter(loader)
+        if not loader.persistent_workers:
+            _retire_workers(loader)
+            return _start(loader)
+        if (setup := running_setup(loader)) is None:
+            _retire_workers(loader)
+            setup = WorkerSetup(loader.worker_init_fn, self.worker_states)
+        setup.seed_next_pass(place)
+        # A worker's state is known only for the batches with which it reports it.
+        reports = {"snapshot_every_n_steps": 1} if holds_a_place(loader.dataset) else {}
+        with overridden(loader, worker_init_fn=setup, **reports):
+            batches = _start(loader)
+        loader._iterator.kit_setup = setup
+        return batches
 
     def _reseed_order(self, place: Place, number: int) -> None:
         place = (*place, "order", self._order_rank, number)
@@ -95,21 +116,9 @@ class SeededLoader:
             generator.manual_seed(derive_seeds((*place, position))[0])
 
 
-def has_default_iterator(loader: object) -> bool:
-    """Whether torch or torchdata decides how the loader iterates, and no subclass of the user's."""
-    return isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith(
-        ("torch.", "torchdata.")
-    )
-
-
-def is_indexed(loader: Any) -> bool:
-    """Whether batches can be skipped without reading them."""
-    return has_default_iterator(loader) and not isinstance(loader.dataset, IterableDataset)
-
-
 def sampler_seeds(loader: object) -> list[int]:
     """The seeds of samplers that, like DistributedSampler, make their own generator."""
-    seeds = (getattr(part, "seed", None) for part in _with_samplers(loader))
+    seeds = (getattr(part, "seed", None) for part in with_samplers(loader))
     return sorted({seed for seed in seeds if type(seed) is int})
 
 
@@ -153,33 +162,11 @@ class _Batches(chain[Any]):
 
 
 def _start(loader: Any) -> Any:
-    if not has_default_iterator(loader):
-        return iter(loader)
     with overridden(loader, worker_init_fn=partial(start_worker, loader.worker_init_fn)):
         return iter(loader)
 
 
 def _retire_workers(loader: Any) -> None:
     loader._iterator = None
-    if hasattr(loader, "next_iter_state"):  # A StatefulDataLoader remembers having made an iterator.
+    if is_torchdata(loader):  # A StatefulDataLoader remembers having made an iterator.
         loader.load_state_dict({})
-
-
-def _with_samplers(owner: object) -> Iterator[object]:
-    yield owner
-    wrapped = getattr(getattr(owner, "dataset", None), "_sampler", None)  # By DistributedSamplerWrapper.
-    for part in (getattr(owner, "sampler", None), getattr(owner, "batch_sampler", None), wrapped):
-        if part is not None:
-            yield from _with_samplers(part)
-
-
-def _digest(batch: object) -> str:
-    return xxhash.xxh3_64_hexdigest(repr([_sample(leaf) for _, leaf in leaves(batch)]).encode())
-
-
-def _sample(value: Any) -> Any:
-    """A few hundred numbers from an array. Objects of unknown kinds count for nothing."""
-    if is_dense(value) or (isinstance(value, np.ndarray | np.number) and value.dtype != object):
-        flat = value.reshape(-1)
-        return flat[:: len(flat) // 256 + 1].tolist()
-    return value if isinstance(value, str | int | float) else None

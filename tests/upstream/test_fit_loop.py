@@ -8,7 +8,8 @@ import pytorch_lightning as pl
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.trainer.connectors.logger_connector import result
 from pytorch_lightning.utilities import CombinedLoader
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_kit.resume.fit import NEEDED
 from lightning_kit.trainer.lightning import private
@@ -125,3 +126,26 @@ def test_persistent_workers_keep_their_first_sampler():
     vars(persistent)["batch_sampler"] = [[1]]
     assert [batch.item() for batch in persistent] == [0, 1]
     assert persistent._iterator._index_sampler is first
+
+
+def test_stateful_loader_knows_what_its_workers_reported_and_have_been_asked_for():
+    class Counting(IterableDataset):
+        place = 0
+
+        def __iter__(self):
+            for _ in range(99):
+                self.place += 1
+                yield self.place
+
+        def state_dict(self):
+            return {"place": self.place}
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    stateful = StatefulDataLoader(Counting(), None, num_workers=1, persistent_workers=True)
+    batches = iter(stateful)
+    assert next(batches) == 1
+    assert batches._worker_snapshots["worker_0"].get_state()["dataset_state"] == {"place": 1}
+    assert ([task[0] for task in batches._task_info.values()], batches._workers_status) == ([0, 0], [True])
+    assert next(iter(stateful)) == 4

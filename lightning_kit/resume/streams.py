@@ -1,0 +1,140 @@
+"""Streams whose place outlasts an epoch: which objects hold that place, and putting one back to it."""
+
+import copy
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import xxhash
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_kit.core.content import digest, is_dense
+from lightning_kit.core.nested import leaves
+from lightning_kit.core.rng import isolated_rng
+
+
+def has_default_iterator(loader: object) -> bool:
+    """Whether torch or torchdata decides how the loader iterates, and no subclass of the user's."""
+    return isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith(
+        ("torch.", "torchdata.")
+    )
+
+
+def is_torchdata(loader: object) -> bool:
+    return hasattr(loader, "next_iter_state")
+
+
+def is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def holds_a_place(value: object) -> bool:
+    """Hugging Face's streams start each pass over, and some cannot load their own state in a worker."""
+    return is_stateful(value) and not type(value).__module__.startswith("datasets.iterable_dataset")
+
+
+def is_indexed(loader: Any) -> bool:
+    """Whether batches can be skipped without reading them."""
+    if not has_default_iterator(loader) or isinstance(loader.dataset, IterableDataset):
+        return False
+    return not (is_stateful(loader) and is_stateful(loader.dataset))
+
+
+def with_samplers(owner: object) -> Iterator[object]:
+    yield owner
+    wrapped = getattr(getattr(owner, "dataset", None), "_sampler", None)  # By DistributedSamplerWrapper.
+    for part in (getattr(owner, "sampler", None), getattr(owner, "batch_sampler", None), wrapped):
+        if part is not None:
+            yield from with_samplers(part)
+
+
+def stateful_parts(loader: Any) -> dict[str, Any]:
+    """What holds the place of one of torch's loaders in this process, by name.
+
+    A StatefulDataLoader's own state is a place within one pass, and a pass is never carried on.
+    """
+    if not has_default_iterator(loader):
+        return {}
+    if is_stateful(loader) and not is_torchdata(loader):
+        return {"loader": loader}
+    parts = {type(part).__name__: part for part in with_samplers(loader) if part is not loader}
+    if not (loader.num_workers or is_indexed(loader)):
+        parts["dataset"] = loader.dataset
+    return {name: part for name, part in parts.items() if holds_a_place(part)}
+
+
+def state_of(holder: Any) -> Any:
+    return copy.deepcopy(holder.state_dict())
+
+
+def part_states(loader: Any) -> dict[str, Any]:
+    states = {name: state_of(part) for name, part in stateful_parts(loader).items()}
+    # Where Lightning saves no state, ours must not be what keeps the file from loading without pickle.
+    return {name: state for name, state in states.items() if is_stateful(loader) or _is_plain(state)}
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (dict, list, tuple):
+        return all(map(_is_plain, value.items() if type(value) is dict else value))
+    return type(value) in (Tensor, bytes, str, bool, int, float, type(None))
+
+
+def put_back(holder: Any, state: Any, ahead: int = 0) -> None:
+    """Make the next pass over a new `holder` that of one which had this state, and then gave `ahead` items.
+
+    To load the state is not enough: most streams then go on from it, even those that otherwise start each
+    pass over. No protocol tells the kinds apart, so four items are read to see.
+    """
+    if not holds_a_place(holder):
+        return
+    initial = state_of(holder)
+    if digest(state) == digest(initial) and not ahead:
+        return
+    if not hasattr(holder, "__iter__"):
+        holder.load_state_dict(copy.deepcopy(state))
+        return
+
+    first, second = _begin_pass(holder), _begin_pass(holder)
+    holder.load_state_dict(copy.deepcopy(first[1]))
+    passes = [first, second, _begin_pass(holder), _begin_pass(holder)]
+    marks = [item for item, _ in passes]
+    if len(set(marks)) == 1:  # The items may be of a kind that no digest sees.
+        marks = [digest(after) for _, after in passes]
+    _, unloaded, loaded, after_loaded = marks
+
+    if unloaded == loaded:  # Each pass goes on where the last stopped.
+        holder.load_state_dict(copy.deepcopy(state))
+        _read(holder, ahead)
+    elif loaded == after_loaded:  # Each pass starts at whatever was loaded, so nothing may be.
+        holder.load_state_dict(initial)
+    else:  # Each pass starts over, but for the first after a load. The state may count the passes.
+        holder.load_state_dict(copy.deepcopy(state))
+        _read(holder, max(ahead, 1))
+
+
+def _begin_pass(holder: Any) -> tuple[str, Any]:
+    """A digest of the first item, and the state after it."""
+    with isolated_rng(place=("first item",)):
+        items = iter(holder)
+        return digest_of_batch(next(items, None)), state_of(holder)
+
+
+def _read(holder: Any, count: int) -> None:
+    if count:
+        with isolated_rng():
+            for _ in islice(holder, count):
+                pass
+
+
+def digest_of_batch(batch: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr([_sample(leaf) for _, leaf in leaves(batch)]).encode())
+
+
+def _sample(value: Any) -> Any:
+    """A few hundred numbers from an array. Objects of unknown kinds count for nothing."""
+    if is_dense(value) or (isinstance(value, np.ndarray | np.number) and value.dtype != object):
+        flat = value.reshape(-1)
+        return flat[:: len(flat) // 256 + 1].tolist()
+    return value if isinstance(value, str | int | float) else None
