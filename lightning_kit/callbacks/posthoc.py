@@ -13,10 +13,13 @@ from lightning_kit.core.arguments import checked, invalid, one_or_several, whole
 from lightning_kit.ema.posthoc import exponent_of, power_decay
 from lightning_kit.ema.schedule import Schedule
 from lightning_kit.ema.selection import Selection
-from lightning_kit.ema.snapshots import refuse_other_runs, step_of, write_snapshot
+from lightning_kit.ema.snapshots import other_runs, step_of, write_snapshot
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.lightning import private
+from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.ranks import on_rank_zero
+
+log = KitLogger(__name__)
 
 
 class PostHocEMACallback(AveragingCallback):
@@ -25,7 +28,7 @@ class PostHocEMACallback(AveragingCallback):
     Args:
         sigma_rels: The widths of the averages to keep, relative to the length of the run.
         snapshot_every_n_steps: How often to write a snapshot. One more is written when training ends.
-        dirpath: A folder for this run alone. By default, "posthoc" in the Trainer's `default_root_dir`.
+        dirpath: The snapshots' folder. By default, "posthoc" in the Trainer's `default_root_dir`.
     """
 
     @checked
@@ -61,7 +64,9 @@ class PostHocEMACallback(AveragingCallback):
         if len(runs) > 1:
             raise ConfigError("sigma_rels has changed since this run began. Resume with the widths it had.")
         run = runs.pop() or trainer.strategy.broadcast(uuid.uuid4().hex[:8])
-        on_rank_zero(trainer, lambda: refuse_other_runs(self._folder(trainer), run))
+        folder = self._folder(trainer)
+        if on_rank_zero(trainer, lambda: other_runs(folder, run)):  # Such as one that left no checkpoint.
+            log.info(f"{folder} keeps its snapshots of other runs. Those of this run are called {run}-*.pt.")
         for average in self._averages():
             average.progress.run = run
 

@@ -1,7 +1,7 @@
 """A folder of post-hoc EMA snapshots. docs/formats.md defines it.
 
 No snapshot is ever overwritten. Each lists those that led up to it, so the newest decides which belong to
-the run, and a future that a resume abandoned drops out.
+the run. A future that a resume abandoned drops out, and so does any other run in the folder.
 """
 
 import posixpath
@@ -14,13 +14,13 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from lightning_kit.core.arguments import whole_number
-from lightning_kit.core.messages import progress, warn
+from lightning_kit.core.messages import first_names, progress, warn
 from lightning_kit.ema.posthoc import Profile, combine, exponent_of
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.io.archive import load_file, write_file
 from lightning_kit.io.formats import FORMAT, KEY, validated
-from lightning_kit.io.storage import PathLike, absolute, exists, local_copy, locate, make_folder
+from lightning_kit.io.storage import PathLike, absolute, exists, folder_of, local_copy, locate, make_folder
 
 _NAME = re.compile(r"(?P<run>[0-9a-f]+)-(?P<serial>\d+)-step-(?P<step>\d+)\.pt")
 _LARGEST_PROFILE_ERROR = 0.1
@@ -38,12 +38,22 @@ def _listing(dirpath: PathLike) -> list[re.Match[str]]:
     return sorted(matches, key=lambda match: int(match["serial"]))
 
 
-def refuse_other_runs(dirpath: PathLike, run: str) -> None:
-    if other := next((match.string for match in _listing(dirpath) if match["run"] != run), None):
-        raise ConfigError(
-            f"{dirpath} holds snapshots of another run, such as {other}. Give each run its own dirpath, "
-            "continue that run with ckpt_path=, or delete the folder if that run left no checkpoint."
+def other_runs(dirpath: PathLike, run: str) -> list[str]:
+    """The newest snapshot of each run in the folder but this one, newest first."""
+    newest = {match["run"]: match for match in _listing(dirpath) if match["run"] != run}
+    return [match.string for match in sorted(newest.values(), key=lambda match: -int(match["serial"]))]
+
+
+def _newest(dirpath: PathLike) -> str:
+    if not (listing := _listing(dirpath)):
+        raise CheckpointError(f"{dirpath} holds no snapshots. Pass the dirpath of a PostHocEMACallback.")
+    if others := other_runs(dirpath, listing[-1]["run"]):
+        warn(
+            f"{dirpath} holds snapshots of another run as well. Reading the run that wrote last, which ends "
+            f"with {listing[-1].string}. To choose, pass the path of a run's last snapshot in place of the "
+            f"folder: that one, or {first_names(others)}."
         )
+    return listing[-1].string
 
 
 def step_of(name: str) -> int:
@@ -72,17 +82,19 @@ def _read(dirpath: PathLike, name: str, *, verify: bool) -> Any:
 def reconstruct_ema(dirpath: PathLike, sigma_rel: float, *, step: int | None = None) -> dict[str, Tensor]:
     """Return the average of relative width `sigma_rel` at `step` (by default the last), from name to tensor.
 
-    It holds the averaged tensors alone, under names without `_orig_mod.`. So load it over a model that is not
-    compiled, with `load_state_dict(..., strict=False)`, and see that no key was unexpected.
+    Of a folder with several runs it reads the one that wrote last, with a warning. A snapshot's path, as
+    `dirpath`, chooses the run that led up to it.
+
+    The result has the averaged tensors alone, under names without `_orig_mod.`. So load it over a model that
+    is not compiled, with `load_state_dict(..., strict=False)`, and see that no key was unexpected.
     """
     exponent = exponent_of("sigma_rel", sigma_rel)
-    if not (listing := _listing(dirpath)):
-        raise CheckpointError(f"{dirpath} holds no snapshots. Pass the dirpath of a PostHocEMACallback.")
-    refuse_other_runs(dirpath, listing[-1]["run"])
-    present = {match.string for match in listing}
-    lineage = [
-        name for name in _read(dirpath, listing[-1].string, verify=False)["lineage"] if name in present
-    ]
+    if _NAME.fullmatch(newest := posixpath.basename(absolute(dirpath))):
+        dirpath = folder_of(dirpath)
+    else:
+        newest = _newest(dirpath)
+    present = {match.string for match in _listing(dirpath)}
+    lineage = [name for name in _read(dirpath, newest, verify=False)["lineage"] if name in present]
     last = step_of(lineage[-1])
     wanted = Profile(last if step is None else whole_number("step", step, 1), exponent)
     if wanted.step > last:

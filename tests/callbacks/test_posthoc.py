@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -93,7 +94,7 @@ def test_requests_that_cannot_be_met(run):
         PostHocEMACallback([], snapshot_every_n_steps=1)
 
 
-def test_resume_ignores_an_abandoned_future_and_other_runs_are_refused():
+def test_resume_ignores_an_abandoned_future_and_other_widths_are_refused():
     def callback(dirpath="resumed", widths=(0.05, 0.1)):
         return PostHocEMACallback(widths, snapshot_every_n_steps=2, dirpath=dirpath)
 
@@ -107,13 +108,53 @@ def test_resume_ignores_an_abandoned_future_and_other_runs_are_refused():
     assert_identical(reconstruct_ema("resumed", 0.07), reconstruct_ema("memory://whole", 0.07))
 
     before = sorted(Path("resumed").iterdir())
-    with pytest.raises(ConfigError, match="snapshots of another run"):
-        fit(Model(), callback())
     with pytest.raises(ConfigError, match="sigma_rels has changed"), pytest.warns(LightningKitWarning):
         fit(Model(), callback(widths=(0.05, 0.2)), ckpt_path="epoch=0.ckpt")
     assert sorted(Path("resumed").iterdir()) == before
 
 
-def test_fast_dev_run_does_not_block_the_real_run():
+class Kill(pl.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 3:
+            raise MemoryError
+
+
+@pytest.mark.parametrize("folder", ["shared", "memory://shared"])
+def test_rerun_needs_no_manual_step_and_each_run_in_a_folder_stays_whole(folder, caplog):
+    def train(lr, dirpath, *callbacks, **options):
+        fit(
+            Model(lr=lr), PostHocEMACallback(snapshot_every_n_steps=2, dirpath=dirpath), *callbacks, **options
+        )
+
+    train(0.1, "finished", max_epochs=3)
+    train(0.01, "rerun")
+    train(0.1, folder, max_epochs=3)
+    with pytest.raises(MemoryError):
+        train(0.01, folder, Kill())
+    train(0.01, folder, ModelCheckpoint("saved", save_last=True), ckpt_path="last")
+    assert "keeps its snapshots of other runs" in caplog.text
+
+    with pytest.warns(LightningKitWarning, match="the run that wrote last") as caught:
+        assert_identical(reconstruct_ema(folder, 0.07), reconstruct_ema("rerun", 0.07))
+    rerun, killed, finished = re.findall(r"\w+-\d+-step-\d+\.pt", str(caught[0].message))
+    assert killed.endswith("-step-2.pt")
+    assert_identical(reconstruct_ema(f"{folder}/{rerun}", 0.07), reconstruct_ema("rerun", 0.07))
+    assert_identical(reconstruct_ema(f"{folder}/{finished}", 0.07), reconstruct_ema("finished", 0.07))
+
+
+def test_resumed_run_takes_no_snapshot_of_one_that_came_in_between():
+    def callback(dirpath="shared"):
+        return PostHocEMACallback(snapshot_every_n_steps=2, dirpath=dirpath)
+
+    fit(Model(), callback(), max_epochs=1).save_checkpoint("first.ckpt")
+    fit(Model(lr=0.1), callback(), max_epochs=3)
+    fit(Model(), callback(), ckpt_path="first.ckpt")
+    fit(Model(), callback("whole"))
+    with pytest.warns(LightningKitWarning, match="another run"):
+        assert_identical(reconstruct_ema("shared", 0.07), reconstruct_ema("whole", 0.07))
+
+
+def test_fast_dev_run_leaves_the_folder_to_the_real_run():
     fit(Model(), PostHocEMACallback(snapshot_every_n_steps=2), fast_dev_run=True)
+    assert not Path("posthoc").exists()
     assert fit(Model(), PostHocEMACallback(snapshot_every_n_steps=2)).global_step == 8
