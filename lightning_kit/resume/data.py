@@ -17,6 +17,7 @@ from lightning_kit.resume.streams import (
     is_torchdata,
     part_states,
     put_back,
+    put_back_own_loader,
     state_of,
     stateful_parts,
 )
@@ -116,8 +117,9 @@ class FitData:
             fit_loop._combined_loader = None
             with overridden(fit_loop.epoch_progress.current, processed=epoch, completed=epoch):
                 fit_loop.setup_data()
+        limit = self.trainer.limit_train_batches
         for loader, state in zip(self._stateful_loaders(), saved["loaders"], strict=False):
-            put_back(loader, state)
+            put_back_own_loader(loader, state, is_cut_short=isinstance(limit, int) or limit < 1)
         for loader, states in zip(self._loaders(), saved.get("streams", []), strict=False):
             if is_torchdata(loader) and has_default_iterator(loader):
                 loader.next_iter_state = None  # A data module may have given it the place in mid-epoch.

@@ -1,6 +1,7 @@
 """Streams whose place outlasts an epoch: which objects hold that place, and putting one back to it."""
 
 import copy
+import inspect
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -30,9 +31,15 @@ def is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def holds_a_place(value: object) -> bool:
+def holds_a_place(value: Any) -> bool:
     """Hugging Face's streams start each pass over, and some cannot load their own state in a worker."""
-    return is_stateful(value) and not type(value).__module__.startswith("datasets.iterable_dataset")
+    if not is_stateful(value) or type(value).__module__.startswith("datasets.iterable_dataset"):
+        return False
+    try:
+        inspect.signature(value.state_dict).bind()
+    except TypeError:  # It must be told its place by a loader, as litdata's dataset must.
+        return False
+    return True
 
 
 def is_indexed(loader: Any) -> bool:
@@ -79,6 +86,17 @@ def _is_plain(value: Any) -> bool:
     if type(value) in (dict, list, tuple):
         return all(map(_is_plain, value.items() if type(value) is dict else value))
     return type(value) in (Tensor, bytes, str, bool, int, float, type(None))
+
+
+def put_back_own_loader(loader: Any, state: Any, *, is_cut_short: bool) -> None:
+    """Lightning loads a loader's state between whole passes too, so only one that is cut short is tried."""
+    if any(kind.__module__.startswith("litdata.") for kind in type(loader).__mro__):
+        loader.load_state_dict(state)
+        loader.restore = False  # Or it would repeat the rest of that pass in each epoch.
+    elif is_cut_short:
+        put_back(loader, state)
+    elif holds_a_place(loader):
+        loader.load_state_dict(state)
 
 
 def put_back(holder: Any, state: Any, ahead: int = 0) -> None:

@@ -346,3 +346,28 @@ def test_dataset_around_a_hugging_face_stream(keeps_iterator):
             return (sample(row["number"]) for row in self.rows)
 
     assert_goes_on(stateful(Around))
+
+
+def test_dataset_whose_state_takes_arguments_is_not_asked_for_it():
+    class Told(StartingAtTheLoad):
+        def state_dict(self, samples_yielded):
+            raise AssertionError
+
+    assert_goes_on(lambda: DataLoader(Told(), 2), slice(4, 5))
+
+
+@pytest.mark.parametrize("limit", [3, None])
+def test_litdata_stream(limit, tmp_path, monkeypatch):
+    monkeypatch.setenv("LITDATA_DISABLE_VERSION_CHECK", "1")
+    streaming = pytest.importorskip("litdata.streaming")
+    cache = streaming.Cache(str(tmp_path / "data"), chunk_size=4)
+    for number in range(12):
+        cache[number] = torch.tensor([number, 0.0])
+    cache.done()
+    cache.merge()
+
+    def loader():
+        dataset = streaming.StreamingDataset(str(tmp_path / "data"), shuffle=True)
+        return streaming.StreamingDataLoader(dataset, batch_size=2)
+
+    assert_goes_on(loader, limit_train_batches=limit)
