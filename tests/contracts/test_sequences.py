@@ -4,7 +4,7 @@ import copy
 import itertools
 import tempfile
 import warnings
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -95,6 +95,7 @@ class Weights:
     average: dict = field(default_factory=dict)
     updates: int = 0
     owes_update: bool = False
+    thawed: set = field(default_factory=set)  # Trainable at some time, whether or not a step followed.
 
     def named(self, name):
         return self.training | (self.average if name == "ema" and self.updates else {})
@@ -128,13 +129,13 @@ def assert_close(actual, expected):
         np.testing.assert_allclose(actual[name], values, rtol=0, atol=2e-6, err_msg=name)
 
 
-@contextmanager
-def warning_of_a_drop(is_expected):
+def warns_of_a_drop(action):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", kit.LightningKitWarning)
-        yield
+        action()
     ours = [str(each.message) for each in caught if each.category is kit.LightningKitWarning]
-    assert ["dropped" in message for message in ours] == [True] * is_expected, ours
+    assert all("dropped" in message for message in ours), ours
+    return bool(ours)
 
 
 layers, sets = st.sampled_from(LAYERS), st.sampled_from(["training", "ema"])
@@ -182,11 +183,13 @@ class Sequences(RuleBasedStateMachine):
         self.module.train()  # An interrupted validation leaves it in eval mode.
 
         weights, scored = self.weights, []
+        weights.thawed |= self.trainable
         weights.update()
         for batch in batches:
             if batch.stop == "before the batch":
                 break
             self.trainable ^= {batch.toggle} - {None}
+            weights.thawed |= self.trainable
             weights.training[STATISTIC] = 0.9 * weights.training[STATISTIC] + 0.1 * batch.target
             if batch.stop == "before the step":
                 break
@@ -223,12 +226,17 @@ class Sequences(RuleBasedStateMachine):
         getattr(self.module, layer).requires_grad_(trains)
         self.trainable = self.trainable | {layer} if trains else self.trainable - {layer}
 
+    @precondition(lambda self: self.default == "training" and self.weights.updates)
     @precondition(lambda self: set(LAYERS) - set(self.weights.average))
     @rule()
     def overwrite_a_layer_that_has_not_trained(self):
+        """The average may be dropped if the layer was about to join it. It must not keep the old value."""
         layer, value = min(set(LAYERS) - set(self.weights.average)), next(self.targets)
         getattr(self.module, layer).data.fill_(value)
         self.weights.training[layer] = np.full(16384, value)
+        if warns_of_a_drop(lambda: self.use_weights(["training"], validate=False)):
+            assert layer in self.weights.thawed
+            self.weights = Weights(self.weights.training)
 
     @rule()
     def validate(self):
@@ -266,12 +274,12 @@ class Sequences(RuleBasedStateMachine):
         file, before = self.file(age), self.weights
         name = None if file.is_weights_only else name
         loaded = file.weights.named(name or "ema")
-        is_other = any(
-            not np.array_equal(loaded[key], before.training[key])
-            for key in before.average.keys() - {STATISTIC}
-        )
-        with warning_of_a_drop(is_other and before.updates > 0):
-            kit.load_weights(self.module, file.path, weights=name)
+        changed = {key for key in PARAMETERS if not np.array_equal(loaded[key], before.training[key])}
+        is_other = bool(changed & before.average.keys())
+        if changed & before.thawed and not is_other:
+            return  # The docs leave open whether a layer that was about to join counts.
+        warned = warns_of_a_drop(lambda: kit.load_weights(self.module, file.path, weights=name))
+        assert warned == (is_other and before.updates > 0)
         self.weights = Weights(loaded) if is_other else before
         self.weights.training, self.default = loaded, "training"
         self.take_base_of(file)
@@ -300,9 +308,21 @@ class Sequences(RuleBasedStateMachine):
     @invariant()
     def module_holds_its_default_weights(self):
         self.assert_holds(self.default)
+        self.weights.thawed |= self.trainable
 
 
 TestSequences = Sequences.TestCase
 TestSequences.settings = settings(
     max_examples=30, stateful_step_count=16, suppress_health_check=list(HealthCheck)
 )
+
+
+def test_layer_that_is_thawed_and_then_overwritten_is_not_scored_with_its_old_value():
+    run = Sequences()
+    run.begin(order=1, toggles=[None], stop=None)
+    run.freeze_or_thaw("base", trains=True)
+    run.module_holds_its_default_weights()
+    run.use_weights(["ema"], validate=False)
+    run.overwrite_a_layer_that_has_not_trained()
+    run.validate()
+    run.teardown()
