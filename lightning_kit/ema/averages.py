@@ -146,6 +146,8 @@ class Averages:
             renamed = set(now.values())
             if any(now[key] != was if key in now else was not in renamed for key, was in before.items()):
                 self.drop(name)
+            else:
+                fingerprints[name] = now  # A layer that was unfrozen since has just joined.
 
     def drop(self, name: str) -> None:
         average = self.by_name[name]
