@@ -32,6 +32,19 @@ def tests(session):
 
 
 @nox.session
+def libraries(session):
+    """The tests that need users' own libraries, or an S3, FTP or SFTP server on this machine."""
+    session.install(*PINNED, *EVERYTHING, *nox.project.dependency_groups(PROJECT, "libraries"))
+    session.install(*PINNED, "--no-deps", "litdata")  # Its torchvision does not import beside every torch.
+    files = [
+        *("tests/io", "tests/frozen/test_bitsandbytes.py", "tests/contracts/test_zoo.py"),
+        *("tests/resume/test_streams.py", "tests/hparams/test_config.py"),
+        *("tests/projects/test_forecasting.py", "tests/test_docs_recipes.py::test_s3"),
+    ]
+    session.run(*PYTEST, "-rs", *(session.posargs or files))
+
+
+@nox.session
 def lowest(session):
     """The tests on the lowest version of each dependency that pyproject.toml allows."""
     extras = PROJECT["project"]["optional-dependencies"].values()

@@ -14,7 +14,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, tests, docs, installed, lowest, newest]
+        session: [lint, tests, libraries, docs, installed, lowest, newest]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
