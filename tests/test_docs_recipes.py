@@ -29,7 +29,7 @@ def person():
 
 
 def test_lightning_hydra_template(person, monkeypatch):
-    (_, added), command, evaluation = recipe("lightning-hydra-template")
+    (_, added), command, printed, evaluation = recipe("lightning-hydra-template")
     shutil.copytree(ROOT / "tests/projects/template", ".", dirs_exist_ok=True)
     monkeypatch.syspath_prepend("src")
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
@@ -39,7 +39,7 @@ def test_lightning_hydra_template(person, monkeypatch):
     config["hydra"] = {"run": {"dir": "run"}, **added["hydra"]}
     config["callbacks"] = {"ema": {"start_step": 2}}  # The page says that this has no effect here.
     Path("configs/train.yaml").write_text(yaml.safe_dump(config))
-    person.follow([command])
+    person.follow([command, printed])
 
     facts = kit.read_metadata("run/epoch=0.ckpt")
     assert (facts["averages"], list(facts["omitted"])) == ({"ema": 4}, ["net.0.weight"])
