@@ -68,6 +68,15 @@ class CachesInEval(Adapted):
         return super().forward(x) if self.training else x @ self.folded
 
 
+class CachesInABuffer(Adapted):
+    def train(self, mode=True):
+        self.register_buffer("folded", (self.weight + self.delta).detach(), persistent=False)
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) if self.training else x @ self.folded
+
+
 class CachesOnFirstUse(Adapted):
     """As the attention biases of LeViT: only train() empties the cache."""
 
@@ -133,7 +142,64 @@ class DrawsNoise(Adapted):
         return super().forward(x) + self.noise * self.training
 
 
-MODE_LAYERS = [CachesInEval, CachesOnFirstUse, MergesInPlace, MergesIntoNewMemory, DrawsNoise]
+class EmptiesItsCacheInEval(CachesOnFirstUse):
+    def train(self, mode=True):
+        if not mode:
+            self.cache = {}
+        return Adapted.train(self, mode)
+
+
+class FoldsIntoItsAdapter(Adapted):
+    """eval() rewrites a parameter that trains."""
+
+    merged = False
+
+    def train(self, mode=True):
+        if mode == self.merged:
+            self.delta.data += -self.weight.data if mode else self.weight.data
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return x @ self.delta if self.merged else super().forward(x)
+
+
+class BuildsALayerInEval(Adapted):
+    def train(self, mode=True):
+        self.fused = None if mode else nn.ParameterList([(self.weight + self.delta).detach()])
+        if mode:
+            del self.fused
+        return super().train(mode)
+
+    def forward(self, x):
+        return x @ self.fused[0] if hasattr(self, "fused") else super().forward(x)
+
+
+class CountsItsCalls(nn.Identity):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.tensor(0), persistent=False)
+
+    def train(self, mode):  # With no default.
+        self.calls += 1
+        return super().train(mode)
+
+
+class DeploysInEval(nn.Identity):
+    def eval(self):
+        raise SystemExit("A parent's eval() never calls this one.")
+
+
+class MergesBesideOthers(MergesInPlace):
+    def __init__(self):
+        super().__init__()
+        self.others = nn.Sequential(CountsItsCalls(), DeploysInEval())
+
+
+MODE_LAYERS = [
+    *(CachesInEval, CachesInABuffer, CachesOnFirstUse, EmptiesItsCacheInEval, BuildsALayerInEval, DrawsNoise),
+    *(MergesInPlace, MergesIntoNewMemory, MergesBesideOthers, FoldsIntoItsAdapter),
+]
 
 
 class SharpnessAware(torch.optim.Optimizer):

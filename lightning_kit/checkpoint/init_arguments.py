@@ -1,7 +1,7 @@
 """The arguments from which a checkpoint's module or datamodule is built again."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from lightning_kit.checkpoint.cli_arguments import is_recipe, parsed
@@ -10,18 +10,24 @@ from lightning_kit.checkpoint.restored_values import RestoredValues
 from lightning_kit.checkpoint.stand_ins import HYPERPARAMETERS, guard, is_stand_in, place_name
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.messages import first_names, warn
+from lightning_kit.core.parallel_keys import without_parallel
 from lightning_kit.errors import ConfigError
 
 _CLI_NOTES = ("_instantiator", "_class_path")  # what LightningCLI adds to the hyperparameters
 
 
 def restored_values(reader: CheckpointReader, *, with_weights: bool = True) -> RestoredValues:
+    def read_state(keys: Collection[str]) -> dict[str, Any]:
+        plain = {key: without_parallel(key, reader.sections.parallel) for key in keys}
+        state = reader.state(only=set(plain.values()))
+        return {key: state[plain[key]] for key in keys}
+
     return RestoredValues(
         reader.checkpoint,
         reader.sections,
         reader.path,
         trusted=reader.trusted,
-        read_state=(lambda keys: reader.state(only=keys)) if with_weights else None,
+        read_state=read_state if with_weights else None,
     )
 
 

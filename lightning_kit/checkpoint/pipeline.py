@@ -6,11 +6,12 @@ fills its own slot. docs/architecture.md has the table.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import pytorch_lightning as pl
+from torch import nn
 
 from lightning_kit.checkpoint import last, spawn
 from lightning_kit.checkpoint.base_uploads import BaseUploads
@@ -26,6 +27,7 @@ from lightning_kit.checkpoint.slots import Slots
 from lightning_kit.checkpoint.trainer_io import read_checkpoint, write_checkpoint
 from lightning_kit.core.arguments import invalid
 from lightning_kit.core.attached import attached
+from lightning_kit.core.messages import warn
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.ema.schedule import Schedule
 from lightning_kit.ema.selection import Selection
@@ -37,7 +39,7 @@ from lightning_kit.io.storage import PathLike
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.callback import Callback
 from lightning_kit.trainer.lightning import callbacks_of, private
-from lightning_kit.trainer.modes import unmerged
+from lightning_kit.trainer.modes import Modes, unmerged
 from lightning_kit.trainer.ranks import failing_together, from_each_rank
 from lightning_kit.trainer.wrapping import Original, Wrapper, around
 
@@ -144,6 +146,7 @@ class Pipeline:
         self._loading: Loading | None = None  # from the read until the load
         self._wrappers: dict[tuple[int, str], Wrapper] = {}
         self._guard = ExceptionGuard(trainer, self._wrap)
+        self._built_in_eval: list[nn.Module] | None = None
         self._uploads = BaseUploads()
         self._wrap(trainer, "save_checkpoint", self._save)
         self._wrap(trainer.strategy, "save_checkpoint", self._write)
@@ -169,10 +172,11 @@ class Pipeline:
 
     def _start_run(self, module: pl.LightningModule) -> None:
         self._guard.start_run()
+        if self._built_in_eval is None:
+            self._built_in_eval = [part for part, training in Modes(module).flags.items() if not training]
         last.guard_fresh_start(self.trainer, self._wrap)
         has_state = attached(module, Averages).by_name or attached(module, Base).digests
-        slots = _slots(self.trainer, module)
-        if slots.averages or slots.frozen_filter or has_state:
+        if _slots(self.trainer, module).keeps_weights or has_state:
             self._wrap_weight_phases()
 
     def _wrap_weight_phases(self) -> None:
@@ -218,7 +222,15 @@ class Pipeline:
         """Every hook that `Trainer.save_checkpoint` calls finds the evaluated weights in the module."""
         if self._guard.allows_save(filepath):
             self._drop_stale_averages()
-            with unmerged(self._module), evaluated_weights(self.trainer):
+            as_stored = unmerged(self._module) if self._slots.keeps_weights else nullcontext(set[nn.Module]())
+            with as_stored as altered, evaluated_weights(self.trainer):
+                if not altered.isdisjoint(self._built_in_eval or ()):
+                    self._built_in_eval = []
+                    warn(
+                        f"{filepath} holds adapters unmerged, and this module is built in eval mode, where "
+                        "Lightning's own load_from_checkpoint would lose them. Load it with lightning_kit's "
+                        "loaders or callbacks, or build the module in train mode."
+                    )
                 original(filepath, *args, **kwargs)
 
     def _write(

@@ -42,7 +42,7 @@ def add_weights(
     """Add the other sets of weights, and omit the base."""
     module, ours = trainer.lightning_module, checkpoint[KEY]
     layout = {
-        "unmerged": bool(Modes(module).layers),
+        "unmerged": slots.keeps_weights and bool(Modes(module).layers),
         "adapters": describe_adapters(module),
         "parallel": parallel_parts(module),
     }

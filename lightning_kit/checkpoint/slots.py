@@ -16,3 +16,8 @@ class Slots:
     evaluated: str  # the weights that evaluation scores
     frozen_filter: FrozenFilter | None
     pickle_hyperparameters: bool
+
+    @property
+    def keeps_weights(self) -> bool:
+        """With sections alone, the weights are stored as Lightning stores them."""
+        return bool(self.averages or self.frozen_filter)

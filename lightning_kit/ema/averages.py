@@ -1,6 +1,6 @@
 """A module's named averages, and which set of weights it holds at the moment."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -8,16 +8,17 @@ from torch import Tensor, nn
 
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.attached import attached
-from lightning_kit.core.content import digest
 from lightning_kit.core.internals import versions_preserved
 from lightning_kit.core.messages import warn
 from lightning_kit.core.names import named_tensors
 from lightning_kit.ema.accumulate import Average
+from lightning_kit.ema.fingerprint import Fingerprint, differs, fingerprint
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.ema.swap import Swap
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.backends import backend_of
 from lightning_kit.trainer.interrupts import uninterrupted
+from lightning_kit.trainer.modes import Modes, unmerged
 
 TRAINING = "training"
 
@@ -35,7 +36,7 @@ class Averages:
         self._copies: dict[str, Average] = {}
         self.requests: list[str] = []
         self.default = TRAINING
-        self.fingerprints: dict[str, dict[str, str]] = {}
+        self.fingerprints: dict[str, Fingerprint] = {}
 
     def push(self, weights: str) -> None:
         """Call `drop_stale` first."""
@@ -124,27 +125,40 @@ class Averages:
         if (average := self.by_name[name]).has_content:
             self.fingerprints[name] = self._fingerprint(average)
 
-    def _fingerprint(self, average: Average) -> dict[str, str]:
+    def _fingerprint(self, average: Average) -> Fingerprint:
+        with unmerged(self.model):
+            return self._of_parameters(self.training_weights(average).__getitem__, average)
+
+    def _of_parameters(self, weight: Callable[[str], Tensor], average: Average) -> Fingerprint:
         # Parameters only: a stray forward pass in training mode moves the running statistics.
-        tensors, weights = average.model_tensors(), self.training_weights(average)
-        parameters = {name: weights[name] for name in tensors if isinstance(tensors[name], nn.Parameter)}
-        # In one dtype, so that a cast which changes no value changes no digest.
-        return {name: digest(t if t.is_complex() else t.float()) for name, t in parameters.items()}
+        names = [name for name, tensor in average.model_tensors().items() if isinstance(tensor, nn.Parameter)]
+        return fingerprint(
+            ((name, weight(name)) for name in names), with_samples=bool(Modes(self.model).layers)
+        )
+
+    def _was_overwritten(self, active: Average) -> bool:
+        with unmerged(self.model):
+            (tensors, shadow), present = active.read(), set(map(id, self.model.parameters()))
+            if any(isinstance(each, nn.Parameter) and id(each) not in present for each in tensors.values()):
+                return True
+            parts = {name: active.backend.local(tensor).detach() for name, tensor in tensors.items()}
+            now = self._of_parameters(parts.__getitem__, active)
+            placed = self._of_parameters(lambda name: shadow[name].to(parts[name].dtype), active)
+        return differs(placed, now, self.model)
 
     def drop_stale(self) -> None:
         """Drop each average whose module has been given other weights since its fingerprint was taken."""
         if self.requests or not self.fingerprints:
             return  # The outermost request has looked already.
-        if self.swap.average and _was_overwritten(self.swap.average):
+        if self.swap.average and self._was_overwritten(self.swap.average):
             self.swap.discard()
             self.default = TRAINING
         self._drop_changed(self.fingerprints)
 
-    def _drop_changed(self, fingerprints: dict[str, dict[str, str]]) -> None:
+    def _drop_changed(self, fingerprints: dict[str, Fingerprint]) -> None:
         for name, before in list(fingerprints.items()):
             now = self._fingerprint(self.by_name[name])
-            renamed = set(now.values())
-            if any(now[key] != was if key in now else was not in renamed for key, was in before.items()):
+            if differs(before, now, self.model):
                 self.drop(name)
             else:
                 fingerprints[name] = now  # A layer that was unfrozen since has just joined.
@@ -195,16 +209,6 @@ class Averages:
             yield
             for name in list(self.fingerprints):
                 self.record_fingerprint(name)
-
-
-def _was_overwritten(active: Average) -> bool:
-    shadow, present = active.shadow, {id(tensor) for tensor in active.model.parameters()}
-    return any(
-        id(tensor) not in present
-        or digest(active.backend.local(tensor)) != digest(shadow[name].to(tensor.dtype))
-        for name, tensor in active.model_tensors().items()
-        if isinstance(tensor, nn.Parameter)
-    )
 
 
 @contextmanager

@@ -29,7 +29,7 @@ class Swap:
         """
         with uninterrupted():
             modes = Modes(average.model)
-            to_train = modes.to_train()
+            to_train = modes.unmerge()
             try:
                 self._apply(average, in_place=in_place)
             finally:
@@ -50,7 +50,8 @@ class Swap:
             self._restore(self.average)
             back = modes.back()
             if before and before[0].flags == modes.flags:
-                back.undo()
+                back.undo_tensors()  # Not its attributes: it may have emptied a cache of the average's.
+                before[2].undo_attributes()
                 before[1].undo()
 
     def _apply(self, average: Average, *, in_place: bool) -> None:

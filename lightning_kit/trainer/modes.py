@@ -7,7 +7,7 @@ afterwards, bit for bit: merging and unmerging would otherwise leave rounding er
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -18,8 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_kit.core.content import digest, is_dense
 from lightning_kit.core.internals import registries
+from lightning_kit.core.names import named_tensors
 from lightning_kit.core.nested import tensors_in
-from lightning_kit.core.rng import isolated_rng
+from lightning_kit.core.rng import Place, isolated_rng
 from lightning_kit.trainer.backends import Backend, backend_of
 
 _ABSENT = object()
@@ -37,9 +38,12 @@ class Changes:
     requires_grad: list[tuple[Tensor, bool]] = field(default_factory=list)
     entries: list[tuple[dict[Any, Any], Any, Any]] = field(default_factory=list)  # dict, key, value
     collections: list[tuple[Any, Any]] = field(default_factory=list)  # list or set, members
-    alters_state: bool = False
 
     def undo(self) -> None:
+        self.undo_attributes()
+        self.undo_tensors()
+
+    def undo_attributes(self) -> None:
         for mapping, key, value in self.entries:
             if value is _ABSENT:
                 mapping.pop(key, None)
@@ -50,11 +54,22 @@ class Changes:
             (collection.extend if isinstance(collection, list) else collection.update)(members)
         for tensor, flag in self.requires_grad:
             tensor.requires_grad_(flag)
+
+    def undo_tensors(self) -> None:
         for registry, name, earlier in self.tensors:
             if (part := self.local(registry[name])).shape != earlier.shape:
                 part.data = earlier.to(part.device)
             with torch.inference_mode():
                 part.data.copy_(earlier)
+
+    def places(self) -> set[tuple[int, Any]]:
+        return {(id(mapping), key) for mapping, key, _ in (*self.tensors, *self.entries)}
+
+    def at(self, places: set[tuple[int, Any]]) -> "Changes":
+        tensors, entries = (
+            [c for c in each if (id(c[0]), c[1]) in places] for each in (self.tensors, self.entries)
+        )
+        return Changes(self.local, tensors, entries=entries)
 
 
 class Modes:
@@ -62,43 +77,72 @@ class Modes:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        kinds = set(filter(_acts_on_modes, set(map(type, modules))))
-        self.layers = [module for module in modules if type(module) in kinds]
+        kinds = {kind for kind in set(map(type, modules)) if _is_own(getattr(kind, "train", None))}
+        # A parent's eval() calls train(False) on its children, so only the root's own eval() counts.
+        self.layers = [m for m in modules if type(m) in kinds or (m is model and _is_own(type(m).eval))]
         self.flags = {module: module.training for module in modules} if self.layers else {}
-        self._local = (backend_of(model) if self.layers else Backend()).local
+        self.random_places: set[tuple[int, Any]] = set()
+        self._model, self._local = model, (backend_of(model) if self.layers else Backend()).local
 
-    def to_train(self) -> Changes:
+    def to_train(self, draws: Place | None = None) -> Changes:
+        """`draws` seeds the random numbers of the calls. The run's own stay as they are."""
+
         def call() -> None:
             done: set[nn.Module] = set()
             for layer in self.layers:
-                if layer not in done:
-                    layer.train()
+                if layer not in done and self._switch(layer, True):
                     done.update(layer.modules())
 
-        return self._recorded(call, self.flags.keys() - self.layers) if self.layers else Changes(self._local)
+        if not self.layers:
+            return Changes(self._local)
+        return self._recorded(call, self.flags.keys() - self.layers, draws)
+
+    def unmerge(self) -> Changes:
+        """As `to_train`, but what changes at each call, such as drawn noise, keeps its value in both ways."""
+        changes = self.to_train()
+        if self.owners(changes.places()):
+            again = self.to_train(draws=("again",))
+            self.random_places = {
+                (id(mapping), key)
+                for mapping, key, earlier in (*again.tensors, *again.entries)
+                if is_dense(earlier) and digest(earlier) != digest(self._local(mapping.get(key, earlier)))
+            }
+            again.undo()
+            changes.at(self.random_places).undo()
+        return changes
 
     def back(self) -> Changes:
         def call() -> None:
             for layer in self.layers:  # Parents come first, and set their children's modes too.
                 if layer.training != self.flags[layer]:
-                    layer.train() if self.flags[layer] else layer.eval()
+                    self._switch(layer, self.flags[layer])
 
         is_there = all(layer.training == self.flags[layer] for layer in self.layers)
-        return Changes(self._local) if is_there else self._recorded(call, self.flags)
+        changes = Changes(self._local) if is_there else self._recorded(call, self.flags, None)
+        changes.at(self.random_places).undo()
+        return changes
 
-    def _recorded(self, call: Callable[[], None], keeping_flags: Iterable[nn.Module]) -> Changes:
-        changes, failed = Changes(self._local), False
-        with self._noting_attributes(changes), self._noting_tensors(changes), isolated_rng():
-            try:
-                call()
-            except Exception:  # A layer that cannot change its mode has nothing that depends on one.
-                failed = True
+    def owners(self, places: set[tuple[int, Any]]) -> set[nn.Module]:
+        """The modules that have a tensor or a child at one of these places."""
+        mappings = {mapping for mapping, _ in places}
+        return {module for module in self.flags if not mappings.isdisjoint(map(id, registries(module)))}
+
+    def _switch(self, layer: nn.Module, training: bool) -> bool:
+        with suppress(Exception):  # A layer that cannot change its mode has nothing that depends on one.
+            layer.eval() if layer is self._model and not training else layer.train(training)
+            return True
+        return False
+
+    def _recorded(
+        self, call: Callable[[], None], keeping_flags: Iterable[nn.Module], draws: Place | None
+    ) -> Changes:
+        changes = Changes(self._local)
+        with self._noting_attributes(changes), isolated_rng(place=draws), self._noting_tensors(changes):
+            call()
             for module in keeping_flags:
                 if module.training != self.flags[module]:
                     module.training = self.flags[module]
-        if failed:
-            changes.undo()
-        return Changes(self._local) if failed else changes
+        return changes
 
     @contextmanager
     def _noting_attributes(self, changes: Changes) -> Iterator[None]:
@@ -115,9 +159,6 @@ class Modes:
                 continue
             keys = [key for key in {*now, *earlier} if now.get(key, _ABSENT) is not earlier.get(key, _ABSENT)]
             changes.entries += [(now, key, earlier.get(key, _ABSENT)) for key in keys]
-        if changes.entries:
-            of_state = {id(registry) for module in self.flags for registry in registries(module)}
-            changes.alters_state |= any(id(mapping) in of_state for mapping, _, _ in changes.entries)
 
     @contextmanager
     def _noting_tensors(self, changes: Changes) -> Iterator[None]:
@@ -134,14 +175,12 @@ class Modes:
             now, earlier = self._local(tensor), writes.copies.get(id(part), part)
             if now.data_ptr() != earlier.data_ptr() and digest(now) != digest(earlier):
                 changes.tensors.append((registry, name, earlier))
-                changes.alters_state = True
             if tensor.requires_grad != flag:
                 changes.requires_grad.append((tensor, flag))
 
 
-def _acts_on_modes(kind: type[nn.Module]) -> bool:
-    homes = (getattr(method, "__module__", None) for method in (kind.train, kind.eval))
-    return not _TOUCH_NO_TENSOR.issuperset(homes)
+def _is_own(method: object) -> bool:
+    return getattr(method, "__module__", None) not in _TOUCH_NO_TENSOR
 
 
 class _CopiesBeforeWrites(TorchDispatchMode):
@@ -170,25 +209,34 @@ class _CopiesBeforeWrites(TorchDispatchMode):
 
 
 @contextmanager
-def unmerged(model: nn.Module) -> Iterator[bool]:
-    """Inside the block the model's tensors are as a new model has them, with no adapter merged.
+def unmerged(model: nn.Module) -> Iterator[set[nn.Module]]:
+    """Inside the block the model's tensors are those of train mode, with no adapter merged.
 
-    Yields whether that changed any. Afterwards the model is exactly as it was.
+    Yields the modules whose tensors that changed. Afterwards the model is exactly as it was.
     """
     modes = Modes(model)
-    changes = modes.to_train()
-    # A layer that changes at each call, as by drawing noise, has no state that belongs to a mode.
-    again = modes.to_train() if changes.alters_state else Changes(changes.local)
-    again.undo()
-    is_needed = changes.alters_state and not again.alters_state
+    changes = modes.unmerge()
+    altered = modes.owners(changes.places() - modes.random_places)
     try:
-        if is_needed:
-            yield True
+        if altered:
+            yield altered
     finally:
         modes.back().undo()
         changes.undo()
-    if not is_needed:
-        yield False
+    if not altered:
+        yield altered
+
+
+def rewritten_in_eval(model: nn.Module) -> set[str]:
+    """The names of the tensors that eval() changes, and so may leave with rounding errors."""
+    with unmerged(model):
+        modes = Modes(model)
+        modes.flags = dict.fromkeys(modes.flags, False)
+        changes = modes.back()
+        modes.to_train().undo()
+        changes.undo()
+        written = {id(mapping.get(key)) for mapping, key, _ in (*changes.tensors, *changes.entries)}
+        return {name for name, tensor in named_tensors(model).items() if id(tensor) in written}
 
 
 @contextmanager

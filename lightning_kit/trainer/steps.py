@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.linalg import vector_norm
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
@@ -19,6 +18,8 @@ from lightning_kit.trainer.backends import backend_of
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 BeforeStep = Callable[[Optimizer, bool], object]
 
@@ -90,7 +91,7 @@ class StepCounter:
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._optimizers, self._handles = [], []
+        self._optimizers, self._handles, self._has_seen_a_call = [], [], False
         self._end()
 
     def _end(self) -> None:
@@ -126,15 +127,17 @@ class _WeightProbe:
         backend = backend_of(module)
         trained = (backend.local(each) for each in module.parameters() if each.requires_grad)
         self._parts = list(filter(is_dense, trained))
-        self._before = self._norms()
+        self._before = self._checksums()
 
     def changed(self) -> bool:
-        return self._norms() != self._before
+        return self._checksums() != self._before
 
-    @torch.no_grad()
-    def _norms(self) -> list[float]:
-        norms = [vector_norm(t, 1, dtype=torch.promote_types(t.dtype, torch.float32)) for t in self._parts]
-        return torch.stack([n.to(norms[0].device) for n in norms]).nan_to_num().tolist() if norms else []
+    def _checksums(self) -> list[int]:
+        # Of the bits: a sum of floats would absorb a small update.
+        sums = [
+            each.detach().view(_INTEGERS.get(each.element_size(), torch.int64)).sum() for each in self._parts
+        ]
+        return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
 
 
 def _runs_hooks(optimizer: Optimizer) -> bool:

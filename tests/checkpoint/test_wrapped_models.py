@@ -12,7 +12,8 @@ from torch import nn
 import lightning_kit as kit
 from lightning_kit.checkpoint.adapters import describe_adapters
 from tests.fixtures.wrapped import in_fabric, parallel
-from tests.helpers import ROOT, Model, assert_identical, fit, weights
+from tests.helpers import ROOT, Model, assert_identical, fit, make_trainer, weights
+from tests.zoo import Task, batches
 
 RELEASED = ROOT / "tests/fixtures/wrapped1"
 
@@ -123,3 +124,20 @@ def test_released_files_of_wrapped_models_load():
     ema = kit.EMA(in_fabric(Model().head))
     ema.load_state_dict(torch.load(RELEASED / "fabric_ema.pt"))
     torch.testing.assert_close(ema.shadow["0.weight"], model.head.module[0].weight)
+
+
+class Captures(Task):
+    def __init__(self, net):
+        super().__init__(lambda: net)
+        self.save_hyperparameters(logger=False)
+
+
+def test_a_captured_network_in_data_parallel_is_built_again():
+    task = Captures(
+        nn.DataParallel(nn.Sequential(nn.Linear(128, 128).requires_grad_(False), nn.Linear(128, 128)))
+    )
+    trainer = make_trainer(kit.TrainableOnlyCheckpoint())
+    trainer.fit(task, batches())
+    with pytest.warns(kit.LightningKitWarning, match="stand-ins"):
+        trainer.save_checkpoint("one.ckpt")
+    assert_identical(weights(kit.load_from_checkpoint(Captures, "one.ckpt", trusted=True)), weights(task))

@@ -210,7 +210,7 @@ ZOO = {
     "pytorch_optimizer's SAM": WithSam,
 }
 # Lightning alone resumes these wrongly, so the uninterrupted run is the oracle.
-SAVED_MERGED_BY_LIGHTNING = ("MergesInPlace", "MergesIntoNewMemory", "loralib")
+SAVED_MERGED_BY_LIGHTNING = ("Merges", "Folds", "BuildsALayer", "loralib")
 
 
 def state_of(task):
@@ -242,7 +242,7 @@ def test_the_kit_changes_no_result(name):
     with use_weights(task, "ema"):
         assert any(not torch.equal(value, expected[key]) for key, value in state_of(task).items())
 
-    if name not in SAVED_MERGED_BY_LIGHTNING:
+    if not name.startswith(SAVED_MERGED_BY_LIGHTNING):
         run(build, "alone.ckpt", epochs=1)
         expected = state_of(run(build, "alone.ckpt", ckpt_path="alone.ckpt"))
     run(build, "half.ckpt", everything("half"), epochs=1)

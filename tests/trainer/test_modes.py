@@ -8,7 +8,16 @@ from torch import nn
 import lightning_kit as kit
 from tests.averaging import assert_close, debiased
 from tests.helpers import assert_identical, make_trainer, weights
-from tests.zoo import MODE_LAYERS, PROBE, Adapted, MergesInPlace, Task, batches
+from tests.zoo import (
+    MODE_LAYERS,
+    PROBE,
+    Adapted,
+    DrawsNoise,
+    FoldsIntoItsAdapter,
+    MergesInPlace,
+    Task,
+    batches,
+)
 
 every_layer = pytest.mark.parametrize("layer", MODE_LAYERS)
 
@@ -146,3 +155,32 @@ def test_a_layer_that_cannot_change_its_mode_is_averaged_and_saved():
     trainer.save_checkpoint("one.ckpt")
     with kit.use_weights(task, "ema"):
         assert_identical(dict(torch.load("one.ckpt")["state_dict"]), weights(task))
+
+
+def test_a_save_holds_the_noise_that_the_module_has():
+    task, trainer, _ = trained(DrawsNoise, kit.EMACallback(0.8))
+    noise = task.net.noise.clone()
+    trainer.save_checkpoint("one.ckpt")
+    kit.save_model_checkpoint(task, "one.pt")
+    saved = torch.load("one.ckpt")["state_dict"]["net.noise"], torch.load("one.pt")["model"]["net.noise"]
+    assert_identical([*saved, task.net.noise], [noise] * 3)
+
+
+def test_sections_alone_store_the_weights_as_lightning_does():
+    task, trainer, _ = trained(MergesInPlace, kit.HparamLogger({}))
+    trainer.save_checkpoint("one.ckpt")
+    assert task.net.merged
+    assert_identical(dict(torch.load("one.ckpt")["state_dict"]), weights(task))
+
+
+def test_a_module_that_is_built_merged_is_told_which_loaders_to_use():
+    with pytest.warns(kit.LightningKitWarning, match="built in eval mode") as caught:
+        trained(lambda: MergesInPlace().eval(), kit.EMACallback(0.8), ModelCheckpoint("run"))
+    assert sum(each.category is kit.LightningKitWarning for each in caught) == 1
+
+
+def test_a_change_to_a_parameter_that_eval_rewrites_still_drops_the_average():
+    task, _, _ = trained(FoldsIntoItsAdapter, kit.EMACallback(0.8))
+    task.net.delta.data *= 1.001
+    with pytest.warns(kit.LightningKitWarning, match="dropped"), kit.use_weights(task, "ema"):
+        pass

@@ -110,3 +110,14 @@ def test_training_inside_use_weights_is_refused_from_the_first_step():
     make_trainer(EMACallback()).validate(task := Task(), batches(1))
     with use_weights(task, "ema"), pytest.raises(LightningKitError, match="Leave the use_weights block"):
         make_trainer(EMACallback()).fit(task, batches(1))
+
+
+def test_the_smallest_update_by_hand_is_a_step_also_for_a_callback_that_has_seen_an_optimizer():
+    class Nudges(UpdatesByHand):
+        def training_step(self, x):
+            weight = self.net.weight.data
+            weight[0, 0] = torch.nextafter(weight[0, 0], torch.tensor(1.0))
+
+    make_trainer(ema := EMACallback()).fit(Task(), batches())
+    make_trainer(ema).fit(Nudges(), batches())
+    assert ema.num_updates == 8
