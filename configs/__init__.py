@@ -45,11 +45,16 @@ def _run_id(folder: str | None) -> str | None:
     return path.read_text().strip() if path.exists() else None
 
 
+def _run_resume(name: object) -> str | None:
+    """Only a named run is continued, and an older wandb warns of the flag when it is offline."""
+    return "allow" if _run_name(name) else None
+
+
 def _digest(text: str) -> str:
     return xxhash.xxh32_hexdigest(text.encode())
 
 
 # OmegaConf 2.4 deprecates the longer name, and gives the shorter one its meaning.
 _register = OmegaConf.register_new_resolver if omegaconf.__version__ < "2.4" else OmegaConf.register_resolver
-for _resolver in (_run_name, _run_folder, _run_id, _digest):
+for _resolver in (_run_name, _run_folder, _run_id, _run_resume, _digest):
     _register(f"lightning_kit.{_resolver.__name__[1:]}", _resolver, replace=True)

@@ -11,6 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 ROOT = Path(__file__).parent.parent
+# How Lightning's loader refuses an `_instantiator`: by a list, or in older releases on importing it.
+REFUSAL = (ValueError, ModuleNotFoundError)
 
 
 class Steps:

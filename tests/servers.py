@@ -14,7 +14,8 @@ import pytest
 @contextmanager
 def memory(_):
     yield (url := f"memory://{uuid.uuid4().hex}")
-    fsspec.filesystem("memory").rm(f"{url}/**", recursive=True)
+    if fsspec.filesystem("memory").exists(url):
+        fsspec.filesystem("memory").rm(url, recursive=True)
 
 
 @contextmanager

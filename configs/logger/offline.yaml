@@ -9,8 +9,9 @@ wandb:
   save_dir: ${hydra:runtime.output_dir}
   project: null
   entity: null
-  name: ${oc.select:wandb_name,null}  # lightning_kit/run sets these two
+  name: ${oc.select:wandb_name,null}  # lightning_kit/run sets these three
   id: ${oc.select:wandb_id,null}
+  resume: ${oc.select:wandb_resume,null}
   mode: offline  # `offline: true` would switch the whole process, later jobs included
   settings:
     quiet: true

@@ -31,9 +31,10 @@ def guard(checkpoint: Checkpoint, places: Collection[Where]) -> dict[str, Any]:
         if sole not in (None, "kwargs"):  # Lightning would pass all entries as this one argument, unread.
             moved[f"{prefix}hparams_name"], checkpoint[f"{prefix}hparams_name"] = sole, "kwargs"
             saved = {sole: saved}
+        # With no dot inside: an older Lightning tries to import it, and prints it up to the first.
         message = (
-            f"This file has stand-ins for {first_names(names)}. Load it with "
-            "lightning_kit.load_from_checkpoint, or train with "
+            f"This file has stand-ins for {first_names(names).replace('.', '/')}: load it with "
+            "lightning_kit's load_from_checkpoint, or train with "
             "TrainableOnlyCheckpoint(pickle_hyperparameters=True)."
         )
         # Lightning refuses an unknown `_instantiator` and prints it; LightningCLI refuses an unknown key.

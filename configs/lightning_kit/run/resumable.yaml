@@ -4,6 +4,7 @@ run_name: null  # null starts a new run, named after the time
 ckpt_path: last  # for the app to pass to `fit`
 wandb_name: ${lightning_kit.run_name:${run_name}}
 wandb_id: ${lightning_kit.run_id:${hydra:runtime.output_dir}}
+wandb_resume: ${lightning_kit.run_resume:${run_name}}
 
 callbacks:
   exact_resume:
