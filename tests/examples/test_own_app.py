@@ -89,9 +89,10 @@ def test_windows_line_ends_a_byte_order_mark_and_quoted_values_give_the_same_run
 
 
 def test_the_examples_online_logger_differs_from_the_offline_one_in_mode():
-    def wandb_arguments(name):
+    def wandb_arguments(name, run_name="a"):
         with hydra.initialize_config_dir(str(ROOT / "examples/conf"), version_base="1.3"):
-            config = hydra.compose("train", [f"logger={name}", "logger.wandb.save_dir=.", "wandb_id=a"])
+            overrides = [f"logger={name}", f"run_name={run_name}", "logger.wandb.save_dir=.", "wandb_id=a"]
+            config = hydra.compose("train", overrides)
         return build_trainer(
             {"logger": OmegaConf.to_container(config.logger.wandb, resolve=True)}
         ).logger._wandb_init
@@ -99,3 +100,4 @@ def test_the_examples_online_logger_differs_from_the_offline_one_in_mode():
     assert wandb_arguments("offline")["mode"] == "offline"
     assert "mode" not in wandb_arguments("wandb")
     assert wandb_arguments("offline")["resume"] == wandb_arguments("wandb")["resume"] == "allow"
+    assert wandb_arguments("offline", "null")["resume"] is None
