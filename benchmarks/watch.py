@@ -98,11 +98,15 @@ def beside_wandb(net, log, device, folder):
 def unwatched(net, device, folder, on_nonfinite, count):
     callback = WatchCallback("all", log_freq=10**9, on_nonfinite=on_nonfinite)
 
-    def measure(module):
-        bare = seconds({"bare": steps(pl.Callback(), module, count)})["bare"]
-        return seconds({"ours": steps(callback, module, count)})["ours"] - bare
+    def cost(callback):
+        def measure(module):
+            return seconds({"steps": steps(callback, module, count)})["steps"]
 
-    return within_fit(net, measure, [callback], CSVLogger(folder), device) / count
+        return within_fit(net, measure, [callback], CSVLogger(folder), device) / count
+
+    return cost(callback) - cost(
+        pl.Callback()
+    )  # In a fit of its own, as a watcher sees every optimizer's step.
 
 
 def main():

@@ -126,8 +126,12 @@ def _slots(trainer: pl.Trainer, module: pl.LightningModule) -> Slots:
 
 def evaluated_weights(trainer: pl.Trainer) -> AbstractContextManager[None]:
     """Inside the block, the module holds the weights that this Trainer's evaluation scores."""
+    attached(trainer.lightning_module, Averages).drop_stale()
+    return _using_evaluated(trainer)
+
+
+def _using_evaluated(trainer: pl.Trainer) -> AbstractContextManager[None]:
     averages = attached(trainer.lightning_module, Averages)
-    averages.drop_stale()
     name = _slots(trainer, trainer.lightning_module).evaluated
     return averages.using(name if name in averages.updated() else TRAINING)
 
@@ -223,7 +227,7 @@ class Pipeline:
         if self._guard.allows_save(filepath):
             self._drop_stale_averages()
             as_stored = unmerged(self._module) if self._slots.keeps_weights else nullcontext(set[nn.Module]())
-            with as_stored as altered, evaluated_weights(self.trainer):
+            with as_stored as altered, _using_evaluated(self.trainer):
                 if not altered.isdisjoint(self._built_in_eval or ()):
                     self._built_in_eval = []
                     warn(

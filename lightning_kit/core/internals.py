@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,17 @@ from torch import Tensor, nn
 def registries(module: nn.Module, *, buffers: bool = True) -> list[dict[str, Any]]:
     """The dicts that hold a module's children and tensors. Reading them is 50 times faster than a walk."""
     return [module._modules, module._parameters, *([module._buffers] if buffers else [])]
+
+
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """As `modules()`, several times faster. Parents come before their children."""
+    found, seen = [model], {model, None}
+    for module in found:
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                found.append(cast(nn.Module, child))
+    return found
 
 
 def versions_preserved(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from lightning_kit.core.internals import registries
 from lightning_kit.errors import ConfigError
 
 T = TypeVar("T")
@@ -22,10 +23,9 @@ def unwrap_model(model: nn.Module) -> nn.Module:
     """Return the module inside any nesting of `torch.compile`, DDP, DataParallel and Fabric's wrapper."""
     if type(model).__name__ == "_FabricModule":  # Each of Lightning's two namespaces has its own class.
         return unwrap_model(model.get_submodule("_original_module"))
-    for name, child in model.named_children():
-        if name in _WRAPPED or isinstance(model, PARALLEL):
-            return unwrap_model(child)
-    return model
+    children, is_parallel = registries(model)[0], isinstance(model, PARALLEL)
+    name = next((name for name in (("module",) if is_parallel else _WRAPPED) if name in children), None)
+    return model if name is None else unwrap_model(children[name])
 
 
 def clean_key(key: str) -> str:

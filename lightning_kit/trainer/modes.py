@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_kit.core.content import digest, is_dense
-from lightning_kit.core.internals import registries
+from lightning_kit.core.internals import all_modules, registries
 from lightning_kit.core.names import named_tensors
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.core.rng import Place, isolated_rng
@@ -76,7 +76,7 @@ class Modes:
     """The modes that a model's layers are in now, and the way to train mode and back."""
 
     def __init__(self, model: nn.Module) -> None:
-        modules = list(model.modules())
+        modules = all_modules(model)
         kinds = {kind for kind in set(map(type, modules)) if _is_own(getattr(kind, "train", None))}
         # A parent's eval() calls train(False) on its children, so only the root's own eval() counts.
         self.layers = [m for m in modules if type(m) in kinds or (m is model and _is_own(type(m).eval))]

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from lightning_kit.core.content import is_dtensor
-from lightning_kit.core.internals import registries
+from lightning_kit.core.internals import all_modules, registries
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.backends.dtensor import DTensorBackend, ModelParallelBackend, is_fully_sharded
 from lightning_kit.trainer.backends.replicated import Backend, Layout, UnsupportedBackend
@@ -24,9 +24,9 @@ _BY_STRATEGY = {
 
 def backend_of(*modules: nn.Module) -> Backend:
     """The backend for the modules' tensors as they are now. It walks the modules, so keep the result."""
-    parts = [part for module in modules for part in module.modules()]
-    members = (member for part in parts for registry in registries(part) for member in registry.values())
-    kinds = {type(each): each for each in (*parts, *members)}.values()
+    members: list[Any] = [member for module in modules for member in all_modules(module)]
+    members += [tensor for part in members for each in registries(part)[1:] for tensor in each.values()]
+    kinds = dict(zip(map(type, members), members, strict=True)).values()
     is_split = any(is_dtensor(each) or is_fully_sharded(each) for each in kinds)
     return DTensorBackend() if is_split else Backend()
 
