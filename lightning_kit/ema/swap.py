@@ -1,6 +1,7 @@
 """Putting an average into its model, and bringing back the training weights bit for bit."""
 
 from collections import Counter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +13,21 @@ from lightning_kit.trainer.interrupts import uninterrupted
 from lightning_kit.trainer.modes import Changes, Modes
 
 
+class _ModeChanges(NamedTuple):
+    """The layers' modes before a swap, and what taking them to train mode and back has changed."""
+
+    modes: Modes
+    to_train: Changes
+    back: Changes
+
+
 class Swap:
     """The average that a model holds, if any, and the `backup` of the training weights that it replaced."""
 
     def __init__(self, average: Average | None = None, backup: dict[str, Tensor] | None = None) -> None:
         self.average, self.backup = average, backup or {}
         self._is_copy = False
-        # The layers' modes before the swap, and what taking them to train mode and back has changed.
-        self._modes: tuple[Modes, Changes, Changes] | None = None
+        self._modes: _ModeChanges | None = None
 
     def apply(self, average: Average, *, in_place: bool) -> None:
         """Put the average into a model that holds its training weights.
@@ -35,7 +43,7 @@ class Swap:
             finally:
                 back = modes.back()
             # A copy may stay for long, and the user may load other frozen weights meanwhile.
-            self._modes = (modes, to_train, back) if in_place else None
+            self._modes = _ModeChanges(modes, to_train, back) if in_place else None
 
     def restore(self) -> None:
         """Bring back the training weights."""
@@ -43,16 +51,16 @@ class Swap:
             return
         model, before = self.average.model, self._modes
         with uninterrupted():
-            modes = Modes(model) if before is None or before[0].layers else before[0]
+            modes = Modes(model) if before is None or before.modes.layers else before.modes
             modes.to_train()
             if before:
-                before[2].undo()
+                before.back.undo()
             self._restore(self.average)
             back = modes.back()
-            if before and before[0].flags == modes.flags:
+            if before and before.modes.flags == modes.flags:
                 back.undo_tensors()  # Not its attributes: it may have emptied a cache of the average's.
-                before[2].undo_attributes()
-                before[1].undo()
+                before.back.undo_attributes()
+                before.to_train.undo()
 
     def _apply(self, average: Average, *, in_place: bool) -> None:
         tensors, shadow = average.read()
