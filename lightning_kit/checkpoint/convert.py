@@ -7,7 +7,7 @@ from typing import Any
 from lightning_kit.checkpoint.adapters import adapter_keys, choose_model, write_adapters
 from lightning_kit.checkpoint.init_arguments import lightnings_hyperparameters
 from lightning_kit.checkpoint.reader import CheckpointReader
-from lightning_kit.checkpoint.sections import AveragesSection
+from lightning_kit.checkpoint.sections import AveragesSection, is_unmerged
 from lightning_kit.core.arguments import choice
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.parallel_keys import with_parallel
@@ -73,6 +73,8 @@ def _ordinary_checkpoint(reader: CheckpointReader, weights: str | None) -> dict[
     if held != TRAINING:  # A file with no label is taken to hold the training weights.
         label = AveragesSection(evaluated=held, progress={}, names={}, weights={})
         checkpoint[KEY] = {"format": FORMAT, "averages": label.model_dump(), "parallel": parallel}
+    if is_unmerged(reader.checkpoint):  # Or a module in eval mode would take the adapters for merged.
+        checkpoint.setdefault(KEY, {"format": FORMAT, "parallel": parallel})["unmerged"] = True
     checkpoint.update(lightnings_hyperparameters(reader))
     if "callbacks" in checkpoint:  # Lightning would ask for our callbacks by the state that they left.
         checkpoint["callbacks"] = {

@@ -184,3 +184,14 @@ def test_a_change_to_a_parameter_that_eval_rewrites_still_drops_the_average():
     task.net.delta.data *= 1.001
     with pytest.warns(kit.LightningKitWarning, match="dropped"), kit.use_weights(task, "ema"):
         pass
+
+
+@pytest.mark.parametrize("name", ["ema", "training"])
+@pytest.mark.parametrize("training", [True, False])
+def test_an_ordinary_checkpoint_exported_from_merging_layers_loads_in_either_mode(name, training):
+    _, trainer, outputs = trained(MergesInPlace, kit.EMACallback(0.8))
+    trainer.save_checkpoint("one.ckpt")
+    kit.export_weights("one.ckpt", "ordinary.ckpt", weights=name, format="lightning")
+    task = Task(MergesInPlace).train(training)
+    kit.load_weights(task, "ordinary.ckpt")
+    assert_output(task.eval()(PROBE), outputs[name])
