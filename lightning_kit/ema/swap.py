@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from lightning_kit.core.content import address
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.kernels import exchange
+from lightning_kit.trainer.changes import Changes
 from lightning_kit.trainer.interrupts import uninterrupted
-from lightning_kit.trainer.modes import Changes, Modes
+from lightning_kit.trainer.modes import Modes
 
 
 class _ModeChanges(NamedTuple):
