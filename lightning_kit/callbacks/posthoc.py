@@ -9,7 +9,10 @@ from functools import cached_property, partial
 import pytorch_lightning as pl
 
 from lightning_kit.callbacks.averaging import AveragingCallback
+from lightning_kit.checkpoint.finite_check import check_finite
+from lightning_kit.checkpoint.nonfinite import describe_mark
 from lightning_kit.core.arguments import checked, invalid, one_or_several, whole_number
+from lightning_kit.core.messages import warn
 from lightning_kit.ema.posthoc import exponent_of, power_decay
 from lightning_kit.ema.schedule import Schedule
 from lightning_kit.ema.selection import Selection
@@ -30,6 +33,8 @@ class PostHocEMACallback(AveragingCallback):
         snapshot_every_n_steps: How often to write a snapshot. One more is written when training ends.
         dirpath: The snapshots' folder. By default, "posthoc" in the Trainer's `default_root_dir`.
     """
+
+    _has_warned = False
 
     @checked
     def __init__(
@@ -92,6 +97,15 @@ class PostHocEMACallback(AveragingCallback):
                 name: backend.gathered(backend.as_dtensor(part, model_tensors[name]))
                 for name, part in shadow.items()
             }
+        names = self._exponents
+        entries = {(names[e], name): tensor for e in tensors for name, tensor in tensors[e].items()}
+        if mark := check_finite(trainer, entries if trainer.is_global_zero else {}):
+            # Every reconstruction mixes all of a run's snapshots, so one with NaN would spoil the others.
+            if not self._has_warned:
+                self._has_warned = True
+                warn(f"No more snapshots go to {folder}: {describe_mark(mark)}. Earlier ones stay usable.")
+            return
+        self._has_warned = False
         lineage = on_rank_zero(trainer, lambda: write_snapshot(folder, progress, tensors))
         for average in kept:
             average.progress.snapshots = lineage

@@ -5,19 +5,21 @@ lasting change to a class of Lightning's. It does nothing to a Trainer that has 
 """
 
 import functools
+import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Any
 
 import pytorch_lightning as pl
 
+from lightning_kit.checkpoint.finite import COPY_NAME
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.formats import META_FILE
 from lightning_kit.io.storage import exists, is_local, kind_of, locate, names_in, old_name
 from lightning_kit.trainer.lightning import among, callbacks_of, private
-from lightning_kit.trainer.wrapping import Original
+from lightning_kit.trainer.wrapping import Original, around, wrapping
 
 _MARK = "_lightning_kit"
 
@@ -35,13 +37,21 @@ def _wrap_class(connector_class: Any, role: type) -> None:
 
     @functools.wraps(original)
     def parse(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+        savers = []
         if callbacks_of(connector.trainer, role):
             setattr(connector, _MARK, True)
+            savers = among(connector.trainer.checkpoint_callbacks, "ModelCheckpoint")
             if ckpt_path == "last":
                 ckpt_path = _find(connector.trainer) or ckpt_path
-        return original(connector, state_fn, ckpt_path, *args, **kwargs)
+        with wrapping(savers, "_find_last_checkpoints", around(lambda find: _without_copies(find()))):
+            return original(connector, state_fn, ckpt_path, *args, **kwargs)
 
     connector_class._parse_ckpt_path = parse
+
+
+def _without_copies(paths: Iterable[str]) -> set[str]:
+    """The name of `last-finite.ckpt` begins with "last" too."""
+    return {path for path in paths if not COPY_NAME.fullmatch(os.path.basename(path))}
 
 
 def guard_fresh_start(trainer: pl.Trainer, wrap: Callable[[object, str, Callable[..., Any]], None]) -> None:
@@ -85,7 +95,7 @@ def _last_files(trainer: pl.Trainer, saver: Any) -> list[str]:
     names = {re.sub(r"^\.(.*)\.old$", r"\1", name) for name in names_in(folder)}
     start, end = saver.CHECKPOINT_NAME_LAST, saver.FILE_EXTENSION
     paths = (f"{folder}/{name}" for name in names if re.match(start, name) and name.endswith(end))
-    return [path for path in paths if _last_written(path)]
+    return [path for path in _without_copies(paths) if _last_written(path)]
 
 
 def _is_hidden(path: str) -> bool:

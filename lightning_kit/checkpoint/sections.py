@@ -13,7 +13,7 @@ from lightning_kit.io.storage import PathLike
 # The pipeline's own entries, which a CheckpointSection would overwrite or be overwritten by.
 RESERVED = (
     *("format", "averages", "base", "hyperparameters", "stored_values"),
-    *("adapters", "module_versions", "parallel", "unmerged"),
+    *("adapters", "module_versions", "parallel", "unmerged", "nonfinite", "constant_nan"),
 )
 
 Checkpoint = dict[str, Any]
@@ -46,6 +46,19 @@ class StoredValues(BaseModel):
     moved: dict[str, Any] = {}  # what made way for the entries that stop other loaders
 
 
+class NonfiniteSection(BaseModel):
+    """The mark of a file with weights that were finite, and are no longer."""
+
+    step: int | None  # that of the first save that found them so
+    tensors: dict[str, list[str]]  # "training" or an average's name -> state-dict keys
+    last_finite: str | None = None  # relative to this file's folder
+    last_finite_step: int | None = None
+    last_finite_digest: str | None = None
+
+    def summary(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"last_finite_digest"})
+
+
 class Sections(BaseModel):
     """The sections that loading depends on. The others only describe the run."""
 
@@ -54,6 +67,8 @@ class Sections(BaseModel):
     hyperparameters: list[tuple[Where, str]] = []
     stored_values: StoredValues = StoredValues()
     parallel: list[str] = []  # the DataParallel and DDP parts, whose keys have `module.`
+    nonfinite: NonfiniteSection | None = None
+    constant_nan: list[str] = []  # the keys that held NaN before training began
 
     @property
     def has_base(self) -> bool:

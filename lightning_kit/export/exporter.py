@@ -9,11 +9,16 @@ from typing import Any
 import pytorch_lightning as pl
 from torch import nn
 
+from lightning_kit.checkpoint.finite_check import check_finite
 from lightning_kit.checkpoint.loaders import temporarily_loaded
+from lightning_kit.checkpoint.nonfinite import entries_of
 from lightning_kit.checkpoint.pipeline import evaluated_weights
+from lightning_kit.checkpoint.sections import NonfiniteSection
 from lightning_kit.core.arguments import suggest
-from lightning_kit.core.names import class_name, clean_key, named_modules
+from lightning_kit.core.messages import first_names, warn
+from lightning_kit.core.names import class_name, clean_key, join, named_modules
 from lightning_kit.core.parallel_keys import parallel_parts, with_parallel
+from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.export.call import Call
 from lightning_kit.export.call_check import show_all
@@ -79,7 +84,8 @@ class Exporter:
                         record.step, record.epoch = saved["global_step"], saved["epoch"]
                     else:
                         weights.enter_context(evaluated_weights(trainer))
-                self._write(trainer, call, record, keep=True)
+                if not (mark := self._nonfinite(trainer)):
+                    self._write(trainer, call, record, keep=True)
         except Exception as error:
             rescue = os.path.join(trainer.default_root_dir, f"export-failed-{uuid.uuid4().hex[:8]}.ckpt")
             rescue = trainer.strategy.broadcast(rescue)
@@ -87,6 +93,19 @@ class Exporter:
             raise CheckpointError(
                 f"Training is complete and saved in {rescue}, but {self.path} was not written: {error}"
             ) from error
+        if mark:
+            warn(
+                f"{self.path} was not written: the model has NaN or inf in "
+                f"{first_names(mark.tensors[TRAINING])}. Any earlier file there is left as it is."
+            )
+
+    def _nonfinite(self, trainer: pl.Trainer) -> NonfiniteSection | None:
+        """The mark for what the exported part holds now."""
+        module = trainer.lightning_module
+        trainer_backend(trainer).reshard(module)
+        part = find_part(module, self.part)
+        prefix = next(join(name, "") for name, each in module.named_modules() if each is part)
+        return check_finite(trainer, entries_of(part.state_dict(prefix=prefix)))
 
     def _best_path(self, trainer: pl.Trainer) -> str:
         tracker = best_tracker(trainer)

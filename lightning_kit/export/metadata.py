@@ -3,7 +3,9 @@
 import zipfile
 from typing import Any
 
+from lightning_kit.checkpoint.nonfinite import mark_of
 from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.checkpoint.sections import NonfiniteSection
 from lightning_kit.core.content import address, content_size
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.export.load import read_record
@@ -37,13 +39,18 @@ def read_metadata(path: PathLike, *, trusted: bool = False) -> dict[str, Any]:
         "omitted": {key: record.size for key, record in base.tensors.items()},
         "base_size": sum({record.digest: record.size for record in base.tensors.values()}.values()),
         "base_file": base.file,
+        "nonfinite": mark.summary() if (mark := reader.sections.nonfinite) else None,
     }
 
 
-def verify(path: PathLike, *, trusted: bool) -> str:
-    """Check every byte of a file, and of its base file. Returns the state of the base, for the report."""
+def verify(path: PathLike, *, trusted: bool) -> tuple[str, NonfiniteSection | None]:
+    """Check every byte of a file, and of its base file. Returns the state of the base, and any mark."""
     reader = _open(path, trusted=trusted, check_bytes=True)
-    if isinstance(reader, Record) or not reader.sections.base.tensors:
+    return ("included", None) if isinstance(reader, Record) else (_verify_base(reader), mark_of(reader))
+
+
+def _verify_base(reader: CheckpointReader) -> str:
+    if not reader.sections.base.tensors:
         return "included"
     if reader.sections.base.file is None:
         return "not saved"

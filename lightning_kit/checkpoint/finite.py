@@ -1,0 +1,258 @@
+"""`last-finite.ckpt`: saves of weights that went to NaN or inf must not cost a run its last good file.
+
+A healthy save is only noted. The copy is made when a bad one comes, before it replaces or removes anything.
+"""
+
+import os
+import posixpath
+import re
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytorch_lightning as pl
+import xxhash
+
+from lightning_kit.checkpoint.finite_check import FiniteCheck
+from lightning_kit.checkpoint.nonfinite import describe_mark, entries_of, mark_of
+from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, NonfiniteSection, sections_of
+from lightning_kit.checkpoint.trainer_io import base_folder_of
+from lightning_kit.core.attached import attached
+from lightning_kit.core.messages import first_names, warn
+from lightning_kit.errors import CheckpointError
+from lightning_kit.io.formats import KEY, META_FILE
+from lightning_kit.io.storage import (
+    PathLike,
+    absolute,
+    atomic_write,
+    folder_of,
+    is_local,
+    kind_of,
+    local_copy,
+    locate,
+    make_folder,
+    names_in,
+)
+from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.trainer.lightning import is_a, private
+from lightning_kit.trainer.ranks import failing_together, on_rank_zero
+from lightning_kit.trainer.wrapping import Original, around
+
+COPY_NAME = re.compile(r"last-finite(-weights)?(-v\d+)?\.ckpt")
+
+
+class _File(NamedTuple):
+    step: int
+    can_resume: bool
+
+
+def last_finite(trainer: pl.Trainer) -> str | None:
+    """The newest existing checkpoint with finite weights that this Trainer wrote or resumed from."""
+    pipeline = vars(trainer.strategy).get("_lightning_kit")
+    return pipeline.finite.newest() if pipeline and pipeline.trainer is trainer else None
+
+
+class LastFinite:
+    """Knows a Trainer's files with finite weights. All ranks know the same, and rank zero copies."""
+
+    def __init__(self, trainer: pl.Trainer, wrap: Callable[[object, str, Callable[..., Any]], None]) -> None:
+        self._trainer, self._wrap = trainer, wrap
+        self._files: dict[str, _File] = {}  # Of equal files, the later entry counts.
+        self._copies: set[str] = set()
+        self._mark: NonfiniteSection | None = None  # that of the first bad save, until the weights recover
+        self._resumed: str | None = None
+        wrap(trainer.strategy, "on_train_start", around(self._start))
+
+    @property
+    def _check(self) -> FiniteCheck:
+        return attached(self._trainer.lightning_module, FiniteCheck)
+
+    def newest(self, folder: str | None = None, *, to_resume: bool = False) -> str | None:
+        _finish_writes(self._trainer)
+        for path, file in sorted(self._files.items(), key=itemgetter(1))[::-1]:
+            is_wanted = folder in (None, base_folder_of(self._trainer, path)) and file.can_resume >= to_resume
+            if is_wanted and kind_of(path) and not os.path.islink(path):  # A link may have taken its place.
+                return path
+        return None
+
+    def _start(self, original: Original) -> None:
+        original()
+        resumed, self._resumed = self._resumed, None
+        dead = [] if trainer_backend(self._trainer).hides_weights else self._check.record(self._trainer)
+        if dead and resumed:  # Lightning alone writes no mark.
+            self._files.pop(resumed, None)
+            warn(f"{resumed} has NaN in {first_names(dead)}. Resume from an earlier checkpoint.")
+
+    def review(self, checkpoint: Checkpoint, path: str) -> None:
+        """Note the file that the Trainer loads, and warn if it is marked."""
+        mark = sections_of(checkpoint, path).nonfinite
+        good = _named_by(mark, path) if mark else _resolved(path)
+        if not trainer_backend(self._trainer).hides_weights:
+            self._check.before_load(self._trainer, mark)
+        if self._trainer.state.fn == "fit":
+            own = _describe(checkpoint)
+            self._files = {other: file for other, file in self._files.items() if file.step <= own.step}
+            if good:
+                self._files[good] = own._replace(step=mark.last_finite_step or 0) if mark else own
+            self._mark, self._resumed = mark, None if mark else good
+        if mark:
+            warn(f"{path} is marked: it has {describe_mark(mark)}. {_advice(good)}")
+
+    def write(self, checkpoint: Checkpoint, filepath: PathLike, write: Callable[[], None]) -> None:
+        """Write the checkpoint. A bad one is marked, and comes after the copy of the last good one."""
+        trainer, backend, ours = self._trainer, trainer_backend(self._trainer), checkpoint[KEY]
+        path, file = _resolved(filepath, follow_link=False), _describe(checkpoint)
+        mark, is_safe, good = None, True, None
+        if not backend.hides_weights:
+            averages = AveragesSection.model_construct(**ours["averages"]) if "averages" in ours else None
+            is_written = trainer.is_global_zero or backend.saves_shards
+            entries = entries_of(checkpoint.get("state_dict", {}), averages) if is_written else {}
+            mark = self._check.check(trainer, entries)
+            if constant := self._check.constant_nan():
+                ours["constant_nan"] = constant
+        if mark:
+            self._wrap(trainer.strategy, "remove_checkpoint", self._remove)
+            outcome = on_rank_zero(trainer, partial(self._before_bad_write, path))
+            self._files, self._copies, is_safe, good, link = outcome
+            ours["nonfinite"] = {**mark.model_dump(), "step": (self._mark or mark).step, **link}
+        if is_safe:
+            with failing_together(trainer):
+                write()
+            self._files.pop(path, None)
+            self._copies.discard(path)
+        if mark and not self._mark:
+            self._mark = mark
+            warn(f"The weights are no longer finite: they have {describe_mark(mark)}. {_advice(good)}")
+        elif not (mark or backend.hides_weights):
+            self._files[path] = file
+            # A weights-only file has one set of weights, and the others may still be bad.
+            if file.can_resume or "averages" not in ours:
+                self._mark, self._check.broken = None, set()
+
+    def _before_bad_write(self, path: str) -> tuple[Any, ...]:
+        is_safe, folder = self._keep(path), base_folder_of(self._trainer, path)
+        good = self.newest(folder, to_resume=True) or self.newest(to_resume=True) or self.newest()
+        link = {}
+        if good and (folder_of(good) == folder_of(path) or (is_local(good) and is_local(path))):
+            link = {
+                "last_finite": posixpath.relpath(locate(good)[1], locate(folder_of(path))[1]),
+                "last_finite_step": self._files[good].step,
+                "last_finite_digest": _digest(good),
+            }
+        return self._files, self._copies, is_safe, good, link
+
+    def _remove(self, original: Original, filepath: PathLike, *args: Any, **kwargs: Any) -> None:
+        is_at_risk = self._mark and self._trainer.is_global_zero
+        if not is_at_risk or self._keep(_resolved(filepath, follow_link=False)):
+            original(filepath, *args, **kwargs)
+
+    def _keep(self, path: str) -> bool:
+        """Copy the last good files of a path's folder. Return whether it may now be replaced or removed."""
+        folder = base_folder_of(self._trainer, path)
+        full, newest = self.newest(folder, to_resume=True), self.newest(folder)
+        # An earlier process may have got further than this one.
+        is_ahead = path not in self._files and _finite_step(path) > (
+            self._files[newest].step if newest else -1
+        )
+        try:
+            if source := full or newest:
+                self._copy_own(source, f"{folder}/last-finite.ckpt")
+            if full and newest and newest != full:  # It must not displace the one that a fit can resume.
+                self._copy_own(newest, f"{folder}/last-finite-weights.ckpt")
+            if is_ahead:
+                _copy(path, _free_name(folder))
+        except Exception as error:  # Each kind of server has its own errors, and none may end the run.
+            if is_ahead or path in self._files:
+                warn(f"{path} is left as it is: its weights are finite, and no copy could be made ({error}).")
+                return False
+        return True
+
+    def _copy_own(self, source: str, target: str) -> None:
+        if source != target:
+            if target not in self._copies and kind_of(target):  # An earlier process left it.
+                _copy(target, _free_name(folder_of(target)))
+            self._copies.add(target)
+            self._files.pop(target, None)
+            _copy(source, target)
+            self._files[target] = self._files[source]
+
+
+def _advice(good: str | None) -> str:
+    return f"The last checkpoint with finite weights is {good}." if good else "No finite checkpoint is known."
+
+
+def _describe(checkpoint: Checkpoint) -> _File:
+    return _File(checkpoint.get("global_step", 0), "optimizer_states" in checkpoint)
+
+
+def _resolved(path: PathLike, *, follow_link: bool = True) -> str:
+    """One spelling for each file. A save replaces a link, and a load follows it."""
+    if not is_local(path):
+        return str(path)
+    local = Path(absolute(path))
+    return (local.resolve() if follow_link else local.parent.resolve() / local.name).as_posix()
+
+
+def _finish_writes(trainer: pl.Trainer) -> None:
+    plugin = trainer.strategy.checkpoint_io
+    if is_a(plugin, "AsyncCheckpointIO") and (executor := private(plugin, "_executor")):
+        executor.submit(tuple).result()  # Its one thread takes the jobs in turn.
+
+
+def _finite_step(path: str) -> int:
+    """The step of a file that this run does not know, or -1 unless it can be read and is finite."""
+    with suppress(CheckpointError, FileNotFoundError):
+        reader = CheckpointReader(path, trusted=False, read_tensors=False)
+        if not reader.sections.nonfinite and not mark_of(CheckpointReader(path, trusted=False)):
+            return _describe(reader.checkpoint).step
+    return -1
+
+
+def _named_by(mark: NonfiniteSection, path: str) -> str | None:
+    """The good file of a marked one. A later run may have given it a version number, and taken its name."""
+    if not mark.last_finite:
+        return None
+    # A checkpoint may come from anyone, so it never sends us to a URL that the user has not named.
+    named = os.path.normpath(f"{folder_of(_resolved(path))}/{mark.last_finite}") if is_local(path) else ""
+    is_there = (os.path.isfile(named) or os.path.isdir(named)) and "::" not in named
+    folder = os.path.dirname(named) if is_there else folder_of(path)
+    copies = [f"{folder}/{name}" for name in sorted(names_in(folder)) if COPY_NAME.fullmatch(name)]
+    return next((p for p in [named] * is_there + copies if _digest(p) == mark.last_finite_digest), None)
+
+
+def _digest(path: str) -> str | None:
+    """Of a file's end, where a zip lists its records' checksums."""
+    filesystem, inner = locate(f"{path}/{META_FILE}" if kind_of(path) == "directory" else path)
+    with suppress(OSError):
+        return xxhash.xxh3_64_hexdigest(filesystem.tail(inner, 4096))
+    return None
+
+
+def _free_name(folder: str) -> str:
+    paths = (f"{folder}/last-finite{f'-v{number}' if number else ''}.ckpt" for number in count())
+    return next(path for path in paths if not kind_of(path))
+
+
+def _copy(source: str, target: str) -> None:
+    """No hard link: some writers overwrite a file in place."""
+    with local_copy(source) as local:
+        if "directory" in (kind_of(source), kind_of(target)) and kind_of(target):
+            filesystem, inner = locate(target)
+            filesystem.rm(inner, recursive=True)
+        pairs = [(local, target)]
+        if local.is_dir():
+            make_folder(target)
+            files = sorted(local.iterdir(), key=lambda file: file.name == META_FILE)
+            pairs = [(file, f"{target}/{file.name}") for file in files]
+        for file, place in pairs:
+            with file.open("rb") as whole, atomic_write(place) as copy:
+                shutil.copyfileobj(whole, copy, 2**24)
+        if is_local(target):  # Lightning alone takes the latest file whose name begins with "last".
+            with suppress(OSError):
+                shutil.copystat(local, target)

@@ -1,0 +1,111 @@
+"""Telling weights that went to NaN or inf from those that were built so, such as a mask's."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from lightning_kit.checkpoint.nonfinite import Entries, by_weights
+from lightning_kit.checkpoint.sections import NonfiniteSection
+from lightning_kit.core.attached import attached
+from lightning_kit.core.content import content_size
+from lightning_kit.core.extremes import nonfinite_values
+from lightning_kit.core.names import clean_key
+from lightning_kit.frozen.base import SMALLEST_OMITTED
+from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.trainer.ranks import from_each_rank
+
+if TYPE_CHECKING:
+    import pytorch_lightning as pl
+
+Found = dict[tuple[str, str], set[str]]
+
+
+class FiniteCheck:
+    """What each of a module's tensors held when training began. Every rank must make the same calls."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.broken: set[str] = set()  # Another fit must not take these for constants.
+        self._shapes: dict[str, torch.Size | None] = {}
+        self._allowed: dict[str, set[str]] = {}
+
+    def record(self, trainer: "pl.Trainer") -> list[str]:
+        """Note how training begins, without reading a frozen base. Return the trainable weights with NaN."""
+        parameters = self._parameters()
+        tensors = {
+            key: p for key, p in parameters.items() if p.requires_grad or _is_small(p)
+        } | self._buffers()
+        found, _ = _gather(trainer, {("", key): each for key, each in tensors.items()})
+        trained = {key for key, parameter in parameters.items() if parameter.requires_grad}
+        dead = [key for (_, key), values in found.items() if "nan" in values and key in trained]
+        self.broken.update(dead)
+        self._allow(found)
+        self._shapes = {key: _shape(each) for key, each in tensors.items()}
+        return dead
+
+    def before_load(self, trainer: "pl.Trainer", mark: NonfiniteSection | None) -> None:
+        """A buffer that is built as inf, such as an observer's, may go back to it after a resume too."""
+        found, _ = _gather(trainer, {("", key): each for key, each in self._buffers().items()})
+        self._allow({entry: values - {"nan"} for entry, values in found.items()})  # It may be uninitialised.
+        self.broken = {key for keys in mark.tensors.values() for key in keys} if mark else set()
+
+    def _allow(self, found: Found) -> None:
+        for (_, key), values in found.items():
+            if key not in self.broken:
+                self._allowed.setdefault(key, set()).update(values)
+
+    def check(self, trainer: "pl.Trainer", entries: Entries) -> NonfiniteSection | None:
+        """The mark for these entries, and for those that the other ranks give."""
+        if not self._shapes:  # A save before any training.
+            self.record(trainer)
+        found, shapes = _gather(trainer, entries)
+        parameters = self._parameters() if found else {}
+
+        def allowed(key: str) -> set[str]:
+            if key in self._shapes and self._shapes[key] == shapes[key]:
+                return self._allowed.get(key, set())
+            # It was not seen finite: it may be a mask that a forward pass has built or enlarged.
+            is_trained = key in parameters and parameters[key].requires_grad
+            return set() if is_trained else {"inf", "-inf", *self._allowed.get(key, ())}
+
+        broken = [entry for entry, values in found.items() if not values <= allowed(entry[1])]
+        self.broken.update(key for _, key in broken)
+        return NonfiniteSection(step=trainer.global_step, tensors=by_weights(broken)) if broken else None
+
+    def constant_nan(self) -> list[str]:
+        return sorted(key for key, values in self._allowed.items() if "nan" in values)
+
+    def _parameters(self) -> dict[str, Tensor]:
+        return {clean_key(key): p for key, p in self.module.named_parameters(remove_duplicate=False)}
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return {clean_key(key): each for key, each in self.module.named_buffers(remove_duplicate=False)}
+
+
+def check_finite(trainer: "pl.Trainer", entries: Entries) -> NonfiniteSection | None:
+    return attached(trainer.lightning_module, FiniteCheck).check(trainer, entries)
+
+
+def _is_small(parameter: Tensor) -> bool:
+    return content_size(parameter) < SMALLEST_OMITTED
+
+
+def _shape(tensor: Tensor) -> torch.Size | None:
+    return None if nn.parameter.is_lazy(tensor) or tensor.is_nested else tensor.shape
+
+
+def _gather(trainer: "pl.Trainer", entries: Entries) -> tuple[Found, dict[str, torch.Size | None]]:
+    """What all ranks find in their parts, and the shapes of those tensors."""
+    local = trainer_backend(trainer).local
+    parts = {entry: local(value) for entry, value in entries.items() if isinstance(value, Tensor)}
+    own = [(entry, values, _shape(entries[entry])) for entry, values in nonfinite_values(parts).items()]
+    if trainer.interrupted:  # Only the strategy's collectives know whether the other ranks are there.
+        reports = [trainer.strategy.broadcast(own, rank) for rank in range(trainer.world_size)]
+    else:
+        reports = from_each_rank(trainer, own)
+    found: Found = {}
+    shapes = {}
+    for entry, values, shape in (each for report in reports for each in report):
+        found[entry], shapes[entry[1]] = found.get(entry, set()) | values, shape
+    return found, shapes

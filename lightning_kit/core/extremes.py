@@ -1,0 +1,41 @@
+"""Finding NaN and infinities in state-dict entries, with one read of each and one wait for each device."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_kit.core.content import address, dense_parts
+
+K = TypeVar("K")
+
+
+@torch.no_grad()
+def nonfinite_values(entries: Mapping[K, Any]) -> dict[K, set[str]]:
+    """Which of "nan", "inf" and "-inf" each entry holds, if any. A NaN hides the infinities beside it."""
+    places = {key: address(value) for key, value in entries.items() if isinstance(value, Tensor)}
+    by_device: dict[torch.device, list[tuple[Hashable, Tensor]]] = defaultdict(list)
+    for place, key in {place: key for key, place in places.items()}.items():
+        with suppress(NotImplementedError):  # A dtype of packed codes, which torch cannot compute with.
+            # Unlike a sum or a norm, the extremes never overflow.
+            for part in _real_parts(entries[key]):
+                by_device[part.device] += [(place, extreme) for extreme in torch.aminmax(part)]
+    found = defaultdict(set)
+    for pairs in by_device.values():
+        numbers = torch.stack([extreme for _, extreme in pairs]).tolist()
+        for (place, _), number in zip(pairs, numbers, strict=True):
+            if not math.isfinite(number):
+                found[place].add(str(number))
+    return {key: found[place] for key, place in places.items() if place in found}
+
+
+def _real_parts(value: Tensor) -> Iterator[Tensor]:
+    for part in dense_parts(value):
+        if part.is_complex():
+            part = torch.view_as_real(part.resolve_conj())
+        if part.is_floating_point() and part.numel():
+            yield part.bfloat16() if part.element_size() == 1 else part  # fp8 has no reductions.

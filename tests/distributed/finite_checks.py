@@ -1,0 +1,39 @@
+"""Weights that go to NaN on one rank. Each check runs on every rank."""
+
+import math
+import warnings
+
+import torch.distributed as dist
+from pytorch_lightning.strategies import ModelParallelStrategy
+
+from lightning_kit import ExecutableMetadataCallback, LightningKitWarning, PostHocEMACallback, load_weights
+from lightning_kit.checkpoint.finite import last_finite
+from lightning_kit.io.storage import exists, names_in
+from tests.checkpoint.test_finite import After, mark, saver
+from tests.distributed.models import Uneven, local, whole
+from tests.distributed.storage_checks import url_of
+from tests.distributed.weight_checks import fit, small
+from tests.helpers import assert_identical
+
+
+def check_all_ranks_agree_on_the_last_finite_checkpoint(make_trainer, shard):
+    def spoil(module):  # Without shards, only rank zero's weights are written.
+        if dist.get_rank() == int(shard):
+            local(module.head[0].bias).fill_(math.nan)
+
+    fit(make_trainer, healthy := Uneven(shard), max_steps=2)
+    setups = [("finite", {})]
+    if shard:
+        gathering = ModelParallelStrategy(2, 1, save_distributed_checkpoint=False)
+        setups += [(url_of("finite"), {}), ("finite-gathered", {"strategy": gathering})]
+    for number, (folder, options) in enumerate(setups):
+        snapshots = PostHocEMACallback(snapshot_every_n_steps=2, dirpath=f"finite-snapshots-{number}")
+        exporter = [ExecutableMetadataCallback(export_path="finite.pt2")] * (number == 0)
+        callbacks = After({4: spoil}), *small(), snapshots, *exporter, saver(folder)
+        with warnings.catch_warnings(action="ignore", category=LightningKitWarning):
+            trainer = fit(make_trainer, Uneven(shard), *callbacks, max_steps=4, **options)
+        assert last_finite(trainer).endswith(f"{folder}/last-finite.ckpt")
+        assert mark(f"{folder}/last.ckpt")["tensors"]["training"] == ["head.0.bias"]
+        assert (len(names_in(f"finite-snapshots-{number}")), exists("finite.pt2")) == (1, False)
+        load_weights(loaded := Uneven(seed=1), last_finite(trainer), weights="training")
+        assert_identical(whole(loaded), whole(healthy))
