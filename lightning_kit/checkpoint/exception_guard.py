@@ -10,6 +10,7 @@ from typing import Any
 import pytorch_lightning as pl
 import torch.distributed as dist
 
+from lightning_kit.checkpoint.finite import before_training
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.log import KitLogger
@@ -70,6 +71,7 @@ class ExceptionGuard:
 
     def _start_batch(self, original: Original) -> Any:
         self._resumed_step = min(self._resumed_step, self._trainer.global_step)
+        before_training(self._trainer)  # A resume in mid-epoch starts no epoch.
         return original()
 
     def _after_callbacks(self, original: Original) -> None:

@@ -42,7 +42,7 @@ from lightning_kit.io.storage import (
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.lightning import is_a, private
 from lightning_kit.trainer.ranks import failing_together, on_rank_zero
-from lightning_kit.trainer.wrapping import Original, around
+from lightning_kit.trainer.wrapping import Original
 
 COPY_NAME = re.compile(r"last-finite(-weights)?(-v\d+)?\.ckpt")
 
@@ -54,8 +54,17 @@ class _File(NamedTuple):
 
 def last_finite(trainer: pl.Trainer) -> str | None:
     """The newest existing checkpoint with finite weights that this Trainer wrote or resumed from."""
+    return keeper.newest() if (keeper := _keeper(trainer)) else None
+
+
+def before_training(trainer: pl.Trainer) -> None:
+    if keeper := _keeper(trainer):
+        keeper.start()
+
+
+def _keeper(trainer: pl.Trainer) -> "LastFinite | None":
     pipeline = vars(trainer.strategy).get("_lightning_kit")
-    return pipeline.finite.newest() if pipeline and pipeline.trainer is trainer else None
+    return pipeline.finite if pipeline and pipeline.trainer is trainer else None
 
 
 class LastFinite:
@@ -67,7 +76,7 @@ class LastFinite:
         self._copies: set[str] = set()
         self._mark: NonfiniteSection | None = None  # that of the first bad save, until the weights recover
         self._resumed: str | None = None
-        wrap(trainer.strategy, "on_train_start", around(self._start))
+        self.has_started = False  # whether this run has begun to train
 
     @property
     def _check(self) -> FiniteCheck:
@@ -81,9 +90,11 @@ class LastFinite:
                 return path
         return None
 
-    def _start(self, original: Original) -> None:
-        original()
-        resumed, self._resumed = self._resumed, None
+    def start(self) -> None:
+        """Note the weights before a run's first batch."""
+        if self.has_started:
+            return
+        self.has_started, resumed, self._resumed = True, self._resumed, None
         dead = [] if trainer_backend(self._trainer).hides_weights else self._check.record(self._trainer)
         if dead and resumed:  # Lightning alone writes no mark.
             self._files.pop(resumed, None)
@@ -109,6 +120,8 @@ class LastFinite:
         trainer, backend, ours = self._trainer, trainer_backend(self._trainer), checkpoint[KEY]
         path, file = _resolved(filepath, follow_link=False), _describe(checkpoint)
         mark, is_safe, good = None, True, None
+        if self._resumed:  # A resumed fit may save before its first batch.
+            self.start()
         if not backend.hides_weights:
             averages = AveragesSection.model_construct(**ours["averages"]) if "averages" in ours else None
             is_written = trainer.is_global_zero or backend.saves_shards

@@ -276,6 +276,15 @@ def test_a_bad_file_of_lightning_alone_is_never_taken_for_a_good_one():
     assert (finite.last_finite(trainer), os.listdir("run")) == (None, ["last.ckpt"])
 
 
+@pytest.mark.parametrize("callback", [section, kit.EMACallback])
+def test_an_infinity_right_after_a_resume_in_mid_epoch_is_no_constant(callback):
+    fit(Model(), callback(), saver(), max_steps=2)
+    spoil = After({3: lambda module: module.head[1].running_var.fill_(math.inf)})
+    run(Model(), spoil, callback(), saver(), ckpt_path="last", max_steps=4)
+    assert mark()["tensors"]["training"] == ["head.1.running_var"]
+    assert_holds_step(GOOD, 2)
+
+
 def test_another_fit_takes_no_failure_for_a_constant():
     model = Model()
     model.register_buffer("scale", torch.ones(1))
