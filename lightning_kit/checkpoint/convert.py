@@ -6,9 +6,10 @@ from typing import Any
 
 from lightning_kit.checkpoint.adapters import adapter_keys, choose_model, write_adapters
 from lightning_kit.checkpoint.init_arguments import lightnings_hyperparameters
+from lightning_kit.checkpoint.nonfinite import check_export
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import AveragesSection, is_unmerged
-from lightning_kit.core.arguments import choice
+from lightning_kit.core.arguments import choice, flag
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.parallel_keys import with_parallel
 from lightning_kit.core.state import renamed
@@ -28,6 +29,7 @@ def export_weights(
     submodule: str | None = None,
     format: str = "safetensors",
     trusted: bool = False,
+    allow_nonfinite: bool = False,
 ) -> None:
     """Write one set of a checkpoint's weights to `out`.
 
@@ -38,6 +40,7 @@ def export_weights(
         submodule: Write only the part with this dotted name, with the prefix stripped.
         format: "safetensors", "peft" for an adapter, or "lightning" for a full, ordinary checkpoint.
         trusted: Allow a file with pickled objects, which can run code as they load.
+        allow_nonfinite: Export weights that went to NaN or inf, too.
     """
     choice("format", format, ("safetensors", "peft", "lightning"))
     if os.path.realpath(absolute(out)) == os.path.realpath(absolute(path)):
@@ -47,11 +50,15 @@ def export_weights(
             "A Lightning checkpoint holds a whole module. Use format='safetensors' for a submodule."
         )
     reader = CheckpointReader(path, trusted=trusted)
+    notes = check_export(reader, weights, submodule, allow=flag("allow_nonfinite", allow_nonfinite))
     if format == "peft":
         adapters = choose_model(reader.checkpoint.get(KEY, {}).get("adapters", {}), submodule, path)
         write_adapters(adapters, reader.state(weights, only=adapter_keys(adapters)), out)
     elif format == "lightning":
-        write_file(_ordinary_checkpoint(reader, weights), out)
+        checkpoint = _ordinary_checkpoint(reader, weights)
+        if notes:
+            checkpoint.setdefault(KEY, {"format": FORMAT, "parallel": reader.sections.parallel}).update(notes)
+        write_file(checkpoint, out)
     else:
         write_safetensors(reader.state(weights, submodule), out)
 

@@ -16,6 +16,7 @@ from torch import nn
 from lightning_kit.checkpoint import last, spawn
 from lightning_kit.checkpoint.base_uploads import BaseUploads
 from lightning_kit.checkpoint.exception_guard import ExceptionGuard
+from lightning_kit.checkpoint.finite import LastFinite, before_training
 from lightning_kit.checkpoint.loading import Loading
 from lightning_kit.checkpoint.saving import add_weights, describe
 from lightning_kit.checkpoint.sections import (
@@ -55,6 +56,9 @@ class PipelineCallback(Callback):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         Pipeline.install(trainer, pl_module)
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        before_training(trainer)
 
 
 class Averager(PipelineCallback):
@@ -150,6 +154,7 @@ class Pipeline:
         self._loading: Loading | None = None  # from the read until the load
         self._wrappers: dict[tuple[int, str], Wrapper] = {}
         self._guard = ExceptionGuard(trainer, self._wrap)
+        self.finite = LastFinite(trainer, self._wrap)
         self._built_in_eval: list[nn.Module] | None = None
         self._uploads = BaseUploads()
         self._wrap(trainer, "save_checkpoint", self._save)
@@ -176,6 +181,7 @@ class Pipeline:
 
     def _start_run(self, module: pl.LightningModule) -> None:
         self._guard.start_run()
+        self.finite.has_started = False
         if self._built_in_eval is None:
             self._built_in_eval = [part for part, training in Modes(module).flags.items() if not training]
         last.guard_fresh_start(self.trainer, self._wrap)
@@ -256,7 +262,9 @@ class Pipeline:
                 filepath,
                 partial(self._uploads.add, self.trainer, wrap=self._wrap),
             )
-            write_checkpoint(self.trainer, checkpoint, filepath, write)
+        self.finite.write(
+            checkpoint, filepath, partial(write_checkpoint, self.trainer, checkpoint, filepath, write)
+        )
 
     def _read(self, original: Original, checkpoint_path: PathLike, *args: Any, **kwargs: Any) -> Any:
         path, trusted = str(checkpoint_path), (args[0] if args else kwargs.get("weights_only")) is False
@@ -275,6 +283,8 @@ class Pipeline:
         if is_lightnings(checkpoint):
             self._loading = Loading(self.trainer, self._slots, path)
             self._loading.prepare(checkpoint, trusted=trusted)
+            if is_for_the_trainer:
+                self.finite.review(checkpoint, path)
         elif is_for_the_trainer:
             raise CheckpointError(
                 f"{path} is not a checkpoint of Lightning's. Weights alone load with load_weights."

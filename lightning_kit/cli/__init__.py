@@ -35,5 +35,6 @@ class _Commands(click.Group):
 def main() -> None:
     """Look inside checkpoints, check them, and get the weights out.
 
-    Exit codes: 0 done, 1 a file is missing or damaged, 2 wrong arguments, 3 the base cannot be had.
+    Exit codes: 0 done, 1 a file is missing or damaged, 2 wrong arguments, 3 the base cannot be had,
+    4 `verify` found weights that are not finite.
     """

@@ -18,6 +18,7 @@ from lightning_kit.cli.terminal import trusted_option
     default="safetensors",
     show_default=True,
 )
+@click.option("--allow-nonfinite", is_flag=True, help="Export weights that went to NaN or inf, too.")
 @trusted_option
 def export(path: str, out: str, **options: Any) -> None:
     """Write a checkpoint's weights in a format that needs no kit."""

@@ -29,7 +29,9 @@ def inspect(path: str, as_json: bool, trusted: bool) -> None:
         facts["omitted"] = f"{total} ({first_names(omitted)})" if omitted else "nothing"
         facts["sizes"] = {name: format_size(size) for name, size in facts["sizes"].items()}
         facts["averages"] = {name: f"{count} updates" for name, count in facts["averages"].items()}
-        first = ("step", "epoch", "sizes", "omitted", "base_file", "evaluated", "averages")
+        if mark := facts["nonfinite"]:
+            mark["tensors"] = {which: first_names(keys) for which, keys in mark["tensors"].items()}
+        first = ("nonfinite", "step", "epoch", "sizes", "omitted", "base_file", "evaluated", "averages")
         facts = {**dict.fromkeys(first), **facts, "config": facts.pop("config")}
     _print_tree({key: value for key, value in facts.items() if value not in (None, {}, [])})
 

@@ -51,7 +51,12 @@ def content_size(value: Any) -> int:
     """Bytes of tensor data in an entry; for a sharded tensor, on all ranks together."""
     if is_dtensor(value):
         return int(value.numel() * value.element_size())
-    return sum(part.nbytes for part in _parts(value) if isinstance(part, Tensor))
+    return sum(part.nbytes for part in dense_parts(value))
+
+
+def dense_parts(value: Any) -> list[Tensor]:
+    """The ordinary tensors that an entry consists of."""
+    return [part for part in _parts(value) if isinstance(part, Tensor)]
 
 
 def digest(value: Any) -> str:

@@ -25,7 +25,7 @@ from tests.distributed.weight_checks import fit, small
 CONTRACTS = checks_of("contract_checks")
 ON_EVERY_RANK = [
     *CONTRACTS,
-    *checks_of("weight_checks", "watch_checks", "executable_checks", "resume_checks"),
+    *checks_of("weight_checks", "watch_checks", "executable_checks", "resume_checks", "finite_checks"),
 ]
 CHECKS = {
     "ddp": ON_EVERY_RANK,
