@@ -1,6 +1,6 @@
-"""Histograms and norms of gradients and parameters, for every logger."""
+"""Statistics of gradients, parameters and activations, for every logger."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -8,23 +8,31 @@ import pytorch_lightning as pl
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_kit.core.arguments import checked, choice, flag, invalid, patterns, whole_number
+from lightning_kit.core.arguments import (
+    checked,
+    choice,
+    flag,
+    invalid,
+    one_or_several,
+    patterns,
+    whole_number,
+)
 from lightning_kit.core.messages import warn
 from lightning_kit.trainer.backends import refuse_hidden_weights
 from lightning_kit.trainer.callback import Callback, PlainPickle
 from lightning_kit.trainer.lightning import among
 from lightning_kit.watch.charts import WITH_GRAPH, WITH_HISTOGRAMS, send_graph
-from lightning_kit.watch.collectors import COLLECTORS, Kind
 from lightning_kit.watch.graph import GraphRecorder
-from lightning_kit.watch.watcher import Watcher, WatchSettings
+from lightning_kit.watch.watcher import COLLECTORS, Kind, Watcher, WatchSettings
 from lightning_kit.watch.watchlist import Modules, Watchlist, parse_modules
 
 
 class WatchCallback(PlainPickle, Callback):
-    """Log the gradients that the optimizer uses, the parameters, and the size of their updates.
+    """Log the gradients that the optimizer uses, the parameters, their updates, and modules' outputs.
 
     Args:
-        log: "gradients", "parameters" (with the update ratios), "all", or None for neither.
+        log: "gradients", "parameters" (with the update ratios), "activations", or a list of these.
+            "all" is the first two, and None is none.
         log_freq: Watch every so many steps. A step is a batch in which an optimizer really stepped.
         modules: Name patterns for parts of the model, or a mapping from names to networks, which may be
             kept outside it. None watches the whole model.
@@ -42,7 +50,7 @@ class WatchCallback(PlainPickle, Callback):
     @checked
     def __init__(
         self,
-        log: Kind | None = "gradients",
+        log: Kind | Sequence[Kind] | None = "gradients",
         log_freq: int = 100,
         *,
         modules: Modules = None,
@@ -52,7 +60,7 @@ class WatchCallback(PlainPickle, Callback):
         on_nonfinite: Literal["warn", "raise"] = "warn",
     ) -> None:
         # Not `self.log`: Lightning puts the module's method of that name on every callback.
-        self._kinds = choice("log", log, COLLECTORS)
+        self._kinds = tuple(choice("log", kind, COLLECTORS) for kind in one_or_several(log))
         self._log_freq = whole_number("log_freq", log_freq, minimum=1)
         self._watched = parse_modules(modules)
         self._unwatched: list[str] = []
@@ -87,9 +95,10 @@ class WatchCallback(PlainPickle, Callback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._stopped:
             return
-        self._watchlist.start(pl_module)
+        kinds = tuple(filter(None, one_or_several(self._kinds)))  # An older pickle holds a single one.
+        self._watchlist.start(pl_module, with_modules="activations" in kinds)
         shows_graph = bool(among(trainer.loggers, WITH_GRAPH))
-        self._warn_of_missing_loggers(trainer, shows_graph)
+        self._warn_of_missing_loggers(trainer, shows_graph, bool(kinds))
         self._graph_is_due = self._log_graph and trainer.is_global_zero and shows_graph
         # Some scripts give loggers to rank zero alone, and all ranks must enter the same collectives.
         has_logger, draws = trainer.strategy.broadcast(
@@ -97,7 +106,7 @@ class WatchCallback(PlainPickle, Callback):
         )
         settings = WatchSettings(
             every=self._log_freq,
-            kind=self._kinds if has_logger else None,
+            kinds=kinds if has_logger else (),
             histograms=draws and self._histograms,
             raises=self._raises,
             sharded=self._watchlist.is_sharded(pl_module),
@@ -133,11 +142,11 @@ class WatchCallback(PlainPickle, Callback):
         if self._watcher and not self._stopped:
             self._watcher.end_batch()
 
-    def _warn_of_missing_loggers(self, trainer: pl.Trainer, shows_graph: bool) -> None:
+    def _warn_of_missing_loggers(self, trainer: pl.Trainer, shows_graph: bool, logs: bool) -> None:
         if trainer.loggers:
             if self._log_graph and not shows_graph:
                 warn("log_graph=True has no effect: only W&B shows the graph. Add a WandbLogger.")
-        elif (self._kinds or self._log_graph or not self._raises) and not self._warned_of_no_logger:
+        elif (logs or self._log_graph or not self._raises) and not self._warned_of_no_logger:
             self._warned_of_no_logger = True
             effect = "only checks for NaN and inf" if self._raises else "does nothing"
             warn(f"The Trainer has no logger, so WatchCallback {effect}. Pass one, such as CSVLogger.")
@@ -146,6 +155,8 @@ class WatchCallback(PlainPickle, Callback):
         if self._recorder:
             self._recorder.stop()
         self._recorder = None
+        if self._watcher:
+            self._watcher.end_forward()
 
     def _release(self, *_: Any, **__: Any) -> None:
         self._stop_recording()

@@ -1,13 +1,27 @@
 """`lightning-kit plot`."""
 
+import json
+from pathlib import Path
+
 import click
+
+from lightning_kit.cli.terminal import json_option
 
 
 @click.command()
 @click.argument("run_dir")
 @click.option("--out", help="The picture to write.  [default: a PNG in RUN_DIR]")
-def plot(run_dir: str, out: str | None) -> None:
-    """Draw WatchCallback's norms and update ratios from a CSV log."""
+@click.option("--loss", multiple=True, help="A column to draw as the loss.  [default: those with 'loss']")
+@json_option
+def plot(run_dir: str, out: str | None, loss: tuple[str, ...], as_json: bool) -> None:
+    """Draw WatchCallback's CSV log. With --json, also report the layers that need a look."""
+    from lightning_kit.watch.history import read_history
     from lightning_kit.watch.plot import plot_run
+    from lightning_kit.watch.report import report
 
-    click.echo(f"Wrote {plot_run(run_dir, out)}")
+    history = read_history(Path(run_dir).expanduser(), loss)
+    picture = plot_run(run_dir, out, history)
+    if as_json:
+        click.echo(json.dumps({"picture": str(picture), **report(history)}, indent=2))
+    else:
+        click.echo(f"Wrote {picture}")

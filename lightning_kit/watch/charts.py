@@ -17,7 +17,11 @@ _NUMBER_BYTES = 26  # A float as JSON, at most, with its comma.
 
 
 def send(
-    loggers: Iterable[Any], step: int, scalars: dict[str, float], histograms: Mapping[str, Summary]
+    loggers: Iterable[Any],
+    step: int,
+    scalars: dict[str, float],
+    histograms: Mapping[str, Summary],
+    empty_columns: Iterable[str] = (),
 ) -> None:
     """Log one row at `step`. Each logger gets a dict of its own, since some add to it."""
     for logger in loggers:
@@ -29,6 +33,8 @@ def send(
             for key, summary in histograms.items():
                 tag = f"{prefix}{logger.LOGGER_JOIN_CHAR}{key}" if prefix else key
                 _add_histogram(logger.experiment, tag, summary, step)
+        elif is_a(logger, "CSVLogger"):
+            rows[0] |= dict.fromkeys(empty_columns)
         for row in rows:
             logger.log_metrics(row, step=step)
         logger.save()

@@ -1,8 +1,8 @@
-"""One collector for each kind of number. A new statistic is a class here, and an entry in `COLLECTORS`."""
+"""One collector for each kind of number. A new statistic is such a class, and an entry in `COLLECTORS`."""
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,12 @@ class Collector:
         self.watcher = watcher
         self.summaries: dict[str, Summary] = {}
 
+    def start_forward(self) -> None:
+        """A batch of a watched step begins."""
+
+    def end_forward(self) -> None:
+        """The batch has run its modules, or has failed. This may come several times."""
+
     def wants_before_step(self, parameters: Parameters) -> Mapping[str, Tensor]:
         """`parameters` are those that an optimizer is about to update."""
         return {}
@@ -44,7 +50,11 @@ class Collector:
         raise NotImplementedError
 
     def clear(self) -> None:
+        """The batch's numbers are sent, or not wanted."""
         self.summaries = {}
+
+    def end_step(self) -> None:
+        """No later batch adds to these gradients, whether or not an optimizer took them."""
 
 
 class GradientNorms(Collector):
@@ -131,15 +141,6 @@ class UpdateRatios(Collector):
         if room.is_cpu:
             self._buffers[name] = room
         return room
-
-
-Kind = Literal["gradients", "parameters", "all"]
-COLLECTORS: dict[Kind | None, tuple[type[Collector], ...]] = {
-    "gradients": (GradientNorms,),
-    "parameters": (ParameterNorms, UpdateRatios),
-    "all": (GradientNorms, ParameterNorms, UpdateRatios),
-    None: (),
-}
 
 
 def gradients_of(parameters: Parameters) -> dict[str, Tensor]:

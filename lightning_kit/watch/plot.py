@@ -1,6 +1,7 @@
-"""One picture of a watched run: parameters by steps, for gradient norms and update ratios."""
+"""One picture of a watched run: the loss, and below it layers by steps for each kind of value."""
 
 import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,27 +9,33 @@ import numpy as np
 
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.storage import PathLike, atomic_write
-from lightning_kit.watch.history import History, natural_order, read_history
+from lightning_kit.watch.history import TOTAL, History, Steps, layers, read_history
+from lightning_kit.watch.report import broken_steps
 
-_TITLES = {"grad_norm": "Gradient norm", "update_ratio": "Update ratio"}
-_TOTAL = ("grad_norm", "total")
-_ALARM, _ZERO = "#e8112d", "#b0b0b0"
+_TITLES = {
+    "grad_norm": "Gradient norm",
+    "update_ratio": "Update ratio",
+    "activation_rms": "Activation RMS",
+    "activation_zeros": "Share of zeros",
+}
+_ALARM, _ZERO, _SKIPPED = "#e8112d", "#b0b0b0", "#ff8c00"
+_LOSS_COLORS = ("black", "tab:blue", "tab:green", "tab:purple")
 _MOST_LABELS, _LONGEST_LABEL = 60, 48
 
 
-def plot_run(run_dir: PathLike, out: PathLike | None = None) -> Path:
+def plot_run(run_dir: PathLike, out: PathLike | None = None, history: History | None = None) -> Path:
     """Draw the CSV log beneath `run_dir`, and return the picture's path: `out`, or watch.png in `run_dir`."""
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError as error:
         raise ConfigError("Plotting needs matplotlib: pip install 'lightning-kit[plots]'.") from error
     source = Path(run_dir).expanduser()
-    history = read_history(source)
+    history = history or read_history(source)
     target = Path(out).expanduser() if out else (source if source.is_dir() else source.parent) / "watch.png"
     file_type = target.suffix.removeprefix(".").lower()
     if file_type not in FigureCanvasBase.get_supported_filetypes():
         raise ConfigError(f"Cannot tell a picture format from {target}. End it in .png, .svg or .pdf.")
-    figure = draw(history, title=source.resolve().name)
+    figure = draw(history, source.resolve().name, history.order, history.losses, history.skipped)
     try:
         with atomic_write(target) as file:
             figure.savefig(file, format=file_type, dpi=120)
@@ -37,67 +44,103 @@ def plot_run(run_dir: PathLike, out: PathLike | None = None) -> Path:
     return target
 
 
-def draw(history: History, title: str) -> Any:
+def draw(
+    history: Steps,
+    title: str,
+    order: Sequence[str] = (),
+    losses: Mapping[str, Mapping[int, float]] | None = None,
+    skipped: Sequence[int] = (),
+) -> Any:
     """Return a matplotlib figure with a column for each kind of value that the run logged."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    steps = sorted(history)
-    keys = set().union(*history.values())
-    names = sorted({name for _, name in keys - {_TOTAL}}, key=natural_order) or ["total"]
-    kinds = [kind for kind in _TITLES if any(kind == logged for logged, _ in keys)] or ["grad_norm"]
-    broken_steps = [step for step in steps if _is_broken(history[step])]
+    steps, alarms = sorted(history), broken_steps(history)
+    parameters, modules = layers(history, order)
+    logged = {kind for kind, _ in set().union(*history.values())}
+    kinds = [kind for kind in _TITLES if kind in logged] or ["grad_norm"]
+    columns = [modules if kind.startswith("activation_") else parameters or ["total"] for kind in kinds]
 
-    height = min(max(0.17 * len(names), 2.0), 10.0)
-    figure = Figure(figsize=(3 + 5 * len(kinds), height + 2.8), layout="constrained")
-    axes = figure.subplots(2, len(kinds), sharex=True, squeeze=False, height_ratios=[1.1, height])
-    broken = _grid(history, "nonfinite", names).filled(0) > 0
-    for kind, (above, below) in zip(kinds, axes.T, strict=True):
+    height = min(max(0.17 * max(map(len, columns)), 2.0), 10.0)
+    heights = [1.1, 1.1, height] if losses else [1.1, height]
+    figure = Figure(figsize=(3 + 5 * len(kinds), sum(heights) + 1.7), layout="constrained")
+    axes = figure.subplots(len(heights), len(kinds), sharex=True, squeeze=False, height_ratios=heights)
+    for index, (kind, names, (*lines, cells)) in enumerate(zip(kinds, columns, axes.T, strict=True)):
         grid = _grid(history, kind, names)
-        _draw_trend(above, kind, history, grid, broken_steps)
-        _draw_cells(below, steps, grid, broken | ~np.isfinite(grid.filled(0)))
-        below.set_yticks([])
+        lines[0].set_title(_TITLES[kind])
+        if losses:
+            _draw_losses(lines[0], losses)
+        _draw_trend(lines[-1], kind, history, grid)
+        broken = (_grid(history, "nonfinite", names).filled(0) > 0) | ~np.isfinite(grid.filled(0))
+        _draw_cells(cells, steps, grid, broken, is_share=kind == "activation_zeros")
+        _label_rows(cells, [] if index and names == columns[index - 1] else names)
+        for each in lines:
+            each.tick_params(axis="y", which="both", labelsize=8)
+            _mark(each, alarms, _ALARM, "solid")
+        for each in (*lines, cells):
+            _mark(each, skipped, _SKIPPED, "dashed")
 
-    every = math.ceil(len(names) / _MOST_LABELS) | 1  # Odd, so that not only weights or only biases show.
-    labels = [name if len(name) <= _LONGEST_LABEL else f"…{name[-_LONGEST_LABEL:]}" for name in names]
-    axes[1, 0].set_yticks(range(0, len(names), every), labels[::every], fontsize=8, parse_math=False)
-    finding = f"first NaN or inf at step {broken_steps[0]}" if broken_steps else "no NaN or inf"
-    figure.suptitle(f"{title}: {len(names)} tensors, {len(steps)} watched steps, {finding}", parse_math=False)
+    counts = map(len, (parameters, modules, steps, skipped))
+    nouns = ("tensors", "modules", "watched steps", "skipped")
+    facts = [f"{count} {noun}" for count, noun in zip(counts, nouns, strict=True) if count]
+    facts.append(f"first NaN or inf at step {alarms[0]}" if alarms else "no NaN or inf")
+    figure.suptitle(f"{title}: {', '.join(facts)}", parse_math=False)
     legend = {"NaN or inf": _ALARM, "zero": _ZERO, "not logged": "white"}
+    legend |= {"skipped step": _SKIPPED} if skipped else {}
     patches = [Patch(facecolor=color, edgecolor="gray", label=label) for label, color in legend.items()]
-    figure.legend(handles=patches, loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(handles=patches, loc="outside lower center", ncols=len(legend), frameon=False)
     return figure
 
 
-def _is_broken(values: dict[tuple[str, str], float]) -> bool:
-    return any(
-        value > 0 if kind == "nonfinite" else not math.isfinite(value) for (kind, _), value in values.items()
-    )
-
-
-def _grid(history: History, kind: str, names: list[str]) -> Any:
+def _grid(history: Steps, kind: str, names: list[str]) -> Any:
     """Names by steps. What was not logged is masked, which keeps it apart from a logged NaN."""
     rows = [history[step] for step in sorted(history)]
     cells = [[row.get((kind, name), 0.0) for row in rows] for name in names]
     return np.ma.array(cells, mask=[[(kind, name) not in row for row in rows] for name in names])
 
 
-def _draw_trend(axes: Any, kind: str, history: History, grid: Any, broken_steps: list[int]) -> None:
+def _draw_losses(axes: Any, losses: Mapping[str, Mapping[int, float]]) -> None:
+    longest = sorted(losses, key=lambda name: (-len(losses[name]), len(name)))[: len(_LOSS_COLORS)]
+    lines = []
+    for name, color in zip(longest, _LOSS_COLORS, strict=False):
+        steps, values = np.array(sorted(losses[name].items())).T
+        lines += axes.plot(steps, values, color=color, linewidth=1, marker=".", markersize=3)
+        _mark(axes, steps[~np.isfinite(values)], _ALARM, "solid")
+    is_positive = not any(value <= 0 for name in longest for value in losses[name].values())
+    is_drawn = any(math.isfinite(value) for name in longest for value in losses[name].values())
+    axes.set(ylabel="loss", yscale="log" if is_positive and is_drawn else "linear")
+    for text in axes.legend(lines, longest, fontsize=7, loc="upper right", ncols=2).get_texts():
+        text.set_parse_math(False)
+
+
+def _draw_trend(axes: Any, kind: str, history: Steps, grid: Any) -> None:
     steps = np.array(sorted(history))
     if kind == "grad_norm":
-        label, values = "total", _grid(history, kind, ["total"])[0]
+        label, values = "total", _grid(history, TOTAL[0], [TOTAL[1]])[0]
+    elif kind == "activation_zeros":  # Most layers have none.
+        label, values = "largest", grid.max(axis=0)
     else:
         label, values = "median", np.ma.median(np.ma.masked_invalid(grid), axis=0)  # type: ignore[no-untyped-call]
-    shown = np.isfinite(values.filled(0)) & (values.filled(0) > 0)
+    is_log = kind != "activation_zeros"
+    shown = np.isfinite(values.filled(np.nan)) & ((values.filled(0) > 0) | (not is_log))
     axes.plot(steps[shown], values[shown], color="black", linewidth=1, marker=".", markersize=3)
-    axes.set(title=_TITLES[kind], ylabel=label, yscale="log" if shown.any() else "linear")
-    axes.tick_params(axis="y", which="both", labelsize=8)
-    # Lines keep their width where a long run leaves a step less than a pixel.
-    axes.vlines(broken_steps, 0, 1, transform=axes.get_xaxis_transform(), color=_ALARM, linewidth=1)
+    axes.set(ylabel=label, yscale="log" if is_log and shown.any() else "linear")
 
 
-def _draw_cells(axes: Any, steps: list[int], grid: Any, broken: Any) -> None:
-    from matplotlib.colors import ListedColormap, LogNorm
+def _mark(axes: Any, steps: Any, color: str, style: str) -> None:
+    """Lines keep their width where a long run leaves a step less than a pixel."""
+    if len(steps):
+        axes.vlines(steps, 0, 1, transform=axes.get_xaxis_transform(), colors=color, linestyles=style, lw=1)
+
+
+def _label_rows(axes: Any, names: list[str]) -> None:
+    every = math.ceil(len(names) / _MOST_LABELS) | 1  # Odd, so that not only weights or only biases show.
+    labels = [name if len(name) <= _LONGEST_LABEL else f"…{name[-_LONGEST_LABEL:]}" for name in names]
+    axes.set_yticks(range(0, len(names), every), labels[::every], fontsize=8, parse_math=False)
+
+
+def _draw_cells(axes: Any, steps: list[int], grid: Any, broken: Any, *, is_share: bool) -> None:
+    from matplotlib.colors import ListedColormap, LogNorm, Normalize
 
     centres = np.array(steps, dtype=float)
     gaps = np.diff(centres) if len(steps) > 1 else np.ones(1)
@@ -108,8 +151,10 @@ def _draw_cells(axes: Any, steps: list[int], grid: Any, broken: Any) -> None:
         # An explosion, or the rounding noise in a bias before BatchNorm, must not use up the colors.
         low, middle, high = np.quantile(positive.compressed(), [0, 0.5, 1])
         scale = LogNorm(max(low, middle / 1e3) / 1.01, min(high, middle * 1e3) * 1.01)
-        cells = axes.pcolormesh(*bounds, positive, norm=scale, cmap="viridis", rasterized=True)
-        axes.figure.colorbar(cells, ax=axes, extend="both", aspect=30, pad=0.02)
+        cells = axes.pcolormesh(
+            *bounds, positive, norm=Normalize(0, 1) if is_share else scale, cmap="viridis", rasterized=True
+        )
+        axes.figure.colorbar(cells, ax=axes, extend="neither" if is_share else "both", aspect=30, pad=0.02)
     for marked, color in ((grid.filled(1) == 0, _ZERO), (broken, _ALARM)):
         overlay = np.ma.array(np.ones(marked.shape), mask=~marked)
         axes.pcolormesh(*bounds, overlay, cmap=ListedColormap([color]), rasterized=True)

@@ -106,6 +106,17 @@ def may_be_nonfinite(tensors: Iterable[Tensor], backend: Backend) -> Tensor:
         return ~torch.nn.utils.get_total_norm(parts).isfinite()
 
 
+def measure(tensor: Tensor) -> list[Tensor]:
+    """The norm, the largest magnitude and the count of nonzeros of each block, left on the device."""
+    tensor = tensor.contiguous().values() if tensor.is_nested else tensor
+    flat = _values(tensor.abs() if tensor.is_complex() else tensor).reshape(-1)
+    blocks = (block.double() for block in flat.split(_block_size(flat))) if len(flat) else [flat.new_zeros(1)]
+    return [
+        torch.stack([vector_norm(block), torch.stack(block.aminmax()).abs().amax(), block.count_nonzero()])
+        for block in blocks
+    ]
+
+
 def _summary(numbers: list[float], counts: list[int], zeros: int) -> Summary:
     negated_low, high, squares, nonfinite = numbers
     low = -negated_low

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 from weakref import WeakSet
 
 import pytorch_lightning as pl
@@ -10,20 +11,37 @@ from torch.optim import Optimizer
 
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.errors import LightningKitError
-from lightning_kit.trainer.lightning import logger_step
+from lightning_kit.trainer.lightning import among, logger_step
 from lightning_kit.trainer.scaling import LossScaling
 from lightning_kit.trainer.steps import StepCounter, parameters_of
+from lightning_kit.watch.activations import Activations
 from lightning_kit.watch.charts import send
-from lightning_kit.watch.collectors import COLLECTORS, GradientNorms, Kind, nonfinite_counts
+from lightning_kit.watch.collectors import (
+    Collector,
+    GradientNorms,
+    ParameterNorms,
+    UpdateRatios,
+    nonfinite_counts,
+)
+from lightning_kit.watch.history import order_key
 from lightning_kit.watch.nonfinite import NonfiniteCounts
 from lightning_kit.watch.statistics import Summary, summarize
 from lightning_kit.watch.watchlist import Watchlist
+
+Kind = Literal["gradients", "parameters", "activations", "all"]
+COLLECTORS: dict[Kind | None, tuple[type[Collector], ...]] = {
+    "activations": (Activations,),
+    "gradients": (GradientNorms,),
+    "parameters": (ParameterNorms, UpdateRatios),
+    "all": (GradientNorms, ParameterNorms, UpdateRatios),
+    None: (),
+}
 
 
 @dataclass(frozen=True)
 class WatchSettings:
     every: int
-    kind: Kind | None
+    kinds: tuple[Kind | None, ...]
     histograms: bool
     raises: bool
     sharded: bool
@@ -36,7 +54,7 @@ class Watcher:
         self.trainer, self.watchlist, self.settings = trainer, watchlist, settings
         self.backend, self.scaling = watchlist.backend(trainer.lightning_module), LossScaling(trainer)
         self.nonfinite = NonfiniteCounts(self)
-        self.collectors = {kind: kind(self) for kind in COLLECTORS[settings.kind]}
+        self.collectors = {each: each(self) for kind in settings.kinds for each in COLLECTORS[kind]}
         self.collectors[NonfiniteCounts] = self.nonfinite
         # Batches since the last watched step that tried to step. The counter has those that succeeded.
         self._tries = logger_step(trainer) % settings.every
@@ -48,14 +66,24 @@ class Watcher:
         self._announced: set[int] = set()  # The parameters of the optimizers that Lightning has shown.
         self._parameters: dict[str, nn.Parameter] | None = None
         self._places: dict[int, tuple[int, str]] = {}
-        self.is_due = self._tried = self._ran_backward = self._saw_gradients = self._warned_of_unseen = False
+        self.is_due = self._tried = self._ran_backward = self.saw_gradients = self._warned_of_unseen = False
         self._named_in_warnings: set[str] = set()
+        self._ordered: set[str] = set()  # The names whose place in the model has been logged.
 
     def start_batch(self) -> None:
         self._counter.start_batch(self.trainer)
         self.is_due = self._is_near() and self._counter.steps() + 1 >= self.settings.every
+        if self.is_due:
+            for collector in self.collectors.values():
+                collector.start_forward()
+
+    def end_forward(self) -> None:
+        for collector in self.collectors.values():
+            collector.end_forward()
 
     def before_backward(self, loss: Tensor) -> None:
+        if self.trainer.lightning_module.automatic_optimization:
+            self.end_forward()
         self._ran_backward = True
         self.scaling.note_loss(loss)
 
@@ -75,8 +103,8 @@ class Watcher:
 
     def _read_optimizer(self, optimizer: Optimizer) -> None:
         self._tried = True
-        if self._is_reading() and not self._saw_gradients:
-            self._saw_gradients = any(parameter.grad is not None for parameter in parameters_of(optimizer))
+        if self._is_reading() and not self.saw_gradients:
+            self.saw_gradients = any(parameter.grad is not None for parameter in parameters_of(optimizer))
         wanted = (self.is_due or optimizer in self._late) and optimizer not in self._read
         reads_gradients = wanted and GradientNorms in self.collectors
         # Steps that a scaler skips never make one due, so a run that only overflows is screened too.
@@ -87,8 +115,10 @@ class Watcher:
         self.scaling.forget_losses()
 
     def end_batch(self) -> None:
-        is_unseen = not self._tried or (self._is_reading() and self._ran_backward and not self._saw_gradients)
-        if self._counter.end_batch(self.trainer) and is_unseen and not self._warned_of_unseen:
+        self.end_forward()
+        is_unseen = not self._tried or (self._is_reading() and self._ran_backward and not self.saw_gradients)
+        stepped = self._counter.end_batch(self.trainer)
+        if stepped and is_unseen and not self._warned_of_unseen:
             self._warned_of_unseen = True
             warn(
                 "WatchCallback cannot see this run's gradients, so it neither logs nor checks them. It reads "
@@ -102,10 +132,14 @@ class Watcher:
         if self._read or self.nonfinite.screened:
             self._late = [optimizer for optimizer in self._late if optimizer not in self._read]
             self._send()
-        self._tried = self._ran_backward = self._saw_gradients = False
+        if stepped or self._tried:
+            for collector in self.collectors.values():
+                collector.end_step()
+        self._tried = self._ran_backward = self.saw_gradients = False
         self._parameters, self._announced = None, set()
 
     def close(self) -> None:
+        self.end_forward()
         self._counter.close()
 
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -185,8 +219,18 @@ class Watcher:
                 for name, summary in each.summaries.items()
                 if summary.counts
             }
-            send(self.trainer.loggers, logger_step(self.trainer), scalars, histograms)
+            send(self.trainer.loggers, logger_step(self.trainer), scalars, histograms, self._order(scalars))
         self._clear()
+
+    def _order(self, scalars: dict[str, float]) -> list[str]:
+        """Keys for the places of new names. Every trainable parameter has one, with a gradient or not."""
+        if not among(self.trainer.loggers, "CSVLogger"):
+            return []
+        names = {key.partition("/")[2] for key in scalars if key.startswith("activation_rms/")}
+        names |= {name for name, parameter in self.parameters().items() if parameter.requires_grad}
+        new, self._ordered = names - self._ordered, self._ordered | names
+        everything = self.watchlist.names(self.trainer.lightning_module) if new else []
+        return [order_key(place, name) for place, name in enumerate(everything) if name in new]
 
     def _clear(self) -> None:
         for collector in self.collectors.values():

@@ -44,9 +44,9 @@ class Watchlist:
         self._patterns, self._dropped = patterns("modules", modules), dropped
         self._names: set[str] | None = None  # Not known before a fit.
 
-    def start(self, model: nn.Module) -> None:
+    def start(self, model: nn.Module, *, with_modules: bool) -> None:
         """Refuse a pattern that matches nothing in this model, and settle what was dropped before now."""
-        names = [name for name, _ in self._all_parameters(model)]
+        names = self.names(model) if with_modules else [name for name, _ in self._all_parameters(model)]
         self._names = set(names) if self._patterns is None else select("modules", self._patterns, names)
         dropped, self._dropped[:] = list(self._dropped), []
         self.drop(dropped)
@@ -56,13 +56,13 @@ class Watchlist:
             if self._names is None or matching([pattern], self._watched(self._names)):
                 self._dropped.append(pattern)
             else:
-                warn(f"unwatch({pattern!r}) changes nothing: no parameter of that name is being watched.")
+                warn(f"unwatch({pattern!r}) changes nothing: nothing of that name is being watched.")
 
     def parameters(self, model: nn.Module, backend: Backend) -> dict[str, nn.Parameter]:
         """Each watched parameter once, under the first of its watched names."""
         everything = dict(self._all_parameters(model))
         watched = untied({name: everything[name] for name in self._watched(everything)})
-        layers = (layer for _, root in self._roots(model) for _, layer in bitsandbytes_layers(root))
+        layers = (layer for _, root in self.roots(model) for _, layer in bitsandbytes_layers(root))
         quantized = {
             id(each.weight): QuantizedWeight.of(each) for each in layers if is_quantized(each.weight)
         }
@@ -84,18 +84,29 @@ class Watchlist:
         return set().union(*(part for part in parts if not any(parameters[n].requires_grad for n in part)))
 
     def modules(self, model: nn.Module) -> dict[str, nn.Module]:
-        everything = {
-            join(prefix, name).rstrip("."): module
-            for prefix, root in self._roots(model)
-            for name, module in named_modules(root)
-        }
+        everything = self._all_modules(model)
         return {name: everything[name] for name in self._watched(everything) if name}
 
-    def _roots(self, model: nn.Module) -> Iterable[tuple[str, nn.Module]]:
+    def names(self, model: nn.Module) -> list[str]:
+        """Of all modules and parameters, watched or not, in the model's order."""
+        names = []
+        for prefix, module in self._all_modules(model).items():
+            own = module.named_parameters(recurse=False, remove_duplicate=False)
+            names += [prefix, *(join(prefix, leaf) for leaf, _ in own)]
+        return list(filter(None, names))
+
+    def roots(self, model: nn.Module) -> Iterable[tuple[str, nn.Module]]:
         return self._networks.items() or [("", model)]
 
+    def _all_modules(self, model: nn.Module) -> dict[str, nn.Module]:
+        return {
+            join(prefix, name).rstrip("."): module
+            for prefix, root in self.roots(model)
+            for name, module in named_modules(root)
+        }
+
     def _all_parameters(self, model: nn.Module) -> Iterable[tuple[str, nn.Parameter]]:
-        for prefix, root in self._roots(model):
+        for prefix, root in self.roots(model):
             for name, parameter in named_parameters(root):
                 yield join(prefix, name), parameter
 

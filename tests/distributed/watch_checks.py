@@ -139,6 +139,17 @@ def check_watch_collectives_do_not_grow_with_the_model(make_trainer, shard):
     assert count(1, 4) - unwatched == count(9, 4) - unwatched == (4 if shard else 0)
 
 
+def check_watch_activations_are_those_of_rank_zeros_batch(make_trainer, shard):
+    board, model, plain = Board(), Uneven(shard), Uneven(shard)
+    train(make_trainer, model, WatchCallback(["gradients", "activations"], 1), board)
+    train(make_trainer, plain, WatchCallback(None), Board())
+    assert all(map(torch.equal, map(local, model.parameters()), map(local, plain.parameters())))
+    if not rank():
+        for name, length in (("net.0", 1), ("net.1", 2), ("net", 5)):
+            output = Uneven().net[:length](samples()[:8:2])
+            assert board.rows[0][f"activation_max/{name}"] == pytest.approx(output.abs().max().item())
+
+
 def check_watch_raises_on_every_rank_for_a_nan_on_one(make_trainer, shard):
     class Spoiled(Uneven):
         def on_after_backward(self):
