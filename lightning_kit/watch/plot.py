@@ -80,7 +80,7 @@ def draw(
         for each in (*lines, cells):
             _mark(each, skipped, _SKIPPED, "dashed")
 
-    counts = map(len, (parameters, modules, steps, skipped))
+    counts = len(parameters), len(modules), len(steps), len(skipped)
     nouns = ("tensors", "modules", "watched steps", "skipped")
     facts = [f"{count} {noun}" for count, noun in zip(counts, nouns, strict=True) if count]
     facts.append(f"first NaN or inf at step {alarms[0]}" if alarms else "no NaN or inf")
