@@ -9,6 +9,7 @@ nav:
   - ema.md
   - checkpoints.md
   - watch.md
+  - guard.md
   - hparams.md
   - executable.md
   - resume.md

@@ -22,6 +22,7 @@ if __name__ == "__main__":
         "ema",
         "checkpoint",
         "watch",
+        "guard",
         "resume",
         "sharding",
         "job",

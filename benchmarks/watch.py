@@ -21,7 +21,7 @@ REPEATS = 1000
 
 class Idle(torch.optim.Optimizer):
     def step(self, closure=None):
-        pass
+        return closure and closure()
 
 
 class Bench(pl.LightningModule):

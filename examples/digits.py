@@ -1,5 +1,7 @@
 """A linear classifier over frozen random features, on the 8x8 digits that scikit-learn bundles."""
 
+from typing import Any, NamedTuple
+
 import pytorch_lightning as pl
 import torch
 from shared import unsharded_loader
@@ -8,7 +10,7 @@ from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from lightning_kit import get_optimizer, get_scheduler
 
@@ -46,7 +48,7 @@ class Classifier(pl.LightningModule):
         return logits
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        images, labels = batch
+        images, labels, *_ = batch
         loss = nn.functional.cross_entropy(self(images), labels, label_smoothing=self.label_smoothing)
         self.log("train/loss", loss)
         return loss
@@ -71,12 +73,35 @@ class Classifier(pl.LightningModule):
         return [optimizer], [scheduler] if scheduler else []
 
 
+class Sample(NamedTuple):
+    image: Tensor
+    label: Tensor
+    id: int  # DivergenceGuard quotes a field of such a name, to say which sample was bad.
+
+
+class Corrupted(Dataset[Sample]):
+    """From the third epoch on, the first `count` images have a NaN, as if their files had gone bad."""
+
+    def __init__(self, clean: Subset[tuple[Tensor, ...]], count: int, trainer: pl.Trainer) -> None:
+        self.clean, self.count, self.trainer = clean, count, trainer
+
+    def __len__(self) -> int:
+        return len(self.clean)
+
+    def __getitem__(self, index: int) -> Sample:
+        image, label = self.clean[index]
+        if index < self.count and self.trainer.current_epoch >= 2:
+            image = image.clone()
+            image[0, 4, 4] = torch.nan
+        return Sample(image, label, index)
+
+
 class Digits(pl.LightningDataModule):
     """1,197 images to train on, 240 to validate and 360 to test. The split does not follow the run's seed."""
 
-    def __init__(self, batch_size: int) -> None:
+    def __init__(self, batch_size: int, corrupt: int = 0) -> None:
         super().__init__()
-        self.batch_size = batch_size
+        self.batch_size, self.corrupt = batch_size, corrupt
 
     def setup(self, stage: str) -> None:
         pixels, labels = load_digits(return_X_y=True)
@@ -86,8 +111,12 @@ class Digits(pl.LightningDataModule):
         digits = TensorDataset(images, torch.tensor(labels))
         self.train, self.val, self.test = (Subset(digits, part) for part in (train, val, test))
 
-    def train_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:
-        return DataLoader(self.train, self.batch_size, shuffle=True, drop_last=True)
+    def train_dataloader(self) -> DataLoader[Any]:
+        assert self.trainer
+        samples: Dataset[Any] = (
+            Corrupted(self.train, self.corrupt, self.trainer) if self.corrupt else self.train
+        )
+        return DataLoader(samples, self.batch_size, shuffle=True, drop_last=True)
 
     def val_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:
         return unsharded_loader(self.val, self.batch_size)

@@ -14,6 +14,7 @@ _EXPORTS = {
     "callbacks.ema": ["EMACallback"],
     "callbacks.exact_resume": ["ExactResume"],
     "callbacks.executable": ["ExecutableMetadataCallback"],
+    "callbacks.guard": ["DivergenceGuard"],
     "callbacks.hparams": ["HparamLogger"],
     "callbacks.posthoc": ["PostHocEMACallback"],
     "callbacks.trainable_only": ["TrainableOnlyCheckpoint"],
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
     from lightning_kit.callbacks.ema import EMACallback as EMACallback
     from lightning_kit.callbacks.exact_resume import ExactResume as ExactResume
     from lightning_kit.callbacks.executable import ExecutableMetadataCallback as ExecutableMetadataCallback
+    from lightning_kit.callbacks.guard import DivergenceGuard as DivergenceGuard
     from lightning_kit.callbacks.hparams import HparamLogger as HparamLogger
     from lightning_kit.callbacks.posthoc import PostHocEMACallback as PostHocEMACallback
     from lightning_kit.callbacks.trainable_only import TrainableOnlyCheckpoint as TrainableOnlyCheckpoint

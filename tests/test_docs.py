@@ -37,6 +37,7 @@ FEATURES = {
     "ema.md": [kit.EMACallback, kit.PostHocEMACallback],
     "checkpoints.md": [kit.TrainableOnlyCheckpoint],
     "watch.md": [kit.WatchCallback],
+    "guard.md": [kit.DivergenceGuard],
     "hparams.md": [kit.HparamLogger],
     "executable.md": [kit.ExecutableMetadataCallback],
     "resume.md": [kit.ExactResume],

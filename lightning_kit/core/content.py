@@ -8,6 +8,8 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
 
 def is_dense(value: object) -> bool:
     """Whether the value is an ordinary tensor, whose dtype, shape and bytes say everything about it."""
@@ -69,6 +71,13 @@ def digest(value: Any) -> str:
         else:
             hasher.update(part.encode())
     return hasher.hexdigest()
+
+
+def checksums(tensors: list[Tensor]) -> list[int]:
+    """A quick sign of change for each dense tensor, taken on its device."""
+    # Of the bits: a sum of floats would absorb a small update.
+    sums = [each.detach().view(_INTEGERS.get(each.element_size(), torch.int64)).sum() for each in tensors]
+    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
 
 
 def _parts(value: Any) -> Iterator[Tensor | str]:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -16,7 +17,7 @@ class LossScaling:
 
     def __init__(self, trainer: "pl.Trainer") -> None:
         scaler: Any = getattr(trainer.precision_plugin, "scaler", None)
-        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
         self._losses: list[Tensor] = []
 
     def note_loss(self, loss: Tensor) -> None:
@@ -28,10 +29,23 @@ class LossScaling:
 
     def remaining_scale(self, optimizer: Optimizer) -> float:
         """The factor that is still in this optimizer's gradients. A fused one removes it within its step."""
+        return float(self._scaler.get_scale()) if self.is_scaled(optimizer) else 1.0
+
+    def is_scaled(self, optimizer: Optimizer) -> bool:
         if self._scaler is None:
-            return 1.0
+            return False
         state = private(self._scaler, "_per_optimizer_states").get(id(optimizer))
-        return 1.0 if state and state["stage"].name == "UNSCALED" else float(self._scaler.get_scale())
+        return not (state and state["stage"].name == "UNSCALED")
+
+    def scale_on(self, device: torch.device) -> Tensor:
+        """The scale, without a wait for the device."""
+        one = torch.ones((), dtype=torch.float32, device=device)
+        return one if self._scaler is None else self._scaler.scale(one)
+
+    def forget_step(self) -> None:
+        """The step is called off, so that the scale stays as it is, and `unscale_` may be called again."""
+        if self._scaler is not None:
+            private(self._scaler, "_per_optimizer_states").clear()
 
     def explains_overflow(self) -> bool:
         """Whether the scale may be to blame: it magnifies the gradients, and the losses were finite."""

@@ -13,15 +13,22 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from lightning_kit.core.content import is_dense
+from lightning_kit.core.attached import attached
+from lightning_kit.core.content import checksums, is_dense
 from lightning_kit.trainer.backends import backend_of
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 BeforeStep = Callable[[Optimizer, bool], object]
+
+
+class Skipping:
+    """Attached to a module. While it is set, a call of `step` or a rise of `global_step` is no step."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.is_set = False
 
 
 class StepCounter:
@@ -64,9 +71,15 @@ class StepCounter:
         """Until some `step` is called, manual optimization is judged by whether the weights changed."""
         return self._probe is not None
 
+    @property
+    def is_skipping(self) -> bool:
+        """Whether DivergenceGuard has found this batch bad."""
+        return self._module is not None and attached(self._module, Skipping).is_set
+
     def stepped(self, trainer: "pl.Trainer") -> bool:
         """Whether an optimizer has stepped since `start_batch`."""
-        if not all(self._skips) or self._global_step not in (None, trainer.global_step):
+        has_advanced = self._global_step not in (None, trainer.global_step)
+        if not all(self._skips) or (has_advanced and not self.is_skipping):
             return True
         return self._probe is not None and self._probe.changed()
 
@@ -117,7 +130,7 @@ class StepCounter:
         if self._is_ours(optimizer):
             self._has_seen_a_call, self._probe = True, None
             # A GradScaler calls a fused optimizer even on an overflow, and leaves the skipping to its kernel.
-            self._skips.append(getattr(optimizer, "found_inf", False))
+            self._skips.append(self.is_skipping or getattr(optimizer, "found_inf", False))
 
 
 class _WeightProbe:
@@ -127,17 +140,10 @@ class _WeightProbe:
         backend = backend_of(module)
         trained = (backend.local(each) for each in module.parameters() if each.requires_grad)
         self._parts = list(filter(is_dense, trained))
-        self._before = self._checksums()
+        self._before = checksums(self._parts)
 
     def changed(self) -> bool:
-        return self._checksums() != self._before
-
-    def _checksums(self) -> list[int]:
-        # Of the bits: a sum of floats would absorb a small update.
-        sums = [
-            each.detach().view(_INTEGERS.get(each.element_size(), torch.int64)).sum() for each in self._parts
-        ]
-        return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+        return checksums(self._parts) != self._before
 
 
 def _runs_hooks(optimizer: Optimizer) -> bool:

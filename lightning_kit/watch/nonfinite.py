@@ -25,7 +25,7 @@ class NonfiniteCounts(Collector):
         """Look for NaN and inf at the cost of one norm. Return whether a scaler's overflow explains them."""
         watcher, trainer, backend = self.watcher, self.watcher.trainer, self.watcher.backend
         together = watcher.settings.raises or watcher.settings.sharded
-        every_gradient = (p.grad for p in parameters_of(optimizer) if p.grad is not None)
+        every_gradient = [each for p in parameters_of(optimizer) if (each := p.grad) is not None]
         suspect = int(may_be_nonfinite(every_gradient, backend))
         if not (over_ranks(trainer, suspect, "max") if together else suspect):
             return False

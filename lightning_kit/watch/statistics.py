@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.linalg import vector_norm
 
+from lightning_kit.core.norms import squared_norm
 from lightning_kit.core.quantized import dequantized
 from lightning_kit.trainer.backends import Backend, Layout
 
@@ -99,11 +100,10 @@ def summarize(tensors: Sequence[Tensor], backend: Backend, *, histograms: bool) 
     return [_summary(numbers, bins, implicit) for numbers, bins, implicit in rows]
 
 
-def may_be_nonfinite(tensors: Iterable[Tensor], backend: Backend) -> Tensor:
+def may_be_nonfinite(tensors: Sequence[Tensor], backend: Backend) -> Tensor:
     """A quick test of this rank's parts, left on the device. A norm that merely overflows is true as well."""
-    with torch.no_grad():
-        parts = [_values(backend.local(tensor)) for tensor in tensors]
-        return ~torch.nn.utils.get_total_norm(parts).isfinite()
+    parts = [backend.local(tensor) for tensor in tensors] if backend.reduction_device(tensors) else tensors
+    return ~squared_norm(parts, parts[0].device if parts else torch.device("cpu")).isfinite()
 
 
 def measure(tensor: Tensor) -> list[Tensor]:

@@ -117,6 +117,8 @@ class Watcher:
     def end_batch(self) -> None:
         self.end_forward()
         is_unseen = not self._tried or (self._is_reading() and self._ran_backward and not self.saw_gradients)
+        if is_skipped := self._counter.is_skipping:
+            self.scaling.forget_losses()
         stepped = self._counter.end_batch(self.trainer)
         if stepped and is_unseen and not self._warned_of_unseen:
             self._warned_of_unseen = True
@@ -132,7 +134,7 @@ class Watcher:
         if self._read or self.nonfinite.screened:
             self._late = [optimizer for optimizer in self._late if optimizer not in self._read]
             self._send()
-        if stepped or self._tried:
+        if stepped or self._tried or is_skipped:
             for collector in self.collectors.values():
                 collector.end_step()
         self._tried = self._ran_backward = self.saw_gradients = False

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from lightning_kit import (
+    DivergenceGuard,
     EMACallback,
     ExactResume,
     ExecutableMetadataCallback,
@@ -24,6 +25,7 @@ BUILDERS = {
     "executable": lambda folder: ExecutableMetadataCallback(export_path=f"{folder}/model.pt2"),
     "posthoc": lambda folder: PostHocEMACallback(snapshot_every_n_steps=2, dirpath=f"{folder}/posthoc"),
     "resume": lambda folder: ExactResume(0),
+    "guard": lambda folder: DivergenceGuard(spike_sigmas=6),
 }
 # ExactResume draws other random numbers by intent. The others must leave training as it is.
 UNDISTURBING = [name for name in BUILDERS if name != "resume"]

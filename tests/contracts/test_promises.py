@@ -74,9 +74,10 @@ def alone(tmp_path_factory):
     return results
 
 
-@both_namespaces
 @pytest.mark.parametrize("subset", SUBSETS, ids="+".join)
-def test_every_subset_in_a_shuffled_order(namespace, subset, alone):
+def test_every_subset_in_a_shuffled_order(subset, alone):
+    # By parity, so that each namespace meets every choice among any seven of the callbacks.
+    namespace = list(MODELS)[len(subset) % 2]
     names = random.Random(f"{subset}{namespace.__name__}").sample(subset, len(subset))
     build, expected = MODELS[namespace][1], alone["resume" in names]
     trainer = run(namespace, model := build(), "run", kit("run", names))
@@ -167,7 +168,7 @@ def test_module_stays_picklable_copyable_compilable_and_exportable_during_the_ru
 
 
 @both_namespaces
-def test_all_seven_resume_exactly_in_either_order(namespace):
+def test_all_callbacks_resume_exactly_in_either_order(namespace):
     def callbacks():
         others = kit("run", [name for name in BUILDERS if name not in ("executable", "resume")])
         return [*others, ExecutableMetadataCallback(), ExactResume(), WatchCallback(None)]

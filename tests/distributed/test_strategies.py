@@ -26,6 +26,7 @@ CONTRACTS = checks_of("contract_checks")
 ON_EVERY_RANK = [
     *CONTRACTS,
     *checks_of("weight_checks", "watch_checks", "executable_checks", "resume_checks", "finite_checks"),
+    *checks_of("guard_checks"),
 ]
 CHECKS = {
     "ddp": ON_EVERY_RANK,

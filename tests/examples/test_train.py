@@ -11,7 +11,7 @@ import torch
 from click.testing import CliRunner
 from safetensors.torch import load_file
 
-from lightning_kit import read_metadata
+from lightning_kit import LightningKitWarning, read_metadata
 from lightning_kit.cli import main as command_line
 from tests import wandb_log
 from tests.examples.script import QUICK, documented, run_here, run_in_new_process
@@ -149,3 +149,18 @@ def test_a_ddp_multirun_writes_into_one_folder():
         assert wandb_log.config(wandb_run(job))["_config"]["seed"] == seed
         # Two ranks share the 18 batches of an epoch.
         assert read_metadata(job / "checkpoints/last.ckpt")["averages"] == {"ema": 9}
+
+
+def test_a_corrupt_sample_ruins_a_run_without_the_guard_and_not_one_with_it(default, capsys):
+    ruined, guarded = documented("A corrupt sample")
+    with pytest.warns(LightningKitWarning) as caught:
+        run_here(*ruined, "trainer.max_epochs=4")
+    assert any("last-finite.ckpt" in str(each.message) for each in caught)
+    kept = torch.load("outputs/ruined/checkpoints/last-finite.ckpt", weights_only=True)
+    assert kept["global_step"] == 2 * 18
+    assert all(each.isfinite().all() for each in kept["state_dict"].values())
+
+    capsys.readouterr()
+    with pytest.warns(LightningKitWarning, match=r"batch.image has NaN in samples? \d+ \(id [012]\)"):
+        run_here(*guarded)
+    assert accuracies(capsys.readouterr().out) == pytest.approx(accuracies(default[0]), abs=1)

@@ -1,5 +1,5 @@
 # @package callbacks
-# The five main callbacks. posthoc_ema and exact_resume are added by name.
+# The five main callbacks. posthoc_ema, exact_resume and guard are added by name.
 defaults:
   - ema
   - trainable_only

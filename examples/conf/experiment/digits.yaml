@@ -2,6 +2,7 @@
 data:
   _target_: digits.Digits
   batch_size: 64
+  corrupt: 0  # so many training images get a NaN, from the third epoch on
 
 model:
   _target_: digits.Classifier

@@ -1,0 +1,143 @@
+"""Skip the steps that would ruin a run, and say where they went wrong."""
+
+import copy
+import math
+from functools import partial
+from typing import Any, Literal
+
+import pytorch_lightning as pl
+
+from lightning_kit.checkpoint.finite import last_finite
+from lightning_kit.checkpoint.pipeline import PipelineCallback
+from lightning_kit.core.arguments import checked, choice, flag, number, whole_number
+from lightning_kit.core.messages import warn
+from lightning_kit.errors import LightningKitError
+from lightning_kit.guard.fit import GuardedFit
+from lightning_kit.guard.spikes import Row, SpikeTest
+from lightning_kit.trainer.backends import refuse_hidden_weights
+from lightning_kit.trainer.callback import PlainPickle
+from lightning_kit.trainer.lightning import logger_step, refuse_duplicate
+
+_REPORTS = 3  # for NaN and inf, and as many for spikes
+
+
+class DivergenceGuard(PlainPickle, PipelineCallback):
+    """Skip a step whose loss or gradient is NaN or inf, as if its batch had never come.
+
+    Weights, optimizer state, normalisation statistics and averages stay as they were. Schedulers and
+    `global_step` advance, as they do when a GradScaler skips a step.
+
+    Args:
+        on_nonfinite: "skip" such a step, or "raise" at the first, with the weights as they were before it.
+        spike_sigmas: Also skip a step whose loss or gradient norm stands this many standard deviations above
+            the mean of the recent steps.
+        window: How many steps are recent.
+        max_skips: Stop with an error after so many skipped steps in a row.
+        diagnose: For the first few bad steps, save the batch beside the logs and find the first NaN or inf.
+
+    Attributes:
+        skipped: The number of skipped steps. It is saved in checkpoints, and logged as `guard/skipped`.
+    """
+
+    _not_pickled = ("_fit",)
+    _fit: GuardedFit | None = None
+
+    @checked
+    def __init__(
+        self,
+        *,
+        on_nonfinite: Literal["skip", "raise"] = "skip",
+        spike_sigmas: float | None = None,
+        window: int = 128,
+        max_skips: int = 10,
+        diagnose: bool = True,
+    ) -> None:
+        self._raises = choice("on_nonfinite", on_nonfinite, ("skip", "raise")) == "raise"
+        self._sigmas = None
+        if spike_sigmas is not None:
+            self._sigmas = number(
+                "spike_sigmas", spike_sigmas, "above 0, or None", lambda x: 0 < x < math.inf
+            )
+        self._window = whole_number("window", window, minimum=2)
+        self._max_skips = whole_number("max_skips", max_skips, minimum=1)
+        self._diagnoses = flag("diagnose", diagnose)
+        self._reports = {"nonfinite": 0, "spike": 0}
+        self.load_state_dict({"skipped": 0, "in_a_row": 0, "windows": {}})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skipped": self.skipped, "in_a_row": self._in_a_row, "windows": copy.deepcopy(self._windows)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.skipped: int = state_dict["skipped"]
+        self._in_a_row: int = state_dict["in_a_row"]
+        self._windows: dict[int, list[Row]] = copy.deepcopy(state_dict["windows"])  # by optimizer
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage == "fit":
+            refuse_hidden_weights(trainer, self)
+            refuse_duplicate(trainer, DivergenceGuard, "Remove the other.")
+        super().setup(trainer, pl_module, stage)
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._release()
+        if trainer.global_step == 0:  # A loop over folds may give one callback to several Trainers.
+            self.load_state_dict({"skipped": 0, "in_a_row": 0, "windows": {}})
+        self._reports = {"nonfinite": 0, "spike": 0}
+        test = self._sigmas and SpikeTest(self._sigmas, self._window, self._max_skips)
+        self._fit = GuardedFit(trainer, partial(self._find_spike, test) if test else None)
+        self._log_count(trainer)
+
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._fit:
+            self._fit.start_batch(batch_idx, keeps_batches=self._diagnoses)
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not (fit := self._fit):
+            return
+        fit.end_batch()
+        if not fit.bad:
+            self._in_a_row *= not fit.has_judged
+            return
+        self.skipped += 1
+        self._in_a_row += 1
+        self._log_count(trainer)
+        kind = "spike" if fit.bad.is_spike else "nonfinite"
+        self._reports[kind] += 1
+        is_stuck = self._in_a_row >= self._max_skips
+        stops = is_stuck or (self._raises and not fit.bad.is_spike)
+        if not (stops or self._reports[kind] <= _REPORTS):
+            return
+        step = f"step {logger_step(trainer)} (epoch {trainer.current_epoch}, batch {batch_idx})"
+        report = f"{step}: {fit.bad.reason}." + (f" {fit.diagnose()}" if self._diagnoses else "")
+        if stops:
+            what = f"after {self._in_a_row} bad steps in a row. The last was" if is_stuck else "at"
+            raise LightningKitError(f"DivergenceGuard stopped the run {what} {report} {_way_back(trainer)}")
+        is_last = self._reports[kind] == _REPORTS
+        warn(
+            f"DivergenceGuard skipped {report}"
+            + " Further ones are only counted, in guard/skipped." * is_last
+        )
+
+    def _find_spike(self, test: SpikeTest, optimizer: int, loss: float, norm: float) -> str | None:
+        return test.judge(self._windows.setdefault(optimizer, []), loss, norm)
+
+    def _log_count(self, trainer: pl.Trainer) -> None:
+        for logger in trainer.loggers:
+            logger.log_metrics({"guard/skipped": self.skipped}, step=logger_step(trainer))
+
+    def _release(self, *_: Any, **__: Any) -> None:
+        if self._fit:
+            self._fit.close()
+        self._fit = None
+
+    on_train_end = on_exception = _release
+
+
+def _way_back(trainer: pl.Trainer) -> str:
+    if path := last_finite(trainer):
+        return f"The last good checkpoint is {path}. Mend the cause, and resume from there."
+    return "The run has no checkpoint yet. The module keeps the weights of its last good step."

@@ -1,0 +1,97 @@
+"""The batches of a step, as the diagnosis needs them: kept, searched for NaN and inf, and saved."""
+
+import copy
+import math
+import re
+from collections import UserDict
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_kit.core.content import is_dense
+from lightning_kit.core.messages import first_names
+from lightning_kit.core.nested import children, leaves
+
+_DEEPEST = 8  # Objects may refer to each other.
+_IDENTIFIES_A_SAMPLE = re.compile(r"(^|[._])(id|idx|index|indice|key|name|path|file|filename|url)s?_*$", re.I)
+
+
+@dataclass
+class Call:
+    """One call of `training_step`."""
+
+    arguments: tuple[Any, ...]
+    rng: dict[str, Any]
+    batch_idx: int
+    losses: list[Tensor] = field(default_factory=list)
+
+    def fresh_arguments(self) -> tuple[Any, ...]:
+        """With a batch of their own, as a `training_step` may pop its labels."""
+        batch, *others = self.arguments
+        return copy.copy(batch) if isinstance(batch, dict | list | UserDict) else batch, *others
+
+    def badness(self) -> float:
+        loss = sum(float(each.sum()) for each in self.losses)
+        return loss if math.isfinite(loss) else math.inf
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """A batch as containers, tensors on the CPU and primitives, which load with `weights_only=True`."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = torch.from_numpy(np.array(value)) if value.dtype.kind in "biufc" else value.tolist()
+    if isinstance(value, Tensor):
+        return value.detach().as_subclass(Tensor).to("cpu", copy=True)
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return value
+    parts = value._asdict() if hasattr(value, "_asdict") else children(value)
+    parts = getattr(value, "__dict__", None) if parts is None else parts  # A graph, a list of images.
+    if depth > _DEEPEST or parts is None:
+        return str(value)
+    parts = {key if type(key) is int else str(key): plain(part, depth + 1) for key, part in parts.items()}
+    return list(parts.values()) if type(value) in (list, tuple) else parts
+
+
+def nonfinite_kind(tensor: Any) -> str | None:
+    """ "NaN" if it has one, or else "inf"."""
+    if not (is_dense(tensor) and (tensor.is_floating_point() or tensor.is_complex())):
+        return None
+    values = tensor.detach().float() if tensor.element_size() == 1 else tensor.detach()
+    return None if values.isfinite().all() else "NaN" if values.isnan().any() else "inf"
+
+
+def nonfinite_fields(batch: Any) -> dict[tuple[str, str], str]:
+    """For each field of a `plain` batch that has NaN or inf: its name and that kind -> a description."""
+    fields, found = dict(leaves(batch, "batch")), {}
+    for name, value in fields.items():
+        tensor = torch.tensor(value) if isinstance(value, float) else value
+        if kind := nonfinite_kind(tensor):
+            found[name, kind] = f"{name} has {kind}{_samples(tensor, batch) if tensor.dim() else ''}"
+    return found
+
+
+def _samples(tensor: Tensor, batch: Any) -> str:
+    is_finite = (tensor.float() if tensor.element_size() == 1 else tensor).isfinite()
+    rows = (~is_finite.reshape(len(tensor), -1).all(1)).nonzero().flatten().tolist()
+    columns = _identifiers(batch, len(tensor))
+    names = [
+        f"{row} ({', '.join(f'{key} {column[row]!r}' for key, column in columns.items())})"
+        if columns
+        else str(row)
+        for row in rows
+    ]
+    return f" in sample{'s' * (len(rows) > 1)} {first_names(names, limit=8)} of {len(tensor)}"
+
+
+def _identifiers(batch: Any, size: int) -> dict[str, list[Any]]:
+    """The fields that say which sample is which, since a place in a shuffled batch does not."""
+    found: dict[str, list[Any]] = {}
+    for key, part in (children(batch) or {}).items():
+        column = part.tolist() if isinstance(part, Tensor) and part.dim() == 1 else part
+        if not (isinstance(column, list) and len(column) == size and {*map(type, column)} <= {int, str}):
+            found |= _identifiers(part, size)
+        elif _IDENTIFIES_A_SAMPLE.search(str(key)):
+            found[key] = column
+    return found

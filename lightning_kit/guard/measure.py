@@ -1,0 +1,60 @@
+"""The loss and the gradient norm of a step. They are the same on every rank, and take one wait."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_kit.core.norms import squared_norm
+from lightning_kit.trainer.backends import Backend
+from lightning_kit.trainer.ranks import over_ranks
+from lightning_kit.trainer.scaling import LossScaling
+from lightning_kit.trainer.steps import parameters_of
+
+if TYPE_CHECKING:
+    import pytorch_lightning as pl
+
+
+class Reading(NamedTuple):
+    loss: float  # Summed over the step's backward passes, and averaged over the ranks.
+    norm: float
+    has_finite_gradients: bool  # Their norm may overflow even so.
+    scale: float
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and self.has_finite_gradients
+
+    def describe(self) -> str:
+        return "its gradients have NaN or inf" if math.isfinite(self.loss) else f"its loss is {self.loss}"
+
+    @property
+    def is_overflow(self) -> bool:
+        """Whether a GradScaler's factor may be to blame. The scaler then skips the step, and lowers it."""
+        return math.isfinite(self.loss) and not self.has_finite_gradients and self.scale > 1
+
+
+@torch.no_grad()
+def measure(
+    trainer: "pl.Trainer", backend: Backend, optimizers: Sequence[Optimizer], losses: Sequence[Tensor]
+) -> Reading:
+    device, ranks, scaling = trainer.strategy.root_device, trainer.world_size, LossScaling(trainer)
+    gradients = [each for parameter in parameters_of(*optimizers) if (each := parameter.grad) is not None]
+    if backend.reduction_device(gradients) is None:
+        squares = squared_norm(gradients, device) / ranks
+    else:  # A part that several ranks hold counts once.
+        gradients = [backend.local(each) for each in map(backend.summed, gradients) if backend.owns(each)]
+        squares = squared_norm(gradients, device)
+    loss = sum((backend.local(each).sum().float().to(device) for each in losses), torch.zeros_like(squares))
+    sums = torch.stack([loss / ranks, squares])
+    if ranks > 1:
+        sums = trainer.strategy.reduce(sums, reduce_op="sum")
+    mean_loss, total, scale = torch.cat([sums, scaling.scale_on(device)[None]]).tolist()
+    is_finite = math.isfinite(total)
+    if total == math.inf:
+        is_finite = not over_ranks(trainer, int(any(each.isinf().any() for each in gradients)), "max")
+    norm = math.sqrt(total) / (scale if scaling.is_scaled(optimizers[0]) else 1)
+    return Reading(mean_loss, norm, is_finite, scale)
