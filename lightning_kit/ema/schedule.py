@@ -43,6 +43,10 @@ WARMUPS: dict[str, Callable[["Schedule", int], float]] = {
     "none": lambda schedule, n: 1.0,
     "ratio": lambda schedule, n: (1 + n) / (10 + n),
     "inverse_power": lambda schedule, n: 1 - (1 + n / schedule.inv_gamma) ** -schedule.power,
+    # ema-pytorch's own rule. It copies the weights until `start_step`, so its n counts from the first step.
+    "ema_pytorch": lambda schedule, n: WARMUPS["inverse_power"](
+        schedule, max(n - 1 - schedule.start_step, 0)
+    ),
 }
 
 
@@ -74,12 +78,14 @@ class Schedule:
         """Count one step. Return the decay of its update, or None if it has no update."""
         progress.pending = False
         progress.steps += 1
-        if progress.steps <= self.start_step and not progress.num_updates:
+        # ema-pytorch updates at n = 1, k + 1, ..., and its decay is that of an update, not of a step.
+        is_ema_pytorch = self.warmup == "ema_pytorch"
+        if progress.steps <= self.start_step and not (progress.num_updates or is_ema_pytorch):
             return None
         progress.averaged_steps += 1
-        if progress.averaged_steps % self.every_n_steps:
+        if (progress.averaged_steps - is_ema_pytorch) % self.every_n_steps:
             return None
-        decay = self._decay_of_step(progress.averaged_steps) ** self.every_n_steps
+        decay = self._decay_of_step(progress.averaged_steps) ** (1 if is_ema_pytorch else self.every_n_steps)
         progress.num_updates += 1
         progress.bias_correction = (
             decay * progress.bias_correction + (1 - decay) if self.warmup == "debias" else 1.0
