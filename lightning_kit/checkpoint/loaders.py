@@ -10,13 +10,15 @@ from torch import nn
 
 from lightning_kit.checkpoint.init_arguments import init_arguments, restored_values
 from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.checkpoint.restore_averages import bring_averages
 from lightning_kit.checkpoint.sections import Checkpoint, is_unmerged
-from lightning_kit.core.arguments import choice
+from lightning_kit.checkpoint.weight_sets import SavedWeightSets
+from lightning_kit.core.arguments import choice, flag
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import address
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.state import State, fitted_to, get_state_dict, loadable
-from lightning_kit.ema.averages import Averages
+from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.frozen.base import Base, BaseSection, digests_of
 from lightning_kit.frozen.omit import describe_omitted
 from lightning_kit.io.archive import write_file
@@ -55,20 +57,25 @@ def load_weights(
     weights: str | None = None,
     submodule: str | None = None,
     on_base_mismatch: str = "error",
+    averages: bool = False,
     trusted: bool = False,
 ) -> None:
     """Load a checkpoint's weights into a module, strictly, with the base checked.
 
     Args:
         module: Any module. A LightningModule's `on_load_checkpoint` and `strict_loading` are respected.
-        path: A checkpoint of ours or of plain Lightning, a sharded folder, or a `save_model_checkpoint` file.
-        weights: None for the weights that were evaluated, "training", or an average's name.
+        path: A checkpoint of ours or of plain Lightning, a sharded folder, a `save_model_checkpoint` file, or
+            safetensors.
+        weights: None for the weights that were evaluated, "training", or an average's name. Another library's
+            average is called "ema".
         submodule: Load only the part with this dotted name, with the prefix stripped.
         on_base_mismatch: "error", or "warn" to go on with the module's own frozen weights.
+        averages: Bring the file's averages and training weights along, for `use_weights` and a new fit.
         trusted: Allow a file with pickled objects, which can run code as they load.
     """
     choice("on_base_mismatch", on_base_mismatch, ("error", "warn"))
-    _load(unwrap_model(module), CheckpointReader(path, trusted=trusted), weights, submodule, on_base_mismatch)
+    load = _load_with_averages if flag("averages", averages) else _load
+    load(unwrap_model(module), CheckpointReader(path, trusted=trusted), weights, submodule, on_base_mismatch)
 
 
 def load_from_checkpoint(
@@ -78,13 +85,16 @@ def load_from_checkpoint(
     weights: str | None = None,
     init_args: Mapping[str, Any] | None = None,
     map_location: str | torch.device | None = None,
+    averages: bool = False,
     trusted: bool = False,
 ) -> M:
     """Build a module from a checkpoint's hyperparameters, load its weights, and move it to `map_location`.
 
     `init_args` overrides hyperparameters, and supplies those that could not be stored.
     `trusted` opens pickled ones. `cls` may also be a LightningDataModule, which gets its saved state.
+    `weights` and `averages` are those of `load_weights`.
     """
+    load = _load_with_averages if flag("averages", averages) else _load
     reader = CheckpointReader(path, trusted=trusted)
     module: Any = cls(**init_arguments(cls, reader, init_args or {}))
     if not isinstance(module, nn.Module):
@@ -93,8 +103,11 @@ def load_from_checkpoint(
         return cast(M, module)
     if callable(configure_model := getattr(module, "configure_model", None)):
         configure_model()
-    _load(module, reader, weights)
-    return cast(M, module if map_location is None else module.to(map_location))
+    load(module, reader, weights, None, "error")
+    if map_location is not None:
+        with attached(module, Averages).suspended():
+            module = module.to(map_location)
+    return cast(M, module)
 
 
 @contextmanager
@@ -103,7 +116,7 @@ def temporarily_loaded(module: nn.Module, path: PathLike) -> Iterator[Checkpoint
     # The module's hyperparameters may be pickled in it, and it is no stranger's file.
     reader = CheckpointReader(path, trusted=True)
     with attached(module, Averages).suspended(), unmerged(module):
-        state = _prepared(module, reader, None, None, "error")
+        state = _prepared(module, reader, reader.state(module=module), None)
         own = module.state_dict()
         backup = {
             key: deepcopy(value) for key, value in own.items() if address(value) != address(state.get(key))
@@ -116,29 +129,38 @@ def temporarily_loaded(module: nn.Module, path: PathLike) -> Iterator[Checkpoint
 
 
 def _load(
-    module: nn.Module,
-    reader: CheckpointReader,
-    weights: str | None,
-    submodule: str | None = None,
-    on_base_mismatch: str = "error",
+    module: nn.Module, reader: CheckpointReader, weights: str | None, submodule: str | None, on_mismatch: str
 ) -> None:
-    as_saved = reloading(module) if is_unmerged(reader.checkpoint) else nullcontext()
-    with attached(module, Averages).loading(), as_saved:
+    with attached(module, Averages).loading(), _as_saved(module, reader, submodule):
+        state = reader.state(weights, submodule, module, on_base_mismatch=on_mismatch)
+        module.load_state_dict(_prepared(module, reader, state, submodule), strict=_is_strict(module))
+
+
+def _load_with_averages(
+    module: nn.Module, reader: CheckpointReader, weights: str | None, submodule: str | None, on_mismatch: str
+) -> None:
+    """Load as a Trainer resumes, and then leave the wanted weights in the module."""
+    reader.check_name(weights)
+    averages = attached(module, Averages)
+    averages.drop_stale()
+    with averages.suspended(), _as_saved(module, reader, submodule):
+        state, section = reader.state_with_averages(submodule, module, on_mismatch)
+        saved = SavedWeightSets(section, state, module)
+        module.load_state_dict(_prepared(module, reader, state, submodule), strict=_is_strict(module))
+        bring_averages(saved, str(reader.path))
+    averages.set_default(weights or reader.evaluated or TRAINING)
+
+
+@contextmanager
+def _as_saved(module: nn.Module, reader: CheckpointReader, submodule: str | None) -> Iterator[None]:
+    with reloading(module) if is_unmerged(reader.checkpoint) else nullcontext():
         if reader.sections.has_base and not submodule:
             attached(module, Base).adopt(reader.sections.base.digests(), reader.sections.base.file)
-        state = _prepared(module, reader, weights, submodule, on_base_mismatch)
-        module.load_state_dict(state, strict=_is_strict(module))
+        yield
 
 
-def _prepared(
-    module: nn.Module,
-    reader: CheckpointReader,
-    weights: str | None,
-    submodule: str | None,
-    on_base_mismatch: str,
-) -> State:
+def _prepared(module: nn.Module, reader: CheckpointReader, state: State, submodule: str | None) -> State:
     """The state dict to load, after the module's own hook, and checked against the module."""
-    state = reader.state(weights, submodule, module, on_base_mismatch=on_base_mismatch)
     hook = getattr(module, "on_load_checkpoint", None)
     if callable(hook) and reader.state_key == "state_dict" and not submodule:
         hyperparameters = restored_values(reader, with_weights=False).hyperparameters()

@@ -1,20 +1,25 @@
 """Taking a loaded checkpoint's weights apart: training weights into the module, averages beside it."""
 
 from collections.abc import Collection
-
-import pytorch_lightning as pl
+from typing import TYPE_CHECKING
 
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.weight_sets import SavedWeightSets
 from lightning_kit.core.attached import attached
 from lightning_kit.core.messages import first_names, warn
+from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.averages import TRAINING, Averages
-from lightning_kit.ema.schedule import Progress
+from lightning_kit.ema.foreign import find_averages
+from lightning_kit.ema.schedule import Progress, Schedule
+from lightning_kit.ema.selection import Selection
 from lightning_kit.errors import CheckpointError
+
+if TYPE_CHECKING:
+    import pytorch_lightning as pl
 
 
 def restore_averages(
-    trainer: pl.Trainer,
+    trainer: "pl.Trainer",
     wanted: Collection[str],
     saved: SavedWeightSets | None,
     checkpoint: Checkpoint,
@@ -40,8 +45,20 @@ def restore_averages(
     steps = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.state_dict", {})
     for name in wanted:
         if name not in restored:
-            warn(f"{path} holds no average called {name!r}, so a new one starts here.")
+            found = () if saved else find_averages(checkpoint, "state_dict").values()
+            hint = next((f" To keep its {f.layout} average, use `lightning-kit import`." for f in found), "")
+            warn(f"{path} holds no average called {name!r}, so a new one starts here.{hint}")
             averages.by_name[name].reset(progress=Progress(steps.get("_batches_that_stepped", 0)))
+
+
+def bring_averages(saved: SavedWeightSets, path: str) -> None:
+    """As `restore_averages`, without a Trainer. A callback of the same name gives each its settings later."""
+    averages = attached(saved.module, Averages)
+    averages.clear()
+    averages.default = TRAINING
+    for name in saved.section.progress:
+        averages.by_name.setdefault(name, Average(saved.module, Schedule(0.0, "none"), Selection()))
+    _split_weight_sets(averages, saved.section.progress, saved, path, is_fitting=True)
 
 
 def _split_weight_sets(

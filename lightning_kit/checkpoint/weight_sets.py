@@ -43,7 +43,7 @@ def averages_section(
         if backend.layout(tensor):  # Every rank must decide alike, so shards are not compared.
             is_equal = which == (evaluated if name in weights[evaluated] else TRAINING)
         else:
-            is_equal = _holds(state[keys[name]], tensor)
+            is_equal = holds(state[keys[name]], tensor)
         return clean_key(keys[name]) if is_equal else tensor
 
     return AveragesSection(
@@ -60,14 +60,15 @@ def _link(state: State, placed: dict[str, Tensor], backend: Backend) -> dict[str
     names = {}
     for key, value in state.items():
         name = clean_key(key)
-        if name in placed and (backend.layout(placed[name]) or _holds(value, placed[name])):
+        if name in placed and (backend.layout(placed[name]) or holds(value, placed[name])):
             names[key] = name
         elif address(value) in by_address:
             names[key] = by_address[address(value)]
     return names
 
 
-def _holds(value: Any, tensor: Tensor) -> bool:
+def holds(value: Any, tensor: Tensor) -> bool:
+    """Whether the value equals the tensor, once that is cast to the value's dtype."""
     if address(value) == address(tensor):
         return True
     return is_dense(value) and value.shape == tensor.shape and torch.equal(value, tensor.detach().to(value))
@@ -81,7 +82,7 @@ def lightnings_own_average(checkpoint: Checkpoint, name: str) -> AveragesSection
     training = {
         clean_key(key): value
         for key, value in checkpoint["current_model_state"].items()
-        if is_dense(value) and key in state and not _holds(state[key], value)
+        if is_dense(value) and key in state and not holds(state[key], value)
     }
     progress = Progress(
         max(count, int(checkpoint.get("global_step", 0))), count, count, bias_correction=float(count > 0)
@@ -148,7 +149,7 @@ class SavedWeightSets:
             ]
             if len(found) == 1:
                 arrived[name] = found[0]
-            elif found and not _holds(self._scored[name], self.weights[TRAINING][name]):
+            elif found and not holds(self._scored[name], self.weights[TRAINING][name]):
                 ambiguous.append(name)
 
         if not (lost := [name for name in lost if name not in arrived]):

@@ -14,7 +14,7 @@ from lightning_kit.core.messages import first_names, format_size
 @json_option
 @trusted_option
 def inspect(path: str, as_json: bool, trusted: bool) -> None:
-    """Describe a checkpoint or an executable."""
+    """Describe a checkpoint, safetensors or an executable."""
     from lightning_kit.core.plain import to_plain
     from lightning_kit.export.metadata import read_metadata
 
@@ -28,10 +28,15 @@ def inspect(path: str, as_json: bool, trusted: bool) -> None:
         total = f"{len(omitted)} tensors, {format_size(facts.pop('base_size'))}"
         facts["omitted"] = f"{total} ({first_names(omitted)})" if omitted else "nothing"
         facts["sizes"] = {name: format_size(size) for name, size in facts["sizes"].items()}
-        facts["averages"] = {name: f"{count} updates" for name, count in facts["averages"].items()}
+        facts["averages"] = {
+            name: "updates not counted" if count is None else f"{count} updates"
+            for name, count in facts["averages"].items()
+        }
+        facts["versions"] = {name: version for name, version in facts["versions"].items() if version}
         if mark := facts["nonfinite"]:
             mark["tensors"] = {which: first_names(keys) for which, keys in mark["tensors"].items()}
-        first = ("nonfinite", "step", "epoch", "sizes", "omitted", "base_file", "evaluated", "averages")
+        first = ["nonfinite", "step", "epoch", "sizes", "omitted", "base_file"]
+        first += ["evaluated", "averages", "layout"]
         facts = {**dict.fromkeys(first), **facts, "config": facts.pop("config")}
     _print_tree({key: value for key, value in facts.items() if value not in (None, {}, [])})
 

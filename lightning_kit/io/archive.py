@@ -75,6 +75,8 @@ def _why_unreadable(source: Path | IO[bytes]) -> str:
     start = _first_bytes(source) if isinstance(source, Path) else b"PK"
     if not start:
         return f"is empty. {USE_ANOTHER}"
+    if isinstance(source, Path) and is_safetensors(source):
+        return "is not a checkpoint of Lightning's. Weights alone load with load_weights."
     if start.startswith(b"PK"[: len(start)]):
         return f"is truncated, or its directory is damaged. {USE_ANOTHER}"
     return "is not a checkpoint: it was not written by torch.save. Check the path."
@@ -82,7 +84,12 @@ def _why_unreadable(source: Path | IO[bytes]) -> str:
 
 def _first_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(4)
+        return file.read(9)
+
+
+def is_safetensors(path: Path) -> bool:
+    """Such a file starts with the length of its header in eight bytes, and then the header's JSON."""
+    return _first_bytes(path)[4:] == b"\0\0\0\0{"
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Writing safetensors files: by the library, or one tensor at a time, which it cannot do."""
+"""Safetensors files: read and written by the library, or one tensor at a time, which it cannot do."""
 
 import functools
 import io
@@ -15,7 +15,9 @@ import torch
 
 from lightning_kit.core.content import content_size, is_dense_or_dtensor, is_dtensor, raw_bytes
 from lightning_kit.core.messages import progress
+from lightning_kit.errors import CheckpointError
 from lightning_kit.io.archive import verify_archive
+from lightning_kit.io.formats import USE_ANOTHER
 
 
 @functools.cache
@@ -32,6 +34,14 @@ def _description(dtype: torch.dtype) -> dict[str, Any] | None:
 def is_native(value: Any) -> bool:
     """Whether safetensors can hold the value as it is."""
     return is_dense_or_dtensor(value) and _description(value.dtype) is not None
+
+
+def load_tensors(local_path: Path, path: object) -> dict[str, torch.Tensor]:
+    """Map a file, so that no tensor is read until it is used."""
+    try:
+        return safetensors.torch.load_file(local_path)
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"{path} is damaged: {error}. {USE_ANOTHER}") from error
 
 
 def save_tensors(file: IO[bytes], tensors: Mapping[str, torch.Tensor]) -> None:

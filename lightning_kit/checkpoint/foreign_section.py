@@ -1,0 +1,58 @@
+"""Other libraries' averages as a section of ours, with the progress from which their schedules go on."""
+
+from dataclasses import replace
+
+from lightning_kit.checkpoint.foreign_names import ForeignWeights, is_inexact
+from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
+from lightning_kit.checkpoint.weight_sets import holds
+from lightning_kit.core.content import address
+from lightning_kit.core.state import State, renamed
+from lightning_kit.ema.averages import TRAINING
+from lightning_kit.ema.foreign import Foreign
+from lightning_kit.ema.schedule import Progress
+
+
+def as_section(weights: ForeignWeights, checkpoint: Checkpoint) -> tuple[State, AveragesSection]:
+    """The state dict with the first average in it, and the section that goes with it."""
+    training, first = weights.training, dict[object, str]()
+    name_of = {key: first.setdefault(address(value), key) for key, value in training.items()}
+    sets: dict[str, State] = {}
+    for name in weights.found:
+        # What never moved is left out: a frozen tensor needs no average, and any other joins again.
+        sets[name] = {
+            name_of[key]: tensor.detach()
+            for key, tensor in weights.average(name).items()
+            if is_inexact(tensor) and not holds(tensor, training[key])
+        }
+    sets = {TRAINING: {name: training[name] for each in sets.values() for name in each}, **sets}
+    evaluated = next(iter(weights.found))
+    cast = {name: tensor.to(training[name].dtype) for name, tensor in sets[evaluated].items()}
+    state = renamed(training, str)
+    state.update({key: cast[name] for key, name in name_of.items() if name in cast})
+    sets[evaluated].update({name: name for name, tensor in sets[evaluated].items() if tensor is cast[name]})
+    return state, AveragesSection(
+        evaluated=evaluated,
+        progress={name: progress_of(each, checkpoint) for name, each in weights.found.items()},
+        names={key: name for key, name in name_of.items() if name in sets[TRAINING]},
+        weights=sets,
+    )
+
+
+def progress_of(found: Foreign, checkpoint: Checkpoint) -> Progress:
+    steps, is_mid_batch = position_of(checkpoint)
+    calls = max(steps, 1) if found.calls is None else found.calls
+    progress = found.progress or Progress(calls, calls, calls)
+    # A module's own on_train_batch_end, where many update, runs after a save in that hook.
+    is_owed = is_mid_batch and found.calls == steps - 1
+    return replace(progress, bias_correction=float(progress.num_updates > 0), pending=is_owed)
+
+
+def position_of(checkpoint: Checkpoint) -> tuple[int, bool]:
+    """The run's number of steps, and whether the file was saved before the last batch had ended."""
+    loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    batches = loop.get("epoch_loop.batch_progress", {}).get("current", {})
+    is_mid_batch = batches.get("processed", 0) > batches.get("completed", 0)
+    stepped = loop.get("epoch_loop.state_dict", {}).get("_batches_that_stepped")
+    if stepped is None or len(checkpoint.get("optimizer_states", ())) < 2:
+        return int(checkpoint.get("global_step", 0)), is_mid_batch
+    return stepped + is_mid_batch, is_mid_batch  # `global_step` adds up all optimizers' steps.
