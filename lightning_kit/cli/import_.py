@@ -1,0 +1,16 @@
+"""`lightning-kit import`."""
+
+import click
+
+from lightning_kit.cli.terminal import trusted_option
+
+
+@click.command("import")
+@click.argument("path")
+@click.argument("out")
+@trusted_option
+def import_(path: str, out: str, trusted: bool) -> None:
+    """Take over another library's average, to resume with EMACallback."""
+    from lightning_kit.checkpoint.importing import import_checkpoint
+
+    import_checkpoint(path, out, trusted=trusted)
