@@ -7,6 +7,7 @@ nav:
   - tutorial.md
   - recipes.md
   - ema.md
+  - importing.md
   - checkpoints.md
   - watch.md
   - guard.md

@@ -33,6 +33,7 @@ _EXPORTS = {
         "LightningKitWarning",
     ],
     "checkpoint.convert": ["export_weights"],
+    "checkpoint.importing": ["import_checkpoint"],
     "export.load": ["load_executable"],
     "export.trace": ["export_executable"],
     "export.metadata": ["read_metadata"],
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     from lightning_kit.callbacks.trainable_only import TrainableOnlyCheckpoint as TrainableOnlyCheckpoint
     from lightning_kit.callbacks.watch import WatchCallback as WatchCallback
     from lightning_kit.checkpoint.convert import export_weights as export_weights
+    from lightning_kit.checkpoint.importing import import_checkpoint as import_checkpoint
     from lightning_kit.checkpoint.loaders import load_from_checkpoint as load_from_checkpoint
     from lightning_kit.checkpoint.loaders import load_weights as load_weights
     from lightning_kit.checkpoint.loaders import save_model_checkpoint as save_model_checkpoint

@@ -7,6 +7,7 @@ import click
 
 from lightning_kit import __version__
 from lightning_kit.cli.export import export
+from lightning_kit.cli.import_ import import_
 from lightning_kit.cli.inspect import inspect
 from lightning_kit.cli.plot import plot
 from lightning_kit.cli.posthoc import posthoc
@@ -30,7 +31,7 @@ class _Commands(click.Group):
             )
 
 
-@click.group(cls=_Commands, commands=[inspect, verify, export, posthoc, plot])
+@click.group(cls=_Commands, commands=[inspect, verify, export, import_, posthoc, plot])
 @click.version_option(__version__)
 def main() -> None:
     """Look inside checkpoints, check them, and get the weights out.

@@ -23,7 +23,7 @@ def read_metadata(path: PathLike, *, trusted: bool = False) -> dict[str, Any]:
     reader = _open(path, trusted=trusted, check_bytes=False)
     if isinstance(reader, Record):
         return reader.to_dict()
-    checkpoint, base, averages = reader.checkpoint, reader.sections.base, reader.averages
+    checkpoint, base = reader.checkpoint, reader.sections.base
     ours = checkpoint.get(KEY, {})
     return {
         "versions": {"lightning": checkpoint.get("pytorch-lightning_version")},
@@ -31,10 +31,9 @@ def read_metadata(path: PathLike, *, trusted: bool = False) -> dict[str, Any]:
         "step": checkpoint.get("global_step"),
         "epoch": checkpoint.get("epoch"),
         "config": ours.get("config", {}).get("config"),
-        "evaluated": averages.evaluated if averages else "training",
-        "averages": {
-            name: each.num_updates for name, each in (averages.progress if averages else {}).items()
-        },
+        "evaluated": reader.evaluated,
+        "averages": reader.updates,
+        "layout": ", ".join(dict.fromkeys(each.layout for each in reader.foreign.values())) or None,
         "sizes": _sizes({**checkpoint, KEY: None, **ours}),
         "omitted": {key: record.size for key, record in base.tensors.items()},
         "base_size": sum({record.digest: record.size for record in base.tensors.values()}.values()),

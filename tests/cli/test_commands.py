@@ -135,5 +135,6 @@ def test_the_documented_commands():
         r"^lightning-kit (.*)", (ROOT / "docs/cli.md").read_text(encoding="utf-8"), re.MULTILINE
     )
     assert {command.split()[0] for command in commands} == set(main.commands)
+    torch.save({"state_dict": weights(Model()), "state_dict_ema": weights(Model())}, "theirs.ckpt")
     for command in commands:
         run(command)
