@@ -4,7 +4,7 @@ import json
 import posixpath
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ def _describe(peft: Any, model: Any, prefix: str, adapter: str) -> dict[str, Any
     parameters = dict(named_parameters(model))
     in_adapter = {id(parameters.get(key)) for key in keys.values()}
     return {
-        "config": json.dumps(_config(model, config), indent=2, default=_jsonable),
+        "config": json.dumps(_config(model, config), indent=2, default=jsonable),
         "keys": {key: join(prefix, own) for key, own in keys.items()},
         "left_out": [
             name
@@ -102,7 +102,12 @@ def _config(model: Any, config: Any) -> dict[str, Any]:
     return fields
 
 
-def _jsonable(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
+    """For what `json.dumps` does not know. A config may hold sets, arrays and OmegaConf's containers."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
     is_several = isinstance(value, Iterable)
     return sorted(value) if isinstance(value, set) else list(value) if is_several else str(value)
 

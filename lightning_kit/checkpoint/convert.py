@@ -7,6 +7,7 @@ from typing import Any
 from lightning_kit.checkpoint.adapters import adapter_keys, choose_model, write_adapters
 from lightning_kit.checkpoint.init_arguments import lightnings_hyperparameters
 from lightning_kit.checkpoint.nonfinite import check_export
+from lightning_kit.checkpoint.pretrained_folder import PretrainedPart
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import AveragesSection, is_unmerged
 from lightning_kit.core.arguments import choice, flag
@@ -35,25 +36,38 @@ def export_weights(
 
     Args:
         path: A checkpoint or a sharded folder.
-        out: The file to write; for "peft", the folder.
+        out: The file to write; for "peft" and "pretrained", the folder.
         weights: None for the weights that were evaluated, "training", or an average's name.
         submodule: Write only the part with this dotted name, with the prefix stripped.
-        format: "safetensors", "peft" for an adapter, or "lightning" for a full, ordinary checkpoint.
+        format: "safetensors", "peft" for an adapter, "pretrained" for the `from_pretrained` of transformers
+            or diffusers, with adapters merged in, or "lightning" for a full, ordinary checkpoint.
         trusted: Allow a file with pickled objects, which can run code as they load.
         allow_nonfinite: Export weights that went to NaN or inf, too.
     """
-    choice("format", format, ("safetensors", "peft", "lightning"))
+    check_arguments(path, out, submodule, format)
+    write_weights(CheckpointReader(path, trusted=trusted), out, weights, submodule, format, allow_nonfinite)
+
+
+def check_arguments(path: PathLike, out: PathLike, submodule: str | None, format: str) -> None:
+    choice("format", format, ("safetensors", "peft", "pretrained", "lightning"))
     if os.path.realpath(absolute(out)) == os.path.realpath(absolute(path)):
         raise ConfigError(f"Exporting onto {path} itself would lose its other weights. Choose another path.")
     if format == "lightning" and submodule:
         raise ConfigError(
             "A Lightning checkpoint holds a whole module. Use format='safetensors' for a submodule."
         )
-    reader = CheckpointReader(path, trusted=trusted)
+
+
+def write_weights(
+    reader: CheckpointReader, out: PathLike, weights: str | None, submodule: str | None, format: str, allow_nonfinite: bool
+) -> None:
     notes = check_export(reader, weights, submodule, allow=flag("allow_nonfinite", allow_nonfinite))
     if format == "peft":
-        adapters = choose_model(reader.checkpoint.get(KEY, {}).get("adapters", {}), submodule, path)
+        adapters = choose_model(reader.checkpoint.get(KEY, {}).get("adapters", {}), submodule, reader.path)
         write_adapters(adapters, reader.state(weights, only=adapter_keys(adapters)), out)
+    elif format == "pretrained":
+        part = PretrainedPart(reader, submodule)
+        part.write(part.state(weights), out)
     elif format == "lightning":
         checkpoint = _ordinary_checkpoint(reader, weights)
         if notes:

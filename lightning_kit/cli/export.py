@@ -6,19 +6,23 @@ import click
 
 from lightning_kit.cli.terminal import trusted_option
 
+submodule_option = click.option("--submodule", help="Only this part, with its prefix stripped.")
+format_option = click.option(
+    "--format",
+    type=click.Choice(["safetensors", "peft", "pretrained", "lightning"]),
+    default="safetensors",
+    show_default=True,
+)
+nonfinite_option = click.option("--allow-nonfinite", is_flag=True, help="Export weights that went to NaN or inf, too.")
+
 
 @click.command()
 @click.argument("path")
 @click.argument("out")
 @click.option("--weights", help="'training' or an average's name.  [default: what was evaluated]")
-@click.option("--submodule", help="Only this part, with its prefix stripped.")
-@click.option(
-    "--format",
-    type=click.Choice(["safetensors", "peft", "lightning"]),
-    default="safetensors",
-    show_default=True,
-)
-@click.option("--allow-nonfinite", is_flag=True, help="Export weights that went to NaN or inf, too.")
+@submodule_option
+@format_option
+@nonfinite_option
 @trusted_option
 def export(path: str, out: str, **options: Any) -> None:
     """Write a checkpoint's weights in a format that needs no kit."""
