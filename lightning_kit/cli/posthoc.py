@@ -1,6 +1,11 @@
 """`lightning-kit posthoc`."""
 
+from typing import Any
+
 import click
+
+from lightning_kit.cli.export import format_option, submodule_option
+from lightning_kit.cli.terminal import trusted_option
 
 
 @click.command()
@@ -8,10 +13,17 @@ import click
 @click.argument("out")
 @click.option("--sigma-rel", type=float, required=True, help="The average's width, relative to the run.")
 @click.option("--step", type=int, help="The step at which the average ends.  [default: the last]")
-def posthoc(dirpath: str, out: str, sigma_rel: float, step: int | None) -> None:
-    """Make an average of any width from snapshots, as safetensors."""
-    from lightning_kit.checkpoint.convert import write_safetensors
-    from lightning_kit.ema.snapshots import reconstruct_ema
+@submodule_option
+@format_option
+@click.option(
+    "--checkpoint",
+    help="One of the run, for all that is not averaged.  [default: none for safetensors; for other formats, "
+    "looked for in and beneath the folder that holds DIRPATH]",
+)
+@trusted_option
+def posthoc(dirpath: str, out: str, **options: Any) -> None:
+    """Make an average of any width from snapshots, and write it as `export` does."""
+    from lightning_kit.checkpoint.posthoc import export_posthoc
 
-    write_safetensors(reconstruct_ema(dirpath, sigma_rel, step=step), out)
+    export_posthoc(dirpath, out, **options)
     click.echo(f"Wrote {out}")

@@ -11,16 +11,17 @@ from typing import Any
 
 import torch
 from pydantic import BaseModel
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_kit.core.arguments import whole_number
 from lightning_kit.core.messages import first_names, progress, warn
+from lightning_kit.core.names import named_tensors
 from lightning_kit.ema.posthoc import Profile, combine, exponent_of
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.io.archive import load_file, write_file
 from lightning_kit.io.formats import FORMAT, KEY, validated
-from lightning_kit.io.storage import PathLike, absolute, exists, folder_of, local_copy, locate, make_folder
+from lightning_kit.io.storage import PathLike, absolute, exists, local_copy, locate, make_folder
 
 _NAME = re.compile(r"(?P<run>[0-9a-f]+)-(?P<serial>\d+)-step-(?P<step>\d+)\.pt")
 _LARGEST_PROFILE_ERROR = 0.1
@@ -56,6 +57,10 @@ def _newest(dirpath: PathLike) -> str:
     return listing[-1].string
 
 
+def run_of(name: str) -> str:
+    return name.partition("-")[0]
+
+
 def step_of(name: str) -> int:
     return int(name.removesuffix(".pt").rpartition("-")[2])
 
@@ -79,20 +84,25 @@ def _read(dirpath: PathLike, name: str, *, verify: bool) -> Any:
     return validated(_Entry, contents.get(KEY), FORMAT, path).snapshot
 
 
-def reconstruct_ema(dirpath: PathLike, sigma_rel: float, *, step: int | None = None) -> dict[str, Tensor]:
+def last_snapshot(dirpath: PathLike) -> str:
+    """The path of the snapshot that ends the run to read. It may be given in place of its folder."""
+    path = absolute(dirpath)
+    return path if _NAME.fullmatch(posixpath.basename(path)) else posixpath.join(path, _newest(dirpath))
+
+
+def reconstruct_ema(
+    dirpath: PathLike, sigma_rel: float, *, step: int | None = None, model: nn.Module | None = None
+) -> dict[str, Tensor]:
     """Return the average of relative width `sigma_rel` at `step` (by default the last), from name to tensor.
 
     Of a folder with several runs it reads the one that wrote last, with a warning. A snapshot's path, as
     `dirpath`, chooses the run that led up to it.
 
-    The result has the averaged tensors alone, under names without `_orig_mod.`. So load it over a model that
-    is not compiled, with `load_state_dict(..., strict=False)`, and see that no key was unexpected.
+    The result has the averaged tensors alone, so load it with `load_state_dict(..., strict=False)`. Give the
+    `model` to have the names spelled as it does, wherever it is compiled or wrapped, and checked against it.
     """
     exponent = exponent_of("sigma_rel", sigma_rel)
-    if _NAME.fullmatch(newest := posixpath.basename(absolute(dirpath))):
-        dirpath = folder_of(dirpath)
-    else:
-        newest = _newest(dirpath)
+    dirpath, newest = posixpath.split(last_snapshot(dirpath))
     present = {match.string for match in _listing(dirpath)}
     lineage = [name for name in _read(dirpath, newest, verify=False)["lineage"] if name in present]
     last = step_of(lineage[-1])
@@ -125,4 +135,16 @@ def reconstruct_ema(dirpath: PathLike, sigma_rel: float, *, step: int | None = N
                 # Shares may be negative, and a mask's -inf must not cancel to NaN.
                 part = torch.where(part.isinf(), part, part * shares[key][Profile(step_of(name), stored)])
                 sums[key] = sums[key].add_(part) if key in sums else part
-    return {key: sums.pop(key).to(dtype) for key, dtype in dtypes.items()}
+    average = {key: sums.pop(key).to(dtype) for key, dtype in dtypes.items()}
+    return average if model is None else _spelled_for(model, average)
+
+
+def _spelled_for(model: nn.Module, average: dict[str, Tensor]) -> dict[str, Tensor]:
+    keys = {id(tensor): key for key, tensor in model.state_dict(keep_vars=True).items()}
+    spelling = {name: keys[id(t)] for name, t in named_tensors(model).items() if id(t) in keys}
+    if unknown := [name for name in average if name not in spelling]:
+        raise ConfigError(
+            f"The snapshots have {first_names(unknown)}, which this {type(model).__name__} lacks. Pass the "
+            "module that was trained, or one that is built like it."
+        )
+    return {spelling[name]: tensor for name, tensor in average.items()}

@@ -1,0 +1,79 @@
+"""Exporting a post-hoc average, as one more set of weights of a checkpoint of its run."""
+
+import posixpath
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from lightning_kit.checkpoint.convert import check_arguments, write_weights
+from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.core.messages import first_names
+from lightning_kit.ema.schedule import Progress
+from lightning_kit.ema.snapshots import last_snapshot, reconstruct_ema, run_of, step_of
+from lightning_kit.errors import CheckpointError, ConfigError
+from lightning_kit.io.archive import write_file
+from lightning_kit.io.storage import PathLike, folder_of, locate
+
+
+def export_posthoc(
+    dirpath: PathLike,
+    out: PathLike,
+    *,
+    sigma_rel: float,
+    step: int | None,
+    submodule: str | None,
+    format: str,
+    checkpoint: PathLike | None,
+    trusted: bool,
+) -> None:
+    snapshot = last_snapshot(dirpath)
+    name = posixpath.basename(snapshot)
+    if checkpoint is None and format != "safetensors":
+        checkpoint = _nearest(folder_of(folder_of(snapshot)), run_of(name), step or step_of(name), trusted)
+    check_arguments(checkpoint or snapshot, out, submodule, format)
+    if checkpoint is None:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            alone = Path(folder, "average.ckpt")
+            write_file({"state_dict": reconstruct_ema(snapshot, sigma_rel, step=step)}, alone)
+            reader = CheckpointReader(dirpath, trusted=False, downloaded=alone)
+            write_weights(reader, out, None, submodule, format)
+        return
+
+    reader = CheckpointReader(checkpoint, trusted=trusted)
+    if not (reader.averages and (kept := _averages_of(reader, run_of(name)))):
+        raise ConfigError(
+            f"{checkpoint} is not a full checkpoint of the run that wrote {name}. Pass one that its "
+            "Trainer saved without weights_only."
+        )
+    average, (other, progress) = reconstruct_ema(snapshot, sigma_rel, step=step), kept.popitem()
+    if unmatched := sorted(average.keys() ^ reader.averages.weights[other].keys()):
+        raise ConfigError(
+            f"{checkpoint} and the snapshots differ in what was trained: {first_names(unmatched)}. Pass a "
+            "checkpoint from the time of the last snapshot."
+        )
+    weights = f"posthoc, sigma_rel={sigma_rel:g}"
+    reader.averages.weights[weights], reader.averages.progress[weights] = dict(average), progress
+    write_weights(reader, out, weights, submodule, format)
+
+
+def _averages_of(reader: CheckpointReader, run: str) -> dict[str, Progress]:
+    progress = reader.averages.progress if reader.averages else {}
+    return {name: each for name, each in progress.items() if each.run == run and each.num_updates}
+
+
+def _nearest(folder: str, run: str, step: int, trusted: bool) -> str:
+    """The run's checkpoint in or beneath the folder whose step is nearest."""
+    filesystem, inner = locate(folder)
+    distances: dict[str, int] = {}
+    for found in filesystem.find(inner, withdirs=True):
+        if (path := folder + found.removeprefix(inner)).endswith(".ckpt"):
+            with suppress(CheckpointError, OSError):  # It may be anybody's.
+                reader = CheckpointReader(path, trusted=trusted, read_tensors=False)
+                for each in _averages_of(reader, run).values():
+                    distances[path] = abs(each.averaged_steps - step)
+    if not distances:
+        raise ConfigError(
+            f"Snapshots hold only the averaged tensors, and no full checkpoint of their run is in "
+            f"{folder}. Name one with --checkpoint."
+        )
+    return min(distances, key=distances.__getitem__)
