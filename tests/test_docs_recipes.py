@@ -102,3 +102,10 @@ def test_s3(person, server):
         Path("train.py").write_text(Path("train.py").read_text().replace("max_epochs=1", "max_epochs=2"))
         person.follow([("bash", "python train.py"), ("text", "Restoring states from .../first/last.ckpt")])
         assert kit.read_metadata(f"{bucket}/first/last.ckpt")["averages"] == {"ema": 200}
+
+
+def test_a_folder_for_from_pretrained(person):
+    person.follow(recipe("A folder for from_pretrained"))
+    model, tokens = person.namespace["model"].eval(), torch.arange(8)[None]
+    with kit.use_weights(model, "ema"):
+        torch.testing.assert_close(person.namespace["merged"](tokens).logits, model.net(tokens).logits)

@@ -25,9 +25,10 @@ class EMACallback(AveragingCallback):
     """Averages the trainable weights after each optimizer step. Validation, test and predict use the average.
 
     Args:
-        decay: The share of the average that a step keeps, from 0 up to but excluding 1.
+        decay: The share of the average that a step keeps, from 0 up to but excluding 1. It also caps a
+            function given as `warmup`, and may then be 1, for no cap.
         warmup: A warm-up's name, such as "debias" (no trace of the initial weights), "none", "ratio" or
-            "inverse_power"; or a function from the step's number (1, 2, ...) to its decay, capped by `decay`.
+            "inverse_power"; or a function from the step's number (1, 2, ...) to its decay.
         inv_gamma: With `power`, shapes "inverse_power": 1 - (1 + n / inv_gamma) ** -power.
         power: See `inv_gamma`.
         start_step: Steps to wait before averaging. Until then, evaluation sees the training weights.
@@ -35,7 +36,7 @@ class EMACallback(AveragingCallback):
         include: Patterns for the tensors to average; by default all that train.
         exclude: Patterns for tensors to leave out.
         buffers: Patterns for the buffers to average, or `[]` for none. By default, the running statistics of
-            normalisation layers.
+            normalisation layers. With "own" these follow the average's own forward passes, as a teacher's do.
         device: Where to keep the average, such as "cpu". By default, beside the weights.
         evaluate: Whether evaluation, and so a checkpoint's `state_dict`, uses this average.
         apply_on_fit_end: Leave the average in the module after `fit`.
@@ -100,6 +101,12 @@ class EMACallback(AveragingCallback):
         with unmerged(self._module), use_weights(self._module, self.name), reloading(module):
             state = loadable(module, self._module.state_dict(), f"The average {self.name!r}", strict=True)
             module.load_state_dict(state)
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        (average,) = self._averages()
+        if average.selection.own_statistics:
+            average.prepare()  # Before the first batch moves the module's statistics.
 
     def after_step(self, trainer: pl.Trainer) -> None:
         step, (average,) = logger_step(trainer), self._averages()
