@@ -1,7 +1,8 @@
 """What train.py checks before it trains or scores."""
 
+import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -21,6 +22,20 @@ def normalize_config(config: DictConfig) -> None:
     for key in ("seed", "ckpt_path", "evaluate", "report"):
         if config[key] == "None":
             config[key] = None
+
+
+def takes(function: Callable[..., object], argument: str) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(each.name == argument or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def can_test(model: pl.LightningModule, data: pl.LightningDataModule) -> bool:
+    """Whether there is a `test_step`, and data for it."""
+
+    def is_own(hook: Callable[..., object]) -> bool:
+        return not hook.__module__.startswith(("pytorch_lightning.", "lightning.pytorch."))
+
+    return is_own(model.test_step) and (is_own(data.test_dataloader) or is_own(model.test_dataloader))
 
 
 def check_checkpoint(path: str | Path, config: DictConfig, trainer: pl.Trainer) -> None:

@@ -5,19 +5,30 @@ from pathlib import Path
 
 import hydra
 import pytorch_lightning as pl
-from checks import check_checkpoint, normalize_config
+from checks import can_test, check_checkpoint, normalize_config, takes
 from console import print_summary, silence_noise
 from hydra.utils import call, instantiate
 from omegaconf import DictConfig
-from shared import ema_callbacks
+from shared import ema_callbacks, plain
 
 from lightning_kit import ConfigError, build_trainer, close_loggers, use_weights
+
+
+def build_model(config: DictConfig) -> pl.LightningModule:
+    """Build the module and its nested `_target_`s. Other values are plain, so a checkpoint can hold them."""
+    make = instantiate(config.model, _partial_=True, _convert_="all")
+    # These stay configs: the module builds its optimizer itself, once it has parameters.
+    wanted = [key for key in ("optimizer", "scheduler") if takes(make, key) and key not in config.model]
+    model: pl.LightningModule = make(**{key: plain(config.get(key)) for key in wanted})
+    return model
 
 
 def score_test_set(
     trainer: pl.Trainer, model: pl.LightningModule, data: pl.LightningDataModule
 ) -> dict[str, dict[str, float]]:
     """Test each average and the training weights. A plain `trainer.test` scores only one of them."""
+    if not can_test(model, data):
+        return {}
     averages = [each.name for each in ema_callbacks(trainer) if each.num_updates]
     scores = {}
     for weights in [*averages, "training"]:
@@ -41,13 +52,7 @@ def main(config: DictConfig) -> float:
     pl.seed_everything(config.seed, workers=True, verbose=False)
 
     data: pl.LightningDataModule = instantiate(config.data)
-    model: pl.LightningModule = instantiate(
-        config.model,
-        optimizer=config.optimizer,
-        scheduler=config.get("scheduler"),
-        _recursive_=False,  # The model builds its optimizer itself, once it has parameters.
-        _convert_="all",  # Plain dicts, which a checkpoint can hold.
-    )
+    model = build_model(config)
     trainer = build_trainer(config)
     last = Path(trainer.default_root_dir, "checkpoints/last.ckpt")
 
