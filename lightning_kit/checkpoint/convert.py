@@ -59,7 +59,12 @@ def check_arguments(path: PathLike, out: PathLike, submodule: str | None, format
 
 
 def write_weights(
-    reader: CheckpointReader, out: PathLike, weights: str | None, submodule: str | None, format: str, allow_nonfinite: bool
+    reader: CheckpointReader,
+    out: PathLike,
+    weights: str | None,
+    submodule: str | None,
+    format: str,
+    allow_nonfinite: bool,
 ) -> None:
     notes = check_export(reader, weights, submodule, allow=flag("allow_nonfinite", allow_nonfinite))
     if format == "peft":

@@ -24,6 +24,7 @@ def export_posthoc(
     submodule: str | None,
     format: str,
     checkpoint: PathLike | None,
+    allow_nonfinite: bool,
     trusted: bool,
 ) -> None:
     snapshot = last_snapshot(dirpath)
@@ -36,7 +37,7 @@ def export_posthoc(
             alone = Path(folder, "average.ckpt")
             write_file({"state_dict": reconstruct_ema(snapshot, sigma_rel, step=step)}, alone)
             reader = CheckpointReader(dirpath, trusted=False, downloaded=alone)
-            write_weights(reader, out, None, submodule, format)
+            write_weights(reader, out, None, submodule, format, allow_nonfinite)
         return
 
     reader = CheckpointReader(checkpoint, trusted=trusted)
@@ -53,7 +54,7 @@ def export_posthoc(
         )
     weights = f"posthoc, sigma_rel={sigma_rel:g}"
     reader.averages.weights[weights], reader.averages.progress[weights] = dict(average), progress
-    write_weights(reader, out, weights, submodule, format)
+    write_weights(reader, out, weights, submodule, format, allow_nonfinite)
 
 
 def _averages_of(reader: CheckpointReader, run: str) -> dict[str, Progress]:

@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 
 from lightning_kit.checkpoint.adapters import adapter_keys, describe_adapters
 from lightning_kit.checkpoint.hyperparameters import store_hyperparameters
+from lightning_kit.checkpoint.pretrained import describe_pretrained
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
 from lightning_kit.checkpoint.slots import Slots
 from lightning_kit.checkpoint.trainer_io import base_folder_of, default_io
@@ -44,6 +45,7 @@ def add_weights(
     layout = {
         "unmerged": slots.keeps_weights and bool(Modes(module).layers),
         "adapters": describe_adapters(module),
+        "pretrained_models": describe_pretrained(module),
         "parallel": parallel_parts(module),
     }
     ours.update({name: value for name, value in layout.items() if value})

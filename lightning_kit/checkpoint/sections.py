@@ -13,7 +13,8 @@ from lightning_kit.io.storage import PathLike
 # The pipeline's own entries, which a CheckpointSection would overwrite or be overwritten by.
 RESERVED = (
     *("format", "averages", "base", "hyperparameters", "stored_values"),
-    *("adapters", "module_versions", "parallel", "unmerged", "nonfinite", "constant_nan"),
+    *("adapters", "module_versions", "parallel", "pretrained_models", "unmerged"),
+    *("nonfinite", "constant_nan"),
 )
 
 Checkpoint = dict[str, Any]

@@ -13,7 +13,9 @@ format_option = click.option(
     default="safetensors",
     show_default=True,
 )
-nonfinite_option = click.option("--allow-nonfinite", is_flag=True, help="Export weights that went to NaN or inf, too.")
+nonfinite_option = click.option(
+    "--allow-nonfinite", is_flag=True, help="Export weights that went to NaN or inf, too."
+)
 
 
 @click.command()

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from lightning_kit.cli.export import format_option, submodule_option
+from lightning_kit.cli.export import format_option, nonfinite_option, submodule_option
 from lightning_kit.cli.terminal import trusted_option
 
 
@@ -20,6 +20,7 @@ from lightning_kit.cli.terminal import trusted_option
     help="One of the run, for all that is not averaged.  [default: none for safetensors; for other formats, "
     "looked for in and beneath the folder that holds DIRPATH]",
 )
+@nonfinite_option
 @trusted_option
 def posthoc(dirpath: str, out: str, **options: Any) -> None:
     """Make an average of any width from snapshots, and write it as `export` does."""

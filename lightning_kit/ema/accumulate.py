@@ -74,7 +74,8 @@ class Average:
                 shadow[name] = known.to(device, torch.promote_types(dtype, known.dtype))
             else:
                 shadow[name] = weight.to(device, dtype, copy=True)
-        self._pairs = Pairs((shadow[name], local(tensor)) for name, tensor in scan.tensors.items())
+        is_own = self.selection.is_own
+        self._pairs = Pairs((shadow[name], local(t)) for name, t in scan.tensors.items() if not is_own(t))
         self._shadow, self._tensors, self._scan = shadow, scan.tensors, scan
         self.backend = scan.backend
 

@@ -74,6 +74,11 @@ class Averages:
             yield
             return
         self._copies[name] = Average(self.model, average.schedule, average.selection)
+        if average.selection.own_statistics and average.has_started:  # These are shared, and so kept.
+            tensors, shadow = average.read()
+            self._copies[name].reset(
+                {k: shadow[k] for k, t in tensors.items() if average.selection.is_own(t)}
+            )
         try:
             yield
         finally:

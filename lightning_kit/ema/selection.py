@@ -25,6 +25,7 @@ class Selection:
     exclude: tuple[str, ...] | None = None
     buffers: tuple[str, ...] | None = None
     device: torch.device | None = None
+    own_statistics: bool = False  # those of normalisation layers follow the average's own forward passes
 
     @classmethod
     def parse(cls, include: Any, exclude: Any, buffers: Any, device: Any) -> Self:
@@ -34,12 +35,19 @@ class Selection:
             raise ConfigError(f"device={device!r} is not valid: use None, 'cpu' or 'cuda:1'.") from error
         if type(buffers) is int and not buffers:
             raise arguments.invalid("buffers", buffers, "[] for none, or '0' for the layer of that name")
+        is_own = buffers == "own"
+        buffers = None if is_own else buffers
         return cls(
             arguments.patterns("include", include),
             arguments.patterns("exclude", exclude),
             () if buffers is False or buffers == "none" else arguments.patterns("buffers", buffers),
             device,
+            is_own,
         )
+
+    def is_own(self, tensor: Tensor) -> bool:
+        """Whether the average keeps this selected tensor as its forward passes leave it."""
+        return self.own_statistics and not isinstance(tensor, nn.Parameter)
 
     def check(self, model: nn.Module) -> None:
         """Refuse a pattern that matches nothing."""
@@ -55,7 +63,8 @@ class Selection:
         named_buffers = matching(self.buffers or (), tensors.keys() - names)
         if self.buffers is None:
             norms = [prefix for prefix, module in named_modules(model) if _is_normalisation(module)]
-            names |= {join(prefix, leaf) for prefix in norms for leaf in ("running_mean", "running_var")}
+            leaves = ["running_mean", "running_var", *(["num_batches_tracked"] * self.own_statistics)]
+            names |= {join(prefix, leaf) for prefix in norms for leaf in leaves}
         if self.include is not None:
             names = matching(self.include, names)
         chosen = {id(tensors[name]) for name in names | named_buffers if name in tensors}
@@ -80,7 +89,8 @@ class Scan:
         sparse = []
         known = {id(tensor) for tensor in self.tensors.values()}
         for name, tensor in selection.candidates(model, tensors).items():
-            if id(tensor) in known or not (tensor.is_floating_point() or tensor.is_complex()):
+            is_averaged = tensor.is_floating_point() or tensor.is_complex()
+            if id(tensor) in known or not (is_averaged or selection.is_own(tensor)):
                 continue
             if nn.parameter.is_lazy(tensor):
                 self._lazy.append(tensor)

@@ -94,12 +94,12 @@ class Swap:
 
     def _restore(self, active: Average) -> None:
         tensors, shadow = active.read()
-        local = active.backend.local
+        local, own_statistics = active.backend.local, active.selection.own_statistics
         with torch.inference_mode():
             for name, tensor in tensors.items():
                 weight, average, backup = local(tensor).detach(), shadow[name], self.backup[name]
                 # Statistics that `update_bn` recomputed for an average left in the model are the average's.
-                is_kept = self._is_copy and not isinstance(tensor, nn.Parameter)
+                is_kept = (self._is_copy or own_statistics) and not isinstance(tensor, nn.Parameter)
                 if is_kept and weight.shape == average.shape and not weight.equal(average.to(weight)):
                     average.copy_(weight)
                 # If the model was moved or cast meanwhile, the average has simply kept the old memory.

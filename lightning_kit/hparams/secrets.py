@@ -12,25 +12,9 @@ from omegaconf import Container
 from lightning_kit.core.arguments import patterns
 from lightning_kit.core.nested import leaves, map_leaves
 from lightning_kit.core.plain import Converter
+from lightning_kit.core.secret_keys import as_words, looks_secret
 
 MASK = "***"
-
-# Secret wherever they stand in a key, unless its last word says that the value only describes the secret.
-_ANYWHERE = re.compile(
-    r"_([a-z]*pass(word|wd|phrase)s?|[a-z]*secrets?|credentials?|authorization|webhook"
-    r"|(api|access|private|auth|license|ssh|signing|encryption)_?keys?|(api|access|auth|refresh)_?token)(?=_)"
-)
-_DESCRIBES = re.compile(r"_(file|path|dir|env|var|name|type|mode|method|len|length|size|dim|bits|weight)_$")
-_AT_THE_END = re.compile(
-    r"_(auth|bearer|cookies?|creds|jwt|[a-z]+_pwd|(db|user|admin|smtp|ftp|proxy)_pass"
-    r"|(wandb|comet|openai|anthropic|aws|azure|hf|hub|huggingface|git|github|gitlab|slack|telegram|discord"
-    r"|account|client|app|service|session|subscription|bearer|jwt|bot|deploy)_(key|token))_$"
-)
-_KEY_TAIL = 200
-_NUMBER = re.compile(r"[-+\d.e]{1,12}")
-_NO_WORD = re.compile(r"(?=.{20}|.*\d)[^<\[]{6,}")
-# Unlike "stable-diffusion-xl-base-1-0", it has a long run of letters and digits.
-_RANDOM = re.compile(r"(?=.*?(?=[A-Za-z]{0,11}\d)[A-Za-z\d]{12})[\w+/=-]{20,}")
 
 # In each pattern, the first group stays and the rest of the match is the secret.
 _IN_TEXT = (
@@ -56,35 +40,12 @@ _EMPTY = ("", "???", "none", "null", "true", "false", MASK)
 _DISTINCTIVE_LENGTH = 8
 
 
-def looks_secret(key: str, value: Any) -> bool:
-    """Judge a setting by its key, and by its value where the key could belong to a model as well."""
-    words = re.sub(r"(_\d+)+_$", "_", _words(key[-_KEY_TAIL:]))
-    if _DESCRIBES.search(words):
-        return False
-    if _AT_THE_END.search(words):
-        return True
-    if not isinstance(value, str) or _NUMBER.fullmatch(value):
-        # `secret_lr: 0.1` is a setting. So are `eos_token: 2` and the tables under `mask_token` and `key`.
-        return any(found.end() == len(words) - 1 for found in _ANYWHERE.finditer(words))
-    if _ANYWHERE.search(words) or words in ("_pass_", "_token_") or (words == "_pwd_" and value[:1] != "/"):
-        return True
-    if words.endswith("_token_"):  # `sos_token: SOS` is a setting. Capitals are the environment's.
-        return key.isupper() or bool(_NO_WORD.fullmatch(value))
-    return words.endswith("_key_") and bool(_RANDOM.fullmatch(value))
-
-
-def _words(key: str) -> str:
-    """Write `hfAPIKey2` as `_hf_api_key_2_`. Glob characters stay."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z\d])|(?<=[A-Z])(?=[A-Z][a-z]|\d)", "_", key)
-    return re.sub(r"(?:[^\w*?]|_)+", "_", f"_{spaced}_".lower())
-
-
 class Secrets:
     """Remembers each secret that it meets, in order to hide it wherever else it turns up."""
 
     def __init__(self, extra_keys: str | Iterable[str] | None = ()) -> None:
         extra_keys = patterns("extra_secret_keys", extra_keys) or ()
-        self._patterns = [f"*{_words(pattern)}*".replace("*_*", "*") for pattern in extra_keys]
+        self._patterns = [f"*{as_words(pattern)}*".replace("*_*", "*") for pattern in extra_keys]
         self.known: set[str] = set()
         self.from_environment: set[str] = set()
         for name, value in os.environ.items():
@@ -129,7 +90,7 @@ class Secrets:
             self.known.update(part for part in parts if (length, _checksum(part)) in fingerprints)
 
     def is_secret(self, path: str, key: str, value: Any) -> bool:
-        named = self._patterns and any(fnmatchcase(_words(path), pattern) for pattern in self._patterns)
+        named = self._patterns and any(fnmatchcase(as_words(path), pattern) for pattern in self._patterns)
         return bool(named) or looks_secret(key, value)
 
     def hide(self, plain: Any) -> Any:

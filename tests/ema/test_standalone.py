@@ -49,6 +49,7 @@ def test_debiased_average_is_the_weighted_mean_of_the_sampled_steps(decay, every
         ({"warmup": lambda n: 1 - 1 / n}, lambda n: min(0.6, 1 - 1 / n)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:decay=0.6 caps the warmup function")
 def test_warmups_follow_their_formulas(options, decay_of, start):
     model = nn.Linear(3, 2)
     ema = EMA(model, 0.6, start_step=start, **options)
