@@ -1,11 +1,50 @@
 """What the commands share: options, and text that is safe to print."""
 
+import json
+from typing import Any
+
 import click
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 trusted_option = click.option("--trusted", is_flag=True, help="Allow pickled objects, which can run code.")
+weights_option = click.option(
+    "--weights", help="'training' or an average's name.  [default: what was evaluated]"
+)
 
 
 def printable(text: str) -> str:
     """Escape control characters: text from a file must not steer the terminal."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def short(value: object, width: int) -> str:
+    """Cut the middle, as paths and class names differ at their ends."""
+    text = str(value)
+    return text if len(text) <= width else f"{text[: width // 4]}...{text[width // 4 + 3 - width :]}"
+
+
+def masked(settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Lightning stores hyperparameters with their secrets."""
+    from lightning_kit.hparams.secrets import Secrets
+
+    secrets = Secrets()
+    distinct = {repr(each): each for each in settings}
+    safe = {text: secrets.mask({"": each})[""] for text, each in distinct.items()}
+    return [safe[repr(each)] for each in settings]
+
+
+def for_json(value: Any) -> Any:
+    """JSON has no NaN and no infinities, so they become the texts "NaN", "Infinity" and "-Infinity"."""
+    return json.loads(json.dumps(value), parse_constant=str)
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(for_json(value), indent=2))
+
+
+def print_table(rows: list[list[str]]) -> None:
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))

@@ -1,0 +1,92 @@
+"""The settings that checkpoints were made with, and those in which they differ."""
+
+import operator
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any, Self
+
+from lightning_kit.checkpoint.sections import Checkpoint
+from lightning_kit.checkpoint.stand_ins import HYPERPARAMETERS, unguarded
+from lightning_kit.core.plain import flatten
+from lightning_kit.io.formats import KEY
+from lightning_kit.io.outline import OutlineConverter, real_path
+
+
+@dataclass
+class Settings:
+    """Values by dotted key, and the folders in which the checkpoint is and was written."""
+
+    config: dict[str, Any] = field(default_factory=dict)
+    hyperparameters: dict[str, Any] = field(default_factory=dict)
+    folders: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, path: str) -> Self:
+        """From a checkpoint, or its outline."""
+        ours, callbacks = checkpoint.get(KEY, {}), checkpoint.get("callbacks")
+        config = _flat(ours.get("config", {}).get("config"), "")  # It was stored as plain data.
+        if run_id := config.get("wandb_id"):  # Our Hydra config draws one for each folder.
+            config = {key: value for key, value in config.items() if value != run_id}
+        checkpoint = unguarded(checkpoint, ours.get("stored_values", {}).get("moved", {}))
+        hyperparameters: dict[str, Any] = {}
+        for key, prefix in HYPERPARAMETERS.items():
+            hyperparameters |= _flat(OutlineConverter().convert(checkpoint.get(key)), prefix.rstrip("_"))
+        states = callbacks.values() if isinstance(callbacks, dict) else ()
+        written = [state.get("dirpath") for state in states if isinstance(state, dict)]
+        written += [value for key, value in config.items() if key.endswith(("dirpath", "default_root_dir"))]
+        folders = {posixpath.dirname(path), posixpath.dirname(real_path(path)), *filter(None, written)}
+        return cls(config, hyperparameters, set(map(str, folders)))
+
+
+def _flat(plain: Any, prefix: str) -> dict[str, Any]:
+    return flatten(plain, path=prefix) if plain else {}
+
+
+def differing_settings(everyone: Sequence[Settings]) -> list[dict[str, Any]]:
+    """For each checkpoint, its values of the keys that differ. One that recorded nothing has no say."""
+    config = _differing([(each.config, each.folders) for each in everyone])
+    others = _differing([(each.hyperparameters, each.folders) for each in everyone])
+    # A hyperparameter is mostly a key of the config once more: `lr` for `model.lr`.
+    repeated = {key for key in others if any(f".{each}".endswith(f".{key}") for each in config)}
+    found = []
+    for each in everyone:
+        own = [key for key in others if key in each.hyperparameters and not (each.config and key in repeated)]
+        values = {key: each.config[key] for key in config if key in each.config}
+        found.append(values | {key: each.hyperparameters[key] for key in own})
+    return found
+
+
+def _differing(runs: list[tuple[dict[str, Any], set[str]]]) -> list[str]:
+    runs = [run for run in runs if run[0]]
+
+    def differs(key: str) -> bool:
+        if len({repr(values.get(key, ...)) for values, _ in runs}) == 1:
+            return False
+        return not set.intersection(*(_seen_from(values.get(key), folders) for values, folders in runs))
+
+    return list(filter(differs, dict.fromkeys(key for values, _ in runs for key in values)))
+
+
+def _seen_from(value: Any, folders: set[str]) -> set[tuple[Any, ...]]:
+    """A path as steps up from each folder, and then down. Two runs' `<run folder>/logs` come out equal."""
+    if not isinstance(value, str):
+        return set()
+    parts, ways = path_parts(value), set()
+    for folder in map(path_parts, folders):
+        for start in range(len(folder)):  # A relative path may start anywhere.
+            shared = shared_length(folder[start:], parts)
+            if shared > 1:  # One name alone may be a model's or a data set's as well.
+                ways.add((len(folder) - start - shared, *parts[shared:]))
+    return ways
+
+
+def path_parts(path: str) -> list[str]:
+    return [part for part in re.split(r"[/\\]", path) if part not in ("", ".")]
+
+
+def shared_length(a: list[str], b: list[str]) -> int:
+    """How many parts two paths start with alike."""
+    return sum(takewhile(bool, map(operator.eq, a, b)))

@@ -1,0 +1,76 @@
+"""`lightning-kit ls`."""
+
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from lightning_kit.cli.terminal import json_option, masked, print_json, print_table, printable, short
+from lightning_kit.core.messages import first_names, format_size
+
+_MOST_SETTINGS = 6
+
+
+@click.command()
+@click.argument("folder")
+@click.option("--monitor", help="The metric to sort by.  [default: the one that scores the most files]")
+@json_option
+def ls(folder: str, monitor: str | None, as_json: bool) -> None:
+    """List the checkpoints beneath a folder, best first."""
+    from lightning_kit.checkpoint.listing import Listing
+    from lightning_kit.checkpoint.settings import differing_settings
+
+    listing = Listing(folder)
+    entries, monitors = listing.best_first(monitor), listing.monitors(monitor)
+    settings = masked(differing_settings([entry.settings for entry in entries]))
+    rows = [
+        {
+            "path": entry.path,
+            "step": entry.step,
+            "scores": [asdict(s) for s in sorted(entry.scores, key=lambda s: monitors.index(s.monitor))],
+            "size": entry.size,
+            "averages": entry.averages,
+            "base": listing.base_state(entry),
+            "base_file": entry.base.file,
+            "config": config,
+            "nonfinite": entry.nonfinite,
+            "is_average": entry.is_average,
+            "problem": entry.problem,
+        }
+        for entry, config in zip(entries, settings, strict=True)
+    ]
+    unused = listing.unused_bases()
+    if as_json:
+        print_json({"checkpoints": rows, "unused_bases": [{"path": p, "size": s} for p, s in unused.items()]})
+        return
+    prefix = f"{folder.rstrip('/')}/"
+    _print_rows(rows, monitors, prefix) if rows else click.echo(printable(f"{folder} holds no checkpoint."))
+    if unused:
+        click.echo("\nBase files that none of these checkpoints uses:")
+        print_table([[f"  {path.removeprefix(prefix)}", format_size(size)] for path, size in unused.items()])
+    elif any(row["problem"] for row in rows) and listing.has_bases:
+        click.echo("\nNo base file is listed as unused, as a file that could not be read may need it.")
+
+
+def _print_rows(rows: list[dict[str, Any]], monitors: list[str], prefix: str) -> None:
+    keys = list(dict.fromkeys(key for row in rows for key in row["config"]))
+    shown, hidden = keys[:_MOST_SETTINGS], keys[_MOST_SETTINGS:]
+    table = [["checkpoint", "step", *monitors, "size", "averages", "base", *shown, ""]]
+    for row in rows:
+        scores = {each["monitor"]: f"{each['value']:.6g}" for each in row["scores"]}
+        note = "weights not finite" if row["nonfinite"] else "a mean of checkpoints" * row["is_average"]
+        table.append(
+            [
+                row["path"].removeprefix(prefix),
+                "-" if row["step"] is None else str(row["step"]),
+                *(scores.get(monitor, "-") for monitor in monitors),
+                format_size(row["size"]),
+                ",".join(row["averages"]) or "-",
+                row["base"] or "-",
+                *(short(row["config"].get(key, "-"), 32) for key in shown),
+                (row["problem"] or note).removeprefix(f"{row['path']} ").removeprefix("is "),
+            ]
+        )
+    print_table(table)
+    if hidden:
+        click.echo(printable(f"Also different: {first_names(hidden, 10)}. --json has their values."))
