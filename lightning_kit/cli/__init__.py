@@ -6,9 +6,12 @@ from typing import Any
 import click
 
 from lightning_kit import __version__
+from lightning_kit.cli.average import average
+from lightning_kit.cli.diff import diff
 from lightning_kit.cli.export import export
 from lightning_kit.cli.import_ import import_
 from lightning_kit.cli.inspect import inspect
+from lightning_kit.cli.ls import ls
 from lightning_kit.cli.plot import plot
 from lightning_kit.cli.posthoc import posthoc
 from lightning_kit.cli.terminal import printable
@@ -16,11 +19,15 @@ from lightning_kit.cli.verify import verify
 from lightning_kit.errors import BaseMismatchError, ConfigError, LightningKitError
 
 
+def _show_warning(message: object, *_: Any, **__: Any) -> None:
+    click.echo(f"Warning: {printable(str(message))}", err=True)
+
+
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)
+                warnings.showwarning = _show_warning
                 return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly on this one.
@@ -31,10 +38,10 @@ class _Commands(click.Group):
             )
 
 
-@click.group(cls=_Commands, commands=[inspect, verify, export, import_, posthoc, plot])
+@click.group(cls=_Commands, commands=[inspect, verify, ls, diff, average, export, import_, posthoc, plot])
 @click.version_option(__version__)
 def main() -> None:
-    """Look inside checkpoints, check them, and get the weights out.
+    """Look inside checkpoints, check and compare them, and get the weights out.
 
     Exit codes: 0 done, 1 a file is missing or damaged, 2 wrong arguments, 3 the base cannot be had,
     4 `verify` found weights that are not finite.

@@ -1,0 +1,64 @@
+"""One set of a checkpoint's weights, to be compared with another's without reading the base."""
+
+import re
+import zipfile
+from collections.abc import Collection
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.core.content import digest
+from lightning_kit.core.parallel_keys import without_parallel
+from lightning_kit.core.quantized import weight_key
+from lightning_kit.core.state import State, renamed
+from lightning_kit.frozen.base import Omitted
+from lightning_kit.frozen.omit import describe_omitted
+from lightning_kit.io.archive import verify_archive
+from lightning_kit.io.storage import PathLike, local_copy
+
+_CODES = re.compile(r"(^|\.)(q?weight(_packed)?|_packed_params)$")
+
+
+class FileWeights:
+    """`records` describes every entry. `held` has those that the file did not omit."""
+
+    def __init__(self, path: PathLike, weights: str | None, *, trusted: bool) -> None:
+        with local_copy(path) as local_path:
+            # Checked and then mapped, so that the optimizers' state never takes memory.
+            if is_mapped := zipfile.is_zipfile(local_path):
+                verify_archive(local_path, path, trusted=trusted)
+            reader = CheckpointReader(
+                path, trusted=trusted, read_tensors=not is_mapped, downloaded=local_path
+            )
+        self.path, self.reader, self._weights = str(path), reader, weights
+        self.held = reader.state(weights, only=())
+        base = renamed(
+            reader.sections.base.tensors, partial(without_parallel, parts=reader.sections.parallel)
+        )
+        self.omitted: dict[str, Omitted] = {key: each for key, each in base.items() if key not in self.held}
+        self.records = {key: describe_omitted(x, digest(x)) for key, x in self.held.items()} | self.omitted
+        self._scaled = {weight for key in self.records if (weight := weight_key(key)) != key}
+
+    def values(self, keys: Collection[str]) -> State:
+        """At least these entries. The base file is read only for those that were omitted."""
+        omitted = self.omitted.keys() & keys
+        return self.reader.state(self._weights, only=omitted) if omitted else self.held
+
+    def is_quantized(self, key: str) -> bool:
+        """Whether an entry holds codes or their scales, or numbers that are not in an ordinary tensor."""
+        dtype, value = self.records[key].dtype, self.held.get(key)
+        if weight_key(key) in self._scaled or (dtype or "").startswith(("float8", "float4")):
+            return True
+        if dtype is None and (key in self.omitted or isinstance(value, Tensor)):
+            return True
+        return bool(_CODES.search(key)) and not self.has_floats(key)
+
+    def has_floats(self, key: str) -> bool:
+        return (self.records[key].dtype or "").startswith(("float", "bfloat", "complex"))
+
+
+def in_double(tensor: Tensor) -> Tensor:
+    """A copy in float64, or complex128."""
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float64), copy=True)

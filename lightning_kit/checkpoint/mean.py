@@ -1,0 +1,155 @@
+"""The uniform mean of checkpoints' weights, taken one file at a time."""
+
+import json
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_kit.checkpoint.file_weights import FileWeights, in_double
+from lightning_kit.checkpoint.sections import is_unmerged
+from lightning_kit.core.content import address
+from lightning_kit.core.internals import all_modules, loaded_entries, registries
+from lightning_kit.core.messages import first_names, warn
+from lightning_kit.core.names import clean_key, join
+from lightning_kit.core.parallel_keys import without_parallel
+from lightning_kit.core.state import State, renamed
+from lightning_kit.errors import BaseMismatchError, CheckpointError
+from lightning_kit.io.formats import KEY
+
+# Normalisation's statistics, and the weights that a module's own EMA keeps in buffers.
+_AVERAGED = re.compile(r"\brunning_(mean|var)$|(\b|_)ema(\b|_)")
+# For files without that section: an entry's last name, and a neighbour that shows what it is.
+_STATE = (
+    (re.compile(r"_[uv]$"), "_u"),  # Spectral norm's vectors. Weight norm has a `_v` too, but no `_u`.
+    (re.compile(r"\b(scale|min_val|max_val)$"), "zero_point"),  # Fake quantisation, and its observers.
+    (re.compile(r"\b(min_val|max_val|histogram)$"), "min_val"),
+)
+# The fields of a PEFT config that do not change what the adapter's tensors compute.
+_HARMLESS = re.compile(r"dropout|^init_|_version$|_path$|^revision$|^auto_mapping$|^target_modules$")
+
+
+def describe_buffers(module: nn.Module) -> list[str]:
+    """The section: the floating-point state that is no weight, and that an EMA leaves alone as well."""
+    found = {id(part): names for part in all_modules(module) if (names := _state_of(part))}
+    parts = module.named_modules(remove_duplicate=False) if found else ()
+    keys = (clean_key(join(prefix, name)) for prefix, part in parts for name in found.get(id(part), ()))
+    return [key for key in keys if not _AVERAGED.search(key)]
+
+
+def _state_of(part: nn.Module) -> list[str]:
+    """Its saved buffers, and the saved state of a torchmetrics metric."""
+    saved = loaded_entries(part) if (buffers := registries(part)[-1]) else {}
+    floats = [name for name, buffer in buffers.items() if name in saved and buffer.is_floating_point()]
+    metric = vars(part).get("_persistent") if hasattr(type(part), "add_state") else None
+    return [*floats, *filter(metric.get, metric)] if metric else floats
+
+
+class Mean:
+    """Holds the newest file, and a float64 sum for each tensor that is not the same in all."""
+
+    def __init__(self, first: FileWeights) -> None:
+        self.newest, self.paths = first, [first.path]
+        self._sums: dict[str, Tensor] = {}
+        self._dtypes: dict[str, torch.dtype] = {}
+        self._bases = {key: (record.digest, first.path) for key, record in first.omitted.items()}
+        self._unaveraged = unaveraged(first)
+        self.from_newest: dict[str, None] = {}  # The keys that differ, and are no weights.
+
+    def add(self, file: FileWeights, *, is_newest: bool) -> None:
+        so_far = self.newest
+        _check_architecture(so_far, file)
+        self._check_base(file)
+        self._unaveraged |= unaveraged(file)
+        changed = [key for key, record in file.records.items() if record.digest != so_far.records[key].digest]
+        if codes := [key for key in changed if file.is_quantized(key)]:
+            raise CheckpointError(
+                f"{so_far.path} and {file.path} differ in quantised or sparse entries, which have no mean: "
+                f"{first_names(codes)}. Average checkpoints from before the quantisation."
+            )
+        self.from_newest |= dict.fromkeys(key for key in changed if key in self._unaveraged)
+        started = [key for key in changed if key not in self._sums and key not in self._unaveraged]
+        constant = so_far.values(started)
+        for key in started:
+            self._sums[key] = in_double(constant[key]).mul_(len(self.paths))
+            self._dtypes[key] = constant[key].dtype
+        values = file.values(self._sums)
+        for key, total in self._sums.items():
+            value, were_infinite = values[key], total.isinf()
+            total += value
+            if not total.isfinite().all() and (total.isnan().any() or (were_infinite != value.isinf()).any()):
+                raise CheckpointError(
+                    f"{key} has NaN or unequal infinities in {file.path} or in {first_names(self.paths)}. "
+                    "Leave out the checkpoint that diverged."
+                )
+            self._dtypes[key] = torch.promote_types(self._dtypes[key], value.dtype)
+        self.paths.append(file.path)
+        self.newest = file if is_newest else so_far
+
+    def finish(self) -> State:
+        """The newest file's entries, with the means in their places. Tied weights share memory again."""
+        newest, state = self.newest, renamed(self.newest.held, str)
+        tied: dict[Any, Tensor] = {}
+        while self._sums:
+            key, total = self._sums.popitem()
+            if key not in self._unaveraged:
+                mean = total.div_(len(self.paths)).to(self._dtypes[key])
+                twin = tied.setdefault(address(state[key]) if key in state else key, mean)
+                state[key] = twin if twin is mean or torch.equal(twin, mean) else mean
+        built_so = newest.reader.checkpoint.get(KEY, {}).get("constant_nan", ())
+        floats = (key for key in state if newest.has_floats(key) and not newest.is_quantized(key))
+        if nans := [key for key in floats if key not in built_so and state[key].isnan().any()]:
+            warn(f"The average has NaN in {first_names(nans)}, as {newest.path} has.")
+        return state
+
+    def _check_base(self, file: FileWeights) -> None:
+        """A file of ours holds what was unfrozen. In one that records no base, it may be another base."""
+        for key, record in file.omitted.items():
+            self._bases.setdefault(key, (record.digest, file.path))
+        for side in (self.newest, file):
+            frozen = side.omitted if side.reader.sections.has_base else self._bases
+            if keys := [key for key in frozen if side.records[key].digest != self._bases[key][0]]:
+                raise BaseMismatchError(
+                    f"{self._bases[keys[0]][1]} and {side.path} were trained on different frozen weights: "
+                    f"{first_names(keys)}. Average only runs that began from the same base."
+                )
+
+
+def unaveraged(file: FileWeights) -> set[str]:
+    """The keys whose values come from the newest file."""
+    reader, keys = file.reader, file.records
+    asked_for = reader.averages.names if reader.averages else {}  # as by EMACallback(buffers=...)
+    noted = (
+        key for key in reader.checkpoint.get(KEY, {}).get("unaveraged_buffers", ()) if key not in asked_for
+    )
+    found = {
+        *(without_parallel(key, reader.sections.parallel) for key in noted),
+        *(key for key in keys if not file.has_floats(key) or key.endswith("_extra_state")),
+        *(key for key in keys for name, other in _STATE if name.search(key) and name.sub(other, key) in keys),
+    }
+    return {key for key in found if key in keys and not file.is_quantized(key)}
+
+
+def _check_architecture(a: FileWeights, b: FileWeights) -> None:
+    forms = [
+        {key: (record.shape, side.has_floats(key)) for key, record in side.records.items()} | _layout(side)
+        for side in (a, b)
+    ]
+    if keys := [key for key in forms[0] | forms[1] if forms[0].get(key) != forms[1].get(key)]:
+        raise CheckpointError(
+            f"{a.path} and {b.path} hold different architectures: they differ in {first_names(keys)}. "
+            "Average only checkpoints of one model. `lightning-kit diff` compares two."
+        )
+
+
+def _layout(file: FileWeights) -> dict[str, Any]:
+    """What gives equal tensors another meaning, such as LoRA's alpha."""
+    checkpoint = file.reader.checkpoint
+    layout = {"whether adapters are merged": is_unmerged(checkpoint) or None}
+    for model, adapters in checkpoint.get(KEY, {}).get("adapters", {}).items():
+        for name, adapter in adapters.items():
+            for field, value in json.loads(adapter["config"] if adapter else "{}").items():
+                if not _HARMLESS.search(field):  # A later PEFT has more fields, which are then unset.
+                    layout[f"{field} of the adapter {join(model, name)}"] = value or None
+    return layout
