@@ -6,15 +6,19 @@ import sys
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import pytorch_lightning as pl
 from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
 from hydra.utils import get_original_cwd
 from omegaconf import DictConfig
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.utilities import rank_zero_only
 
 from lightning_kit import read_metadata
+from lightning_kit.cli import main as command_line
 
 
 def silence_noise() -> None:
@@ -61,6 +65,16 @@ def print_summary(
     table = [f"{label:<{width}}{text}" for label, text in rows]
     commands = [f"  {shlex.join(command)}" for command in next_commands(trainer, checkpoint)]
     print("", *table, "", "Try next:", *commands, sep="\n", flush=True)
+
+
+class SweepTable(Callback):
+    """Ends a multirun with its checkpoints, best first."""
+
+    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
+            command = ["ls", config.hydra.sweep.dir]
+            print(f"\n$ lightning-kit {shlex.join(command)}", flush=True)
+            command_line(command, standalone_mode=False)
 
 
 def next_commands(trainer: pl.Trainer, checkpoint: Path) -> list[list[str]]:
