@@ -55,10 +55,8 @@ def average_folders(
     _check_out(out, [entry.path for entry in listing.entries if not entry.is_average])
     if unread := [entry.path for entry in listing.entries if entry.problem]:
         warn(f"Passing over what cannot be read: {first_names(unread)}. `lightning-kit ls` says why.")
-    # NeMo keeps a checkpoint's average in a file beside it.
-    companions = {f"{entry.path.removesuffix('.ckpt')}-EMA.ckpt" for entry in listing.entries}
-    entries = [e for e in listing.entries if not (e.nonfinite or e.is_average or e.step is None)]
-    entries = [entry for entry in entries if entry.path not in companions]
+    entries = [e for e in listing.entries if e.step is not None]
+    entries = [e for e in entries if not (e.nonfinite or e.is_average or e.is_companion)]
     # Of two files with the same weights, the one that keeps its name is reported.
     entries.sort(key=lambda entry: (-(entry.step or 0), "last" in posixpath.basename(entry.path), entry.path))
     if by_score:

@@ -54,6 +54,7 @@ class Entry:
     base: BaseSection = field(default_factory=BaseSection)
     nonfinite: bool = False
     is_average: bool = False
+    is_companion: bool = False  # NeMo keeps the average of `a.ckpt` in `a-EMA.ckpt`.
     settings: Settings = field(default_factory=Settings)
 
     @cached_property
@@ -80,6 +81,10 @@ class Listing:
             except (CheckpointError, OSError) as error:
                 if not isinstance(error, OtherFormat) or _CHECKPOINT.search(path):
                     self.entries.append(Entry(path, size, problem=str(error)))
+        by_path = {entry.path: entry for entry in self.entries}
+        for entry in self.entries:
+            if companion := by_path.get(f"{entry.path.removesuffix('.ckpt')}-EMA.ckpt"):
+                companion.is_companion, entry.averages = True, entry.averages or ["ema"]
 
     @property
     def has_bases(self) -> bool:
@@ -174,7 +179,7 @@ class Listing:
                 names = [*averages["progress"]] or [averages["evaluated"]]
             else:  # Others' averages show in the keys, so one file answers for all that have the same.
                 if (keys := (*checkpoint, *(state or ()))) not in self._averages:
-                    self._averages[keys] = _others_averages(checkpoint, path)
+                    self._averages[keys] = _others_averages(checkpoint)
                 names = self._averages[keys]
             step = checkpoint.get("global_step")
             entry = Entry(
@@ -222,11 +227,11 @@ def _size_of(path: str) -> int | None:
     return None
 
 
-def _others_averages(checkpoint: dict[str, Any], path: str) -> list[str]:
+def _others_averages(checkpoint: dict[str, Any]) -> list[str]:
     """Show the reader a file with the same keys and shapes, which spares a download."""
     with tempfile.TemporaryDirectory() as folder, suppress(LightningKitError):
         blank = Path(folder, "blank")
         torch.save(with_zeros({key: value for key, value in checkpoint.items() if key != KEY}), blank)
-        averages = CheckpointReader(path, trusted=False, read_tensors=False, downloaded=blank).averages
+        averages = CheckpointReader(blank, trusted=False, read_tensors=False).averages
         return [*averages.progress] if averages else []
     return []

@@ -143,6 +143,13 @@ def test_best_needs_one_monitor():
     assert "No checkpoint has a score" in run("average m.ckpt --best 1 --out n.ckpt", code=2)
 
 
+def test_nemos_file_with_the_average_is_no_checkpoint_of_its_own():
+    for step, name in (1, "a"), (1, "a-EMA"), (2, "b"), (2, "b-EMA"):
+        save(f"{name}.ckpt", {"w": torch.rand(2)}, step)
+    assert rows()["a.ckpt"]["averages"] == ["ema"]
+    assert run_json("average . --last 2 --out mean.ckpt")["averaged"] == ["./b.ckpt", "./a.ckpt"]
+
+
 def test_no_input_is_overwritten(scored):
     Path("alias").symlink_to("run")
     before = {path: path.read_bytes() for path in Path("run").iterdir()}
