@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -51,15 +51,12 @@ class Entry:
     step: int | None = None
     scores: list[Score] = field(default_factory=list)
     averages: list[str] = field(default_factory=list)
-    base: BaseSection = field(default_factory=BaseSection)
+    base: str | None = None  # Whether it is there.
+    base_file: str | None = None
     nonfinite: bool = False
     is_average: bool = False
     is_companion: bool = False  # NeMo keeps the average of `a.ckpt` in `a-EMA.ckpt`.
     settings: Settings = field(default_factory=Settings)
-
-    @cached_property
-    def base_places(self) -> list[str]:
-        return places(self.base, self.path)
 
     def rank(self, monitor: str | None) -> float:
         """Lower is better, and infinity is unranked."""
@@ -72,6 +69,7 @@ class Listing:
     def __init__(self, *folders: PathLike) -> None:
         self.entries: list[Entry] = []
         self._bases: dict[str, int] = {}  # path -> size
+        self._base_places: set[str] = set()
         self._averages: dict[Any, list[str]] = {}
         self._size_of = cache(_size_of)
         for path, size in progress([each for f in folders for each in self._find(str(f))], "Reading"):
@@ -107,22 +105,12 @@ class Listing:
             ),
         )
 
-    def base_state(self, entry: Entry) -> str | None:
-        """Whether the base file is there. `verify` reads it; here only its size is checked."""
-        if entry.problem or entry.path.endswith(".safetensors"):
-            return None
-        if not entry.base.tensors or not entry.base.file:
-            return "not saved" if entry.base.tensors else "included"
-        needed = sum({each.digest: each.size for each in entry.base.tensors.values() if each.dtype}.values())
-        sizes = [size for at in entry.base_places if (size := self._size_of(at)) is not None]
-        return "missing" if not sizes else "present" if max(sizes) > needed else "damaged"
-
     def unused_bases(self) -> dict[str, int]:
         """The base files that no checkpoint here can need. One that was not read may need any."""
         if any(entry.problem for entry in self.entries):
             return {}
-        used = set(map(real_path, {at for entry in self.entries for at in entry.base_places}))
-        sought = {each.base.file for each in self.entries if self.base_state(each) in ("missing", "damaged")}
+        used = set(map(real_path, self._base_places))
+        sought = {entry.base_file for entry in self.entries if entry.base in ("missing", "damaged")}
         return {
             path: size
             for path, size in self._bases.items()
@@ -188,12 +176,23 @@ class Listing:
                 step=step if isinstance(step, int) else None,
                 scores=scores_in(outline, path),
                 averages=[str(name) for name in names if name != TRAINING],
-                base=base,
+                base=None if path.endswith(".safetensors") else self._look_for(base, path),
+                base_file=base.file and posixpath.basename(base.file),
                 nonfinite="nonfinite" in ours,
                 is_average=AVERAGED_FROM in ours,
                 settings=Settings.of(checkpoint, path),
             )
         yield entry
+
+    def _look_for(self, base: BaseSection, path: str) -> str:
+        """Only the base file's size is checked. `verify` reads it."""
+        if not base.tensors or not base.file:
+            return "not saved" if base.tensors else "included"
+        sizes = {place: self._size_of(place) for place in places(base, path)}
+        self._base_places.update(sizes)
+        found = [size for size in sizes.values() if size is not None]
+        needed = sum({each.digest: each.size for each in base.tensors.values() if each.dtype}.values())
+        return "missing" if not found else "present" if max(found) > needed else "damaged"
 
 
 @contextmanager

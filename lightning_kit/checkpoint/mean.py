@@ -40,8 +40,9 @@ def describe_buffers(module: nn.Module) -> list[str]:
 
 def _state_of(part: nn.Module) -> list[str]:
     """Its saved buffers, and the saved state of a torchmetrics metric."""
-    saved = loaded_entries(part) if (buffers := registries(part)[-1]) else {}
-    floats = [name for name, buffer in buffers.items() if name in saved and buffer.is_floating_point()]
+    buffers = registries(part)[-1].items()
+    floats = [n for n, b in buffers if b is not None and b.is_floating_point() and not _AVERAGED.search(n)]
+    floats = [name for name in floats if name in loaded_entries(part)]
     metric = vars(part).get("_persistent") if hasattr(type(part), "add_state") else None
     return [*floats, *filter(metric.get, metric)] if metric else floats
 

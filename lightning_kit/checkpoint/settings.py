@@ -5,7 +5,7 @@ import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import Any, Self
 
 from lightning_kit.checkpoint.sections import Checkpoint
@@ -65,7 +65,8 @@ def _differing(runs: list[tuple[dict[str, Any], set[str]]]) -> list[str]:
     def differs(key: str) -> bool:
         if len({repr(values.get(key, ...)) for values, _ in runs}) == 1:
             return False
-        return not set.intersection(*(_seen_from(values.get(key), folders) for values, folders in runs))
+        ways = (_seen_from(values.get(key), folders) for values, folders in runs)
+        return not all(accumulate(ways, operator.and_))
 
     return list(filter(differs, dict.fromkeys(key for values, _ in runs for key in values)))
 
@@ -77,7 +78,7 @@ def _seen_from(value: Any, folders: set[str]) -> set[tuple[Any, ...]]:
     parts, ways = path_parts(value), set()
     for folder in map(path_parts, folders):
         for start in range(len(folder)):  # A relative path may start anywhere.
-            shared = shared_length(folder[start:], parts)
+            shared = shared_length(folder[start:], parts) if folder[start] in parts else 0
             if shared > 1:  # One name alone may be a model's or a data set's as well.
                 ways.add((len(folder) - start - shared, *parts[shared:]))
     return ways

@@ -10,13 +10,14 @@ import pickle
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from operator import itemgetter
 from typing import IO, Any, Self
 
 import torch
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_kit.core.names import dotted_name
 from lightning_kit.core.plain import Converter
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.formats import META_FILE, check_size
@@ -26,17 +27,17 @@ _BLOCK = 2**16
 _OLD_FORMAT = b"\x80\x02\x8a\x0a"
 _DEEPSPEED_FILES = [f"checkpoint/{rank}mp_rank_00_model_states.pt" for rank in ("", "zero_pp_rank_0_")]
 _DTYPES = {
-    "torch.FloatStorage": torch.float32,
-    "torch.DoubleStorage": torch.float64,
-    "torch.HalfStorage": torch.float16,
-    "torch.BFloat16Storage": torch.bfloat16,
-    "torch.LongStorage": torch.int64,
-    "torch.IntStorage": torch.int32,
+    "FloatStorage": torch.float32,
+    "DoubleStorage": torch.float64,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
 }
 
 
 class OtherFormat(CheckpointError):
-    """A file that neither torch.save nor safetensors wrote."""
+    """A file that does not start as one of torch.save's or safetensors' does."""
 
 
 class Unread(tuple[Any, ...]):
@@ -77,34 +78,34 @@ class _Unpickler(pickle.Unpickler):
             return OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
             return lambda *arguments: Unread(arguments)  # A pickle could set attributes on the class itself.
-        return type(f"{module}.{name}", (Unbuilt,), {})
+        return type(name, (Unbuilt,), {"__module__": module})
 
 
 class Outline:
     """`contents` has an `Unread` for each tensor, and an `Unbuilt` for each object."""
 
     def __init__(self, file: IO[bytes], path: PathLike) -> None:
-        start = file.read(9)
+        start = file.read(512)
         file.seek(0)
         self._archive: Any = None
         self.contents: Any
         if start.startswith(b"PK\x03\x04"):
-            self.contents = self._from_archive(file, path)
+            self.contents = self._from_archive(file, path, is_torchs=b"/data.pkl" in start)
         elif start.startswith(_OLD_FORMAT):  # Three pickles describe the format and the machine.
             *_, self.contents = (_Unpickler(file).load() for _ in range(4))
-        elif start.endswith(b"\0\0\0\0{"):
+        elif start[4:9] == b"\0\0\0\0{":
             self.contents = {"state_dict": _from_safetensors(file, path)}
         else:
             raise OtherFormat(f"{path} is {'not a checkpoint' if start else 'empty'}.")
 
-    def _from_archive(self, file: IO[bytes], path: PathLike) -> Any:
-        try:
-            archive: Any = torch.PyTorchFileReader(file)  # zipfile takes ten times as long.
-        except RuntimeError as error:
-            raise CheckpointError(f"{path} is truncated, or its directory is damaged.") from error
-        self._archive = archive
-        if not archive.has_record("data.pkl"):
-            return None  # An executable.
+    def _from_archive(self, file: IO[bytes], path: PathLike, *, is_torchs: bool) -> Any:
+        with suppress(RuntimeError):
+            self._archive = torch.PyTorchFileReader(file)  # zipfile takes ten times as long.
+        if (archive := self._archive) is None or not archive.has_record("data.pkl"):
+            if archive and not is_torchs:
+                return None  # An executable.
+            error = CheckpointError if is_torchs else OtherFormat
+            raise error(f"{path} is truncated, or its directory is damaged.")
         check_size(archive.get_record_size("data.pkl"), path)
         data = archive.get_record("data.pkl")
         # torch writes each record's checksum after it, unless told to write none, and never reads one.
@@ -170,7 +171,9 @@ def with_zeros(value: Any) -> Any:
         return torch.zeros((), dtype=dtype).expand(tuple(value.shape))
     if isinstance(value, dict):
         return {key: with_zeros(part) for key, part in value.items() if isinstance(key, str | int)}
-    return list(map(with_zeros, value)) if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return list(map(with_zeros, value))
+    return value if isinstance(value, str | int | float) else None
 
 
 class OutlineConverter(Converter):
@@ -183,12 +186,12 @@ class OutlineConverter(Converter):
 
 
 def _settings_in(value: Unbuilt) -> Any:
-    name, state = type(value).__name__, value.state
+    name, state = dotted_name(type(value)), value.state
     if name.startswith("omegaconf.") and isinstance(state, dict):
         inner = state.get("_content", state.get("_val"))
         return _settings_in(inner) if isinstance(inner, Unbuilt) else inner
     if name.startswith("pathlib."):
         return "/".join(value.arguments).replace("//", "/", 1)
     if name.lower().endswith("partial") and isinstance(state, tuple):
-        return {"_target_": getattr(state[0], "__name__", None), **state[2]}
+        return {"_target_": state[0], **state[2]}
     return state if name.endswith("Namespace") else dict(value) or f"<{name}>"

@@ -153,6 +153,7 @@ def test_lightnings_own_average_and_other_formats():
     safetensors.torch.save_file({"w": torch.ones(9)}, "whole.safetensors")
     Path("cut.safetensors").write_bytes(Path("whole.safetensors").read_bytes()[:-1])
     torch.save({"state_dict": {}, "global_step": 7}, "old.ckpt", _use_new_zipfile_serialization=False)
+    shutil.make_archive("sources", "zip", ROOT / "configs/logger")
     found = rows()
     assert (found["last.ckpt"]["averages"], found["old.ckpt"]["step"]) == (["ema"], 7)
     assert [name for name in found if found[name]["problem"]] == ["cut.safetensors"]
@@ -171,10 +172,11 @@ def test_pickled_settings_are_read_without_running_them_and_without_their_secret
             "optimizer": functools.partial(torch.optim.Adam, lr=n),
             "api_key": f"hunter{n}",
             "trap": Trap(),
+            "activation": [torch.nn.ReLU, torch.nn.Tanh][n - 1],
         }
         save(f"{name}.ckpt", {}, hyper_parameters=settings)
     expected = {"cfg.net.width": 2, "args.data": "/d/b", "optimizer.lr": 2, "api_key": "***"}
-    assert rows()["b.ckpt"]["config"] == expected
+    assert rows()["b.ckpt"]["config"] == {**expected, "activation": "torch.nn.modules.activation.Tanh"}
     assert not Path("unpickled").exists()
 
 
@@ -220,9 +222,9 @@ def flipped(data):
     return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
 
 
-def too_new(path):
+def edit(path, change):
     checkpoint = torch.load(path)
-    checkpoint["lightning_kit"]["format"] = 99
+    change(checkpoint["lightning_kit"])
     torch.save(checkpoint, path)
 
 
@@ -232,10 +234,12 @@ def too_new(path):
         lambda path: os.truncate(path, 0),
         lambda path: os.truncate(path, 5000),
         lambda path: path.write_bytes(flipped(path.read_bytes())),
+        lambda path: path.write_bytes(b"data.pkm".join(path.read_bytes().rsplit(b"data.pkl", 1))),
         lambda path: path.write_text("version https://git-lfs"),
         lambda path: (path.unlink(), path.symlink_to("/unmounted/best.ckpt")),
         lambda path: torch.save({"state_dict": {}, "lightning_kit": 3}, path),
-        too_new,
+        lambda path: edit(path, lambda ours: ours.update(format=99)),
+        lambda path: edit(path, lambda ours: ours["base"].update(file="\0")),
     ],
 )
 def test_an_unreadable_file_is_a_row_and_no_base_is_called_unused(moved, spoil):
