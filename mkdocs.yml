@@ -17,6 +17,7 @@ nav:
   - hydra.md
   - examples.md
   - cli.md
+  - comparing.md
   - distributed.md
   - errors.md
   - benchmarks.md

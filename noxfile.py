@@ -40,6 +40,7 @@ def libraries(session):
         *("tests/io", "tests/frozen/test_bitsandbytes.py", "tests/contracts/test_zoo.py"),
         *("tests/resume/test_streams.py", "tests/hparams/test_config.py", "tests/guard/test_skipping.py"),
         *("tests/projects/test_forecasting.py", "tests/test_docs_recipes.py::test_s3"),
+        "tests/cli/test_ls.py",
     ]
     session.run(*PYTEST, "-rs", *(session.posargs or files))
 

@@ -21,6 +21,7 @@ if __name__ == "__main__":
     names = [
         "ema",
         "checkpoint",
+        "folder",
         "watch",
         "guard",
         "resume",

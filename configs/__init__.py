@@ -4,14 +4,16 @@ Hydra imports this package when it searches it, so an app has nothing to registe
 """
 
 import os
+import re
 import uuid
 from pathlib import Path
 
 import omegaconf
 import xxhash
-from omegaconf import OmegaConf
+from omegaconf import ListConfig, OmegaConf
 
 from lightning_kit.errors import ConfigError
+from lightning_kit.hparams.secrets import Secrets
 from lightning_kit.io.storage import atomic_write
 
 _STARTED = "LIGHTNING_KIT_RUN_STARTED"
@@ -54,7 +56,15 @@ def _digest(text: str) -> str:
     return xxhash.xxh32_hexdigest(text.encode())
 
 
+def _job_name(overrides: ListConfig) -> str:
+    """Overrides without their secrets, as a folder's name that needs no quotes in a shell or an override."""
+    typed = map(str, OmegaConf.to_container(overrides) or ())  # Iterating would resolve interpolations.
+    shown = Secrets().mask_arguments([each for each in typed if not each.startswith("run_name=")])
+    words = (re.sub(r"[^A-Za-z0-9.-]+", "_", re.sub(r"=.*/(?=.)", "=", each)).strip("_") for each in shown)
+    return "+".join(words)[:120]
+
+
 # OmegaConf 2.4 deprecates the longer name, and gives the shorter one its meaning.
 _register = OmegaConf.register_new_resolver if omegaconf.__version__ < "2.4" else OmegaConf.register_resolver
-for _resolver in (_run_name, _run_folder, _run_id, _run_resume, _digest):
+for _resolver in (_run_name, _run_folder, _run_id, _run_resume, _digest, _job_name):
     _register(f"lightning_kit.{_resolver.__name__[1:]}", _resolver, replace=True)

@@ -32,6 +32,7 @@ _EXPORTS = {
         "LightningKitError",
         "LightningKitWarning",
     ],
+    "checkpoint.average": ["average_checkpoints"],
     "checkpoint.convert": ["export_weights"],
     "checkpoint.importing": ["import_checkpoint"],
     "export.load": ["load_executable"],
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     from lightning_kit.callbacks.posthoc import PostHocEMACallback as PostHocEMACallback
     from lightning_kit.callbacks.trainable_only import TrainableOnlyCheckpoint as TrainableOnlyCheckpoint
     from lightning_kit.callbacks.watch import WatchCallback as WatchCallback
+    from lightning_kit.checkpoint.average import average_checkpoints as average_checkpoints
     from lightning_kit.checkpoint.convert import export_weights as export_weights
     from lightning_kit.checkpoint.importing import import_checkpoint as import_checkpoint
     from lightning_kit.checkpoint.loaders import load_from_checkpoint as load_from_checkpoint

@@ -42,7 +42,7 @@ FEATURES = {
     "executable.md": [kit.ExecutableMetadataCallback],
     "resume.md": [kit.ExactResume],
 }
-FOLLOWED = [*FEATURES, "hydra.md", "distributed.md", "importing.md"]
+FOLLOWED = [*FEATURES, "hydra.md", "distributed.md", "importing.md", "comparing.md"]
 MARK = "# Add each step's lines above this one.\n"
 DECIMAL = r"\d+\.\d+"
 

@@ -9,7 +9,9 @@ import pytorch_lightning as pl
 
 from lightning_kit.checkpoint.adapters import adapter_keys, describe_adapters
 from lightning_kit.checkpoint.hyperparameters import store_hyperparameters
+from lightning_kit.checkpoint.mean import describe_buffers
 from lightning_kit.checkpoint.pretrained import describe_pretrained
+from lightning_kit.checkpoint.scores import describe_scores
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
 from lightning_kit.checkpoint.slots import Slots
 from lightning_kit.checkpoint.trainer_io import base_folder_of, default_io
@@ -47,6 +49,8 @@ def add_weights(
         "adapters": describe_adapters(module),
         "pretrained_models": describe_pretrained(module),
         "parallel": parallel_parts(module),
+        "checkpoint_scores": describe_scores(trainer, path),
+        "unaveraged_buffers": describe_buffers(module),
     }
     ours.update({name: value for name, value in layout.items() if value})
     averages = attached(module, Averages)

@@ -14,7 +14,7 @@ from lightning_kit.io.storage import PathLike
 RESERVED = (
     *("format", "averages", "base", "hyperparameters", "stored_values"),
     *("adapters", "module_versions", "parallel", "pretrained_models", "unmerged"),
-    *("nonfinite", "constant_nan"),
+    *("nonfinite", "constant_nan", "checkpoint_scores", "unaveraged_buffers", "averaged_from"),
 )
 
 Checkpoint = dict[str, Any]

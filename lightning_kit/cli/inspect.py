@@ -1,11 +1,12 @@
 """`lightning-kit inspect`."""
 
 import json
+from dataclasses import asdict
 from typing import Any
 
 import click
 
-from lightning_kit.cli.terminal import json_option, printable, trusted_option
+from lightning_kit.cli.terminal import for_json, json_option, printable, trusted_option
 from lightning_kit.core.messages import first_names, format_size
 
 
@@ -15,11 +16,15 @@ from lightning_kit.core.messages import first_names, format_size
 @trusted_option
 def inspect(path: str, as_json: bool, trusted: bool) -> None:
     """Describe a checkpoint, safetensors or an executable."""
+    from lightning_kit.checkpoint.scores import scores_of
     from lightning_kit.core.plain import to_plain
     from lightning_kit.export.metadata import read_metadata
 
     facts = read_metadata(path, trusted=trusted)
     facts.pop("rng", None)
+    if "sizes" in facts:
+        scores = for_json([*map(asdict, scores_of(path))])
+        facts["scores"] = scores if as_json else {s["monitor"]: f"{float(s['value']):.6g}" for s in scores}
     if as_json:
         click.echo(json.dumps(facts, indent=2, default=to_plain))
         return
@@ -35,7 +40,7 @@ def inspect(path: str, as_json: bool, trusted: bool) -> None:
         facts["versions"] = {name: version for name, version in facts["versions"].items() if version}
         if mark := facts["nonfinite"]:
             mark["tensors"] = {which: first_names(keys) for which, keys in mark["tensors"].items()}
-        first = ["nonfinite", "step", "epoch", "sizes", "omitted", "base_file"]
+        first = ["nonfinite", "step", "epoch", "scores", "sizes", "omitted", "base_file"]
         first += ["evaluated", "averages", "layout"]
         facts = {**dict.fromkeys(first), **facts, "config": facts.pop("config")}
     _print_tree({key: value for key, value in facts.items() if value not in (None, {}, [])})

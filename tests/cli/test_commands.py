@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from click.testing import CliRunner
+from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 from torch import nn
 
@@ -89,7 +90,7 @@ import sys, lightning_kit, lightning_kit.cli
 def loaded(): return sorted({"torch", "pytorch_lightning", "lightning", "wandb", "hydra"} & set(sys.modules))
 lightning_kit.cli.main(["export", "--help"], standalone_mode=False)
 assert loaded() == [], loaded()
-for command in ("inspect last.ckpt", "verify model.pt2", "export last.ckpt out"):
+for command in ("inspect last.ckpt", "verify model.pt2", "export last.ckpt out", "ls ."):
     lightning_kit.cli.main(command.split(), standalone_mode=False)
 lightning_kit.EMA, lightning_kit.load_weights
 assert loaded() == ["torch"], loaded()
@@ -136,5 +137,6 @@ def test_the_documented_commands():
     )
     assert {command.split()[0] for command in commands} == set(main.commands)
     torch.save({"state_dict": weights(Model()), "state_dict_ema": weights(Model())}, "theirs.ckpt")
+    fit(Model(), ModelCheckpoint("runs", "{epoch}", monitor="val_loss", save_top_k=-1))
     for command in commands:
         run(command)
