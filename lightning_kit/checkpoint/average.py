@@ -140,14 +140,11 @@ def _step(file: FileWeights) -> int:
     return int(file.reader.checkpoint.get("global_step") or 0)
 
 
-def _evaluated(file: FileWeights) -> str:
-    return file.reader.averages.evaluated if file.reader.averages else TRAINING
-
-
 def _check_same_weights(a: FileWeights, b: FileWeights, weights: str | None) -> None:
-    if weights is None and _evaluated(a) != _evaluated(b):
+    first, second = a.reader.evaluated, b.reader.evaluated  # safetensors do not say.
+    if weights is None and first and second and first != second:
         raise ConfigError(
-            f"{a.path} evaluated its {_evaluated(a)!r} weights, and {b.path} its {_evaluated(b)!r} weights. "
+            f"{a.path} evaluated its {first!r} weights, and {b.path} its {second!r} weights. "
             "Choose one set for all with weights= (--weights)."
         )
 
@@ -158,7 +155,8 @@ def _checkpoint(mean: Mean, weights: str | None) -> Checkpoint:
     state = renamed(mean.finish(), lambda key: with_parallel(key, parallel))
     ours = {"format": FORMAT, **reader.checkpoint.get(KEY, {}), AVERAGED_FROM: [*map(_public, mean.paths)]}
     ours.pop(scores.SECTION, None)
-    label = AveragesSection(evaluated=weights or _evaluated(mean.newest), progress={}, names={}, weights={})
+    held = weights or reader.evaluated or TRAINING
+    label = AveragesSection(evaluated=held, progress={}, names={}, weights={})
     ours["averages"] = label.model_dump()
     if reader.sections.has_base:
         tensors = {key: record for key, record in reader.sections.base.tensors.items() if key not in state}

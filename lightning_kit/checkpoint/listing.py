@@ -231,6 +231,5 @@ def _others_averages(checkpoint: dict[str, Any]) -> list[str]:
     with tempfile.TemporaryDirectory() as folder, suppress(LightningKitError):
         blank = Path(folder, "blank")
         torch.save(with_zeros({key: value for key, value in checkpoint.items() if key != KEY}), blank)
-        averages = CheckpointReader(blank, trusted=False, read_tensors=False).averages
-        return [*averages.progress] if averages else []
+        return [*CheckpointReader(blank, trusted=False, read_tensors=False).updates]
     return []

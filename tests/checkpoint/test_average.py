@@ -150,6 +150,19 @@ def test_nemos_file_with_the_average_is_no_checkpoint_of_its_own():
     assert run_json("average . --last 2 --out mean.ckpt")["averaged"] == ["./b.ckpt", "./a.ckpt"]
 
 
+def test_safetensors_and_other_libraries_averages():
+    for i in (1, 3):
+        one = torch.ones(2)
+        save(f"{i}.ckpt", {"w": i * one}, i, state_dict_ema={"w": 10 * i * one})
+        export_weights(f"{i}.ckpt", f"{i}.safetensors")
+    assert rows()["1.ckpt"]["averages"] == ["ema"]
+    assert run_json("diff 1.safetensors 3.ckpt")["moved"][0]["relative"] == pytest.approx(2)
+    model = nn.ParameterDict({"w": torch.zeros(2)})
+    for arguments, mean in ("1.safetensors 3.safetensors", 2), ("1.ckpt 3.ckpt --weights ema", 20):
+        run(f"average {arguments} --out mean.ckpt")
+        assert loaded("mean.ckpt", model)["w"].tolist() == [mean, mean]
+
+
 def test_no_input_is_overwritten(scored):
     Path("alias").symlink_to("run")
     before = {path: path.read_bytes() for path in Path("run").iterdir()}
