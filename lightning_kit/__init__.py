@@ -32,9 +32,9 @@ _EXPORTS = {
         "LightningKitError",
         "LightningKitWarning",
     ],
-    "checkpoint.average": ["average_checkpoints"],
+    "checkpoint.runs.average": ["average_checkpoints"],
     "checkpoint.convert": ["export_weights"],
-    "checkpoint.importing": ["import_checkpoint"],
+    "checkpoint.foreign.importing": ["import_checkpoint"],
     "export.load": ["load_executable"],
     "export.trace": ["export_executable"],
     "export.metadata": ["read_metadata"],
@@ -59,13 +59,13 @@ if TYPE_CHECKING:
     from lightning_kit.callbacks.posthoc import PostHocEMACallback as PostHocEMACallback
     from lightning_kit.callbacks.trainable_only import TrainableOnlyCheckpoint as TrainableOnlyCheckpoint
     from lightning_kit.callbacks.watch import WatchCallback as WatchCallback
-    from lightning_kit.checkpoint.average import average_checkpoints as average_checkpoints
     from lightning_kit.checkpoint.convert import export_weights as export_weights
-    from lightning_kit.checkpoint.importing import import_checkpoint as import_checkpoint
+    from lightning_kit.checkpoint.foreign.importing import import_checkpoint as import_checkpoint
     from lightning_kit.checkpoint.loaders import load_from_checkpoint as load_from_checkpoint
     from lightning_kit.checkpoint.loaders import load_weights as load_weights
     from lightning_kit.checkpoint.loaders import save_model_checkpoint as save_model_checkpoint
     from lightning_kit.checkpoint.pipeline import CheckpointSection as CheckpointSection
+    from lightning_kit.checkpoint.runs.average import average_checkpoints as average_checkpoints
     from lightning_kit.core.names import unwrap_model as unwrap_model
     from lightning_kit.core.state import get_state_dict as get_state_dict
     from lightning_kit.ema.averages import use_weights as use_weights

@@ -7,7 +7,7 @@ from typing import Any
 from lightning_kit.checkpoint.adapters import adapter_keys, choose_model, write_adapters
 from lightning_kit.checkpoint.init_arguments import lightnings_hyperparameters
 from lightning_kit.checkpoint.nonfinite import check_export
-from lightning_kit.checkpoint.pretrained_folder import PretrainedPart
+from lightning_kit.checkpoint.pretrained.folder import PretrainedPart
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import AveragesSection, is_unmerged
 from lightning_kit.core.arguments import choice, flag

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from lightning_kit.checkpoint.fitting import beneath, fit_together, for_submodule, with_keys
-from lightning_kit.checkpoint.foreign_names import ForeignWeights, add_tied, entries_of, is_inexact
-from lightning_kit.checkpoint.foreign_section import as_section
+from lightning_kit.checkpoint.foreign.names import ForeignWeights, add_tied, entries_of, is_inexact
+from lightning_kit.checkpoint.foreign.section import as_section
 from lightning_kit.checkpoint.sections import AveragesSection, sections_of
 from lightning_kit.checkpoint.sharded_folder import Folder
 from lightning_kit.checkpoint.weight_sets import lightnings_own_average

@@ -9,9 +9,9 @@ import pytorch_lightning as pl
 
 from lightning_kit.checkpoint.adapters import adapter_keys, describe_adapters
 from lightning_kit.checkpoint.hyperparameters import store_hyperparameters
-from lightning_kit.checkpoint.mean import describe_buffers
-from lightning_kit.checkpoint.pretrained import describe_pretrained
-from lightning_kit.checkpoint.scores import describe_scores
+from lightning_kit.checkpoint.pretrained.record import describe_pretrained
+from lightning_kit.checkpoint.runs.mean import describe_buffers
+from lightning_kit.checkpoint.runs.scores import describe_scores
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
 from lightning_kit.checkpoint.slots import Slots
 from lightning_kit.checkpoint.trainer_io import base_folder_of, default_io

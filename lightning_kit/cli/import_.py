@@ -11,6 +11,6 @@ from lightning_kit.cli.terminal import trusted_option
 @trusted_option
 def import_(path: str, out: str, trusted: bool) -> None:
     """Take over another library's average, to resume with EMACallback."""
-    from lightning_kit.checkpoint.importing import import_checkpoint
+    from lightning_kit.checkpoint.foreign.importing import import_checkpoint
 
     import_checkpoint(path, out, trusted=trusted)

@@ -16,7 +16,7 @@ from lightning_kit.core.messages import first_names, format_size
 @trusted_option
 def inspect(path: str, as_json: bool, trusted: bool) -> None:
     """Describe a checkpoint, safetensors or an executable."""
-    from lightning_kit.checkpoint.scores import scores_of
+    from lightning_kit.checkpoint.runs.scores import scores_of
     from lightning_kit.core.plain import to_plain
     from lightning_kit.export.metadata import read_metadata
 

@@ -17,8 +17,8 @@ _MOST_SETTINGS = 6
 @json_option
 def ls(folder: str, monitor: str | None, as_json: bool) -> None:
     """List the checkpoints beneath a folder, best first."""
-    from lightning_kit.checkpoint.listing import Listing
-    from lightning_kit.checkpoint.settings import differing_settings
+    from lightning_kit.checkpoint.runs.listing import Listing
+    from lightning_kit.checkpoint.runs.settings import differing_settings
 
     listing = Listing(folder)
     entries, monitors = listing.best_first(monitor), listing.monitors(monitor)

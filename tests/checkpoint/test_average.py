@@ -25,7 +25,7 @@ from lightning_kit import (
     load_weights,
     read_metadata,
 )
-from lightning_kit.checkpoint.file_weights import FileWeights
+from lightning_kit.checkpoint.runs.file_weights import FileWeights
 from tests.cli.folders import KEY, Scripted, mark_nonfinite, rows, run, run_json, save
 from tests.fixtures.make import Fixture
 from tests.helpers import ROOT, assert_identical, fit, loader, make_trainer, weights

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from lightning_kit.checkpoint.foreign_names import STATISTICS, ForeignWeights, is_inexact
-from lightning_kit.checkpoint.foreign_optimizers import without_averages
-from lightning_kit.checkpoint.foreign_section import as_section, position_of
+from lightning_kit.checkpoint.foreign.names import STATISTICS, ForeignWeights, is_inexact
+from lightning_kit.checkpoint.foreign.optimizers import without_averages
+from lightning_kit.checkpoint.foreign.section import as_section, position_of
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, is_lightnings
 from lightning_kit.core.names import clean_key, matching, unwrap_model

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_kit.checkpoint.foreign_names import ForeignWeights, possible_parameters
+from lightning_kit.checkpoint.foreign.names import ForeignWeights, possible_parameters
 from lightning_kit.core.content import address
 from lightning_kit.core.names import clean_key
 from lightning_kit.core.state import State

@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from lightning_kit.checkpoint import scores
-from lightning_kit.checkpoint.file_weights import FileWeights
-from lightning_kit.checkpoint.listing import AVERAGED_FROM, Entry, Listing
-from lightning_kit.checkpoint.mean import Mean, unaveraged
+from lightning_kit.checkpoint.runs import scores
+from lightning_kit.checkpoint.runs.file_weights import FileWeights
+from lightning_kit.checkpoint.runs.listing import AVERAGED_FROM, Entry, Listing
+from lightning_kit.checkpoint.runs.mean import Mean, unaveraged
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
 from lightning_kit.checkpoint.stand_ins import OPTIMIZATION
 from lightning_kit.core.arguments import one_or_several

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_kit.checkpoint.pretrained import AdaptedLayer, Pretrained, adapted_layers, from_json
+from lightning_kit.checkpoint.pretrained.record import AdaptedLayer, Pretrained, adapted_layers, from_json
 from lightning_kit.core.messages import progress
 
 _TOLERANCE = 1e-4  # of a layer's output, relative to its norm. Rounding in fp32 stays near 1e-6.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_kit.checkpoint.file_weights import FileWeights, in_double
+from lightning_kit.checkpoint.runs.file_weights import FileWeights, in_double
 from lightning_kit.checkpoint.sections import is_unmerged
 from lightning_kit.core.content import address
 from lightning_kit.core.internals import all_modules, loaded_entries, registries

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 
-from lightning_kit.checkpoint.merge import inject_adapters, merge_adapters
-from lightning_kit.checkpoint.pretrained import Pretrained, from_json, model_classes
+from lightning_kit.checkpoint.pretrained.merge import inject_adapters, merge_adapters
+from lightning_kit.checkpoint.pretrained.record import Pretrained, from_json, model_classes
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.core.content import digest
 from lightning_kit.core.messages import first_names, warn

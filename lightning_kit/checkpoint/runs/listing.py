@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from lightning_kit.checkpoint.reader import CheckpointReader
-from lightning_kit.checkpoint.scores import Score, scores_in
+from lightning_kit.checkpoint.runs.scores import Score, scores_in
+from lightning_kit.checkpoint.runs.settings import Settings
 from lightning_kit.checkpoint.sections import is_lightnings, sections_of
-from lightning_kit.checkpoint.settings import Settings
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.messages import progress
 from lightning_kit.ema.averages import TRAINING

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from pydantic.dataclasses import dataclass
 
-from lightning_kit.checkpoint.settings import path_parts, shared_length
+from lightning_kit.checkpoint.runs.settings import path_parts, shared_length
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.formats import KEY
 from lightning_kit.io.outline import Outline, contents_file, read_outline, real_path

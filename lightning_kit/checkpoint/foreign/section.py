@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from lightning_kit.checkpoint.foreign_names import ForeignWeights, is_inexact
+from lightning_kit.checkpoint.foreign.names import ForeignWeights, is_inexact
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
 from lightning_kit.checkpoint.weight_sets import holds
 from lightning_kit.core.content import address

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.linalg import vector_norm
 
-from lightning_kit.checkpoint.file_weights import FileWeights, in_double
+from lightning_kit.checkpoint.runs.file_weights import FileWeights, in_double
 from lightning_kit.core.messages import progress
 from lightning_kit.core.state import State
 from lightning_kit.errors import BaseMismatchError

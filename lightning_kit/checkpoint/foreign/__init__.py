@@ -1,0 +1,1 @@
+"""Taking over the averages that other libraries wrote."""

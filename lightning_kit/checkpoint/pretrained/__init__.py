@@ -1,0 +1,1 @@
+"""Folders for the `from_pretrained` of transformers and diffusers."""

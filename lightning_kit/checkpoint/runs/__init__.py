@@ -1,0 +1,1 @@
+"""Listing, comparing and averaging the files that runs left."""
