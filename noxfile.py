@@ -35,12 +35,14 @@ def tests(session):
 def libraries(session):
     """The tests that need users' own libraries, or an S3, FTP or SFTP server on this machine."""
     session.install(*PINNED, *EVERYTHING, *nox.project.dependency_groups(PROJECT, "libraries"))
-    session.install(*PINNED, "--no-deps", "litdata")  # Its torchvision does not import beside every torch.
+    # Their torchvision does not import beside every torch. Of the last three, only an EMA class is run.
+    session.install(*PINNED, "--no-deps", "litdata", "timm", "nemo-toolkit", "stable-diffusion-sdkit")
     files = [
         *("tests/io", "tests/frozen/test_bitsandbytes.py", "tests/contracts/test_zoo.py"),
         *("tests/resume/test_streams.py", "tests/hparams/test_config.py", "tests/guard/test_skipping.py"),
         *("tests/projects/test_forecasting.py", "tests/test_docs_recipes.py::test_s3"),
-        "tests/cli/test_ls.py",
+        *("tests/cli/test_ls.py", "tests/checkpoint/test_pretrained_diffusers.py"),
+        *("tests/checkpoint/test_importing.py", "tests/checkpoint/test_foreign.py"),
     ]
     session.run(*PYTEST, "-rs", *(session.posargs or files))
 
