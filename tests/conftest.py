@@ -21,6 +21,9 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 from hypothesis import settings
 
+from lightning_kit.core.versions import NEEDS
+from tests.versions import has
+
 # Python 3.14 needs both: the line of docs/hydra.md, and workers that do not each import torch anew.
 argparse.ArgumentParser._check_help = lambda *_: None
 multiprocessing.set_forkserver_preload(
@@ -34,7 +37,7 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     # The suite builds thousands of Trainers, and each would search all installed packages for callbacks.
     for package in ("lightning_fabric", "lightning.fabric"):
-        if registry := sys.modules.get(f"{package}.utilities.registry"):
+        if hasattr(registry := sys.modules.get(f"{package}.utilities.registry"), "entry_points"):
             registry.entry_points = functools.cache(registry.entry_points)
     gc.freeze()  # Spares each collection a walk through torch's own objects.
 
@@ -42,6 +45,17 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """On an older stack, a test ends where the kit says that its feature needs a newer one."""
+    report = yield
+    if report.failed:
+        missing = (f"{name} needs {' '.join(NEEDS[name])}" for name in NEEDS if not has(name))
+        if reason := next((each for each in missing if each in str(call.excinfo.value)), None):
+            report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1], reason)
+    return report
 
 
 @pytest.fixture(autouse=True)

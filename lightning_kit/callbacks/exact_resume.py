@@ -8,6 +8,7 @@ import torch
 
 from lightning_kit.checkpoint.pipeline import CheckpointSection
 from lightning_kit.core.arguments import checked, whole_number
+from lightning_kit.core.versions import require
 from lightning_kit.errors import ConfigError
 from lightning_kit.resume.fit import ResumableFit
 from lightning_kit.resume.section import resume, section_of
@@ -33,6 +34,7 @@ class ExactResume(PlainPickle, CheckpointSection):
 
     @checked
     def __init__(self, seed: int | None = None) -> None:
+        require("ExactResume")
         self.seed = None if seed is None else whole_number("seed", seed, minimum=0)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:

@@ -29,6 +29,7 @@ from lightning_kit.checkpoint.trainer_io import read_checkpoint, write_checkpoin
 from lightning_kit.core.arguments import invalid
 from lightning_kit.core.attached import attached
 from lightning_kit.core.messages import warn
+from lightning_kit.core.versions import takes_weights_only, unpickles_checkpoints
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.ema.schedule import Schedule
 from lightning_kit.ema.selection import Selection
@@ -39,7 +40,7 @@ from lightning_kit.io.formats import KEY
 from lightning_kit.io.storage import PathLike
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.callback import Callback
-from lightning_kit.trainer.lightning import callbacks_of, private
+from lightning_kit.trainer.lightning import callbacks_of, namespace, private
 from lightning_kit.trainer.modes import Modes, unmerged
 from lightning_kit.trainer.ranks import failing_together, from_each_rank
 from lightning_kit.trainer.wrapping import Original, Wrapper, around
@@ -267,12 +268,17 @@ class Pipeline:
         )
 
     def _read(self, original: Original, checkpoint_path: PathLike, *args: Any, **kwargs: Any) -> Any:
-        path, trusted = str(checkpoint_path), (args[0] if args else kwargs.get("weights_only")) is False
+        path, version = str(checkpoint_path), namespace(self.trainer).__version__
+        if not takes_weights_only(version):
+            trusted = unpickles_checkpoints(version)
+        elif args:
+            trusted, args = args[0] is False, (args[0] is not False, *args[1:])
+        else:
+            trusted = kwargs.get("weights_only") is False
+            kwargs["weights_only"] = not trusted
 
         def read(source: PathLike) -> Any:
-            if args:
-                return original(source, not trusted, *args[1:], **kwargs)
-            return original(source, **{**kwargs, "weights_only": not trusted})
+            return original(source, *args, **kwargs)
 
         is_for_the_trainer = path == str(self.trainer.ckpt_path)
         self._wrap_weight_phases()

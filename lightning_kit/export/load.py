@@ -10,6 +10,7 @@ from typing import IO, Any
 import torch
 
 from lightning_kit.core.arguments import choice
+from lightning_kit.core.versions import require
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.export.call_check import CallCheck, show_all
 from lightning_kit.export.record import (
@@ -59,6 +60,7 @@ def load_executable(
         device: Where the model runs, the CPU by default. Inputs are moved there.
         on_mismatch: "warn", "error" or "ignore", for a file from other versions of torch, Python or the kit.
     """
+    require("An executable")
     choice("on_mismatch", on_mismatch, MISMATCH_POLICIES)
     target = _usable_device(device)
     with local_copy(path) as local:

@@ -19,6 +19,7 @@ from lightning_kit.core.messages import is_rank_zero
 from lightning_kit.core.names import class_name
 from lightning_kit.core.nested import leaves, map_leaves, tensors_in, to_builtin
 from lightning_kit.core.rng import CPU, get_rng_state, isolated_rng
+from lightning_kit.core.versions import require
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.export.call import Call
 from lightning_kit.export.dynamic import DynamicSizes
@@ -61,6 +62,7 @@ def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic
 
 
 def check_export_path(argument: str, path: Any) -> None:
+    require("An executable")
     if not isinstance(path, str | os.PathLike) or not os.fspath(path).endswith(".pt2"):
         raise invalid(argument, path, "a file name that ends in .pt2")
     if is_local(path) and os.path.isdir(locate(path)[1]):

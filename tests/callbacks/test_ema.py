@@ -5,12 +5,7 @@ import weakref
 
 import pytest
 import torch
-from pytorch_lightning.callbacks import (
-    EMAWeightAveraging,
-    LambdaCallback,
-    ModelCheckpoint,
-    StochasticWeightAveraging,
-)
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint, StochasticWeightAveraging
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
@@ -18,6 +13,7 @@ from torch import nn
 from lightning_kit import ConfigError, EMACallback, LightningKitError, LightningKitWarning, use_weights
 from tests.averaging import Trajectory, assert_close, assert_debiased, averaged, debiased
 from tests.helpers import Model, assert_identical, fit, loader, make_trainer, weights
+from tests.versions import EMAWeightAveraging
 
 DECAY = 0.8
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from pytorch_lightning.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint, ModelPruning
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint, ModelPruning
 from pytorch_lightning.strategies import SingleDeviceStrategy
 from torch import nn
 
@@ -15,6 +15,7 @@ from lightning_kit import (
 )
 from tests.averaging import Trajectory, assert_close, averaged, recursive
 from tests.helpers import Model, assert_identical, fit, loader, make_trainer, weights
+from tests.versions import EMAWeightAveraging
 
 DECAY = 0.8
 

@@ -7,7 +7,6 @@ import lightning.pytorch
 import pytest
 import torch
 from click.testing import CliRunner
-from pytorch_lightning.callbacks import EMAWeightAveraging
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch_ema import ExponentialMovingAverage
@@ -25,6 +24,7 @@ from lightning_kit.cli import main
 from tests.averaging import averaged
 from tests.helpers import assert_identical, weights
 from tests.others import Keeping, Plain, after, floats, holding, printed_callbacks, source_file, train
+from tests.versions import EMAWeightAveraging
 
 SETTINGS = {"beta": 0.8, "update_after_step": 4, "update_every": 3, "inv_gamma": 2.0, "power": 0.75}
 

@@ -11,12 +11,13 @@ import safetensors.torch
 import torch
 from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 from omegaconf import OmegaConf
-from pytorch_lightning.callbacks import ModelCheckpoint, WeightAveraging
+from pytorch_lightning.callbacks import ModelCheckpoint
 
 from lightning_kit import EMACallback, ExactResume, HparamLogger, TrainableOnlyCheckpoint
 from tests.cli.folders import Scripted, mark_nonfinite, rows, run, run_json, save, scores
 from tests.helpers import ROOT, fit
 from tests.servers import SERVERS
+from tests.versions import WeightAveraging
 
 FIXTURES = ROOT / "tests/fixtures/format1"
 OURS = pytest.mark.parametrize("ours", [[], [TrainableOnlyCheckpoint]], ids=["plain", "ours"])

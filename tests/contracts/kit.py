@@ -16,17 +16,22 @@ from lightning_kit import (
     TrainableOnlyCheckpoint,
     WatchCallback,
 )
+from tests.versions import has
 
 BUILDERS = {
     "ema": lambda folder: EMACallback(0.8),
     "small": lambda folder: TrainableOnlyCheckpoint(),
     "watch": lambda folder: WatchCallback("all", log_freq=2),
     "hparams": lambda folder: HparamLogger({"lr": 0.01}),
-    "executable": lambda folder: ExecutableMetadataCallback(export_path=f"{folder}/model.pt2"),
+    "executable": lambda folder: ExecutableMetadataCallback(
+        export_path=f"{folder}/model.pt2" if has("An executable") else None
+    ),
     "posthoc": lambda folder: PostHocEMACallback(snapshot_every_n_steps=2, dirpath=f"{folder}/posthoc"),
     "resume": lambda folder: ExactResume(0),
     "guard": lambda folder: DivergenceGuard(spike_sigmas=6),
 }
+if not has("ExactResume"):
+    del BUILDERS["resume"]
 # ExactResume draws other random numbers by intent. The others must leave training as it is.
 UNDISTURBING = [name for name in BUILDERS if name != "resume"]
 

@@ -23,6 +23,7 @@ from lightning_kit import (
 from tests.averaging import averaged
 from tests.contracts.kit import BUILDERS, Sensitive, kit, seed
 from tests.helpers import Model, Steps, assert_identical, fit, loader, make_trainer, weights
+from tests.versions import has
 
 
 class UnifiedModel(Steps, lightning.pytorch.LightningModule):
@@ -58,7 +59,7 @@ def run(namespace, model, folder, callbacks, **options):
 def alone(tmp_path_factory):
     """Each set of weights from a run with at most one callback, and the same beside ExactResume."""
     results = {}
-    for beside in ([], ["resume"]):
+    for beside in ([], ["resume"]) if has("ExactResume") else ([],):
         folder, found = tmp_path_factory.mktemp("alone"), {}
         for name, which in SETS.items():
             run(
@@ -97,7 +98,7 @@ def test_every_subset_in_a_shuffled_order(subset, alone):
     assert bool(read_metadata("run/epoch=1.ckpt")["omitted"]) == ("small" in names)
     if "small" not in names:
         assert_identical(weights(build.load_from_checkpoint("run/epoch=1.ckpt")), weights(scored))
-    if "executable" in names:
+    if "executable" in names and has("An executable"):
         torch.testing.assert_close(load_executable("run/model.pt2")(X), scored(X).detach())
 
 
@@ -134,7 +135,8 @@ def test_order_changes_no_file_and_no_resume(namespace):
         )
         tensors = {key: stored.pop(key) for key in list(stored) if isinstance(stored[key], torch.Tensor)}
         tensors |= {"post-hoc": reconstruct_ema(f"{folder}/posthoc", 0.08)}
-        tensors |= {"executable": load_executable(f"{folder}/model.pt2")(X)}
+        if has("An executable"):
+            tensors |= {"executable": load_executable(f"{folder}/model.pt2")(X)}
         rows = sorted(Path(folder, "logs/metrics.csv").read_text().splitlines())
         results.append(
             (tensors, (list(tensors), stored, rows, Path(folder, "logs/hparams.yaml").read_text()))

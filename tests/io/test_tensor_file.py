@@ -18,6 +18,7 @@ DTYPES = [
         *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
         *("float4_e2m1fn_x2", "bfloat16", "float16", "float64", "complex128"),
     )
+    if hasattr(torch, name)
 ]
 
 
