@@ -118,14 +118,22 @@ class Average:
                 self._pairs.lerp(1 - decay)
                 self.last_decay, self._is_repaired = decay, False
 
+    @property
+    def is_split(self) -> bool:
+        """Whether other ranks hold parts of it."""
+        return self.backend.reduction_device(self._tensors.values()) is not None
+
     @torch.inference_mode()
     def distance(self) -> float:
-        """|average - weights| / |weights|. With shards this is a collective."""
+        """|average - weights| / |weights|. If it `is_split`, this is a collective."""
         tensors = self.model_tensors()
-        sums = self._pairs.squared_norms()
         if device := self.backend.reduction_device(tensors.values()):
-            sums = sums.to(device)
+            owned = (name for name, tensor in tensors.items() if self.backend.owns(tensor))
+            pairs = Pairs((self._shadow[name], self.backend.local(tensors[name])) for name in owned)
+            sums = pairs.squared_norms().to(device)
             torch.distributed.all_reduce(sums)
+        else:
+            sums = self._pairs.squared_norms()
         difference, weights = sums.tolist()
         return math.sqrt(difference / weights) if weights else 0.0
 

@@ -69,17 +69,19 @@ class DTensorBackend(Backend):
 
     def summed(self, gradient: Any) -> Tensor:
         is_partial = is_dtensor(gradient) and any(each.is_partial() for each in gradient.placements)
-        total: Tensor = gradient.full_tensor() if is_partial else gradient
+        total: Tensor = self.full_tensor(gradient) if is_partial else gradient
         return total
 
     def full_tensor(self, value: Any) -> Any:
-        return value.detach().full_tensor() if is_dtensor(value) else value
+        if not is_dtensor(value):
+            return value
+        # After a fit and under CPU offload, the shards rest on the host, where NCCL cannot gather them.
+        return value.detach().to(self.reduction_device([value])).full_tensor()
 
     def gathered(self, model_tensor: Tensor) -> Tensor:
-        if (device := self.reduction_device([model_tensor])) is None:
+        if not is_dtensor(model_tensor):
             return model_tensor
-        # Under CPU offload the shards rest on the host, where the mesh's process group cannot gather them.
-        full: Tensor = self.full_tensor(model_tensor.detach().to(device))
+        full: Tensor = self.full_tensor(model_tensor)
         return full.cpu() if distributed.get_rank() == 0 else torch.empty(0)
 
     def own_part(self, tensor: Tensor, model_tensor: Any) -> Tensor:
