@@ -70,7 +70,7 @@ class Pairs:
                 norms = torch._foreach_norm([*torch._foreach_sub(averages, weights), *weights])
                 sums[norms[0].device].append(torch.stack(norms).view(2, -1))
         on_host = [torch.cat(parts, dim=1).cpu().double() for parts in sums.values()]
-        return torch.cat([torch.zeros(2, 0), *on_host], dim=1).square().sum(dim=1)
+        return torch.cat([torch.zeros(2, 0, dtype=torch.float64), *on_host], dim=1).square().sum(dim=1)
 
     def _ready(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
         for averages, weights, staged in self._batches:
