@@ -14,7 +14,7 @@ from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.formats import KEY
-from lightning_kit.trainer.backends import refuse_hidden_weights
+from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import among, callbacks_of, private
 from lightning_kit.trainer.steps import StepCounter
@@ -47,7 +47,7 @@ class AveragingCallback(PlainPickle, Averager):
         return [by_name[name] for name in self.settings if name in by_name]
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        refuse_hidden_weights(trainer, self)
+        refuse_unsupported(trainer, type(self).__name__)
         _refuse_conflicts(trainer)
         super().setup(trainer, pl_module, stage)
         self._module, averages = pl_module, attached(pl_module, Averages)
@@ -57,7 +57,11 @@ class AveragingCallback(PlainPickle, Averager):
             averages.set_default(TRAINING)
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        for optimizer in trainer.optimizers:
+        # DeepSpeed wraps the module's optimizer in one of its own.
+        for optimizer in (
+            *trainer.optimizers,
+            *(getattr(each, "optimizer", None) for each in trainer.optimizers),
+        ):
             if callable(getattr(optimizer, "eval", None)) and callable(getattr(optimizer, "train", None)):
                 raise ConfigError(
                     f"{type(optimizer).__name__} is schedule-free: it averages and swaps the weights for "
@@ -85,7 +89,7 @@ class AveragingCallback(PlainPickle, Averager):
         self._forget_fingerprints(pl_module)  # The Tuner may have restored a checkpoint since training began.
         self._step_counter.start_batch(trainer)
         self._is_prepared = False
-        if self._step_counter.reads_weights:  # No call may announce this batch's step.
+        if self._step_counter.may_step_unannounced:
             self._before_step()
             self._is_prepared = False
 

@@ -9,8 +9,9 @@ import pytorch_lightning as pl
 from lightning_kit.checkpoint.pipeline import FrozenFilterCallback
 from lightning_kit.checkpoint.trainer_io import make_writes_atomic
 from lightning_kit.core.arguments import checked, choice, flag, patterns
+from lightning_kit.errors import ConfigError
 from lightning_kit.frozen.omit import FrozenFilter
-from lightning_kit.trainer.backends import refuse_hidden_weights
+from lightning_kit.trainer.backends import refuse_unsupported, trainer_backend
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import refuse_duplicate
 
@@ -53,7 +54,13 @@ class TrainableOnlyCheckpoint(PlainPickle, FrozenFilterCallback):
         return FrozenFilter(self._keep, self._save_base, self._on_base_mismatch)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        refuse_hidden_weights(trainer, self)
+        refuse_unsupported(trainer, type(self).__name__)
+        if trainer_backend(trainer).has_own_folders:
+            raise ConfigError(
+                f"{type(self).__name__} cannot leave the base out of the folders that "
+                f"{type(trainer.strategy).__name__} writes. Use FSDPStrategy with state_dict_type='full', or "
+                "ModelParallelStrategy with fully_shard, or remove the callback."
+            )
         refuse_duplicate(trainer, TrainableOnlyCheckpoint, "It covers every save, so remove the other.")
         super().setup(trainer, pl_module, stage)
         make_writes_atomic(trainer)

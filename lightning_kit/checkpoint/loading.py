@@ -6,12 +6,14 @@ from functools import partial
 
 import pytorch_lightning as pl
 
+from lightning_kit.checkpoint.engine_io import SavedParts
 from lightning_kit.checkpoint.fitting import fit_together
 from lightning_kit.checkpoint.hyperparameters import restore_hyperparameters
 from lightning_kit.checkpoint.restore_averages import restore_averages
 from lightning_kit.checkpoint.sections import (
     AveragesSection,
     Checkpoint,
+    Sections,
     is_unmerged,
     sections_of,
 )
@@ -19,12 +21,13 @@ from lightning_kit.checkpoint.slots import Slots
 from lightning_kit.checkpoint.weight_sets import SavedWeightSets, lightnings_own_average
 from lightning_kit.core.attached import attached
 from lightning_kit.core.names import clean_key
-from lightning_kit.core.state import fitted_to, loadable, renamed
+from lightning_kit.core.state import fitted_to, renamed
 from lightning_kit.ema.averages import Averages
+from lightning_kit.errors import CheckpointError
 from lightning_kit.frozen.base import Base
 from lightning_kit.frozen.restore import restore_frozen
 from lightning_kit.io.formats import KEY
-from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.trainer.backends import Backend, trainer_backend
 from lightning_kit.trainer.modes import reloading, unmerged
 from lightning_kit.trainer.ranks import failing_together
 
@@ -43,7 +46,12 @@ class Loading:
             restore_hyperparameters(checkpoint, sections, path, trusted=trusted, resuming=resuming)
             for each in self._slots.sections:
                 each.review(trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
-        if trainer_backend(trainer).hides_weights:
+        backend = trainer_backend(trainer)
+        if self._is_the_engines(checkpoint, backend):
+            if "state_dict" in checkpoint:
+                self._refuse_what_the_engine_would_lose(sections)
+            elif sections.averages and sections.averages.weights:
+                self._saved = SavedParts(sections.averages)
             return
 
         frozen_filter = self._slots.frozen_filter
@@ -59,21 +67,41 @@ class Loading:
             restore_frozen(state, base, path, module, on_mismatch=on_mismatch, extra_folder=folder)
             if frozen_filter or sections.has_base:
                 attached(module, Base).adopt(sections.base.digests(), sections.base.file)
-            if "state_dict" in checkpoint:
-                checkpoint["state_dict"] = fitted_to(module, state)
+            if "state_dict" in checkpoint:  # An engine's wrappers are in no key that a hook expects.
+                checkpoint["state_dict"] = state if backend.hides_weights else fitted_to(module, state)
             if averages and averages.weights:
                 self._saved = SavedWeightSets(averages, state, module)
 
     def load(self, checkpoint: Checkpoint, original: Callable[[Checkpoint], None], *, strict: bool) -> None:
         """Check the architecture, load the evaluated weights, and then put each set in its place."""
         trainer, module = self._trainer, self._trainer.lightning_module
+        backend = trainer_backend(trainer)
+        if self._is_the_engines(checkpoint, backend):
+            attached(module, Averages).clear()
+            original(checkpoint)
+            if not backend.obstacle:
+                restore_averages(trainer, self._slots.averages, self._saved, checkpoint, self._path)
+            return
         as_saved = reloading(module) if is_unmerged(checkpoint) else nullcontext()
         with failing_together(trainer), attached(module, Averages).suspended(), as_saved:
             with failing_together(trainer):
-                state = loadable(module, checkpoint["state_dict"], self._path, strict=strict)
+                state = backend.loadable(module, checkpoint["state_dict"], self._path, strict=strict)
             fitted = {**checkpoint, "state_dict": state}
-            trainer_backend(trainer).load(trainer, partial(original, fitted), fitted, strict=strict)
+            backend.load(trainer, partial(original, fitted), fitted, strict=strict)
             restore_averages(trainer, self._slots.averages, self._saved, checkpoint, self._path)
+
+    @staticmethod
+    def _is_the_engines(checkpoint: Checkpoint, backend: Backend) -> bool:
+        """Whether the strategy loads these weights in its own way. From a folder, it has done so already."""
+        return backend.hides_weights and not (backend.loads_files and "state_dict" in checkpoint)
+
+    def _refuse_what_the_engine_would_lose(self, sections: Sections) -> None:
+        has_training_weights = sections.averages and sections.averages.weights
+        if sections.base.tensors or (has_training_weights and self._trainer.state.fn == "fit"):
+            raise CheckpointError(
+                f"{type(self._trainer.strategy).__name__} loads only the state_dict of {self._path}, which "
+                "lacks the base or the training weights. Load it with load_weights before the Trainer runs."
+            )
 
     def _take_over_lightnings_average(self, checkpoint: Checkpoint) -> AveragesSection | None:
         name = self._slots.evaluated

@@ -38,7 +38,7 @@ from lightning_kit.frozen.base import Base
 from lightning_kit.frozen.omit import FrozenFilter
 from lightning_kit.io.formats import KEY
 from lightning_kit.io.storage import PathLike
-from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.trainer.backends import refuse_unsupported, trainer_backend
 from lightning_kit.trainer.callback import Callback
 from lightning_kit.trainer.lightning import callbacks_of, namespace, private
 from lightning_kit.trainer.modes import Modes, unmerged
@@ -183,6 +183,7 @@ class Pipeline:
     def _start_run(self, module: pl.LightningModule) -> None:
         self._guard.start_run()
         self.finite.has_started = False
+        self._refuse_another_engines_averages(module)
         if self._built_in_eval is None:
             self._built_in_eval = [part for part, training in Modes(module).flags.items() if not training]
         last.guard_fresh_start(self.trainer, self._wrap)
@@ -190,12 +191,24 @@ class Pipeline:
         if _slots(self.trainer, module).keeps_weights or has_state:
             self._wrap_weight_phases()
 
+    def _refuse_another_engines_averages(self, module: pl.LightningModule) -> None:
+        """Only all the ranks of the earlier run could put them together, and this may be one alone."""
+        for name, average in attached(module, Averages).updated().items():
+            if average.backend.hides_weights and type(average.backend) is not type(
+                trainer_backend(self.trainer)
+            ):
+                raise ConfigError(
+                    f"The average {name!r} is split over the ranks of an earlier run, and cannot follow the "
+                    f"module to {type(self.trainer.strategy).__name__}. Load that run's checkpoint into a "
+                    "new module."
+                )
+
     def _wrap_weight_phases(self) -> None:
         """Wrap whatever moves the weights, for a module that has averages or a base, or may get them."""
         trainer, strategy = self.trainer, self.trainer.strategy
         if spawn.is_spawned(trainer):
             self._wrap(strategy.launcher, "get_extra_results", partial(spawn.extra_results, _set_up_parent))
-        if not trainer_backend(trainer).hides_weights:
+        if not trainer_backend(trainer).obstacle:
             self._wrap(strategy, "setup", around(self._set_up))
             self._wrap(strategy, "load_model_state_dict", self._load)
 
@@ -216,6 +229,8 @@ class Pipeline:
             if self.trainer.precision in ("bf16-true", "16-true", "64-true"):
                 stack.enter_context(base.preserved())
             original()
+            if self._slots.keeps_weights:  # Only now can it be seen how the module has wrapped its layers.
+                refuse_unsupported(self.trainer, "lightning_kit")
         if frozen_filter := self._slots.frozen_filter:
             frozen_filter.check(self._module)
             base.record()
@@ -253,18 +268,15 @@ class Pipeline:
         if not is_lightnings(checkpoint) or KEY in checkpoint:
             write(filepath)  # Somebody's own dict, sent through the strategy.
             return
-        slots = self._slots
+        slots, backend = self._slots, trainer_backend(self.trainer)
         describe(self.trainer, slots, checkpoint)
-        with failing_together(self.trainer):
-            add_weights(
-                self.trainer,
-                slots,
-                checkpoint,
-                filepath,
-                partial(self._uploads.add, self.trainer, wrap=self._wrap),
-            )
+        on_base = partial(self._uploads.add, self.trainer, wrap=self._wrap)
+        with failing_together(self.trainer), backend.parts_as_state(self._module):
+            add_weights(self.trainer, backend, slots, checkpoint, filepath, on_base)
         self.finite.write(
-            checkpoint, filepath, partial(write_checkpoint, self.trainer, checkpoint, filepath, write)
+            checkpoint,
+            filepath,
+            partial(write_checkpoint, self.trainer, backend, checkpoint, filepath, write),
         )
 
     def _read(self, original: Original, checkpoint_path: PathLike, *args: Any, **kwargs: Any) -> Any:

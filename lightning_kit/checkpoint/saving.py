@@ -8,6 +8,7 @@ from pathlib import Path
 import pytorch_lightning as pl
 
 from lightning_kit.checkpoint.adapters import adapter_keys, describe_adapters
+from lightning_kit.checkpoint.engine_io import parts_section
 from lightning_kit.checkpoint.hyperparameters import store_hyperparameters
 from lightning_kit.checkpoint.pretrained.record import describe_pretrained
 from lightning_kit.checkpoint.runs.mean import describe_buffers
@@ -25,7 +26,7 @@ from lightning_kit.frozen.base import BaseSection
 from lightning_kit.frozen.omit import FrozenFilter
 from lightning_kit.io.formats import FORMAT, KEY
 from lightning_kit.io.storage import PathLike
-from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.trainer.backends import Backend, trainer_backend
 from lightning_kit.trainer.modes import Modes
 from lightning_kit.trainer.ranks import on_rank_zero
 
@@ -40,7 +41,12 @@ def describe(trainer: pl.Trainer, slots: Slots, checkpoint: Checkpoint) -> None:
 
 
 def add_weights(
-    trainer: pl.Trainer, slots: Slots, checkpoint: Checkpoint, path: PathLike, on_base: OnBase
+    trainer: pl.Trainer,
+    backend: Backend,
+    slots: Slots,
+    checkpoint: Checkpoint,
+    path: PathLike,
+    on_base: OnBase,
 ) -> None:
     """Add the other sets of weights, and omit the base."""
     module, ours = trainer.lightning_module, checkpoint[KEY]
@@ -55,17 +61,17 @@ def add_weights(
     ours.update({name: value for name, value in layout.items() if value})
     averages = attached(module, Averages)
     if names := sorted({*slots.averages, averages.active} - {TRAINING}):
-        if "optimizer_states" in checkpoint:
-            section = averages_section(
-                averages, names, checkpoint.get("state_dict", {}), trainer_backend(trainer)
-            )
+        if backend.has_own_folders:  # DeepSpeed's are the same with and without `weights_only`.
+            section = parts_section(averages, names, checkpoint.get("state_dict", {}))
+        elif "optimizer_states" in checkpoint:
+            section = averages_section(averages, names, checkpoint.get("state_dict", {}), backend)
         else:
             section = AveragesSection(evaluated=averages.active, progress={}, names={}, weights={})
         ours["averages"] = section.model_dump(by_alias=True)
     if slots.frozen_filter:
         store_hyperparameters(checkpoint, module, as_lightning_does=slots.pickle_hyperparameters)
         _omit(trainer, slots.frozen_filter, checkpoint, path, on_base)
-    if averages.active != TRAINING and not default_io(trainer):
+    if averages.active != TRAINING and not (default_io(trainer) or backend.has_own_folders):
         # A plugin of the user's may keep the tensors, whose memory is about to be swapped back.
         checkpoint.update(deepcopy({key: checkpoint.get(key) for key in ("state_dict", KEY)}))
 

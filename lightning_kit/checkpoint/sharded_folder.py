@@ -100,12 +100,14 @@ class Folder:
         """Put the filled `blanks` in their places, and read the entries that are no tensors."""
         pieces = {where.fqn: piece for where, piece in self.index.storage_data.items()}
         trees: dict[str, Any] = {"state_dict": OrderedDict()}
+        trees["model"] = trees["state_dict"]  # FSDPStrategy's name for it
         for key, value in values.items():
             *parents, leaf = self.index.planner_data[key]
             branch = trees
             for parent in parents:
                 branch = branch.setdefault(parent, {})
             branch[leaf] = self._load(pieces[key]) if value is None else value
+        del trees["model"]
         state, ours = trees.pop("state_dict"), self.meta.get(KEY, {})
         vars(state)["_metadata"] = ours.get("module_versions", {})
         for which, tensors in ours.get("averages", {}).get("weights", {}).items():

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.sharded_folder import INDEX_FILE, INDEX_KEY, Folder, read_index, sharded_key
+from lightning_kit.checkpoint.zero_folder import LATEST_FILE
 from lightning_kit.core.names import clean_key, named_tensors
 from lightning_kit.core.state import renamed
 from lightning_kit.errors import CheckpointError
@@ -45,10 +46,11 @@ def write(
     trainer: pl.Trainer, checkpoint: Checkpoint, path: PathLike, original: Callable[[PathLike], None]
 ) -> None:
     # The strategy's state dict has lost the modules' versions, without which they would migrate it on load.
-    versions = vars(renamed(trainer.lightning_module.state_dict(), clean_key)).get("_metadata", {})
+    backend = trainer_backend(trainer)
+    versions = vars(renamed(backend.state_dict(trainer.lightning_module), clean_key)).get("_metadata", {})
     state = checkpoint["state_dict"] = renamed(checkpoint["state_dict"], clean_key)
     path = trainer.strategy.broadcast(os.fspath(path))
-    if not trainer_backend(trainer).saves_shards:
+    if not backend.saves_shards:
         vars(state)["_metadata"] = versions
         if is_local(path):
             original(path)
@@ -64,12 +66,12 @@ def write(
             if isinstance(tensor, Tensor):
                 state[sharded_key(which, name)], tensors[name] = tensor, sharded_key(which, name)
     if is_local(path):
-        _write_folder(trainer, Path(path), original)
+        write_folder(trainer, Path(path), original)
     else:
         _upload_folder(trainer, checkpoint, str(path), original)
 
 
-def _write_folder(trainer: pl.Trainer, target: Path, original: Callable[[PathLike], None]) -> None:
+def write_folder(trainer: pl.Trainer, target: Path, original: Callable[[PathLike], None]) -> None:
     """Written in place, a killed save would leave a mixture of old and new shards."""
     new, old = target.with_name(f".{target.name}.new"), Path(old_name(target.as_posix()))
     if trainer.is_global_zero:
@@ -77,7 +79,9 @@ def _write_folder(trainer: pl.Trainer, target: Path, original: Callable[[PathLik
     original(new)  # It begins with a broadcast from rank zero, and ends once every rank has written.
     if trainer.is_global_zero:
         if target.is_dir() and not target.is_symlink():
-            if any(target.iterdir()) and not (target / META_FILE).exists():
+            if any(target.iterdir()) and not any(
+                (target / name).exists() for name in (META_FILE, LATEST_FILE)
+            ):
                 raise CheckpointError(
                     f"{target} is a folder with other files in it. The checkpoint is in {new}."
                 )

@@ -6,12 +6,12 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from lightning_kit.checkpoint import sharded_io
+from lightning_kit.checkpoint import engine_io, sharded_io
+from lightning_kit.checkpoint.folders import read_folder
 from lightning_kit.checkpoint.sections import Checkpoint
-from lightning_kit.checkpoint.sharded_folder import Folder
 from lightning_kit.io.archive import verified, write_file
 from lightning_kit.io.storage import PathLike, absolute, folder_of, is_local, local_copy, make_folder
-from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.trainer.backends import Backend, trainer_backend
 from lightning_kit.trainer.lightning import is_a, namespace
 from lightning_kit.trainer.wrapping import Original, Wrapper
 
@@ -29,21 +29,31 @@ def read_checkpoint(
 ) -> Checkpoint:
     """Read with the strategy's own method where it can, and verify all that no plugin of the user's reads."""
     backend = trainer_backend(trainer)
-    if backend.uses_distributed_checkpoint:
+    if backend.hides_weights and not backend.obstacle and is_local(path):
+        with local_copy(path) as local_path:
+            if local_path.is_dir():
+                return engine_io.read(trainer, read, local_path, path)
+    if backend.uses_distributed_checkpoint and backend.loads_files:
         return sharded_io.read(trainer, path, trusted=trusted)
     if backend.hides_weights or not default_io(trainer) or path.startswith(("http://", "https://")):
         return read(path)
     with local_copy(path) as local_path:
         if local_path.is_dir():
-            return Folder(local_path, path, trusted=trusted).checkpoint(read_tensors=True)
+            return read_folder(local_path, path, trusted=trusted)
         with verified(local_path, path, trusted=trusted):
             return read(local_path)
 
 
 def write_checkpoint(
-    trainer: pl.Trainer, checkpoint: Checkpoint, path: PathLike, write: Callable[[PathLike], None]
+    trainer: pl.Trainer,
+    backend: Backend,
+    checkpoint: Checkpoint,
+    path: PathLike,
+    write: Callable[[PathLike], None],
 ) -> None:
-    if trainer_backend(trainer).uses_distributed_checkpoint:
+    if backend.has_own_folders:
+        engine_io.write(trainer, checkpoint, path, write)
+    elif backend.uses_distributed_checkpoint:
         sharded_io.write(trainer, checkpoint, path, write)
     else:
         write(path)

@@ -14,8 +14,10 @@ T = TypeVar("T")
 
 # What torch.compile and activation checkpointing call the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+# FSDP's wrapper has no place in a name, but is never taken off: without it, the module has only flat parts.
+_IN_FSDP = "_fsdp_wrapped_module"
 # Averages of a Fabric module that earlier releases saved have the last of these in their names.
-_UNNAMED = (*_WRAPPED, "_forward_module")
+_UNNAMED = (*_WRAPPED, _IN_FSDP, "_forward_module")
 PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -42,7 +44,7 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         parent, _, leaf = path.rpartition(".")
         prefix = names.get(parent, "")
         names[path] = prefix if parent in wrappers else join(prefix, leaf)
-        if unwrap_model(module) is not module:
+        if unwrap_model(module) is not module or _IN_FSDP in registries(module)[0]:
             wrappers.add(path)
         elif names[path] not in seen:
             seen.add(names[path])

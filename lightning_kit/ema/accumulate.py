@@ -1,6 +1,8 @@
 """One running average of a model's tensors. Under sharding, each rank holds the average of its own shards."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -47,7 +49,7 @@ class Average:
 
     def model_tensors(self) -> dict[str, Tensor]:
         """The model's tensors that are averaged. One that has begun to train joins at its present value."""
-        if self._scan is not None and self._scan.is_current():
+        if self._scan is not None and (self._scan.is_current() or self.backend.is_in_forward):
             return self._tensors
         if self.is_active:
             self.backend = backend_of(self.model)
@@ -62,9 +64,9 @@ class Average:
         # Pruning and parametrizations give a parameter a new name; its average follows it.
         by_tensor = {id(tensor): self._shadow[name] for name, tensor in self._tensors.items()}
         scan = Scan(self.model, self.selection, self._shadow)
-        shadow, local = {}, scan.backend.local
+        shadow, master = {}, scan.backend.master
         for name, tensor in scan.tensors.items():
-            weight = local(tensor).detach()
+            weight = master(tensor).detach()
             dtype = weight.dtype if weight.element_size() >= 4 else torch.float32
             device = self.selection.device or weight.device
             known = by_tensor.get(id(tensor), self._shadow.get(name))
@@ -75,9 +77,28 @@ class Average:
             else:
                 shadow[name] = weight.to(device, dtype, copy=True)
         is_own = self.selection.is_own
-        self._pairs = Pairs((shadow[name], local(t)) for name, t in scan.tensors.items() if not is_own(t))
+        self._pairs = Pairs((shadow[name], master(t)) for name, t in scan.tensors.items() if not is_own(t))
         self._shadow, self._tensors, self._scan = shadow, scan.tensors, scan
         self.backend = scan.backend
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """The block sets up an engine, which may split the tensors in another way than the last one did."""
+        tensors = self.model_tensors() if self.has_content else {}
+        shards = {
+            name: self.backend.as_dtensor(self._shadow[name], tensors[name])
+            for name in tensors
+            if self.backend.hides_weights
+        }
+        yield
+        before, self._scan = self.backend, None
+        if tensors and (backend := backend_of(self.model)).hides_weights:
+            with torch.inference_mode(False):
+                for name, tensor in named_tensors(self.model).items():
+                    if name not in tensors:
+                        continue
+                    whole = before.full_tensor(shards.pop(name, self._shadow[name]))
+                    self._shadow[name] = backend.own_part(whole, tensor).to(self._shadow[name], copy=True)
 
     def configure(self, schedule: Schedule, selection: Selection) -> None:
         """Go on under other settings, and let go of the tensors that they no longer select."""
@@ -128,8 +149,8 @@ class Average:
         """|average - weights| / |weights|. If it `is_split`, this is a collective."""
         tensors = self.model_tensors()
         if device := self.backend.reduction_device(tensors.values()):
-            owned = (name for name, tensor in tensors.items() if self.backend.owns(tensor))
-            pairs = Pairs((self._shadow[name], self.backend.local(tensors[name])) for name in owned)
+            owned = (n for n, t in tensors.items() if self.backend.owns(t) and not self.selection.is_own(t))
+            pairs = Pairs((self._shadow[name], self.backend.master(tensors[name])) for name in owned)
             sums = pairs.squared_norms().to(device)
             torch.distributed.all_reduce(sums)
         else:

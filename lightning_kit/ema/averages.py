@@ -1,9 +1,8 @@
 """A module's named averages, and which set of weights it holds at the moment."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
-import torch
 from torch import Tensor, nn
 
 from lightning_kit.core.arguments import suggest
@@ -155,7 +154,7 @@ class Averages:
         """Drop each average whose module has been given other weights since its fingerprint was taken."""
         if self.requests or not self.fingerprints:
             return  # The outermost request has looked already.
-        if self.swap.average and self._was_overwritten(self.swap.average):
+        if (active := self.swap.average) and active.backend.on_any_rank(self._was_overwritten(active)):
             self.swap.discard()
             self.default = TRAINING
         self._drop_changed(self.fingerprints)
@@ -163,7 +162,7 @@ class Averages:
     def _drop_changed(self, fingerprints: dict[str, Fingerprint]) -> None:
         for name, before in list(fingerprints.items()):
             now = self._fingerprint(self.by_name[name])
-            if differs(before, now, self.model):
+            if self.by_name[name].backend.on_any_rank(differs(before, now, self.model)):
                 self.drop(name)
             else:
                 fingerprints[name] = now  # A layer that was unfrozen since has just joined.
@@ -200,18 +199,22 @@ class Averages:
         for average in self.by_name.values():
             average.reset()
 
-    @torch.no_grad()
     def set_training_weights(self, weights: dict[str, Tensor]) -> None:
         """Write this rank's parts into the module, which must hold its training weights."""
         tensors, backend = named_tensors(self.model), backend_of(self.model)
-        for name in weights.keys() & tensors.keys():
-            backend.local(tensors[name]).copy_(weights[name])
+        written = {name: tensor for name, tensor in tensors.items() if name in weights}
+        for name, tensor in written.items():
+            backend.write(tensor, weights[name])
+        backend.publish(self.model, written.values())
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """Whatever the block does to the weights, such as a cast, the averages are still theirs."""
         with self.suspended():
-            yield
+            with ExitStack() as stack:
+                for average in self.by_name.values():
+                    stack.enter_context(average.following())
+                yield
             for name in list(self.fingerprints):
                 self.record_fingerprint(name)
 

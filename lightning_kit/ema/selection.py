@@ -98,7 +98,7 @@ class Scan:
                 self._frozen.append(tensor)
             elif tensor.layout != torch.strided:
                 sparse.append(name)
-            elif tensor.numel():
+            elif self.backend.shape(tensor).numel():
                 self.tensors[name] = tensor
         if sparse:
             warn(f"Sparse tensors are not averaged: {first_names(sparse)}. Name them in `exclude`.")
@@ -130,4 +130,4 @@ class Scan:
 
     def _current_pointers(self) -> list[int]:
         tensors = self.tensors.values()
-        return list(map(Tensor.data_ptr, map(self.backend.local, tensors) if self._sharded else tensors))
+        return list(map(Tensor.data_ptr, map(self.backend.master, tensors) if self._sharded else tensors))

@@ -90,14 +90,26 @@ class EMA:
                 self.restore()
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and primitives only. As with a module's state dict, the tensors are not copies."""
-        return {"shadow": dict(self.shadow), **self._average.progress.to_dict()}
+        """Tensors and primitives only. As with a module's state dict, the tensors are not copies.
+
+        Under FSDP's first version and DeepSpeed they are gathered, so every rank must call this.
+        """
+        shadow, backend = dict(self.shadow), self._average.backend
+        if shadow and backend.hides_weights:
+            tensors = self._average.model_tensors()
+            shadow = {
+                n: backend.full_tensor(backend.as_dtensor(t, tensors[n])).cpu() for n, t in shadow.items()
+            }
+        return {"shadow": shadow, **self._average.progress.to_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue a saved average."""
         self._refuse_if_applied("load_state_dict()")
         saved = {clean_key(name): tensor for name, tensor in state["shadow"].items()}
-        tensors, local = named_tensors(self._average.model), backend_of(self._average.model).local
+        tensors, backend = named_tensors(self._average.model), backend_of(self._average.model)
+        if backend.hides_weights:
+            saved = {n: backend.own_part(t, tensors[n]) if n in tensors else t for n, t in saved.items()}
+        local = backend.local
         if misfits := [n for n in saved if n not in tensors or local(tensors[n]).shape != saved[n].shape]:
             raise CheckpointError(
                 f"The saved average is another model's: this one has no tensor of the same name and shape "

@@ -1,4 +1,7 @@
-"""Putting an average into its model, and bringing back the training weights bit for bit."""
+"""Putting an average into its model, and bringing back the training weights bit for bit.
+
+Only what the module computes with is swapped. An engine's fp32 masters stay as they are.
+"""
 
 from collections import Counter
 from typing import NamedTuple
@@ -65,6 +68,7 @@ class Swap:
 
     def _apply(self, average: Average, *, in_place: bool) -> None:
         tensors, shadow = average.read()
+        average.backend.reshard(average.model)
         weights = {name: average.backend.local(tensor).detach() for name, tensor in tensors.items()}
         sharers = Counter(weight.untyped_storage().data_ptr() for weight in weights.values())
         traded = {
@@ -75,25 +79,30 @@ class Swap:
             and (weight.dtype, weight.device) == (shadow[name].dtype, shadow[name].device)
             and sharers[weight.untyped_storage().data_ptr()] == 1
             and weight.numel()
+            and not average.backend.hides_weights  # An engine may move or free its buffers.
         }
         with torch.inference_mode(False):
             backup = {
                 name: shadow[name].detach() if name in traded else weight.to(shadow[name].device, copy=True)
                 for name, weight in weights.items()
             }
+        # Before its first update an average is the training weights, which masters may lag behind.
+        is_the_masters = average.backend.hides_weights and not average.progress.num_updates
         with torch.inference_mode():
             for name, weight in weights.items():
                 if name in traded:
                     exchange(weight, backup[name])
                     shadow[name].data = weight
-                else:
+                elif not is_the_masters:
                     weight.copy_(shadow[name])
             self.average, self.backup, self._is_copy = average, backup, not in_place
             average.is_active = True
+        average.backend.publish(average.model, tensors.values())
         torch.clear_autocast_cache()
 
     def _restore(self, active: Average) -> None:
         tensors, shadow = active.read()
+        active.backend.reshard(active.model)
         local, own_statistics = active.backend.local, active.selection.own_statistics
         with torch.inference_mode():
             for name, tensor in tensors.items():
@@ -109,6 +118,7 @@ class Swap:
                 elif weight.shape == backup.shape:
                     weight.copy_(backup)
             self.discard()
+        active.backend.publish(active.model, tensors.values())
         torch.clear_autocast_cache()
 
     def discard(self) -> None:

@@ -77,4 +77,5 @@ class Base:
             self.adopt({now[key] for key in intact if key in now}, None)
 
     def _current(self) -> dict[str, str]:
-        return digests_of(large_entries(self.model.state_dict()), backend_of(self.model))
+        backend = backend_of(self.model)
+        return digests_of(large_entries(backend.state_dict(self.model)), backend)

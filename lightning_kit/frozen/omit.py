@@ -67,7 +67,7 @@ class FrozenFilter:
 
     def check(self, module: nn.Module) -> None:
         """Refuse a pattern that matches nothing."""
-        keys, parts = [clean_key(key) for key in module.state_dict()], parallel_parts(module)
+        keys, parts = list(map(clean_key, backend_of(module).state_dict(module))), parallel_parts(module)
         select("keep", self.keep, [*keys, *(without_parallel(key, parts) for key in keys)])
 
     def omit(

@@ -38,8 +38,8 @@ def restore_frozen(
     """Add the omitted entries to `state`, or refuse. The module is only read."""
     if not section.tensors:
         return
-    own = {} if module is None else renamed(module.state_dict(), clean_key)
     backend = Backend() if module is None else backend_of(module)
+    own = {} if module is None else renamed(backend.state_dict(module), clean_key)
     find_in_module = _finder(own, backend, {record.dtype for record in section.tensors.values()})
     missing = {}
     for key, record in section.tensors.items():

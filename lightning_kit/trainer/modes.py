@@ -14,7 +14,7 @@ from lightning_kit.core.content import digest, is_dense
 from lightning_kit.core.internals import all_modules, registries
 from lightning_kit.core.names import named_tensors
 from lightning_kit.core.rng import Place, isolated_rng
-from lightning_kit.trainer.backends import Backend, backend_of
+from lightning_kit.trainer.backends.dtensor import to_local
 from lightning_kit.trainer.changes import Changes, recording
 
 # Where the two methods are known to set flags alone. Recording them would slow down most saves.
@@ -31,7 +31,7 @@ class Modes:
         self.layers = [m for m in modules if type(m) in kinds or (m is model and _is_own(type(m).eval))]
         self.flags = {module: module.training for module in modules} if self.layers else {}
         self.random_places: set[tuple[int, Any]] = set()
-        self._model, self._local = model, (backend_of(model) if self.layers else Backend()).local
+        self._model = model
 
     def to_train(self, draws: Place | None = None) -> Changes:
         """`draws` seeds the random numbers of the calls. The run's own stay as they are."""
@@ -43,7 +43,7 @@ class Modes:
                     done.update(layer.modules())
 
         if not self.layers:
-            return Changes(self._local)
+            return Changes(to_local)
         return self._recorded(call, self.flags.keys() - self.layers, draws)
 
     def unmerge(self) -> Changes:
@@ -54,7 +54,7 @@ class Modes:
             self.random_places = {
                 (id(mapping), key)
                 for mapping, key, earlier in (*again.tensors, *again.entries)
-                if is_dense(earlier) and digest(earlier) != digest(self._local(mapping.get(key, earlier)))
+                if is_dense(earlier) and digest(earlier) != digest(to_local(mapping.get(key, earlier)))
             }
             again.undo()
             changes.at(self.random_places).undo()
@@ -67,7 +67,7 @@ class Modes:
                     self._switch(layer, self.flags[layer])
 
         is_there = all(layer.training == self.flags[layer] for layer in self.layers)
-        changes = Changes(self._local) if is_there else self._recorded(call, self.flags, None)
+        changes = Changes(to_local) if is_there else self._recorded(call, self.flags, None)
         changes.at(self.random_places).undo()
         return changes
 
@@ -86,7 +86,7 @@ class Modes:
         self, call: Callable[[], None], keeping_flags: Iterable[nn.Module], draws: Place | None
     ) -> Changes:
         tensors = [registry for module in self.flags for registry in registries(module)[1:]]
-        with recording(map(vars, self.flags), tensors, self._local) as changes, isolated_rng(place=draws):
+        with recording(map(vars, self.flags), tensors, to_local) as changes, isolated_rng(place=draws):
             call()
             for module in keeping_flags:
                 if module.training != self.flags[module]:

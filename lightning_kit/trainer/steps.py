@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import checksums, is_dense
-from lightning_kit.trainer.backends import backend_of
+from lightning_kit.trainer.backends import Backend, backend_of
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
@@ -48,6 +48,8 @@ class StepCounter:
         self._global_step: int | None = None
         self._has_seen_a_call = False
         self._probe: _WeightProbe | None = None
+        self._backend = Backend()
+        self._engine_steps: int | None = None  # as the batch began
         self.restart(start)
 
     def restart(self, start: int = 0) -> None:
@@ -55,12 +57,16 @@ class StepCounter:
         self._overflow_flags: list[list[Tensor]] = []
 
     def start_batch(self, trainer: "pl.Trainer") -> None:
+        module = trainer.lightning_module
         if not self._handles:
+            self._backend = backend_of(module)
             self._handles.append(register_optimizer_step_pre_hook(self._before))
             self._handles.append(register_optimizer_step_post_hook(self._after))
-        module = trainer.lightning_module
         self._end()
         self._optimizers, self._module = list(trainer.optimizers), module
+        self._engine_steps = self._backend.steps_taken()
+        if self._engine_steps is not None:
+            return
         if not all(map(_runs_hooks, self._optimizers)):
             self._global_step = trainer.global_step
         if not (self._has_seen_a_call or module.automatic_optimization):
@@ -76,8 +82,15 @@ class StepCounter:
         """Whether DivergenceGuard has found this batch bad."""
         return self._module is not None and attached(self._module, Skipping).is_set
 
+    @property
+    def may_step_unannounced(self) -> bool:
+        """Whether `before_step` may not be called for this batch, or at a time when weights are hidden."""
+        return self.reads_weights or self._backend.hides_weights
+
     def stepped(self, trainer: "pl.Trainer") -> bool:
         """Whether an optimizer has stepped since `start_batch`."""
+        if self._engine_steps is not None:
+            return self._backend.steps_taken() != self._engine_steps
         has_advanced = self._global_step not in (None, trainer.global_step)
         if not all(self._skips) or (has_advanced and not self.is_skipping):
             return True
@@ -105,10 +118,11 @@ class StepCounter:
         for handle in self._handles:
             handle.remove()
         self._optimizers, self._handles, self._has_seen_a_call = [], [], False
+        self._backend = Backend()
         self._end()
 
     def _end(self) -> None:
-        self._skips, self._global_step = [], None
+        self._skips, self._global_step, self._engine_steps = [], None, None
         self._module = self._parameter_ids = self._probe = None
 
     def _is_ours(self, optimizer: Optimizer) -> bool:

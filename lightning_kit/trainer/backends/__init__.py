@@ -1,45 +1,113 @@
 """A backend for each way of holding weights. Only this package knows the strategies."""
 
+import sys
+from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import distributed, nn
 
+from lightning_kit.core.attached import attached
 from lightning_kit.core.content import is_dtensor
 from lightning_kit.core.internals import all_modules, registries
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.backends.dtensor import DTensorBackend, ModelParallelBackend, is_fully_sharded
-from lightning_kit.trainer.backends.replicated import Backend, Layout, UnsupportedBackend
+from lightning_kit.trainer.backends.fsdp import FSDPBackend
+from lightning_kit.trainer.backends.replicated import Backend, Layout, XLABackend
+from lightning_kit.trainer.backends.zero import ZeroBackend
 from lightning_kit.trainer.lightning import is_a
 
-__all__ = ["Backend", "Layout", "backend_of", "refuse_hidden_weights", "trainer_backend"]
+__all__ = [
+    "Backend",
+    "Layout",
+    "backend_of",
+    "refuse_hidden_weights",
+    "refuse_unsupported",
+    "trainer_backend",
+]
 
-_BY_STRATEGY = {
-    "ModelParallelStrategy": ModelParallelBackend,
-    "DeepSpeedStrategy": UnsupportedBackend,
-    "FSDPStrategy": UnsupportedBackend,
-    "XLAStrategy": UnsupportedBackend,
-    "SingleDeviceXLAStrategy": UnsupportedBackend,
-}
+_FSDP, _DEEPSPEED = "FullyShardedDataParallel", "DeepSpeedEngine"
+
+
+class _Wrapped:
+    """The engine that last wrapped a module. The module has no link to it, and its Trainer forgets it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.engine: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (None,)  # An engine stays in its process.
 
 
 def backend_of(*modules: nn.Module) -> Backend:
     """The backend for the modules' tensors as they are now. It walks the modules, so keep the result."""
-    members: list[Any] = [member for module in modules for member in all_modules(module)]
-    members += [tensor for part in members for each in registries(part)[1:] for tensor in each.values()]
-    kinds = dict(zip(map(type, members), members, strict=True)).values()
-    is_split = any(is_dtensor(each) or is_fully_sharded(each) for each in kinds)
-    return DTensorBackend() if is_split else Backend()
+    return _backend(modules, None)
 
 
 def trainer_backend(trainer: Any) -> Backend:
     """As `backend_of` for the Trainer's module, and with what its strategy does to saves and loads."""
     strategy = trainer.strategy
-    kind = next((kind for name, kind in _BY_STRATEGY.items() if is_a(strategy, name)), None)
-    modules = [] if trainer.lightning_module is None else [trainer.lightning_module]
-    return (kind or type(backend_of(*modules)))(strategy)
+    if is_a(strategy, "ModelParallelStrategy"):
+        return ModelParallelBackend(strategy)
+    if is_a(strategy, "XLAStrategy", "SingleDeviceXLAStrategy"):
+        return XLABackend(strategy)
+    return _backend([] if trainer.lightning_module is None else [trainer.lightning_module], strategy)
+
+
+def _backend(modules: Sequence[nn.Module], strategy: object) -> Backend:
+    parts = [part for module in modules for part in all_modules(module)]
+    tensors = [tensor for part in parts for each in registries(part)[1:] for tensor in each.values()]
+    kinds = {type(each): each for each in (*parts, *tensors)}.values()
+    # Marks on the parameters show an engine even where it cannot be found. On one rank it splits nothing.
+    has_others = (
+        distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+    )
+    marks = set().union(*(vars(each) for each in tensors if has_others and isinstance(each, nn.Parameter)))
+    is_fsdp, is_zero = is_a(strategy, "FSDPStrategy"), is_a(strategy, "DeepSpeedStrategy")
+    engines = _engines(modules, parts, _DEEPSPEED, "DeepSpeedStrategy") if "deepspeed" in sys.modules else []
+    backend: Backend
+    if is_fsdp or "_fsdp_flattened" in marks or _of_class(kinds, _FSDP):
+        backend = FSDPBackend(strategy if is_fsdp else None, _engines(modules, parts, _FSDP, "FSDPStrategy"))
+    elif is_zero or engines or "ds_tensor" in marks:
+        backend = ZeroBackend(strategy if is_zero else None, next(iter(engines), None))
+    else:
+        is_split = any(is_dtensor(each) or is_fully_sharded(each) for each in kinds)
+        return DTensorBackend(strategy) if is_split else Backend(strategy)
+    if strategy is not None and not (is_fsdp or is_zero):
+        backend.refuse(
+            "FSDP or DeepSpeed has split the module, perhaps in an earlier run. Use that engine's strategy, "
+            "or load a checkpoint into a new module."
+        )
+    return backend
+
+
+def _engines(
+    modules: Sequence[nn.Module], parts: list[nn.Module], class_name: str, strategy_name: str
+) -> list[Any]:
+    """The wrappers of a class within the modules, and around them."""
+    found = _of_class(parts, class_name)
+    for module in modules:
+        strategy: Any = getattr(vars(module).get("_trainer"), "strategy", None)
+        if strategy is None or is_a(strategy, strategy_name):  # Else it has gone on to train in another way.
+            for engine in _of_class([getattr(strategy, "model", None), *found[:1]], class_name):
+                attached(engine.module, _Wrapped).engine = engine
+            found += _of_class([attached(module, _Wrapped).engine], class_name)
+    return list(dict.fromkeys(found))
+
+
+def _of_class(instances: Any, name: str) -> list[Any]:
+    return [each for each in instances if any(base.__name__ == name for base in type(each).__mro__)]
+
+
+def refuse_unsupported(trainer: Any, who: str) -> None:
+    """For a feature that reaches the weights only through the backend."""
+    if obstacle := trainer_backend(trainer).obstacle:
+        raise ConfigError(
+            f"{who} cannot see the true weights under {type(trainer.strategy).__name__}. {obstacle}"
+        )
 
 
 def refuse_hidden_weights(trainer: Any, callback: object) -> None:
+    """For a callback that needs the module's tensors in their own shapes."""
     if trainer_backend(trainer).hides_weights:
         raise ConfigError(
             f"{type(callback).__name__} cannot see the true weights under {type(trainer.strategy).__name__}. "

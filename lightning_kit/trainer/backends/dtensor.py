@@ -1,7 +1,7 @@
 """Tensors that are split over ranks as DTensors: FSDP2 and tensor parallelism. Plain ones pass through."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,14 @@ from lightning_kit.trainer.wrapping import Original
 
 def is_fully_sharded(module: object) -> bool:
     return hasattr(type(module), "reshard") and own_class(module) is not type(module)
+
+
+def to_local(tensor: Any) -> Tensor:
+    """The memory that a module's tensor itself shows."""
+    if not is_dtensor(tensor):
+        return cast(Tensor, tensor)
+    with torch.no_grad():
+        return cast(Tensor, tensor.to_local())
 
 
 class _DTensorLayout(NamedTuple):
@@ -53,9 +61,7 @@ class DTensorBackend(Backend):
         )
 
     def local(self, model_tensor: Any) -> Tensor:
-        with torch.no_grad():
-            part: Tensor = model_tensor.to_local() if is_dtensor(model_tensor) else model_tensor
-        return part
+        return to_local(model_tensor)
 
     def owns(self, model_tensor: Any) -> bool:
         if not is_dtensor(model_tensor):
@@ -77,12 +83,6 @@ class DTensorBackend(Backend):
             return value
         # After a fit and under CPU offload, the shards rest on the host, where NCCL cannot gather them.
         return value.detach().to(self.reduction_device([value])).full_tensor()
-
-    def gathered(self, model_tensor: Tensor) -> Tensor:
-        if not is_dtensor(model_tensor):
-            return model_tensor
-        full: Tensor = self.full_tensor(model_tensor)
-        return full.cpu() if distributed.get_rank() == 0 else torch.empty(0)
 
     def own_part(self, tensor: Tensor, model_tensor: Any) -> Tensor:
         if is_dtensor(model_tensor) and not is_dtensor(tensor):

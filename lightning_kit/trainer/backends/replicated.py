@@ -1,11 +1,13 @@
 """Every rank holds every tensor whole: one device, or DDP."""
 
 from collections.abc import Hashable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
+from lightning_kit.core.state import State, loadable
 from lightning_kit.trainer.lightning import is_a
 from lightning_kit.trainer.wrapping import Original
 
@@ -20,19 +22,35 @@ class Layout(Hashable, Protocol):
 class Backend:
     """A way of holding weights. This is the replicated one; the others override what differs.
 
-    A "model tensor" is a parameter, buffer or gradient as the module has it, and a "part" is what this rank
-    holds of one. All ranks must call a method that is marked as a collective.
+    A "model tensor" is a parameter or buffer as the module has it, or what `as_dtensor`, `gradient` or
+    `state_dict` gave. A "part" is what this rank holds of one: it may be empty, and have another number of
+    dimensions. All ranks must call a method that is marked as a collective.
+
+    To change weights, call `reshard`, then `write` for each tensor, then `publish`.
     """
 
-    hides_weights = False  # The module's tensors are flat buffers or lazy, so nothing here applies.
+    obstacle: str | None = None  # Why this set-up is not supported, and the remedy.
+    hides_weights = False  # The module's tensors may not show their shapes or values: only the backend does.
     hides_sizes = False
-    uses_distributed_checkpoint = (
-        False  # A save needs every rank, and the strategy's read overwrites weights.
-    )
+    # A save needs every rank, and the strategy's read overwrites weights.
+    uses_distributed_checkpoint = False
     saves_shards = False  # A checkpoint is a folder, to which each rank writes its parts.
+    has_own_folders = False  # The engine decides what that folder holds, so nothing can be omitted from it.
+    loads_folders = True  # The engine can load such a folder in this run.
+    loads_files = True  # `load` takes a state dict of full tensors.
 
     def __init__(self, strategy: object = None) -> None:
         self.sums_gradients_in_buckets = is_a(strategy, "DDPStrategy")
+
+    def refuse(self, obstacle: str) -> None:
+        """Leave saves and loads to the strategy, for the callbacks that need no weights."""
+        self.obstacle = obstacle
+        self.uses_distributed_checkpoint = self.saves_shards = self.has_own_folders = self.loads_files = False
+
+    @property
+    def is_in_forward(self) -> bool:
+        """Whether other tensors stand in the module for its parameters, so that it cannot be resharded."""
+        return False
 
     def reshard(self, module: nn.Module) -> None:
         """Make the module show its parts, which optimizers update, and not gathered copies of them."""
@@ -41,9 +59,45 @@ class Backend:
         """None for a tensor that is not split."""
         return None
 
+    def shape(self, model_tensor: Tensor) -> torch.Size:
+        """The shape of the whole tensor."""
+        return model_tensor.shape
+
     def local(self, model_tensor: Tensor) -> Tensor:
-        """This rank's part, sharing its memory. A write to it changes the model."""
+        """This rank's part of what the module computes with, sharing its memory."""
         return model_tensor
+
+    def master(self, model_tensor: Tensor) -> Tensor:
+        """The same part as the optimizer updates it: the fp32 master where there is one, else `local`."""
+        return self.local(model_tensor)
+
+    def write(self, model_tensor: Tensor, part: Tensor) -> None:
+        """Set this rank's part, for the module and for the optimizer."""
+        with torch.no_grad():
+            self.local(model_tensor).copy_(part)
+
+    def publish(self, module: nn.Module, written: Iterable[Tensor]) -> None:
+        """Make the module compute with the parts that the ranks have written. A collective."""
+
+    @property
+    def is_accumulating(self) -> bool:
+        """In `on_before_optimizer_step`: whether no step follows, as the engine accumulates by itself."""
+        return False
+
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        """Before a step: what the optimizer is about to get, unclipped. If it is None, it is on all ranks.
+
+        An engine's own loss scale is removed. That of the Trainer's GradScaler is `LossScaling`'s concern.
+        """
+        return None if parameter.grad is None else self.summed(parameter.grad)
+
+    def steps_taken(self) -> int | None:
+        """The real steps so far, where an engine decides on them and not the optimizer's caller."""
+        return None
+
+    def on_any_rank(self, verdict: bool) -> bool:
+        """Agree on something, where ranks that disagreed would `publish` at different times. A collective."""
+        return verdict
 
     def owns(self, model_tensor: Tensor) -> bool:
         """Of the ranks that hold the same part, this is true on one, so that a sum counts the part once."""
@@ -63,7 +117,10 @@ class Backend:
 
     def gathered(self, model_tensor: Tensor) -> Tensor:
         """As `full_tensor`, but only rank zero is sure to keep the result."""
-        return model_tensor
+        if not self.layout(model_tensor):
+            return model_tensor
+        full: Tensor = self.full_tensor(model_tensor)
+        return full.cpu() if distributed.get_rank() == 0 else torch.empty(0)
 
     def own_part(self, tensor: Tensor, model_tensor: Any) -> Tensor:
         """Cut this rank's part out of a full tensor, without communication."""
@@ -72,6 +129,18 @@ class Backend:
     def as_dtensor(self, part: Tensor, model_tensor: Any) -> Tensor:
         """Treat `part` as this rank's part of a tensor that is laid out as `model_tensor` is."""
         return part
+
+    def parts_as_state(self, module: nn.Module) -> AbstractContextManager[None]:
+        """Inside the block, the module's `state_dict` and `load_state_dict` gather nothing."""
+        return nullcontext()
+
+    def state_dict(self, module: nn.Module) -> State:
+        """The module's state dict, in which every entry has its whole shape. Nothing is gathered."""
+        return module.state_dict()
+
+    def loadable(self, module: nn.Module, state: State, source: str, *, strict: bool) -> State:
+        """Check a state dict against the module, and return it as `load` takes it."""
+        return loadable(module, state, source, strict=strict)
 
     def sharded_state(self, module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
         """A state dict of full tensors, as this rank's module can load it."""
@@ -82,11 +151,6 @@ class Backend:
         original()
 
 
-class UnsupportedBackend(Backend):
-    """The strategies that have no backend. Callbacks that need the weights refuse them."""
-
-    hides_weights = True
-
-    def __init__(self, strategy: object) -> None:
-        super().__init__(strategy)
-        self.hides_sizes = is_a(strategy, "DeepSpeedStrategy", "FSDPStrategy")
+class XLABackend(Backend):
+    hides_weights, loads_files = True, False
+    obstacle = "Its tensors are lazy. Use strategy='ddp' or ModelParallelStrategy, or remove the callback."

@@ -1,0 +1,37 @@
+"""Any strategy's folder, as the one checkpoint that a single process would have saved."""
+
+from pathlib import Path
+
+import torch
+
+from lightning_kit.checkpoint.parts import PartFiles
+from lightning_kit.checkpoint.sections import Checkpoint
+from lightning_kit.checkpoint.sharded_folder import Folder, sharded_key
+from lightning_kit.checkpoint.zero_folder import LATEST_FILE, ZeroFolder
+from lightning_kit.core.names import clean_key
+from lightning_kit.core.state import renamed
+from lightning_kit.ema.averages import TRAINING
+from lightning_kit.io.formats import KEY
+from lightning_kit.io.storage import PathLike
+
+
+def read_folder(path: Path, shown: PathLike, *, trusted: bool, read_tensors: bool = True) -> Checkpoint:
+    """Tensors that are not read are meta tensors."""
+    kind = ZeroFolder if (path / LATEST_FILE).is_file() else Folder
+    checkpoint = kind(path, shown, trusted=trusted).checkpoint(read_tensors=read_tensors)
+    section = checkpoint.get(KEY, {}).get("averages", {})
+    files, found = PartFiles(path, shown, verify=read_tensors), {}
+    for which, entries in section.get("weights", {}).items():
+        for name, entry in entries.items():
+            if isinstance(entry, str) and entry == sharded_key(which, name):
+                blank = torch.empty(files.shape(which, name), device="meta")
+                entries[name] = found[which, name] = files.whole(which, name) if read_tensors else blank
+    if found:
+        # The engine's own copy may have another rank's running statistics.
+        state = checkpoint["state_dict"] = renamed(checkpoint["state_dict"], clean_key)
+        for key, name in section["names"].items():
+            if key in state:
+                state[key] = found.get((section["evaluated"], name), found[TRAINING, name]).to(
+                    state[key].dtype
+                )
+    return checkpoint

@@ -1,0 +1,76 @@
+"""The files in which each rank keeps its parts of the averages, inside a folder of FSDP's or DeepSpeed's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_kit.errors import CheckpointError
+from lightning_kit.io.archive import load_file, verify_archive, write_file
+from lightning_kit.io.formats import FORMAT, KEY
+from lightning_kit.io.storage import PathLike
+
+_NAME = "averages-{}.pt"
+
+
+class Part(NamedTuple):
+    """The elements of a tensor of this shape from `start` on, in row-major order."""
+
+    shape: list[int]
+    start: int
+    values: Tensor
+
+
+def write_parts(folder: Path, rank: int, parts: Mapping[str, Mapping[str, Part]]) -> None:
+    plain = {which: {name: part._asdict() for name, part in each.items()} for which, each in parts.items()}
+    write_file({KEY: {"format": FORMAT, "parts": plain}}, folder / _NAME.format(rank))
+
+
+class PartFiles:
+    """Reads this rank's own file, and the others' only for what that lacks."""
+
+    def __init__(self, folder: Path, shown: PathLike, rank: int = 0, *, verify: bool = True) -> None:
+        own = folder / _NAME.format(rank)
+        self._paths = sorted(folder.glob(_NAME.format("*")), key=lambda path: (path != own, path))
+        self._shown, self._verify = shown, verify
+        self._opened: dict[Path, Any] = {}
+
+    def shape(self, which: str, name: str) -> torch.Size:
+        for path in self._paths:
+            if part := self._part(path, which, name):
+                return torch.Size(part.shape)
+        raise self._incomplete(name)
+
+    def read(self, which: str, name: str, start: int, stop: int) -> Tensor:
+        """The elements from `start` to `stop`, however the ranks that wrote them had split the tensor."""
+        pieces: dict[int, Tensor] = {}
+        for path in self._paths:
+            if (part := self._part(path, which, name)) is None:
+                continue
+            first = max(start, part.start)
+            piece = part.values[first - part.start : max(stop - part.start, 0)]
+            if len(piece) or start == stop:
+                pieces.setdefault(first, piece)  # Several ranks may hold the same stretch.
+            if sum(map(len, pieces.values())) == stop - start:
+                return torch.cat([pieces[at] for at in sorted(pieces)])
+        raise self._incomplete(name)
+
+    def whole(self, which: str, name: str) -> Tensor:
+        shape = self.shape(which, name)
+        return self.read(which, name, 0, shape.numel()).view(shape)
+
+    def _part(self, path: Path, which: str, name: str) -> Part | None:
+        if path not in self._opened:
+            shown = f"{self._shown}/{path.name}"
+            verify_archive(path, shown, contents=self._verify)
+            self._opened[path] = load_file(path, shown, trusted=False, verify=False)[KEY]["parts"]
+        stored = self._opened[path].get(which, {}).get(name)
+        return stored and Part(**stored)
+
+    def _incomplete(self, name: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self._shown} is incomplete: its {_NAME.format('*')} files lack a part of {name}. Each rank "
+            "wrote one. Copy it from its node."
+        )
