@@ -1,6 +1,7 @@
 """Run checks in real processes, under a wall-clock limit, and return each rank's results.
 
-As a script, this is what each process runs: `launch.py STRATEGY DEVICES NODES CHECK...`.
+As a script, this is what each process runs: `launch.py STRATEGY DEVICES NODES CHECK...`. Where the strategy
+is "cpu" or "cuda", each check names its own, as in `engine_checks.check_it[zero3-bf16]`.
 """
 
 import importlib
@@ -76,18 +77,25 @@ def checks_of(*modules):
     return [f"{name}.{key}" for name in modules for key in vars(found[name]) if key.startswith("check_")]
 
 
+def cases_of(*modules):
+    """Each check with each of the set-ups that it names."""
+    found = {name: vars(importlib.import_module(f"tests.distributed.{name}")) for name in modules}
+    checks = [check.partition(".") for check in checks_of(*modules)]
+    return [f"{name}.{key}[{each}]" for name, _, key in checks for each in found[name][key].engines]
+
+
 class SharedProcesses:
     """Runs one strategy's checks in one launch. After a failure, the rest get another."""
 
-    def __init__(self, strategy, folder, planned, reporters):
+    def __init__(self, strategy, folder, planned, reporters, ranks=2):
         self.strategy, self.folder, self.planned, self.reporters = strategy, folder, planned, reporters
-        self._outcomes = {}
+        self.ranks, self._outcomes = ranks, {}
 
     def outcome(self, check):
         """Whether the check passed on every rank, and the output of its launch."""
         while check not in self._outcomes:
             todo = [name for name in dict.fromkeys([*self.planned, check]) if name not in self._outcomes]
-            results, output = launch(self.strategy, todo, self.folder)
+            results, output = launch(self.strategy, todo, self.folder, ranks=self.ranks)
             passed = min(map(len, results)) if len(results) == self.reporters else 0
             self._outcomes |= {
                 name: (index < passed, output) for index, name in enumerate(todo[: passed + 1])
@@ -101,18 +109,21 @@ def main(strategy, devices, nodes, *checks):
 
     from lightning_kit import LightningKitWarning
     from tests import helpers
+    from tests.distributed.engines import Engine
 
     def make_trainer(*callbacks, reference=False, **options):
         if reference and strategy == "ddp_spawn":
             options["strategy"] = "ddp_fork"  # The same training, without importing torch twice more.
         chosen = ModelParallelStrategy(int(devices), 1) if strategy == "fsdp2" else strategy
         defaults = {"strategy": chosen, "devices": int(devices), "num_nodes": int(nodes)}
+        if strategy in ("cpu", "cuda"):
+            defaults["accelerator"] = strategy
         return helpers.make_trainer(*callbacks, **{**defaults, **options})
 
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", LightningKitWarning)
     rank = 0
-    if strategy in ("ddp", "fsdp2"):
+    if strategy in ("ddp", "fsdp2", "cpu", "cuda"):
         # Lightning starts the other ranks here, and they run this script from the top.
         first = make_trainer(strategy="ddp").strategy
         if first.launcher:
@@ -121,11 +132,12 @@ def main(strategy, devices, nodes, *checks):
         rank = torch.distributed.get_rank()
     passed = []
     for name in checks:
-        module, _, function = name.partition(".")
+        path, _, engine = name.removesuffix("]").partition("[")
+        module, _, function = path.partition(".")
         check = getattr(importlib.import_module(f"tests.distributed.{module}"), function)
         start = time.monotonic()
         try:
-            check(make_trainer, strategy == "fsdp2")
+            check(make_trainer, Engine(engine, strategy) if engine else strategy == "fsdp2")
         except BaseException:
             traceback.print_exc()
             os._exit(1)  # The other ranks are in the middle of a collective.

@@ -96,9 +96,9 @@ def test_the_commands_read_sharded_and_gathered_files_alike(files_of_two_ranks):
     helpers.assert_identical(*(safetensors.torch.load_file(f"{path}.out") for path in paths[1:]))
 
 
-@pytest.mark.parametrize("name", ["DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy"])
-def test_opaque_strategies_are_refused_by_the_callbacks_that_they_would_break(name):
-    # The real ones need a GPU or a TPU. The kit knows them by name, and tests/upstream pins the names.
+def test_xla_is_refused_by_the_callbacks_that_it_would_break():
+    # The real one needs a TPU. The kit knows it by name, and tests/upstream pins the name.
+    name = "XLAStrategy"
     opaque = type(name, (SingleDeviceStrategy,), {"__module__": "pytorch_lightning.strategies"})
     broken = [
         EMACallback(),

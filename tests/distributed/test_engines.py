@@ -1,0 +1,52 @@
+"""FSDPStrategy, DeepSpeed and tensor parallelism. DeepSpeed's cases skip unless it is installed."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests.distributed.launch import SharedProcesses, cases_of
+
+CASES = cases_of("engine_checks", "parallel_checks")
+(LONE_FAILURE,) = cases_of("lone_engine_checks")
+ACCELERATORS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def launch_of(accelerator, case):
+    """Cases that agree in this share their processes."""
+    return accelerator, 4 if "hybrid]" in case or "[tp-fsdp2]" in case else 2, "[zero" in case
+
+
+@pytest.fixture(scope="module")
+def outcome(request, tmp_path_factory):
+    selected = [item.callspec.params for item in request.session.items if item.module is request.module]
+    launches = {}
+
+    def run(accelerator, case):
+        key = _, ranks, needs_deepspeed = launch_of(accelerator, case)
+        if needs_deepspeed and not find_spec("deepspeed"):
+            pytest.skip("needs deepspeed")
+        if accelerator == "cuda" and torch.cuda.device_count() < ranks:
+            pytest.skip(f"needs {ranks} CUDA devices")
+        if key not in launches:
+            planned = [each["case"] for each in selected if launch_of(**each) == key]
+            folder = tmp_path_factory.mktemp("engines")
+            launches[key] = SharedProcesses(accelerator, folder, planned, reporters=ranks, ranks=ranks)
+        return launches[key].outcome(case)
+
+    return run
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+def test_on_several_ranks(accelerator, case, outcome):
+    passed, output = outcome(accelerator, case)
+    assert passed, output[-8000:]
+
+
+@pytest.mark.parametrize("case", [LONE_FAILURE])
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+def test_a_failure_on_one_rank_ends_the_run_with_its_error(accelerator, case, outcome):
+    passed, output = outcome(accelerator, case)
+    assert not passed
+    assert "RuntimeError: on one rank alone\nThe module's weights are a mixture" in output
