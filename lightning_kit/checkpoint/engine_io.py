@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_kit.checkpoint.parts import Part, PartFiles, write_parts
-from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
+from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, is_unmerged
 from lightning_kit.checkpoint.sharded_folder import sharded_key
 from lightning_kit.checkpoint.sharded_io import write_folder
 from lightning_kit.checkpoint.weight_sets import SavedWeightSets
@@ -31,6 +31,7 @@ from lightning_kit.io.formats import KEY
 from lightning_kit.io.storage import PathLike, is_local
 from lightning_kit.trainer.backends import Backend, backend_of
 from lightning_kit.trainer.interrupts import uninterrupted
+from lightning_kit.trainer.modes import Modes, reloading
 from lightning_kit.trainer.ranks import failing_together
 
 
@@ -110,14 +111,18 @@ def _holding(masters: State, evaluated: State, training: State) -> Iterator[None
         put(training)
 
 
-def read(trainer: pl.Trainer, load: Callable[[PathLike], Checkpoint], folder: Path, shown: str) -> Checkpoint:
+def read(trainer: pl.Trainer, load: Callable[[Path], Checkpoint], folder: Path, shown: str) -> Checkpoint:
     """Let the engine load its files, and put this rank's parts in the section that it returns."""
     module = trainer.lightning_module
     averages, backend = attached(module, Averages), backend_of(module)
     averages.clear()
     backend.reshard(module)
-    is_ours_to_load = not backend.loads_folders and (folder / LATEST_FILE).is_file()
-    checkpoint = _load_without_optimizer(trainer, backend, folder, shown) if is_ours_to_load else load(folder)
+    if not backend.loads_folders and (folder / LATEST_FILE).is_file():
+        load = partial(_load_without_optimizer, trainer, backend, shown)
+    checkpoint = load(folder)
+    if is_unmerged(checkpoint) and not all(layer.training for layer in Modes(module).layers):
+        with reloading(module):  # Only the load could tell that these layers must not count as merged.
+            checkpoint = load(folder)
     tensors = named_tensors(module)
     files = PartFiles(folder, shown, trainer.global_rank)
     for which, entries in checkpoint.get(KEY, {}).get("averages", {}).get("weights", {}).items():
@@ -136,7 +141,7 @@ def read(trainer: pl.Trainer, load: Callable[[PathLike], Checkpoint], folder: Pa
     return checkpoint
 
 
-def _load_without_optimizer(trainer: pl.Trainer, backend: Backend, folder: Path, shown: str) -> Checkpoint:
+def _load_without_optimizer(trainer: pl.Trainer, backend: Backend, shown: str, folder: Path) -> Checkpoint:
     """Each rank keeps its part of one tensor at a time. The pickles are trusted, as DeepSpeed trusts them."""
     module = trainer.lightning_module
     own = {

@@ -76,18 +76,15 @@ class Loading:
         """Check the architecture, load the evaluated weights, and then put each set in its place."""
         trainer, module = self._trainer, self._trainer.lightning_module
         backend = trainer_backend(trainer)
-        if self._is_the_engines(checkpoint, backend):
-            attached(module, Averages).clear()
-            original(checkpoint)
-            if not backend.obstacle:
-                restore_averages(trainer, self._slots.averages, self._saved, checkpoint, self._path)
-            return
         as_saved = reloading(module) if is_unmerged(checkpoint) else nullcontext()
         with failing_together(trainer), attached(module, Averages).suspended(), as_saved:
-            with failing_together(trainer):
-                state = backend.loadable(module, checkpoint["state_dict"], self._path, strict=strict)
-            fitted = {**checkpoint, "state_dict": state}
-            backend.load(trainer, partial(original, fitted), fitted, strict=strict)
+            if self._is_the_engines(checkpoint, backend):
+                original(checkpoint)
+            else:
+                with failing_together(trainer):
+                    state = backend.loadable(module, checkpoint["state_dict"], self._path, strict=strict)
+                fitted = {**checkpoint, "state_dict": state}
+                backend.load(trainer, partial(original, fitted), fitted, strict=strict)
             restore_averages(trainer, self._slots.averages, self._saved, checkpoint, self._path)
 
     @staticmethod

@@ -25,6 +25,7 @@ from lightning_kit import (
     BaseMismatchError,
     CheckpointError,
     ConfigError,
+    DivergenceGuard,
     EMACallback,
     ExactResume,
     ExecutableMetadataCallback,
@@ -44,7 +45,7 @@ from lightning_kit.core.attached import attached
 from lightning_kit.ema.averages import Averages
 from lightning_kit.trainer.backends import backend_of
 from tests import helpers
-from tests.averaging import assert_close, debiased, recursive
+from tests.averaging import Trajectory, assert_close, debiased, recursive
 from tests.distributed.engines import plain_name
 from tests.distributed.models import Uneven
 from tests.helpers import assert_identical, loader
@@ -285,6 +286,11 @@ def check_a_checkpoint_is_tested_on_its_average(make_trainer, engine):
         assert scores == [on_average, on_average, on_training]
         assert scores[0] != scores[2]
 
+    if "fsdp" not in engine:  # Lightning cannot wrap this model twice.
+        with use_weights(model, "ema"):
+            score = tested(make_trainer, engine, model, EMACallback(evaluate=False), ckpt_path=path)
+        assert score == scores[0]
+
 
 @under("fsdp", "zero2-bf16", "zero3-bf16", "zero3")
 def check_the_average_follows_the_module_from_run_to_run(make_trainer, engine):
@@ -451,7 +457,12 @@ def check_what_is_not_supported_is_refused_before_the_first_step(make_trainer, e
             trainer.fit(Net(), loader())
         assert trainer.global_step == 0
 
-    for callback in (WatchCallback(), ExactResume(), ExecutableMetadataCallback(export_path="model.pt2")):
+    for callback in (
+        WatchCallback(),
+        DivergenceGuard(),
+        ExactResume(),
+        ExecutableMetadataCallback(export_path="model.pt2"),
+    ):
         refused(callback, "cannot see the true weights")
     if "fsdp" in engine:
         refused(EMACallback(), "use_orig_params=True", use_orig_params=False)
@@ -583,3 +594,56 @@ def check_a_single_file_that_deepspeed_would_load_in_part_is_refused(make_traine
     trainer.save_checkpoint(path)
     with pytest.raises(CheckpointError, match="lacks the base or the training weights"):
         fit(make_trainer, engine, Net(), EMACallback(), ckpt_path=path, settings=settings)
+
+
+@under("fsdp", "zero2", "zero3")
+def check_an_average_that_one_process_loaded_is_split_and_goes_on(make_trainer, engine):
+    path, first = new_folder() / f"{dist.get_rank()}.ckpt", Trajectory()
+    helpers.fit(Net(), EMACallback(DECAY), first, max_epochs=1).save_checkpoint(path)
+    load_weights(model := Net(seed=1), path, averages=True)
+    trainer = fit(make_trainer, engine, model, EMACallback(DECAY), steps := Steps(engine), max_epochs=1)
+    steps.states[:1] = first.states
+    assert_rounded(averaged(engine, trainer), steps.average())
+
+
+@under("zero2")
+def check_a_layer_that_merges_in_eval_mode_is_loaded_in_that_mode(make_trainer, engine):
+    class Merging(nn.Linear):
+        def __init__(self):
+            super().__init__(1, 2)
+            self.delta, self.is_merged = nn.Parameter(torch.ones(2, 1)), False
+            self.weight.requires_grad_(False)
+
+        def train(self, mode=True):
+            if mode == self.is_merged:
+                self.weight.data += self.delta.data * (-1 if mode else 1)
+                self.is_merged = not mode
+            return super().train(mode)
+
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight + self.delta * (not self.is_merged), self.bias)
+
+    def build():
+        (model := Net()).head[3] = Merging()
+        return model
+
+    path, steps = new_folder() / "one.ckpt", Steps(engine)
+    fit(make_trainer, engine, build(), EMACallback(DECAY), steps, max_epochs=1).save_checkpoint(path)
+    (oracle := build()).load_state_dict(steps.average())
+    expected = oracle.eval().loss(same_batch().dataset[0]).item()
+    score = tested(make_trainer, engine, build().eval(), EMACallback(DECAY), ckpt_path=path)
+    assert score == pytest.approx(expected, rel=1e-5)
+
+
+@under("fsdp")
+def check_flat_parameters_still_suit_the_callbacks_that_need_no_weights(make_trainer, engine):
+    def run(*callbacks, **options):
+        model, settings = Net().requires_grad_(True), {"use_orig_params": False, "state_dict_type": "sharded"}
+        with pytest.warns(LightningKitWarning, match="counts") if dist.get_rank() == 0 else nullcontext():
+            options |= {"settings": settings, "logger": Recorder()}
+            fit(make_trainer, engine, model, HparamLogger({"a": 1}), *callbacks, **options)
+        return list(model.parameters())
+
+    expected = run(ModelCheckpoint(folder := new_folder(), "{epoch}", save_top_k=-1))
+    assert_identical(run(ckpt_path=folder / "epoch=0.ckpt"), expected)
+    assert read_metadata(folder / "epoch=0.ckpt")["config"] == {"a": 1}
