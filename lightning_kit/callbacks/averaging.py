@@ -57,11 +57,8 @@ class AveragingCallback(PlainPickle, Averager):
             averages.set_default(TRAINING)
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        # DeepSpeed wraps the module's optimizer in one of its own.
-        for optimizer in (
-            *trainer.optimizers,
-            *(getattr(each, "optimizer", None) for each in trainer.optimizers),
-        ):
+        wrapped = [getattr(each, "optimizer", None) for each in trainer.optimizers]  # As DeepSpeed's has.
+        for optimizer in (*trainer.optimizers, *wrapped):
             if callable(getattr(optimizer, "eval", None)) and callable(getattr(optimizer, "train", None)):
                 raise ConfigError(
                     f"{type(optimizer).__name__} is schedule-free: it averages and swaps the weights for "

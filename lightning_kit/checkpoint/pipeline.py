@@ -194,9 +194,8 @@ class Pipeline:
     def _refuse_another_engines_averages(self, module: pl.LightningModule) -> None:
         """Only all the ranks of the earlier run could put them together, and this may be one alone."""
         for name, average in attached(module, Averages).updated().items():
-            if average.backend.hides_weights and type(average.backend) is not type(
-                trainer_backend(self.trainer)
-            ):
+            kind = type(average.backend)
+            if kind.hides_weights and not isinstance(trainer_backend(self.trainer), kind):
                 raise ConfigError(
                     f"The average {name!r} is split over the ranks of an earlier run, and cannot follow the "
                     f"module to {type(self.trainer.strategy).__name__}. Load that run's checkpoint into a "

@@ -34,7 +34,8 @@ def read_checkpoint(
             if local_path.is_dir():
                 return engine_io.read(trainer, read, local_path, path)
     if backend.uses_distributed_checkpoint and backend.loads_files:
-        return sharded_io.read(trainer, path, trusted=trusted)
+        # FSDPStrategy's own read unpickles whatever a file holds, and Lightning passes on no `weights_only`.
+        return sharded_io.read(trainer, path, trusted=trusted or backend.hides_weights)
     if backend.hides_weights or not default_io(trainer) or path.startswith(("http://", "https://")):
         return read(path)
     with local_copy(path) as local_path:

@@ -84,21 +84,17 @@ class Average:
     @contextmanager
     def following(self) -> Iterator[None]:
         """The block sets up an engine, which may split the tensors in another way than the last one did."""
-        tensors = self.model_tensors() if self.has_content else {}
-        shards = {
-            name: self.backend.as_dtensor(self._shadow[name], tensors[name])
-            for name in tensors
-            if self.backend.hides_weights
-        }
+        tensors, before = self.model_tensors() if self.has_content else {}, self.backend
+        wrap = before.as_dtensor if before.hides_weights else lambda part, _: part
+        shards = {name: wrap(self._shadow[name], tensor) for name, tensor in tensors.items()}
         yield
-        before, self._scan = self.backend, None
-        if tensors and (backend := backend_of(self.model)).hides_weights:
+        self._scan = None
+        if shards and (backend := backend_of(self.model)).hides_weights:
+            tensors = {**tensors, **named_tensors(self.model)}
             with torch.inference_mode(False):
-                for name, tensor in named_tensors(self.model).items():
-                    if name not in tensors:
-                        continue
-                    whole = before.full_tensor(shards.pop(name, self._shadow[name]))
-                    self._shadow[name] = backend.own_part(whole, tensor).to(self._shadow[name], copy=True)
+                for name in list(shards):
+                    part = backend.own_part(before.full_tensor(shards.pop(name)), tensors[name])
+                    self._shadow[name] = part.to(self._shadow[name], copy=True)
 
     def configure(self, schedule: Schedule, selection: Selection) -> None:
         """Go on under other settings, and let go of the tensors that they no longer select."""

@@ -647,3 +647,11 @@ def check_flat_parameters_still_suit_the_callbacks_that_need_no_weights(make_tra
     expected = run(ModelCheckpoint(folder := new_folder(), "{epoch}", save_top_k=-1))
     assert_identical(run(ckpt_path=folder / "epoch=0.ckpt"), expected)
     assert read_metadata(folder / "epoch=0.ckpt")["config"] == {"a": 1}
+
+
+@under("fsdp")
+def check_a_file_with_objects_resumes_as_it_does_without_the_kit(make_trainer, engine):
+    (model := Net()).hparams["data"] = path = new_folder() / "one.ckpt"
+    fit(make_trainer, engine, model, EMACallback(), max_epochs=1).save_checkpoint(path)
+    fit(make_trainer, engine, Net(), ema := EMACallback(), ckpt_path=path)
+    assert ema.num_updates == 8
