@@ -4,6 +4,8 @@ As a script, this is what each process runs: `launch.py STRATEGY DEVICES NODES C
 is "cpu" or "cuda", each check names its own, as in `engine_checks.check_it[zero3-bf16]`.
 """
 
+import functools
+import gc
 import importlib
 import json
 import os
@@ -103,6 +105,18 @@ class SharedProcesses:
         return self._outcomes[check]
 
 
+def fork_ranks(count, modules):
+    """Import once for all ranks, which is most of what a launch costs. This process becomes rank zero."""
+    from lightning_fabric.utilities import registry
+
+    registry.entry_points = functools.cache(registry.entry_points)  # Each Trainer would search all packages.
+    for name in modules:
+        importlib.import_module(f"tests.distributed.{name}")
+    gc.freeze()
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE=str(count))
+    os.environ["LOCAL_RANK"] = str(next((rank for rank in range(1, count) if os.fork() == 0), 0))
+
+
 def main(strategy, devices, nodes, *checks):
     import torch
     from pytorch_lightning.strategies import ModelParallelStrategy
@@ -123,6 +137,8 @@ def main(strategy, devices, nodes, *checks):
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", LightningKitWarning)
     rank = 0
+    if strategy in ("cpu", "cuda"):
+        fork_ranks(int(devices), {name.partition(".")[0] for name in checks})
     if strategy in ("ddp", "fsdp2", "cpu", "cuda"):
         # Lightning starts the other ranks here, and they run this script from the top.
         first = make_trainer(strategy="ddp").strategy
