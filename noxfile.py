@@ -48,6 +48,13 @@ def libraries(session):
 
 
 @nox.session
+def deepspeed(session):
+    """ZeRO 1 to 3 on two CPU processes. DeepSpeed needs no compiler for that."""
+    session.install(*PINNED, *EVERYTHING, *nox.project.dependency_groups(PROJECT, "deepspeed"))
+    session.run("pytest", "tests/distributed/test_engines.py", "-k", "zero", *session.posargs)
+
+
+@nox.session
 def lowest(session):
     """The tests on the lowest version of each dependency that pyproject.toml allows."""
     extras = PROJECT["project"]["optional-dependencies"].values()

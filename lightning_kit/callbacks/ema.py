@@ -17,6 +17,7 @@ from lightning_kit.ema.averages import TRAINING, Averages, use_weights
 from lightning_kit.ema.schedule import Schedule, Warmup
 from lightning_kit.ema.selection import Selection
 from lightning_kit.errors import ConfigError, LightningKitError
+from lightning_kit.trainer.backends import backend_of
 from lightning_kit.trainer.lightning import logger_step
 from lightning_kit.trainer.modes import reloading, unmerged
 
@@ -99,8 +100,9 @@ class EMACallback(AveragingCallback):
                 "copy_to got a module that shares parameters with the trained one. Pass a copy."
             )
         with unmerged(self._module), use_weights(self._module, self.name), reloading(module):
-            state = loadable(module, self._module.state_dict(), f"The average {self.name!r}", strict=True)
-            module.load_state_dict(state)
+            backend = backend_of(self._module)
+            state = backend.sharded_state(self._module, backend.state_dict(self._module))
+            module.load_state_dict(loadable(module, state, f"The average {self.name!r}", strict=True))
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
@@ -111,7 +113,9 @@ class EMACallback(AveragingCallback):
     def after_step(self, trainer: pl.Trainer) -> None:
         step, (average,) = logger_step(trainer), self._averages()
         interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if not (trainer.loggers and interval and (step + 1) % interval == 0) or average.last_decay is None:
+        if not (interval and (step + 1) % interval == 0) or average.last_decay is None:
+            return
+        if not (trainer.loggers or average.is_split):  # Another rank may have a logger, and need this part.
             return
         metrics = {f"{self.name}/decay": average.last_decay, f"{self.name}/distance": average.distance()}
         for logger in trainer.loggers:

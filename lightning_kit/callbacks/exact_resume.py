@@ -12,6 +12,7 @@ from lightning_kit.core.versions import require
 from lightning_kit.errors import ConfigError
 from lightning_kit.resume.fit import ResumableFit
 from lightning_kit.resume.section import resume, section_of
+from lightning_kit.trainer.backends import refuse_hidden_weights
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import refuse_duplicate
 
@@ -44,6 +45,7 @@ class ExactResume(PlainPickle, CheckpointSection):
         self.teardown()  # In case another callback's error got in its way.
         refuse_duplicate(trainer, ExactResume, "Remove the other.")
         _refuse_unsupported(trainer)
+        refuse_hidden_weights(trainer, self)
         seed = int(torch.randint(2**48, (), device="cpu")) if self.seed is None else self.seed
         self._fit = ResumableFit(trainer, trainer.strategy.broadcast(seed))
 

@@ -2,9 +2,7 @@
 
 import math
 import sys
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import pytorch_lightning as pl
@@ -12,14 +10,13 @@ import torch.distributed as dist
 
 from lightning_kit.checkpoint.finite import before_training
 from lightning_kit.trainer.backends import trainer_backend
-from lightning_kit.trainer.lightning import private
+from lightning_kit.trainer.failures import all_ranks_failed
 from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.wrapping import Original, around
 
 log = KitLogger(__name__)
 
 _COLLECTIVES = ("barrier", "broadcast", "reduce_boolean_decision")
-_SECONDS_FOR_ALL_TO_FAIL = 5
 
 
 class ExceptionGuard:
@@ -92,20 +89,5 @@ class ExceptionGuard:
         if self._others_went_on is None:
             # Without shards, rank zero holds everything and needs nobody.
             needs_all = trainer_backend(trainer).uses_distributed_checkpoint
-            self._others_went_on = not (needs_all and _all_ranks_failed(trainer))
+            self._others_went_on = not (needs_all and all_ranks_failed())
         return self._others_went_on
-
-
-def _all_ranks_failed(trainer: pl.Trainer) -> bool:
-    """Whether every rank has the exception, as after SIGTERM. The store is asked, since it can time out."""
-    with suppress(dist.DistError):
-        store = private(dist, "distributed_c10d._get_default_store")()
-        turn = store.add(f"lightning_kit/failures/{trainer.global_rank}", 1)
-        count, verdict = f"lightning_kit/failed/{turn}", f"lightning_kit/verdict/{turn}"
-        store.add(count, 1)
-        deadline = time.monotonic() + _SECONDS_FOR_ALL_TO_FAIL
-        while not (is_all := store.add(count, 0) == trainer.world_size) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        # The first verdict holds, or a latecomer would wait for ranks that have given up.
-        return bool(store.compare_set(verdict, "", str(is_all)) == b"True")
-    return False

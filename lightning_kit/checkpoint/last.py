@@ -15,6 +15,7 @@ from typing import Any
 import pytorch_lightning as pl
 
 from lightning_kit.checkpoint.finite import COPY_NAME
+from lightning_kit.checkpoint.zero_folder import LATEST_FILE
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.formats import META_FILE
 from lightning_kit.io.storage import exists, is_local, kind_of, locate, names_in, old_name
@@ -104,7 +105,8 @@ def _is_hidden(path: str) -> bool:
 
 def _last_written(path: str) -> str | None:
     """The file whose arrival made the checkpoint. None for a folder whose first upload was cut short."""
-    places = (each for place in (path, old_name(path)) for each in (place, f"{place}/{META_FILE}"))
+    endings = ("", f"/{META_FILE}", f"/{LATEST_FILE}")
+    places = (place + ending for place in (path, old_name(path)) for ending in endings)
     return next((place for place in places if kind_of(place) == "file"), None)
 
 

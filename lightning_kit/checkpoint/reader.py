@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from lightning_kit.checkpoint.fitting import beneath, fit_together, for_submodule, with_keys
+from lightning_kit.checkpoint.folders import read_folder
 from lightning_kit.checkpoint.foreign.names import ForeignWeights, add_tied, entries_of, is_inexact
 from lightning_kit.checkpoint.foreign.section import as_section
 from lightning_kit.checkpoint.sections import AveragesSection, sections_of
-from lightning_kit.checkpoint.sharded_folder import Folder
 from lightning_kit.checkpoint.weight_sets import lightnings_own_average
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.messages import first_names, warn
@@ -37,7 +37,7 @@ class CheckpointReader:
         with local_copy(downloaded or path) as local_path:
             self.is_safetensors = local_path.is_file() and is_safetensors(local_path)
             if local_path.is_dir():
-                checkpoint = Folder(local_path, path, trusted=trusted).checkpoint(read_tensors=read_tensors)
+                checkpoint = read_folder(local_path, path, trusted=trusted, read_tensors=read_tensors)
             elif self.is_safetensors:
                 checkpoint = {"model": load_tensors(local_path, path)}
             else:

@@ -32,7 +32,7 @@ def averages_section(
             model_tensors.update(average.model_tensors())
             weights[TRAINING].update(averages.training_weights(average))
             weights[name].update(average.shadow)
-    names = _link(state, model_tensors, backend)
+    names = _link(state, model_tensors, backend, averages.model)
     keys = {name: key for key, name in names.items()}
 
     def entry(which: str, name: str) -> Tensor | str:
@@ -54,13 +54,16 @@ def averages_section(
     )
 
 
-def _link(state: State, placed: dict[str, Tensor], backend: Backend) -> dict[str, str]:
+def _link(state: State, placed: dict[str, Tensor], backend: Backend, model: nn.Module) -> dict[str, str]:
     """Find the keys under which the placed tensors ended up, renamed or cast."""
     by_address = {address(tensor): name for name, tensor in placed.items()}
+    # Under sharding the entries are copies, so only the model can tell which are tied.
+    by_id = {id(tensor): name for name, tensor in placed.items()}
+    tensors = named_tensors(model) if backend.uses_distributed_checkpoint else placed
     names = {}
     for key, value in state.items():
-        name = clean_key(key)
-        if name in placed and (backend.layout(placed[name]) or holds(value, placed[name])):
+        name = by_id.get(id(tensors.get(clean_key(key))))
+        if name and (backend.layout(placed[name]) or holds(value, placed[name])):
             names[key] = name
         elif address(value) in by_address:
             names[key] = by_address[address(value)]
@@ -126,7 +129,7 @@ class SavedWeightSets:
             name: name
             for name, scored in self._scored.items()
             if name in tensors
-            and scored.shape == tensors[name].shape
+            and scored.shape == self._backend.shape(tensors[name])
             and now[name] in _as_loaded(self._backend.own_part(scored, tensors[name]), tensors[name].dtype)
         }
         lost = [name for name in self._scored if name not in arrived]

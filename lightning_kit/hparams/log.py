@@ -12,6 +12,7 @@ from lightning_kit.errors import ConfigError
 from lightning_kit.hparams.config import by_attributes
 from lightning_kit.hparams.secrets import Secrets
 from lightning_kit.hparams.writer import HparamWriter
+from lightning_kit.trainer.backends import backend_of
 from lightning_kit.trainer.loggers import as_list
 
 # `_wandb` is where W&B keeps its own records.
@@ -66,14 +67,18 @@ def unbuilt_parameters(model: nn.Module) -> list[str]:
 
 
 def count_parameters(model: nn.Module) -> dict[str, int]:
-    """Count a tied parameter once, and a sharded one whole: a DTensor knows its global size."""
+    """Count a tied parameter once, and a sharded one whole."""
     if unbuilt := unbuilt_parameters(model):
         warn(
             f"The parameter counts leave out {first_names(unbuilt)}: lazy layers have no size until they run."
         )
     built = [parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
-    total = sum(true_shape(parameter).numel() for parameter in built)
-    trainable = sum(parameter.numel() for parameter in built if parameter.requires_grad)
+    backend = backend_of(model)
+    sizes = {
+        each: (backend.shape(each) if backend.layout(each) else true_shape(each)).numel() for each in built
+    }
+    total = sum(sizes.values())
+    trainable = sum(size for parameter, size in sizes.items() if parameter.requires_grad)
     return {
         "num_params/total": total,
         "num_params/trainable": trainable,

@@ -400,12 +400,12 @@ def test_bad_arguments_are_refused_before_the_first_step(arguments, message):
 
 def test_an_opaque_strategy_is_refused_only_for_export():
     trainer = make_trainer(strategy=pl.strategies.DDPStrategy())
-    # The real one cannot be set up without a GPU, and it is known by its name.
+    # The real one cannot be set up without a TPU, and it is known by its name.
     trainer.strategy.__class__ = type(
-        "FSDPStrategy", (pl.strategies.DDPStrategy,), {"__module__": pl.strategies.FSDPStrategy.__module__}
+        "XLAStrategy", (pl.strategies.DDPStrategy,), {"__module__": pl.strategies.XLAStrategy.__module__}
     )
     ExecutableMetadataCallback().setup(trainer, Model(), "fit")
-    with pytest.raises(ConfigError, match="FSDPStrategy"):
+    with pytest.raises(ConfigError, match="XLAStrategy"):
         exporting().setup(trainer, Model(), "fit")
 
 

@@ -413,9 +413,9 @@ def test_bad_arguments_are_refused(options, message):
 
 def test_opaque_strategy_is_refused_for_a_fit_only():
     trainer = make_trainer()
-    trainer.strategy.__class__ = pl.strategies.FSDPStrategy  # A real one needs a GPU.
+    trainer.strategy.__class__ = pl.strategies.XLAStrategy  # A real one needs a TPU.
     WatchCallback().setup(trainer, Model(), "test")
-    with pytest.raises(ConfigError, match="FSDPStrategy"):
+    with pytest.raises(ConfigError, match="XLAStrategy"):
         WatchCallback().setup(trainer, Model(), "fit")
 
 
