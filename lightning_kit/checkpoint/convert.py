@@ -1,7 +1,7 @@
 """Writing a checkpoint's weights in formats that need no kit."""
 
-import os
 from collections.abc import Mapping
+from importlib.metadata import version
 from typing import Any
 
 from lightning_kit.checkpoint.adapters import adapter_keys, choose_model, write_adapters
@@ -9,7 +9,9 @@ from lightning_kit.checkpoint.init_arguments import lightnings_hyperparameters
 from lightning_kit.checkpoint.nonfinite import check_export
 from lightning_kit.checkpoint.pretrained.folder import PretrainedPart
 from lightning_kit.checkpoint.reader import CheckpointReader
-from lightning_kit.checkpoint.sections import AveragesSection, is_unmerged
+from lightning_kit.checkpoint.runs.scores import without_scores
+from lightning_kit.checkpoint.sections import is_unmerged
+from lightning_kit.checkpoint.weight_sets import label_of
 from lightning_kit.core.arguments import choice, flag
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.parallel_keys import with_parallel
@@ -18,7 +20,7 @@ from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.archive import write_file
 from lightning_kit.io.formats import FORMAT, KEY
-from lightning_kit.io.storage import PathLike, absolute, atomic_write
+from lightning_kit.io.storage import PathLike, atomic_write
 from lightning_kit.io.tensor_file import is_native, save_tensors
 
 
@@ -44,14 +46,12 @@ def export_weights(
         trusted: Allow a file with pickled objects, which can run code as they load.
         allow_nonfinite: Export weights that went to NaN or inf, too.
     """
-    check_arguments(path, out, submodule, format)
+    check_arguments(submodule, format)
     write_weights(CheckpointReader(path, trusted=trusted), out, weights, submodule, format, allow_nonfinite)
 
 
-def check_arguments(path: PathLike, out: PathLike, submodule: str | None, format: str) -> None:
+def check_arguments(submodule: str | None, format: str) -> None:
     choice("format", format, ("safetensors", "peft", "pretrained", "lightning"))
-    if os.path.realpath(absolute(out)) == os.path.realpath(absolute(path)):
-        raise ConfigError(f"Exporting onto {path} itself would lose its other weights. Choose another path.")
     if format == "lightning" and submodule:
         raise ConfigError(
             "A Lightning checkpoint holds a whole module. Use format='safetensors' for a submodule."
@@ -66,6 +66,7 @@ def write_weights(
     format: str,
     allow_nonfinite: bool,
 ) -> None:
+    reader.check_output(out)
     notes = check_export(reader, weights, submodule, allow=flag("allow_nonfinite", allow_nonfinite))
     if format == "peft":
         adapters = choose_model(reader.checkpoint.get(KEY, {}).get("adapters", {}), submodule, reader.path)
@@ -91,14 +92,16 @@ def write_safetensors(state: Mapping[str, Any], out: PathLike) -> None:
 
 
 def _ordinary_checkpoint(reader: CheckpointReader, weights: str | None) -> dict[str, Any]:
+    parallel, held = reader.sections.parallel, reader.name_of(weights)
+    state = renamed(reader.state(weights), lambda key: with_parallel(key, parallel))
     other_copies = (KEY, "current_model_state", "averaging_state")
-    checkpoint = {key: value for key, value in reader.checkpoint.items() if key not in other_copies}
-    parallel = reader.sections.parallel
-    checkpoint[reader.state_key] = renamed(reader.state(weights), lambda key: with_parallel(key, parallel))
-    held = weights or (reader.averages.evaluated if reader.averages else TRAINING)
+    checkpoint = {key: value for key, value in reader.with_state(state).items() if key not in other_copies}
+    checkpoint.setdefault("state_dict", state)  # No Trainer wrote a file that lacks one of these.
+    checkpoint.setdefault("pytorch-lightning_version", version("pytorch-lightning"))
+    if held != reader.evaluated:
+        checkpoint = without_scores(checkpoint)
     if held != TRAINING:  # A file with no label is taken to hold the training weights.
-        label = AveragesSection(evaluated=held, progress={}, names={}, weights={})
-        checkpoint[KEY] = {"format": FORMAT, "averages": label.model_dump(), "parallel": parallel}
+        checkpoint[KEY] = {"format": FORMAT, "averages": label_of(held).model_dump(), "parallel": parallel}
     if is_unmerged(reader.checkpoint):  # Or a module in eval mode would take the adapters for merged.
         checkpoint.setdefault(KEY, {"format": FORMAT, "parallel": parallel})["unmerged"] = True
     checkpoint.update(lightnings_hyperparameters(reader))

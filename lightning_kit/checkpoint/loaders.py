@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lightning_kit.checkpoint.init_arguments import init_arguments, restored_values
+from lightning_kit.checkpoint.nonfinite import describe_mark
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.restore_averages import bring_averages
 from lightning_kit.checkpoint.sections import Checkpoint, is_unmerged
@@ -16,9 +17,10 @@ from lightning_kit.checkpoint.weight_sets import SavedWeightSets
 from lightning_kit.core.arguments import choice, flag
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import address
+from lightning_kit.core.messages import warn
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.state import State, fitted_to, get_state_dict, loadable
-from lightning_kit.ema.averages import TRAINING, Averages
+from lightning_kit.ema.averages import Averages
 from lightning_kit.frozen.base import Base, BaseSection, digests_of
 from lightning_kit.frozen.omit import describe_omitted
 from lightning_kit.io.archive import write_file
@@ -75,7 +77,7 @@ def load_weights(
     """
     choice("on_base_mismatch", on_base_mismatch, ("error", "warn"))
     load = _load_with_averages if flag("averages", averages) else _load
-    load(unwrap_model(module), CheckpointReader(path, trusted=trusted), weights, submodule, on_base_mismatch)
+    load(unwrap_model(module), _open(path, trusted=trusted), weights, submodule, on_base_mismatch)
 
 
 def load_from_checkpoint(
@@ -95,7 +97,7 @@ def load_from_checkpoint(
     `weights` and `averages` are those of `load_weights`.
     """
     load = _load_with_averages if flag("averages", averages) else _load
-    reader = CheckpointReader(path, trusted=trusted)
+    reader = _open(path, trusted=trusted)
     module: Any = cls(**init_arguments(cls, reader, init_args or {}))
     if not isinstance(module, nn.Module):
         if cls.__qualname__ in reader.checkpoint:
@@ -128,6 +130,13 @@ def temporarily_loaded(module: nn.Module, path: PathLike) -> Iterator[Checkpoint
             module.load_state_dict({**module.state_dict(), **backup}, strict=False)
 
 
+def _open(path: PathLike, *, trusted: bool) -> CheckpointReader:
+    reader = CheckpointReader(path, trusted=trusted)
+    if mark := reader.sections.nonfinite:
+        warn(f"{path} is marked: it has {describe_mark(mark)}. Load {mark.last_finite or 'an earlier file'}.")
+    return reader
+
+
 def _load(
     module: nn.Module, reader: CheckpointReader, weights: str | None, submodule: str | None, on_mismatch: str
 ) -> None:
@@ -148,7 +157,7 @@ def _load_with_averages(
         saved = SavedWeightSets(section, state, module)
         module.load_state_dict(_prepared(module, reader, state, submodule), strict=_is_strict(module))
         bring_averages(saved, str(reader.path))
-    averages.set_default(weights or reader.evaluated or TRAINING)
+    averages.set_default(reader.name_of(weights))
 
 
 @contextmanager

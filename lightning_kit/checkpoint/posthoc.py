@@ -7,12 +7,13 @@ from pathlib import Path
 
 from lightning_kit.checkpoint.convert import check_arguments, write_weights
 from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.checkpoint.runs.listing import Listing
 from lightning_kit.core.messages import first_names
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.ema.snapshots import last_snapshot, reconstruct_ema, run_of, step_of
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.io.archive import write_file
-from lightning_kit.io.storage import PathLike, folder_of, locate
+from lightning_kit.io.storage import PathLike, folder_of
 
 
 def export_posthoc(
@@ -27,16 +28,16 @@ def export_posthoc(
     allow_nonfinite: bool,
     trusted: bool,
 ) -> None:
+    check_arguments(submodule, format)
     snapshot = last_snapshot(dirpath)
     name = posixpath.basename(snapshot)
     if checkpoint is None and format != "safetensors":
         checkpoint = _nearest(folder_of(folder_of(snapshot)), run_of(name), step or step_of(name), trusted)
-    check_arguments(checkpoint or snapshot, out, submodule, format)
     if checkpoint is None:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             alone = Path(folder, "average.ckpt")
             write_file({"state_dict": reconstruct_ema(snapshot, sigma_rel, step=step)}, alone)
-            reader = CheckpointReader(dirpath, trusted=False, downloaded=alone)
+            reader = CheckpointReader(snapshot, trusted=False, downloaded=alone)
             write_weights(reader, out, None, submodule, format, allow_nonfinite)
         return
 
@@ -63,15 +64,14 @@ def _averages_of(reader: CheckpointReader, run: str) -> dict[str, Progress]:
 
 
 def _nearest(folder: str, run: str, step: int, trusted: bool) -> str:
-    """The run's checkpoint in or beneath the folder whose step is nearest."""
-    filesystem, inner = locate(folder)
-    distances: dict[str, int] = {}
-    for found in filesystem.find(inner, withdirs=True):
-        if (path := folder + found.removeprefix(inner)).endswith(".ckpt"):
+    """The run's checkpoint in or beneath the folder whose step is nearest. A marked one comes last."""
+    distances: dict[str, tuple[bool, int]] = {}
+    for entry in Listing(folder).entries:
+        if entry.averages:
             with suppress(CheckpointError, OSError):  # It may be anybody's.
-                reader = CheckpointReader(path, trusted=trusted, read_tensors=False)
+                reader = CheckpointReader(entry.path, trusted=trusted, read_tensors=False)
                 for each in _averages_of(reader, run).values():
-                    distances[path] = abs(each.averaged_steps - step)
+                    distances[entry.path] = entry.nonfinite, abs(each.averaged_steps - step)
     if not distances:
         raise ConfigError(
             f"Snapshots hold only the averaged tensors, and no full checkpoint of their run is in "

@@ -10,9 +10,8 @@ from torch import nn
 from lightning_kit.checkpoint.fitting import beneath, fit_together, for_submodule, with_keys
 from lightning_kit.checkpoint.folders import read_folder
 from lightning_kit.checkpoint.foreign.names import ForeignWeights, add_tied, entries_of, is_inexact
-from lightning_kit.checkpoint.foreign.section import as_section
-from lightning_kit.checkpoint.sections import AveragesSection, sections_of
-from lightning_kit.checkpoint.weight_sets import lightnings_own_average
+from lightning_kit.checkpoint.foreign.section import as_section, lightnings_own_average
+from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, sections_of
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import clean_key, join
@@ -22,51 +21,71 @@ from lightning_kit.ema.averages import TRAINING
 from lightning_kit.ema.foreign import Foreign, find_averages, is_same_save
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.frozen.base import Omitted
+from lightning_kit.frozen.base_file import places
 from lightning_kit.frozen.restore import restore_frozen
-from lightning_kit.io.archive import is_safetensors, load_file
-from lightning_kit.io.storage import PathLike, exists, local_copy
+from lightning_kit.io.archive import first_bytes, is_safetensors, load_file
+from lightning_kit.io.storage import PathLike, exists, is_same, local_copy
 from lightning_kit.io.tensor_file import load_tensors
 
 _SIBLING = "-EMA.ckpt"  # How NeMo's file with the average ends.
 
 
+def sibling_of(path: PathLike) -> str:
+    return str(path).removesuffix(".ckpt") + _SIBLING
+
+
+def state_key_of(entries: Checkpoint) -> str:
+    """Where the weights stand, or "". A Lightning export of a file with "model" has them under both keys."""
+    key = next((key for key in ("state_dict", "model") if isinstance(entries.get(key), Mapping)), "")
+    return "model" if key and entries[key] is entries.get("model") and "loops" not in entries else key
+
+
 class CheckpointReader:
+    """`lazy` checks every byte too, but maps a file, and keeps no optimizer's tensors of a sharded folder."""
+
     def __init__(
-        self, path: PathLike, *, trusted: bool, read_tensors: bool = True, downloaded: Path | None = None
+        self,
+        path: PathLike,
+        *,
+        trusted: bool,
+        read_tensors: bool = True,
+        lazy: bool = False,
+        downloaded: Path | None = None,
     ) -> None:
         with local_copy(downloaded or path) as local_path:
-            self.is_safetensors = local_path.is_file() and is_safetensors(local_path)
+            self.is_safetensors = local_path.is_file() and is_safetensors(first_bytes(local_path))
             if local_path.is_dir():
-                checkpoint = read_folder(local_path, path, trusted=trusted, read_tensors=read_tensors)
+                checkpoint = read_folder(local_path, path, trusted=trusted, read_tensors=read_tensors, read_optimizers=not lazy)
             elif self.is_safetensors:
                 checkpoint = {"model": load_tensors(local_path, path)}
             else:
-                checkpoint = load_file(local_path, path, trusted=trusted, verify=read_tensors)
+                checkpoint = load_file(local_path, path, trusted=trusted, verify=read_tensors, mapped=lazy)
         entries = checkpoint if isinstance(checkpoint, dict) else {}
-        self.state_key = next((k for k in ("state_dict", "model") if isinstance(entries.get(k), Mapping)), "")
+        self.state_key = state_key_of(entries)
         if not self.state_key:
             raise CheckpointError(
                 f"{path} is not a checkpoint: it has no 'state_dict' or 'model' entry. "
                 "A bare state dict loads with module.load_state_dict(torch.load(path))."
             )
-        self.path, self.checkpoint, self.trusted, self._read_tensors = path, entries, trusted, read_tensors
+        self.path, self.checkpoint, self.trusted = path, entries, trusted
+        self._open = partial(CheckpointReader, trusted=trusted, read_tensors=read_tensors, lazy=lazy)
         self.sections = sections_of(entries, path)
         self.averages = self.sections.averages or lightnings_own_average(entries, "ema")
 
     @cached_property
     def foreign(self) -> dict[str, Foreign]:
         """Other libraries' averages by name, NeMo's in the file beside this one included."""
-        path = str(self.path).removesuffix(".ckpt") + _SIBLING
+        path = sibling_of(self.path)
         if self.sections.averages or not (str(self.path).endswith(".ckpt") and exists(path)):
-            return self._foreign_within
-        sibling = CheckpointReader(path, trusted=self.trusted, read_tensors=self._read_tensors).checkpoint
+            return self.foreign_within
+        sibling = self._open(path).checkpoint
         if not is_same_save(self.checkpoint, sibling):
             warn(f"{path} is from another run or step than {self.path}, and is not read as its average.")
-            return self._foreign_within
+            return self.foreign_within
         return find_averages(self.checkpoint, self.state_key, sibling)
 
     @cached_property
-    def _foreign_within(self) -> dict[str, Foreign]:
+    def foreign_within(self) -> dict[str, Foreign]:
         if self.sections.averages:
             return {}
         return find_averages(self.checkpoint, self.state_key, is_sibling=str(self.path).endswith(_SIBLING))
@@ -76,8 +95,26 @@ class CheckpointReader:
         """The name of the weights in the state dict. None for safetensors, which do not say."""
         if self.averages:
             return self.averages.evaluated
-        swapped = (name for name, each in self._foreign_within.items() if each.training is not None)
-        return next(swapped, None if self.is_safetensors and not self._foreign_within else TRAINING)
+        swapped = (name for name, each in self.foreign_within.items() if each.training is not None)
+        return next(swapped, None if self.is_safetensors and not self.foreign_within else TRAINING)
+
+    def name_of(self, weights: str | None) -> str:
+        return weights or self.evaluated or TRAINING
+
+    def with_state(self, state: State) -> Checkpoint:
+        """The checkpoint with another state dict in place of its own."""
+        own = self.checkpoint[self.state_key]
+        return {key: state if value is own else value for key, value in self.checkpoint.items()}
+
+    def check_output(self, out: PathLike) -> None:
+        """Refuse to write onto this checkpoint, or onto a file that belongs to it."""
+        parts = [sibling_of(self.path), *places(self.sections.base, self.path)]
+        for path in (self.path, *parts):
+            if is_same(out, path) and exists(path):
+                raise ConfigError(
+                    f"Writing onto {path} itself would lose its other weights, with no way back. Choose "
+                    "another path."
+                )
 
     @property
     def updates(self) -> dict[str, int | None]:
@@ -113,7 +150,7 @@ class CheckpointReader:
         """
         state = renamed(self.checkpoint[self.state_key], clean_key)
         is_foreign = weights is not None and not self.averages
-        found = (self._foreign_within if weights == TRAINING else self.foreign) if is_foreign else {}
+        found = (self.foreign_within if weights == TRAINING else self.foreign) if is_foreign else {}
         if weights in (TRAINING, *found) and found:
             whole = None if submodule else module
             parts = self.foreign_weights(whole, needs_training=weights == TRAINING, found=found)

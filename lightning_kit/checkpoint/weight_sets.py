@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
+from lightning_kit.checkpoint.sections import AveragesSection
 from lightning_kit.core.content import address, digest, is_dense
 from lightning_kit.core.names import clean_key, named_tensors
 from lightning_kit.core.state import State
 from lightning_kit.ema.averages import TRAINING, Averages
-from lightning_kit.ema.schedule import Progress
 from lightning_kit.trainer.backends import Backend, backend_of
 
 
@@ -77,25 +76,9 @@ def holds(value: Any, tensor: Tensor) -> bool:
     return is_dense(value) and value.shape == tensor.shape and torch.equal(value, tensor.detach().to(value))
 
 
-def lightnings_own_average(checkpoint: Checkpoint, name: str) -> AveragesSection | None:
-    """Read what Lightning's WeightAveraging saved as an average of ours."""
-    if "current_model_state" not in checkpoint or "averaging_state" not in checkpoint:
-        return None
-    state, count = checkpoint["state_dict"], int(checkpoint["averaging_state"]["n_averaged"])
-    training = {
-        clean_key(key): value
-        for key, value in checkpoint["current_model_state"].items()
-        if is_dense(value) and key in state and not holds(state[key], value)
-    }
-    progress = Progress(
-        max(count, int(checkpoint.get("global_step", 0))), count, count, bias_correction=float(count > 0)
-    )
-    return AveragesSection(
-        evaluated=name,
-        progress={name: progress},
-        names={key: key for key in training},
-        weights={TRAINING: dict(training), name: {key: key for key in training}},
-    )
+def label_of(weights: str) -> AveragesSection:
+    """The section of a file that holds one set of weights, which only says what they are."""
+    return AveragesSection(evaluated=weights, progress={}, names={}, weights={})
 
 
 class SavedWeightSets:

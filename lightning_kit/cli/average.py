@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from lightning_kit.cli.terminal import json_option, print_json, printable, trusted_option, weights_option
+from lightning_kit.cli.terminal import json_option, print_json, print_lines, trusted_option, weights_option
 from lightning_kit.core.messages import first_names
 
 
@@ -44,4 +44,4 @@ def average(
     lines = [f"Wrote {out}, the mean of:", *(f"  {path}" for path in mean.paths)]
     if kept:
         lines.append(f"Not averaged, but taken from {newest}: {first_names(kept)}")
-    click.echo("\n".join(map(printable, lines)))
+    print_lines(*lines)

@@ -8,8 +8,8 @@ from lightning_kit.cli.terminal import (
     json_option,
     masked,
     print_json,
+    print_lines,
     print_table,
-    printable,
     short,
     trusted_option,
     weights_option,
@@ -52,7 +52,7 @@ def _print_report(report: dict[str, Any], top: int) -> None:
     if reshaped := [f"{key} {old} -> {new}" for key, (old, new) in report["reshaped"].items()]:
         lines.append(f"Another shape: {first_names(reshaped, top)}")
     lines.append(f"Unchanged: {report['unchanged']} tensors")
-    click.echo("\n".join(map(printable, lines)))
+    print_lines(*lines)
     if moved := report["moved"]:
         click.echo(f"Layers that moved most ({len(moved[:top])} of {len(moved)}):")
         header = ["layer", "relative", "distance", "norm"]

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from lightning_kit.cli.terminal import trusted_option
+from lightning_kit.cli.terminal import print_lines, trusted_option, weights_option
 
 submodule_option = click.option("--submodule", help="Only this part, with its prefix stripped.")
 format_option = click.option(
@@ -21,7 +21,7 @@ nonfinite_option = click.option(
 @click.command()
 @click.argument("path")
 @click.argument("out")
-@click.option("--weights", help="'training' or an average's name.  [default: what was evaluated]")
+@weights_option
 @submodule_option
 @format_option
 @nonfinite_option
@@ -31,4 +31,4 @@ def export(path: str, out: str, **options: Any) -> None:
     from lightning_kit.checkpoint.convert import export_weights
 
     export_weights(path, out, **options)
-    click.echo(f"Wrote {out}")
+    print_lines(f"Wrote {out}")

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from lightning_kit.cli.terminal import for_json, json_option, printable, trusted_option
+from lightning_kit.cli.terminal import for_json, json_option, print_lines, trusted_option
 from lightning_kit.core.messages import first_names, format_size
 
 
@@ -49,7 +49,7 @@ def inspect(path: str, as_json: bool, trusted: bool) -> None:
 def _print_tree(tree: dict[Any, Any], indent: str = "") -> None:
     for key, value in tree.items():
         if isinstance(value, dict) and value:
-            click.echo(printable(f"{indent}{key}:"))
+            print_lines(f"{indent}{key}:")
             _print_tree(value, f"{indent}  ")
         else:
-            click.echo(printable(f"{indent}{key}: {value}"))
+            print_lines(f"{indent}{key}: {value}")

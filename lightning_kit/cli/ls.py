@@ -5,7 +5,15 @@ from typing import Any
 
 import click
 
-from lightning_kit.cli.terminal import json_option, masked, print_json, print_table, printable, short
+from lightning_kit.cli.terminal import (
+    json_option,
+    masked,
+    print_json,
+    print_lines,
+    print_table,
+    printable,
+    short,
+)
 from lightning_kit.core.messages import first_names, format_size
 
 _MOST_SETTINGS = 6
@@ -44,7 +52,7 @@ def ls(folder: str, monitor: str | None, as_json: bool) -> None:
         print_json({"checkpoints": rows, "unused_bases": [{"path": p, "size": s} for p, s in unused.items()]})
         return
     prefix = f"{folder.rstrip('/')}/"
-    _print_rows(rows, monitors, prefix) if rows else click.echo(printable(f"{folder} holds no checkpoint."))
+    _print_rows(rows, monitors, prefix) if rows else print_lines(f"{folder} holds no checkpoint.")
     if unused:
         click.echo("\nBase files that none of these checkpoints uses:")
         print_table([[f"  {path.removeprefix(prefix)}", format_size(size)] for path, size in unused.items()])
@@ -68,9 +76,9 @@ def _print_rows(rows: list[dict[str, Any]], monitors: list[str], prefix: str) ->
                 ",".join(row["averages"]) or "-",
                 row["base"] or "-",
                 *(short(row["config"].get(key, "-"), 32) for key in shown),
-                (row["problem"] or note).removeprefix(f"{row['path']} ").removeprefix("is "),
+                (row["problem"] or note).removeprefix(printable(f"{row['path']} ")).removeprefix("is "),
             ]
         )
     print_table(table)
     if hidden:
-        click.echo(printable(f"Also different: {first_names(hidden, 10)}. --json has their values."))
+        print_lines(f"Also different: {first_names(hidden, 10)}. --json has their values.")

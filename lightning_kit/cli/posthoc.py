@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from lightning_kit.cli.export import format_option, nonfinite_option, submodule_option
-from lightning_kit.cli.terminal import trusted_option
+from lightning_kit.cli.terminal import print_lines, trusted_option
 
 
 @click.command()
@@ -27,4 +27,4 @@ def posthoc(dirpath: str, out: str, **options: Any) -> None:
     from lightning_kit.checkpoint.posthoc import export_posthoc
 
     export_posthoc(dirpath, out, **options)
-    click.echo(f"Wrote {out}")
+    print_lines(f"Wrote {out}")

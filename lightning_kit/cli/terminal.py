@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from lightning_kit.errors import without_passwords
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 trusted_option = click.option("--trusted", is_flag=True, help="Allow pickled objects, which can run code.")
 weights_option = click.option(
@@ -13,10 +15,14 @@ weights_option = click.option(
 
 
 def printable(text: str) -> str:
-    """Escape control characters: text from a file must not steer the terminal."""
-    if text.isprintable():
+    """Escape control characters: text from a file must not steer the terminal. Mask passwords in URLs."""
+    if (text := without_passwords(text)).isprintable():
         return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def print_lines(*lines: str) -> None:
+    click.echo("\n".join(map(printable, lines)))
 
 
 def short(value: object, width: int) -> str:
@@ -37,7 +43,10 @@ def masked(settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def for_json(value: Any) -> Any:
     """JSON has no NaN and no infinities, so they become the texts "NaN", "Infinity" and "-Infinity"."""
-    return json.loads(json.dumps(value), parse_constant=str)
+    from lightning_kit.core.nested import map_leaves
+
+    plain = json.loads(json.dumps(value), parse_constant=str)
+    return map_leaves(plain, str, lambda _, text: without_passwords(text))
 
 
 def print_json(value: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from lightning_kit.cli.terminal import json_option, printable, trusted_option
+from lightning_kit.cli.terminal import for_json, json_option, print_lines, trusted_option
 
 
 @click.command()
@@ -17,12 +17,16 @@ def verify(path: str, as_json: bool, trusted: bool) -> None:
     from lightning_kit.checkpoint.nonfinite import describe_mark
     from lightning_kit.export import metadata
 
-    base, mark = metadata.verify(path, trusted=trusted)
+    base, mark, has_checksums = metadata.verify(path, trusted=trusted)
     report: dict[str, Any] = {"path": path, "whole": True, "base": base}
-    if mark is None:
-        click.echo(json.dumps(report) if as_json else f"{path} is whole. Base: {base}.")
-        return
-    advice = f" The last finite checkpoint was {mark.last_finite}." if mark.last_finite else ""
-    text = printable(f"{path} is undamaged, but has {describe_mark(mark)}.{advice} Base: {base}.")
-    click.echo(json.dumps({**report, "nonfinite": mark.summary()}) if as_json else text)
-    raise click.exceptions.Exit(4)
+    text = f"{path} is {'undamaged' if mark else 'whole'}"
+    if not has_checksums:
+        report["checksums"] = False
+        text = f"{path} can be read (it has no checksums, so a changed value would not show)"
+    if mark:
+        report["nonfinite"] = mark.summary()
+        text += f", but has {describe_mark(mark)}"
+        text += f". The last finite checkpoint was {mark.last_finite}" if mark.last_finite else ""
+    click.echo(json.dumps(for_json(report))) if as_json else print_lines(f"{text}. Base: {base}.")
+    if mark:
+        raise click.exceptions.Exit(4)

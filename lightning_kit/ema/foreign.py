@@ -125,24 +125,28 @@ LAYOUTS: tuple[Callable[[Entries, str], Foreign | None], ...] = (
 )
 
 
-def _lightning(checkpoint: Entries) -> Foreign | None:
+def weight_averaging(checkpoint: Entries) -> Foreign | None:
     if "current_model_state" not in checkpoint or "averaging_state" not in checkpoint:
         return None
     state = {f"module.{key}": value for key, value in checkpoint["state_dict"].items()}
     if not (found := _averaged_model({**state, **checkpoint["averaging_state"]}, "")):
         return None
     callbacks = [k for k, s in checkpoint.get("callbacks", {}).items() if set(s) == {"latest_update_step"}]
-    found.layout, found.training = "WeightAveraging", _beneath("", checkpoint["current_model_state"])
+    current = _beneath("", checkpoint["current_model_state"])
+    # The module's save hook runs later, and may drop or add keys in the average alone.
+    found.training = {key: current.get(key, value) for key, value in _beneath("module.", state).items()}
+    count, steps = found.calls or 0, int(checkpoint.get("global_step", 0))
+    found.layout, found.progress = "WeightAveraging", Progress(max(count, steps), count, count)
     found.places = [("current_model_state",), ("averaging_state",), *(("callbacks", k) for k in callbacks)]
-    if "EMAWeightAveraging" in callbacks and found.calls:
-        every, steps = "update_every_n_steps", checkpoint["global_step"]
+    if "EMAWeightAveraging" in callbacks and count:
+        every = "update_every_n_steps"
         found.arguments = {"decay": f"decay ** (1 / {every})", "warmup": "'none'", "every_n_steps": every}
         found.advice = (
             "The file does not store these settings: fill in the ones that you gave EMAWeightAveraging. "
             f"Its defaults are decay=0.999, {every}=1."
         )
         # It updates at steps 1, k + 1, ..., and we at k, 2k, ...
-        found.calls, found.progress = steps, Progress(steps, steps - 1, found.calls)
+        found.calls, found.progress = steps, Progress(steps, steps - 1, count)
     return found
 
 
@@ -200,7 +204,7 @@ def find_averages(
 
     `sibling` is NeMo's `-EMA.ckpt` beside it, and `is_sibling` says that the checkpoint has such a name.
     """
-    found = {each.layout: each for each in (_lightning(checkpoint), _nemo(checkpoint, sibling)) if each}
+    found = {each.layout: each for each in (weight_averaging(checkpoint), _nemo(checkpoint, sibling)) if each}
     for key, part in checkpoint.items():
         if isinstance(part, dict) and key != "current_model_state":
             for each in _search(part, (key,)):

@@ -1,6 +1,7 @@
 """What a checkpoint or an executable says about itself, and whether it is whole."""
 
 import zipfile
+from pathlib import Path
 from typing import Any
 
 from lightning_kit.checkpoint.nonfinite import mark_of
@@ -10,8 +11,8 @@ from lightning_kit.core.content import address, content_size
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.export.load import read_record
 from lightning_kit.export.record import Record
-from lightning_kit.io.archive import verify_archive
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.archive import has_checksums, verify_archive
+from lightning_kit.io.formats import KEY, META_FILE
 from lightning_kit.io.storage import PathLike, local_copy
 
 
@@ -20,7 +21,8 @@ def read_metadata(path: PathLike, *, trusted: bool = False) -> dict[str, Any]:
 
     No code from the file runs, unless `trusted` allows a checkpoint with pickled objects.
     """
-    reader = _open(path, trusted=trusted, check_bytes=False)
+    with local_copy(path) as local_path:
+        reader = _open(local_path, path, trusted=trusted, check_bytes=False)
     if isinstance(reader, Record):
         return reader.to_dict()
     checkpoint, base = reader.checkpoint, reader.sections.base
@@ -42,10 +44,14 @@ def read_metadata(path: PathLike, *, trusted: bool = False) -> dict[str, Any]:
     }
 
 
-def verify(path: PathLike, *, trusted: bool) -> tuple[str, NonfiniteSection | None]:
-    """Check every byte of a file, and of its base file. Returns the state of the base, and any mark."""
-    reader = _open(path, trusted=trusted, check_bytes=True)
-    return ("included", None) if isinstance(reader, Record) else (_verify_base(reader), mark_of(reader))
+def verify(path: PathLike, *, trusted: bool) -> tuple[str, NonfiniteSection | None, bool]:
+    """Check a file and its base file. Returns the base's state, any mark, and whether there are checksums."""
+    with local_copy(path) as local_path:
+        reader = _open(local_path, path, trusted=trusted, check_bytes=True)
+        is_checked = has_checksums(local_path / META_FILE if local_path.is_dir() else local_path)
+    if isinstance(reader, Record):
+        return "included", None, is_checked
+    return _verify_base(reader), mark_of(reader), is_checked
 
 
 def _verify_base(reader: CheckpointReader) -> str:
@@ -57,13 +63,12 @@ def _verify_base(reader: CheckpointReader) -> str:
     return "verified"
 
 
-def _open(path: PathLike, *, trusted: bool, check_bytes: bool) -> CheckpointReader | Record:
-    with local_copy(path) as local_path:
-        if not (zipfile.is_zipfile(local_path) and (record := read_record(local_path, path))):
-            return CheckpointReader(path, trusted=trusted, read_tensors=check_bytes, downloaded=local_path)
-        if check_bytes:
-            verify_archive(local_path, path)
-        return record
+def _open(local_path: Path, path: PathLike, *, trusted: bool, check_bytes: bool) -> CheckpointReader | Record:
+    if not (zipfile.is_zipfile(local_path) and (record := read_record(local_path, path))):
+        return CheckpointReader(path, trusted=trusted, read_tensors=check_bytes, downloaded=local_path)
+    if check_bytes:
+        verify_archive(local_path, path)
+    return record
 
 
 def _sizes(sections: dict[str, Any]) -> dict[str, int]:

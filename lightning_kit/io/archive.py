@@ -13,9 +13,10 @@ import torch
 
 from lightning_kit.core.messages import first_names, progress
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import NON_TENSOR_LIMIT, USE_ANOTHER, check_size
+from lightning_kit.io.formats import IF_TRUSTED, NON_TENSOR_LIMIT, USE_ANOTHER, check_size
 from lightning_kit.io.storage import PathLike, atomic_write
 
+OLD_FORMAT = b"\x80\x02\x8a\x0a"  # How a file of torch's from before 1.6 starts. It has no CRCs.
 # What zipfile raises for a damaged directory, which can claim any offset, name or compression.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, OverflowError)
 
@@ -45,8 +46,7 @@ def verify_archive(
         with open_archive(local_path) as archive:
             others = (r for r in archive.infolist() if not r.filename.partition("/")[2].startswith("data/"))
             check_size(sum(record.file_size for record in others), shown_name, trusted=trusted)
-            # torch can be told to write no CRCs.
-            contents = contents and any(record.CRC for record in archive.infolist())
+            contents = contents and _has_crcs(archive)
             records = progress(archive.infolist(), "Verifying")
             damaged = next((r.filename for r in records if not _is_sound(archive, r, contents)), None)
     except (PermissionError, CheckpointError):
@@ -57,6 +57,18 @@ def verify_archive(
         raise CheckpointError(
             f"{shown_name} is damaged: the record {damaged} fails its checksum. {USE_ANOTHER}"
         )
+
+
+def _has_crcs(archive: zipfile.ZipFile) -> bool:
+    return any(record.CRC for record in archive.infolist())  # torch can be told to write none.
+
+
+def has_checksums(local_path: Path) -> bool:
+    """Whether a changed value would show in this file, which is known to be readable."""
+    if not first_bytes(local_path).startswith(b"PK\x03\x04") or is_safetensors(first_bytes(local_path)):
+        return False
+    with open_archive(local_path) as archive:
+        return _has_crcs(archive)
 
 
 def _is_sound(archive: zipfile.ZipFile, record: zipfile.ZipInfo, contents: bool) -> bool:
@@ -72,24 +84,24 @@ def _is_sound(archive: zipfile.ZipFile, record: zipfile.ZipInfo, contents: bool)
 
 
 def _why_unreadable(source: Path | IO[bytes]) -> str:
-    start = _first_bytes(source) if isinstance(source, Path) else b"PK"
+    start = first_bytes(source) if isinstance(source, Path) else b"PK"
     if not start:
         return f"is empty. {USE_ANOTHER}"
-    if isinstance(source, Path) and is_safetensors(source):
+    if is_safetensors(start):
         return "is not a checkpoint of Lightning's. Weights alone load with load_weights."
     if start.startswith(b"PK"[: len(start)]):
         return f"is truncated, or its directory is damaged. {USE_ANOTHER}"
     return "is not a checkpoint: it was not written by torch.save. Check the path."
 
 
-def _first_bytes(path: Path) -> bytes:
+def first_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(9)
 
 
-def is_safetensors(path: Path) -> bool:
+def is_safetensors(start: bytes) -> bool:
     """Such a file starts with the length of its header in eight bytes, and then the header's JSON."""
-    return _first_bytes(path)[4:] == b"\0\0\0\0{"
+    return start[4:9] == b"\0\0\0\0{"
 
 
 @contextmanager
@@ -97,7 +109,7 @@ def verified(
     local_path: Path, path: PathLike, *, contents: bool = True, trusted: bool = False
 ) -> Iterator[None]:
     """Verify a file that the block then loads with torch, and turn torch's errors into clear ones."""
-    is_zip = not _first_bytes(local_path).startswith(b"\x80\x02\x8a\x0a")  # torch's older format has no CRCs
+    is_zip = not first_bytes(local_path).startswith(OLD_FORMAT)
     if is_zip:
         verify_archive(local_path, path, contents=contents, trusted=trusted)
     try:
@@ -106,8 +118,7 @@ def verified(
         found = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(local_path)) if is_zip else []
         raise CheckpointError(
             f"{path} holds pickled objects ({first_names(found) or 'of unknown kinds'}), which can run "
-            "code as they load. If you trust its source, pass trusted=True (to a Trainer: "
-            "weights_only=False; on the command line: --trusted)."
+            f"code as they load. {IF_TRUSTED}"
         ) from error
     except (AttributeError, ImportError) as error:
         raise CheckpointError(
@@ -120,10 +131,10 @@ def verified(
         ) from error
 
 
-def load_file(local_path: Path, path: PathLike, *, trusted: bool, verify: bool) -> Any:
-    """Load a file onto the CPU. Without `verify` it is only mapped, so no tensor is read until used."""
+def load_file(local_path: Path, path: PathLike, *, trusted: bool, verify: bool, mapped: bool = False) -> Any:
+    """Load a file onto the CPU. With `mapped` or without `verify`, a tensor takes no memory until used."""
     with verified(local_path, path, contents=verify, trusted=trusted):
-        mmap = not verify and zipfile.is_zipfile(local_path)
+        mmap = (mapped or not verify) and zipfile.is_zipfile(local_path)
         return torch.load(local_path, map_location="cpu", weights_only=not trusted, mmap=mmap)
 
 

@@ -13,6 +13,10 @@ FORMAT = 1
 META_FILE = "meta.pt"  # What makes a folder a sharded checkpoint. It is written last.
 NON_TENSOR_LIMIT = 2**30
 USE_ANOTHER = "Use an earlier file, or copy this one again from where it was written."
+IF_TRUSTED = (
+    "If you trust its source, pass trusted=True (to a Trainer: weights_only=False; on the command line: "
+    "--trusted)."
+)
 
 
 def check_size(size: int, path: object, *, trusted: bool = False) -> None:
@@ -20,8 +24,7 @@ def check_size(size: int, path: object, *, trusted: bool = False) -> None:
     if size > NON_TENSOR_LIMIT and not trusted:
         raise CheckpointError(
             f"{path} holds {size / 2**30:.1f} GiB that is no tensor, and the limit is 1 GiB, so it was not "
-            "read. If you trust its source, pass trusted=True (to a Trainer: weights_only=False; on the "
-            "command line: --trusted)."
+            f"read. {IF_TRUSTED}"
         )
 
 

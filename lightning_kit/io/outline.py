@@ -5,7 +5,6 @@
 
 import io
 import json
-import os
 import pickle
 import zlib
 from collections import OrderedDict
@@ -15,16 +14,15 @@ from operator import itemgetter
 from typing import IO, Any, Self
 
 import torch
-from fsspec.implementations.local import LocalFileSystem
 
 from lightning_kit.core.names import dotted_name
 from lightning_kit.core.plain import Converter
 from lightning_kit.errors import CheckpointError
+from lightning_kit.io.archive import OLD_FORMAT, is_safetensors
 from lightning_kit.io.formats import META_FILE, check_size
 from lightning_kit.io.storage import PathLike, kind_of, locate
 
 _BLOCK = 2**16
-_OLD_FORMAT = b"\x80\x02\x8a\x0a"
 _DEEPSPEED_FILES = [f"checkpoint/{rank}mp_rank_00_model_states.pt" for rank in ("", "zero_pp_rank_0_")]
 _DTYPES = {
     "FloatStorage": torch.float32,
@@ -91,9 +89,9 @@ class Outline:
         self.contents: Any
         if start.startswith(b"PK\x03\x04"):
             self.contents = self._from_archive(file, path, is_torchs=b"/data.pkl" in start)
-        elif start.startswith(_OLD_FORMAT):  # Three pickles describe the format and the machine.
+        elif start.startswith(OLD_FORMAT):  # Three pickles describe the format and the machine.
             *_, self.contents = (_Unpickler(file).load() for _ in range(4))
-        elif start[4:9] == b"\0\0\0\0{":
+        elif is_safetensors(start):
             self.contents = {"state_dict": _from_safetensors(file, path)}
         else:
             raise OtherFormat(f"{path} is {'not a checkpoint' if start else 'empty'}.")
@@ -135,12 +133,6 @@ def _from_safetensors(file: IO[bytes], path: PathLike) -> dict[str, Unread]:
     if file.seek(end - 1) and not file.read(1):
         raise CheckpointError(f"{path} is truncated.")
     return {key: Unread((None, 0, entry["shape"])) for key, entry in header.items()}
-
-
-def real_path(path: PathLike) -> str:
-    """One spelling for all the ways to a file: links are followed."""
-    filesystem, inner = locate(path)
-    return os.path.realpath(inner) if isinstance(filesystem, LocalFileSystem) else str(path).rstrip("/")
 
 
 def contents_file(path: PathLike) -> str:

@@ -18,7 +18,7 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_kit.errors import ConfigError
+from lightning_kit.errors import ConfigError, without_passwords
 from lightning_kit.io.formats import META_FILE
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -45,6 +45,21 @@ def is_local(path: PathLike) -> bool:
 def absolute(path: PathLike) -> str:
     """An absolute path, or a URL as it was given."""
     return locate(path)[1] if is_local(path) else str(path)
+
+
+def real_path(path: PathLike) -> str:
+    """One spelling for all the ways to a local file: links are followed."""
+    return os.path.realpath(absolute(path)) if is_local(path) else str(path).rstrip("/")
+
+
+def is_same(path: PathLike, other: PathLike) -> bool:
+    """Whether two paths or URLs lead to one place, however they are spelled."""
+    (filesystem, inner), (other_filesystem, other_inner) = locate(real_path(path)), locate(real_path(other))
+    return filesystem == other_filesystem and inner == other_inner
+
+
+def not_found(path: PathLike) -> FileNotFoundError:
+    return FileNotFoundError(without_passwords(f"{path} does not exist."))
 
 
 def folder_of(path: PathLike) -> str:
@@ -90,7 +105,7 @@ def local_copy(path: PathLike) -> Iterator[Path]:
     filesystem, inner = locate(path)
     source = next(filter(filesystem.exists, (inner, old_name(inner))), None)
     if source is None:
-        raise FileNotFoundError(f"{path} does not exist.")
+        raise not_found(path)
     if isinstance(filesystem, LocalFileSystem):
         yield Path(source)
         return
@@ -160,6 +175,8 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
     target = Path(inner)
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: its folder does not exist. Create {target.parent}.")
+    if target.is_dir() and not target.is_symlink():
+        raise IsADirectoryError(f"Cannot write {path}: it is a folder. Name a file.")
     _remove_leftovers(target.parent)
     file, keep = _open_locked(target.parent), False
     try:
@@ -183,6 +200,13 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
             with suppress(OSError):  # A mount may forbid deleting, too.
                 os.unlink(file.name)
     _sync_folder(target.parent)
+
+
+def copy_file(source: PathLike, target: PathLike) -> None:
+    """Copy between any two paths or URLs, all or nothing."""
+    filesystem, inner = locate(source)
+    with filesystem.open(inner, "rb") as whole, atomic_write(target) as copy:
+        shutil.copyfileobj(whole, copy, 2**24)
 
 
 def _copy_over(source: str, target: Path) -> None:

@@ -251,6 +251,23 @@ def test_lightnings_own(go_on, every):
     go_on("epoch=1.ckpt", old.net, expected, decay=0.7, update_every_n_steps=every)
 
 
+class Forgetful(Plain):
+    strict_loading = False
+
+    def on_save_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["net.1.num_batches_tracked"]
+
+
+@pytest.mark.parametrize("is_imported", [False, True])
+def test_lightnings_own_keeps_its_phase_with_or_without_an_import(is_imported):
+    train(old := Forgetful(), EMAWeightAveraging(decay=0.7, update_every_n_steps=3))
+    if is_imported:
+        import_checkpoint("epoch=2.ckpt", "ours.ckpt")
+    average = EMACallback(0.7 ** (1 / 3), warmup="none", every_n_steps=3)
+    train(new := Forgetful(), average, ckpt_path="ours.ckpt" if is_imported else "epoch=2.ckpt")
+    torch.testing.assert_close(floats(averaged(new)), floats(weights(old)))
+
+
 def test_two_averages_keep_their_names(capsys):
     old = Plain()
     old.fast, old.slow = (ema_pytorch.EMA(old.net, **{**SETTINGS, "beta": beta}) for beta in (0.2, 0.8))

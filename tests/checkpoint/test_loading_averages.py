@@ -7,6 +7,7 @@ from lightning_kit import (
     CheckpointError,
     ConfigError,
     EMACallback,
+    LightningKitWarning,
     PostHocEMACallback,
     TrainableOnlyCheckpoint,
     load_from_checkpoint,
@@ -102,3 +103,10 @@ def test_a_load_hook_that_changes_an_averaged_tensor_is_refused(run):
 
     with pytest.raises(CheckpointError, match=r"load hooks changed head\.3\.weight"):
         load_weights(Halving(), run[0] / "last.ckpt", averages=True)
+
+
+def test_a_load_that_drops_an_average_names_the_remedy():
+    fit(Model(seed=1), EMACallback(0.5)).save_checkpoint("other.ckpt")
+    fit(model := Model(), EMACallback(0.5))
+    with pytest.warns(LightningKitWarning, match="pass averages=True"):
+        load_weights(model, "other.ckpt")

@@ -1,5 +1,6 @@
 """`lightning-kit posthoc`, against the average of the same width that the run kept."""
 
+import math
 import shutil
 
 import fsspec
@@ -85,3 +86,24 @@ def test_the_names_load_into_a_compiled_or_parallel_model():
         torch.testing.assert_close(list(other.parameters()), list(model.parameters()))
     with pytest.raises(kit.ConfigError, match="which this Sequential lacks"):
         kit.reconstruct_ema("run/posthoc", 0.1, model=model.head)
+
+
+@pytest.mark.filterwarnings("ignore:The weights are no longer finite")
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_marked_checkpoint_is_passed_over_and_refused_by_name(value):
+    class Diverging(Model):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("queue", torch.zeros(2))
+
+        def on_train_epoch_start(self):
+            self.queue.fill_(value if self.current_epoch else 0)
+
+    train(Diverging())
+    posthoc("whole.ckpt --format lightning")
+    assert torch.load("whole.ckpt")["state_dict"]["queue"].tolist() == [0, 0]
+    marked = "out --checkpoint run/checkpoints/step=8.ckpt"
+    assert "in queue" in posthoc(marked, code=1)
+    posthoc(f"{marked} --submodule head")
+    posthoc(f"{marked} --allow-nonfinite --format lightning")
+    assert [*kit.read_metadata("out")["nonfinite"]["tensors"].values()] == [["queue"]]

@@ -85,7 +85,7 @@ def test_a_sharded_folder_is_read_at_a_url(url):
     for file in (*folder.glob("sharded.ckpt/*"), *folder.glob("base-*")):
         filesystem.put_file(str(file), f"{inner}/{file.relative_to(folder)}")
     assert read_metadata(f"{url}/sharded.ckpt") == read_metadata(folder / "sharded.ckpt")
-    assert verify(f"{url}/sharded.ckpt", trusted=False) == "verified"
+    assert verify(f"{url}/sharded.ckpt", trusted=False) == ("verified", None, True)
     with pytest.raises(CheckpointError, match="/run is a folder, but no whole sharded checkpoint"):
         read_metadata(url)
 

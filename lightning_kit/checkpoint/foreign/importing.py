@@ -1,7 +1,6 @@
 """Turning a checkpoint with another library's average into one of ours."""
 
 import copy
-import os
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -11,16 +10,17 @@ from lightning_kit.checkpoint.foreign.names import STATISTICS, ForeignWeights, i
 from lightning_kit.checkpoint.foreign.optimizers import without_averages
 from lightning_kit.checkpoint.foreign.section import as_section, position_of
 from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.checkpoint.runs.scores import without_scores
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, is_lightnings
 from lightning_kit.core.names import clean_key, matching, unwrap_model
 from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
 from lightning_kit.core.state import renamed
 from lightning_kit.ema.foreign import Place, plain_optimizers
-from lightning_kit.errors import ConfigError
+from lightning_kit.errors import ConfigError, without_passwords
 from lightning_kit.frozen.restore import restore_frozen
 from lightning_kit.io.archive import write_file
 from lightning_kit.io.formats import FORMAT, KEY
-from lightning_kit.io.storage import PathLike, absolute
+from lightning_kit.io.storage import PathLike
 
 
 def import_checkpoint(
@@ -34,9 +34,8 @@ def import_checkpoint(
         model: That module, where the file alone does not say which tensors were averaged. It is only read.
         trusted: Allow a file with pickled objects, which can run code as they load.
     """
-    if os.path.realpath(absolute(out)) == os.path.realpath(absolute(path)):
-        raise ConfigError(f"Importing onto {path} itself would leave no way back. Choose another path.")
     reader, model = CheckpointReader(path, trusted=trusted), None if model is None else unwrap_model(model)
+    reader.check_output(out)
     if not reader.foreign:
         raise ConfigError(
             f"{path} holds no average of another library's, so there is nothing to import. A Trainer with "
@@ -52,9 +51,12 @@ def import_checkpoint(
     omitted = renamed(reader.sections.base.tensors, weights.unless_old)
     restore_frozen(state, reader.sections.base.model_copy(update={"tensors": omitted}), path, model)
 
-    checkpoint = dict(reader.checkpoint)
+    checkpoint = reader.with_state(state)
+    if section.evaluated != reader.evaluated:
+        checkpoint = without_scores(checkpoint)
     for place in (place for each in reader.foreign.values() for place in each.places):
-        checkpoint = _without(checkpoint, place[:2] if place[0] == "callbacks" else place)
+        if checkpoint.get(place[0]) is not state:
+            checkpoint = _without(checkpoint, place[:2] if place[0] == "callbacks" else place)
     if "optimizer_states" in checkpoint:
         old = renamed(reader.checkpoint[reader.state_key], clean_key)
         optimizers = plain_optimizers(checkpoint)
@@ -65,8 +67,8 @@ def import_checkpoint(
     ours["averages"] = section.model_dump(by_alias=True)
     parallel = reader.sections.parallel if model is None else parallel_parts(model)
     lines = [line for name in weights.found for line in _report(name, weights, section, checkpoint, parallel)]
-    write_file({**checkpoint, reader.state_key: state, KEY: ours}, out)
-    print(f"Wrote {out}", *lines, sep="\n")
+    write_file({**checkpoint, KEY: ours}, out)
+    print(without_passwords(f"Wrote {out}"), *lines, sep="\n")
     if not (is_lightnings(checkpoint) and "optimizer_states" in checkpoint):
         print("It has no Trainer's state: call load_weights(..., averages=True), and start a new fit.")
 

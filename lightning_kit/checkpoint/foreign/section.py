@@ -1,14 +1,15 @@
 """Other libraries' averages as a section of ours, with the progress from which their schedules go on."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from lightning_kit.checkpoint.foreign.names import ForeignWeights, is_inexact
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
 from lightning_kit.checkpoint.weight_sets import holds
-from lightning_kit.core.content import address
+from lightning_kit.core.content import address, is_dense
 from lightning_kit.core.state import State, renamed
 from lightning_kit.ema.averages import TRAINING
-from lightning_kit.ema.foreign import Foreign
+from lightning_kit.ema.foreign import Foreign, weight_averaging
 from lightning_kit.ema.schedule import Progress
 
 
@@ -35,6 +36,21 @@ def as_section(weights: ForeignWeights, checkpoint: Checkpoint) -> tuple[State, 
         progress={name: progress_of(each, checkpoint) for name, each in weights.found.items()},
         names={key: name for key, name in name_of.items() if name in sets[TRAINING]},
         weights=sets,
+    )
+
+
+def lightnings_own_average(checkpoint: Checkpoint, name: str) -> AveragesSection | None:
+    """The section for a file of WeightAveraging's, whose state dict has the average in it already."""
+    if (found := weight_averaging(checkpoint)) is None:
+        return None
+    assert isinstance(found.training, Mapping)
+    pairs = zip(found.training.items(), found.flat(), strict=True)
+    training = {key: own for (key, own), average in pairs if is_dense(own) and not holds(average, own)}
+    return AveragesSection(
+        evaluated=name,
+        progress={name: progress_of(found, checkpoint)},
+        names={key: key for key in training},
+        weights={TRAINING: training, name: {key: key for key in training}},
     )
 
 

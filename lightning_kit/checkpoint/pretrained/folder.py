@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import shutil
 import sys
 import tempfile
 import warnings
@@ -25,7 +24,7 @@ from lightning_kit.core.parallel_keys import without_parallel
 from lightning_kit.core.state import State
 from lightning_kit.errors import BaseMismatchError, ConfigError
 from lightning_kit.io.formats import FORMAT, KEY, validated
-from lightning_kit.io.storage import PathLike, absolute, atomic_write, is_local, make_folder, names_in
+from lightning_kit.io.storage import PathLike, absolute, copy_file, is_local, is_same, make_folder, names_in
 
 # Left from another export, any of these would be loaded with the new files, or in their place.
 _RIVALS = (
@@ -116,7 +115,7 @@ class PretrainedPart:
         return _find_class(self.record.kind).from_pretrained(folder, local_files_only=True, **options)
 
     def write(self, state: State, out: PathLike) -> None:
-        if self.record.source and os.path.realpath(absolute(out)) == os.path.realpath(self.record.source):
+        if self.record.source and is_same(out, os.path.abspath(self.record.source)):
             raise ConfigError(
                 f"Exporting onto {out} would replace the pretrained weights. Choose another folder."
             )
@@ -214,5 +213,4 @@ def _copy_files(staged: Path, out: PathLike) -> None:
             "Choose another folder."
         )
     for name in names:
-        with atomic_write(posixpath.join(absolute(out), name)) as file, (staged / name).open("rb") as source:
-            shutil.copyfileobj(source, file)
+        copy_file(staged / name, posixpath.join(absolute(out), name))

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.checkpoint.reader import CheckpointReader, sibling_of, state_key_of
 from lightning_kit.checkpoint.runs.scores import Score, scores_in
 from lightning_kit.checkpoint.runs.settings import Settings
 from lightning_kit.checkpoint.sections import is_lightnings, sections_of
@@ -27,8 +27,8 @@ from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
 from lightning_kit.frozen.base import BaseSection
 from lightning_kit.frozen.base_file import places
 from lightning_kit.io.formats import FORMAT, KEY, META_FILE
-from lightning_kit.io.outline import OtherFormat, contents_file, read_outline, real_path, with_zeros
-from lightning_kit.io.storage import PathLike, is_local, kind_of, locate
+from lightning_kit.io.outline import OtherFormat, contents_file, read_outline, with_zeros
+from lightning_kit.io.storage import PathLike, is_local, kind_of, locate, not_found, real_path
 
 AVERAGED_FROM = "averaged_from"  # The section that marks a result of `average`.
 
@@ -81,7 +81,7 @@ class Listing:
                     self.entries.append(Entry(path, size, problem=str(error)))
         by_path = {entry.path: entry for entry in self.entries}
         for entry in self.entries:
-            if companion := by_path.get(f"{entry.path.removesuffix('.ckpt')}-EMA.ckpt"):
+            if companion := by_path.get(sibling_of(entry.path)):
                 companion.is_companion, entry.averages = True, entry.averages or ["ema"]
 
     @property
@@ -120,7 +120,7 @@ class Listing:
     def _find(self, top: str) -> Iterator[tuple[str, int]]:
         """Each file or sharded folder that may be a checkpoint, with its size."""
         if (kind := kind_of(top)) is None:
-            raise FileNotFoundError(f"{top} does not exist.")
+            raise not_found(top)
         if kind == "file":
             yield top, self._size_of(top) or 0
             return
@@ -156,9 +156,7 @@ class Listing:
             )
         with read_outline(file) as outline:
             checkpoint = outline.contents if isinstance(outline.contents, dict) else {}
-            state = next(
-                (s for k in ("state_dict", "model") if isinstance(s := checkpoint.get(k), dict)), None
-            )
+            state = checkpoint.get(state_key_of(checkpoint))
             ours = checkpoint.get(KEY, {"format": FORMAT})
             if state is None and not is_lightnings(checkpoint) and "base" not in ours:
                 return

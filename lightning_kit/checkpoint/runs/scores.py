@@ -12,10 +12,11 @@ from typing import Any, Literal
 from pydantic.dataclasses import dataclass
 
 from lightning_kit.checkpoint.runs.settings import path_parts, shared_length
+from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.formats import KEY
-from lightning_kit.io.outline import Outline, contents_file, read_outline, real_path
-from lightning_kit.io.storage import PathLike
+from lightning_kit.io.outline import Outline, contents_file, read_outline
+from lightning_kit.io.storage import PathLike, real_path
 
 SECTION = "checkpoint_scores"
 
@@ -37,6 +38,17 @@ def describe_scores(trainer: Any, path: PathLike) -> list[dict[str, Any]]:
             value = None if value is None else float(value)
             described.append({"monitor": str(each.monitor), "mode": str(each.mode), "value": value})
     return described
+
+
+def without_scores(checkpoint: Checkpoint) -> Checkpoint:
+    """For a copy with other weights than those that were scored. ModelCheckpoint never reads this back."""
+    result = dict(checkpoint)
+    if isinstance(callbacks := checkpoint.get("callbacks"), dict):
+        scored = {k: s for k, s in callbacks.items() if isinstance(s, dict) and "current_score" in s}
+        result["callbacks"] = callbacks | {k: {**s, "current_score": None} for k, s in scored.items()}
+    if KEY in checkpoint:
+        result[KEY] = {name: section for name, section in checkpoint[KEY].items() if name != SECTION}
+    return result
 
 
 def scores_in(outline: Outline, path: PathLike, *, ask_others: bool = True) -> list[Score]:

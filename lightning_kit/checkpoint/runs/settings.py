@@ -12,7 +12,8 @@ from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.stand_ins import HYPERPARAMETERS, unguarded
 from lightning_kit.core.plain import flatten
 from lightning_kit.io.formats import KEY
-from lightning_kit.io.outline import OutlineConverter, real_path
+from lightning_kit.io.outline import OutlineConverter
+from lightning_kit.io.storage import real_path
 
 
 @dataclass
