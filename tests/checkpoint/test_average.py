@@ -1,6 +1,7 @@
 import gc
 import math
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torchmetrics
 from peft import LoraConfig, PeftModel, get_peft_model
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
+from torch_ema import ExponentialMovingAverage
 
 from lightning_kit import (
     BaseMismatchError,
@@ -26,6 +28,7 @@ from lightning_kit import (
     read_metadata,
 )
 from lightning_kit.checkpoint.runs.file_weights import FileWeights
+from lightning_kit.core.nested import tensors_in
 from tests.cli.folders import KEY, Scripted, mark_nonfinite, rows, run, run_json, save
 from tests.fixtures.make import Fixture
 from tests.helpers import ROOT, assert_identical, fit, loader, make_trainer, weights
@@ -161,6 +164,27 @@ def test_safetensors_and_other_libraries_averages():
     for arguments, mean in ("1.safetensors 3.safetensors", 2), ("1.ckpt 3.ckpt --weights ema", 20):
         run(f"average {arguments} --out mean.ckpt")
         assert loaded("mean.ckpt", model)["w"].tolist() == [mean, mean]
+
+
+def test_an_average_that_a_hook_stored_is_pointed_out_as_no_mean():
+    for i in (1, 3):
+        save(
+            f"{i}.ckpt",
+            {"w": i * torch.ones(2)},
+            i,
+            ema=ExponentialMovingAverage([torch.ones(2)], 0.5).state_dict(),
+        )
+    with pytest.warns(LightningKitWarning, match="under ema is that of 3.ckpt alone"):
+        average_checkpoints(["1.ckpt", "3.ckpt"], "mean.ckpt")
+
+
+def test_the_checksums_of_nemos_file_with_the_average_are_checked():
+    for name in ("a", "a-EMA"):
+        save(f"{name}.ckpt", {"w": (value := torch.rand(4))})
+    data = bytearray(Path("a-EMA.ckpt").read_bytes())
+    data[data.index(value.numpy().tobytes())] ^= 1
+    Path("a-EMA.ckpt").write_bytes(data)
+    assert "fails its checksum" in run("average a.ckpt --weights ema --out mean.ckpt", code=1)
 
 
 def test_no_input_is_overwritten(scored):
@@ -352,3 +376,24 @@ def test_two_files_are_open_at_most(monkeypatch):
     gc.collect()
     assert averaged(*({"w": torch.tensor(i / 1)} for i in range(5)))["w"] == 2
     assert counts == [1, 2, 2, 2, 2]
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="reads Linux's peak memory")
+def test_memory_is_near_the_results_size():
+    def megabytes(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+
+    averaged(*({"w": torch.tensor(i / 1)} for i in range(2)))  # The first call imports and loads code.
+    for i in range(4):  # 32 MB of weights, and as much of an optimizer's
+        state, moments = ({f"w{n}": torch.full([125_000], i / 1) for n in range(64)} for _ in range(2))
+        save(f"{i}.ckpt", state, i, optimizer_states=[{"state": moments}])
+    Path("/proc/self/clear_refs").write_text("5")
+    before = megabytes("VmRSS")
+    average_checkpoints([f"{i}.ckpt" for i in range(4)], "mean.ckpt")
+    assert megabytes("VmHWM") - before < 1.6 * 32
+    assert all((tensor == 1.5).all() for tensor in torch.load("mean.ckpt")["state_dict"].values())
+
+
+def test_a_sharded_folders_optimizer_state_is_checked_and_not_kept():
+    reader = FileWeights(ROOT / "tests/fixtures/format1/sharded.ckpt", None, trusted=False).reader
+    assert {tensor.is_meta for tensor in tensors_in(reader.checkpoint["optimizer_states"]).values()} == {True}

@@ -2,7 +2,7 @@
 
 import math
 import posixpath
-import shutil
+import tempfile
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,21 +10,29 @@ from lightning_kit.checkpoint.runs import scores
 from lightning_kit.checkpoint.runs.file_weights import FileWeights
 from lightning_kit.checkpoint.runs.listing import AVERAGED_FROM, Entry, Listing
 from lightning_kit.checkpoint.runs.mean import Mean, unaveraged
-from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
+from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.stand_ins import OPTIMIZATION
+from lightning_kit.checkpoint.weight_sets import label_of
 from lightning_kit.core.arguments import one_or_several
 from lightning_kit.core.content import digest
 from lightning_kit.core.messages import first_names, progress, warn
 from lightning_kit.core.parallel_keys import with_parallel
 from lightning_kit.core.state import renamed
-from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.frozen.base import BaseSection
 from lightning_kit.frozen.base_file import places, read_base
 from lightning_kit.io.archive import write_file
 from lightning_kit.io.formats import FORMAT, KEY
-from lightning_kit.io.outline import contents_file, real_path
-from lightning_kit.io.storage import PathLike, atomic_write, folder_of, kind_of, locate, make_folder
+from lightning_kit.io.outline import contents_file
+from lightning_kit.io.storage import (
+    PathLike,
+    copy_file,
+    folder_of,
+    is_same,
+    kind_of,
+    locate,
+    make_folder,
+)
 
 # What belongs to one file's weights, and not to a mean.
 _DROPPED = (*OPTIMIZATION, "callbacks", "current_model_state", "averaging_state", "state_dict_ema")
@@ -35,8 +43,8 @@ def average_checkpoints(
 ) -> None:
     """Write the uniform mean of checkpoints' weights as a weights-only checkpoint, with its base beside it.
 
-    Sums are taken in float64, in memory that does not grow with the number of files. What is no weight, such
-    as an integer buffer, comes from the file with the highest step. The same weights never count twice.
+    Sums are taken in float64, one tensor at a time, and wait in a temporary file. What is no weight, such as
+    an integer buffer, comes from the file with the highest step. The same weights never count twice.
 
     Args:
         paths: Checkpoints or sharded folders of one architecture and one base.
@@ -89,29 +97,32 @@ def average_files(
         )
     _check_out(out, paths)
     mean, seen, base_files = None, dict[str, str](), []
-    for path in progress(paths, "Averaging"):
-        file = _open(path, weights, trusted=trusted)
-        content = digest(
-            [(key, file.records[key].digest) for key in sorted(file.records.keys() - unaveraged(file))]
-        )
-        if content in seen and count is None:
-            warn(f"{path} holds the same weights as {seen[content]}, so they count once.")
-        if content not in seen:
-            seen[content] = path
-            base_files += places(file.reader.sections.base, path)
-            if mean is None:
-                mean = Mean(file)
-            else:
-                _check_same_weights(mean.newest, file, weights)
-                ahead = _step(file) - _step(mean.newest)
-                # Among equal steps it is the last that was named, or the first that was chosen.
-                mean.add(file, is_newest=ahead >= 0 if count is None else ahead > 0)
-        del file  # before the next is opened
-        if len(seen) == count:
-            break
-    if mean is None or len(seen) < (count or 1):
-        raise ConfigError(f"Too few distinct checkpoints qualify: {len(seen)}, and {count or 1} are needed.")
-    checkpoint = _checkpoint(mean, weights)
+    with tempfile.TemporaryFile() as scratch:
+        for path in progress(paths, "Averaging"):
+            file = _open(path, weights, trusted=trusted)
+            file.reader.check_output(out)
+            content = digest(
+                [(key, file.records[key].digest) for key in sorted(file.records.keys() - unaveraged(file))]
+            )
+            if content in seen and count is None:
+                warn(f"{path} holds the same weights as {seen[content]}, so they count once.")
+            if content not in seen:
+                seen[content] = path
+                base_files += places(file.reader.sections.base, path)
+                if mean is None:
+                    mean = Mean(file, scratch)
+                else:
+                    _check_same_weights(mean.newest, file, weights)
+                    ahead = _step(file) - _step(mean.newest)
+                    # Among equal steps it is the last that was named, or the first that was chosen.
+                    mean.add(file, is_newest=ahead >= 0 if count is None else ahead > 0)
+            file.held.clear()  # before the next is opened
+            del file
+            if len(seen) == count:
+                break
+        if len(seen) < (needed := count or 1) or mean is None:
+            raise ConfigError(f"Too few distinct checkpoints qualify: {len(seen)}, and {needed} are needed.")
+        checkpoint = _checkpoint(mean, weights)
     make_folder(folder_of(out))
     if base := checkpoint[KEY].get("base"):
         _bring_base(BaseSection(**base), base_files, out)
@@ -120,7 +131,7 @@ def average_files(
 
 
 def _check_out(out: PathLike, inputs: Iterable[str]) -> None:
-    if any(f"{real_path(out)}/".startswith(f"{real_path(path)}/") for path in inputs):
+    if any(is_same(each, path) for path in inputs for each in (out, folder_of(out))):
         raise ConfigError(f"Writing the average to {out} would overwrite a checkpoint. Choose another path.")
     if str(out).endswith((".safetensors", "/")) or kind_of(out) == "directory":
         raise ConfigError(
@@ -131,7 +142,7 @@ def _check_out(out: PathLike, inputs: Iterable[str]) -> None:
 
 def _open(path: str, weights: str | None, *, trusted: bool) -> FileWeights:
     file = FileWeights(path, weights, trusted=trusted)
-    if "nonfinite" in file.reader.checkpoint.get(KEY, {}):
+    if file.reader.sections.nonfinite:
         raise CheckpointError(f"{path} was saved with weights that are not finite. Leave it out.")
     return file
 
@@ -155,9 +166,7 @@ def _checkpoint(mean: Mean, weights: str | None) -> Checkpoint:
     state = renamed(mean.finish(), lambda key: with_parallel(key, parallel))
     ours = {"format": FORMAT, **reader.checkpoint.get(KEY, {}), AVERAGED_FROM: [*map(_public, mean.paths)]}
     ours.pop(scores.SECTION, None)
-    held = weights or reader.evaluated or TRAINING
-    label = AveragesSection(evaluated=held, progress={}, names={}, weights={})
-    ours["averages"] = label.model_dump()
+    ours["averages"] = label_of(reader.name_of(weights)).model_dump()
     if reader.sections.has_base:
         tensors = {key: record for key, record in reader.sections.base.tensors.items() if key not in state}
         file = reader.sections.base.file if tensors else None
@@ -167,8 +176,14 @@ def _checkpoint(mean: Mean, weights: str | None) -> Checkpoint:
             "values": [each for each in stored["values"] if each["where"][0] not in OPTIMIZATION],
             "moved": {key: value for key, value in stored["moved"].items() if key not in OPTIMIZATION},
         }
-    kept = {key: value for key, value in reader.checkpoint.items() if key not in _DROPPED}
-    return {**kept, reader.state_key: state, KEY: ours}
+    kept = {key: value for key, value in reader.with_state(state).items() if key not in _DROPPED}
+    holders = {place[0] for each in reader.foreign_within.values() for place in each.places}
+    if left := [str(key) for key in kept if key in holders and kept[key] is not state]:
+        warn(
+            f"The average under {first_names(left)} is that of {reader.path} alone, and no mean. A module "
+            "that restores and evaluates it would not be evaluating the mean."
+        )
+    return {**kept, KEY: ours}
 
 
 def _public(path: str) -> str:
@@ -185,9 +200,7 @@ def _bring_base(base: BaseSection, base_files: list[str], out: PathLike) -> None
         is_namesake = posixpath.basename(place) == posixpath.basename(target)
         if is_namesake and sum(1 for _ in read_base(place, digests)) == len(digests):
             if place != target:
-                filesystem, inner = locate(place)
-                with filesystem.open(inner, "rb") as source, atomic_write(target) as copy:
-                    shutil.copyfileobj(source, copy, 2**24)
+                copy_file(place, target)
             return
     warn(
         f"The base file {base.file} is missing or damaged, so {out} loads only into a model that has the "

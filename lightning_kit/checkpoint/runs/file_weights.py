@@ -15,43 +15,45 @@ from lightning_kit.core.quantized import weight_key
 from lightning_kit.core.state import State, renamed
 from lightning_kit.frozen.base import Omitted
 from lightning_kit.frozen.omit import describe_omitted
-from lightning_kit.io.archive import verify_archive
 from lightning_kit.io.storage import PathLike, local_copy
 
 _CODES = re.compile(r"(^|\.)(q?weight(_packed)?|_packed_params)$")
 
 
 class FileWeights:
-    """`records` describes every entry. `held` has those that the file did not omit."""
+    """`records` describes every entry. `held` has those that the file did not omit, until it is cleared."""
 
     def __init__(self, path: PathLike, weights: str | None, *, trusted: bool) -> None:
         with local_copy(path) as local_path:
-            # Checked and then mapped, so that the optimizers' state never takes memory.
-            if is_mapped := zipfile.is_zipfile(local_path):
-                verify_archive(local_path, path, trusted=trusted)
-            reader = CheckpointReader(
-                path, trusted=trusted, read_tensors=not is_mapped, downloaded=local_path
-            )
-        self.path, self.reader, self._weights = str(path), reader, weights
+            open_file = partial(CheckpointReader, path, trusted=trusted, downloaded=local_path)
+            reader = self.reader = open_file(lazy=True)
+            if reader.is_safetensors or zipfile.is_zipfile(local_path):
+                # A mapping holds on to the pages that were read. This second one lets `held` give them back.
+                self.reader = open_file(read_tensors=False)
+        self.path, self._weights = str(path), weights
         self.held = reader.state(weights, only=())
         base = renamed(
             reader.sections.base.tensors, partial(without_parallel, parts=reader.sections.parallel)
         )
         self.omitted: dict[str, Omitted] = {key: each for key, each in base.items() if key not in self.held}
         self.records = {key: describe_omitted(x, digest(x)) for key, x in self.held.items()} | self.omitted
+        self._tensors = {*self.omitted, *(key for key, x in self.held.items() if isinstance(x, Tensor))}
         self._scaled = {weight for key in self.records if (weight := weight_key(key)) != key}
 
     def values(self, keys: Collection[str]) -> State:
         """At least these entries. The base file is read only for those that were omitted."""
-        omitted = self.omitted.keys() & keys
-        return self.reader.state(self._weights, only=omitted) if omitted else self.held
+        if not (lacking := set(keys) - self.held.keys()):
+            return self.held
+        state = self.reader.state(self._weights, only=lacking)
+        state.update(self.held)
+        return state
 
     def is_quantized(self, key: str) -> bool:
         """Whether an entry holds codes or their scales, or numbers that are not in an ordinary tensor."""
-        dtype, value = self.records[key].dtype, self.held.get(key)
+        dtype = self.records[key].dtype
         if weight_key(key) in self._scaled or (dtype or "").startswith(("float8", "float4")):
             return True
-        if dtype is None and (key in self.omitted or isinstance(value, Tensor)):
+        if dtype is None and key in self._tensors:
             return True
         return bool(_CODES.search(key)) and not self.has_floats(key)
 

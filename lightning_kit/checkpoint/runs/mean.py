@@ -1,7 +1,9 @@
-"""The uniform mean of checkpoints' weights, taken one file at a time."""
+"""The uniform mean of checkpoints' weights, taken one file and one tensor at a time."""
 
 import json
+import os
 import re
+from io import BufferedRandom
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_kit.checkpoint.runs.file_weights import FileWeights, in_double
 from lightning_kit.checkpoint.sections import is_unmerged
-from lightning_kit.core.content import address
+from lightning_kit.core.content import address, raw_bytes
 from lightning_kit.core.internals import all_modules, loaded_entries, registries
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import clean_key, join
@@ -47,16 +49,40 @@ def _state_of(part: nn.Module) -> list[str]:
     return [*floats, *filter(metric.get, metric)] if metric else floats
 
 
-class Mean:
-    """Holds the newest file, and a float64 sum for each tensor that is not the same in all."""
+class _OnDisk:
+    """Tensors in a temporary file. In float64 the sums would take two to four times the weights' memory."""
 
-    def __init__(self, first: FileWeights) -> None:
+    def __init__(self, file: BufferedRandom) -> None:
+        self._file = file
+        self.places: dict[str, tuple[int, torch.dtype, torch.Size]] = {}
+
+    def put(self, key: str, tensor: Tensor) -> None:
+        if key not in self.places or self.places[key][1] != tensor.dtype:
+            self.places[key] = self._file.seek(0, os.SEEK_END), tensor.dtype, tensor.shape
+        self._file.seek(self.places[key][0])
+        self._file.write(raw_bytes(tensor))
+
+    def get(self, key: str) -> Tensor:
+        offset, dtype, shape = self.places[key]
+        data = torch.empty(shape.numel() * dtype.itemsize, dtype=torch.uint8, device="cpu")
+        self._file.seek(offset)
+        self._file.readinto(data.numpy().data)
+        return data.view(dtype).view(shape)
+
+
+class Mean:
+    """Keeps in `scratch` the first file's tensors, and a float64 sum for each that is not the same in all."""
+
+    def __init__(self, first: FileWeights, scratch: BufferedRandom) -> None:
         self.newest, self.paths = first, [first.path]
-        self._sums: dict[str, Tensor] = {}
-        self._dtypes: dict[str, torch.dtype] = {}
+        self._stored = _OnDisk(scratch)
+        self._dtypes: dict[str, torch.dtype] = {}  # Those of the means, for each key that has a sum.
         self._bases = {key: (record.digest, first.path) for key, record in first.omitted.items()}
         self._unaveraged = unaveraged(first)
         self.from_newest: dict[str, None] = {}  # The keys that differ, and are no weights.
+        for key, value in first.held.items():
+            if key not in self._unaveraged and not first.is_quantized(key):
+                self._stored.put(key, value)
 
     def add(self, file: FileWeights, *, is_newest: bool) -> None:
         so_far = self.newest
@@ -70,13 +96,12 @@ class Mean:
                 f"{first_names(codes)}. Average checkpoints from before the quantisation."
             )
         self.from_newest |= dict.fromkeys(key for key in changed if key in self._unaveraged)
-        started = [key for key in changed if key not in self._sums and key not in self._unaveraged]
-        constant = so_far.values(started)
-        for key in started:
-            self._sums[key] = in_double(constant[key]).mul_(len(self.paths))
-            self._dtypes[key] = constant[key].dtype
-        values = file.values(self._sums)
-        for key, total in self._sums.items():
+        keys = [key for key in dict.fromkeys([*self._dtypes, *changed]) if key not in self._unaveraged]
+        omitted, values = so_far.values(keys - self._stored.places.keys()), file.values(keys)
+        for key in keys:
+            total = self._stored.get(key) if key in self._stored.places else omitted[key]
+            if key not in self._dtypes:
+                self._dtypes[key], total = total.dtype, in_double(total).mul_(len(self.paths))
             value, were_infinite = values[key], total.isinf()
             total += value
             if not total.isfinite().all() and (total.isnan().any() or (were_infinite != value.isinf()).any()):
@@ -85,17 +110,18 @@ class Mean:
                     "Leave out the checkpoint that diverged."
                 )
             self._dtypes[key] = torch.promote_types(self._dtypes[key], value.dtype)
+            self._stored.put(key, total)
         self.paths.append(file.path)
         self.newest = file if is_newest else so_far
 
     def finish(self) -> State:
         """The newest file's entries, with the means in their places. Tied weights share memory again."""
-        newest, state = self.newest, renamed(self.newest.held, str)
+        newest = self.newest
+        state = renamed(newest.values(newest.records.keys() - newest.omitted.keys()), str)
         tied: dict[Any, Tensor] = {}
-        while self._sums:
-            key, total = self._sums.popitem()
+        for key, dtype in self._dtypes.items():
             if key not in self._unaveraged:
-                mean = total.div_(len(self.paths)).to(self._dtypes[key])
+                mean = self._stored.get(key).div_(len(self.paths)).to(dtype)
                 twin = tied.setdefault(address(state[key]) if key in state else key, mean)
                 state[key] = twin if twin is mean or torch.equal(twin, mean) else mean
         built_so = newest.reader.checkpoint.get(KEY, {}).get("constant_nan", ())
