@@ -1,8 +1,12 @@
 from pathlib import Path
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
-from tests.examples.script import QUICK, run_here
+from lightning_kit import load_from_checkpoint
+from tests.cli.folders import run, run_json
+from tests.examples.script import QUICK, example, run_here
 
 
 def test_a_multirun_names_its_folders_and_ends_with_the_table(capsys):
@@ -18,3 +22,25 @@ def test_a_multirun_names_its_folders_and_ends_with_the_table(capsys):
     best = {row[0].partition("/")[0]: float(row[2]) for row in rows if row[0].endswith("best.ckpt")}
     assert best == pytest.approx(dict(zip(jobs, losses, strict=True)), rel=1e-5)
     assert list(best.values()) == sorted(best.values())
+
+
+def test_the_best_two_of_a_lora_sweep_are_averaged_and_loaded_by_from_pretrained():
+    example("random_gpt2").save_random_gpt2("gpt2", vocab_size=257, n_embd=64, n_layer=1, n_head=2)
+    Path("notes.txt").write_text("A sweep is a heap of files.\n" * 40)
+    settings = ["experiment=lora", "model.name=gpt2", "data.path=notes.txt", "run_name=sweep", "logger=csv"]
+    settings += ["trainer.max_steps=4", "trainer.val_check_interval=4", "report=null", "~callbacks.watch"]
+    losses = run_here("--multirun", "optimizer.lr=3e-2,1e-4,1e-2", *settings)
+    jobs = sorted(Path("outputs/sweep").glob("[0-9]-*/checkpoints/best.ckpt"))
+    ranked = [path for _, path in sorted(zip(losses, jobs, strict=True))]
+    listed = [Path(row["path"]) for row in run_json("ls outputs/sweep")["checkpoints"]]
+    assert [path for path in listed if path in jobs] == ranked
+
+    run("average outputs/sweep --best 2 --out mean.ckpt")
+    run("export mean.ckpt tuned --format pretrained")
+    a, b = (torch.load(path)["state_dict"] for path in ranked[:2])
+    module = load_from_checkpoint(example("lora").LanguageModel, ranked[2]).eval()
+    module.load_state_dict({key: (a[key] + b[key]) / 2 for key in a}, strict=False)
+    tokens = torch.arange(32)[None]
+    tuned, base = (AutoModelForCausalLM.from_pretrained(name)(tokens).logits for name in ("tuned", "gpt2"))
+    torch.testing.assert_close(tuned, module.net(tokens).logits)
+    assert not torch.allclose(tuned, base, atol=1e-3)
