@@ -30,7 +30,7 @@ from lightning_kit.io.formats import KEY, META_FILE
 from lightning_kit.io.storage import (
     PathLike,
     absolute,
-    atomic_write,
+    copy_file,
     folder_of,
     is_local,
     kind_of,
@@ -264,8 +264,7 @@ def _copy(source: str, target: str) -> None:
             files = sorted(local.iterdir(), key=lambda file: file.name == META_FILE)
             pairs = [(file, f"{target}/{file.name}") for file in files]
         for file, place in pairs:
-            with file.open("rb") as whole, atomic_write(place) as copy:
-                shutil.copyfileobj(whole, copy, 2**24)
+            copy_file(file, place)
         if is_local(target):  # Lightning alone takes the latest file whose name begins with "last".
             with suppress(OSError):
                 shutil.copystat(local, target)

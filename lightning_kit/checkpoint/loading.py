@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 
 from lightning_kit.checkpoint.engine_io import SavedParts
 from lightning_kit.checkpoint.fitting import fit_together
+from lightning_kit.checkpoint.foreign.section import lightnings_own_average
 from lightning_kit.checkpoint.hyperparameters import restore_hyperparameters
 from lightning_kit.checkpoint.restore_averages import restore_averages
 from lightning_kit.checkpoint.sections import (
@@ -18,7 +19,7 @@ from lightning_kit.checkpoint.sections import (
     sections_of,
 )
 from lightning_kit.checkpoint.slots import Slots
-from lightning_kit.checkpoint.weight_sets import SavedWeightSets, lightnings_own_average
+from lightning_kit.checkpoint.weight_sets import SavedWeightSets
 from lightning_kit.core.attached import attached
 from lightning_kit.core.names import clean_key
 from lightning_kit.core.state import fitted_to, renamed

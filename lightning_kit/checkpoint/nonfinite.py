@@ -4,10 +4,12 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from lightning_kit.checkpoint.sections import AveragesSection, NonfiniteSection
+from lightning_kit.core.content import address
 from lightning_kit.core.extremes import nonfinite_values
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.names import clean_key
-from lightning_kit.core.parallel_keys import without_parallel
+from lightning_kit.core.nested import tensors_in
+from lightning_kit.core.parallel_keys import with_parallel, without_parallel
 from lightning_kit.core.quantized import weight_key
 from lightning_kit.core.state import State
 from lightning_kit.ema.averages import TRAINING
@@ -47,31 +49,42 @@ def mark_of(reader: "CheckpointReader") -> NonfiniteSection | None:
     """A file's mark. One that has none may come from Lightning alone, so its tensors are searched for NaN."""
     if reader.sections.nonfinite:
         return reader.sections.nonfinite
-    found = nonfinite_values(entries_of(reader.checkpoint[reader.state_key], reader.averages))
+    entries = entries_of(reader.checkpoint[reader.state_key], reader.averages)
+    stored = set(map(address, entries.values()))
+    for name, each in reader.foreign.items():  # Some stand outside the state dict.
+        entries |= {(name, k): t for k, t in tensors_in(each.tensors).items() if address(t) not in stored}
+    found = nonfinite_values(entries)
     constant = reader.sections.constant_nan
     broken = [entry for entry, values in found.items() if "nan" in values and entry[1] not in constant]
-    step = reader.checkpoint.get("global_step")
-    step = step if isinstance(step, int) else None
-    return NonfiniteSection(step=step, tensors=by_weights(broken)) if broken else None
+    return NonfiniteSection(step=_step(reader), tensors=by_weights(broken)) if broken else None
+
+
+def _step(reader: "CheckpointReader") -> int | None:
+    return step if isinstance(step := reader.checkpoint.get("global_step"), int) else None
 
 
 def check_export(
     reader: "CheckpointReader", weights: str | None, submodule: str | None, *, allow: bool
 ) -> dict[str, Any]:
     """Refuse weights that are not finite, unless allowed. Return the sections for a checkpoint of them."""
-    sections, mark = reader.sections, mark_of(reader)
+    sections, mark, which = reader.sections, reader.sections.nonfinite, reader.name_of(weights)
     notes: dict[str, Any] = {"constant_nan": sections.constant_nan} if sections.constant_nan else {}
-    which = weights or (reader.averages.evaluated if reader.averages else TRAINING)
     prefix = f"{without_parallel(clean_key(submodule), sections.parallel)}." if submodule else ""
-    keys = mark.tensors.get(which, []) if mark else []
+    # No mark names a post-hoc or another library's average, so the chosen tensors are searched as well.
+    marked = {key for keys in mark.tensors.values() for key in keys} if mark else set()
+    keys = [*mark.tensors.get(which, [])] if mark else []
+    for (_, plain), values in nonfinite_values(entries_of(reader.state(weights, only=()))).items():
+        key = with_parallel(plain, sections.parallel)
+        if key not in keys and (key in marked or ("nan" in values and key not in sections.constant_nan)):
+            keys.append(key)
     keys = [key for key in keys if without_parallel(key, sections.parallel).startswith(prefix)]
-    if not (mark and keys):
+    if not keys:
         return notes
-    own = NonfiniteSection(step=mark.step, tensors={which: keys})
+    own = NonfiniteSection(step=mark.step if mark else _step(reader), tensors={which: keys})
     if not allow:
+        good = (mark and mark.last_finite) or "an earlier checkpoint"
         raise CheckpointError(
-            f"{reader.path} is not exported: it has {describe_mark(own)}. Export "
-            f"{mark.last_finite or 'an earlier checkpoint'} instead, or pass allow_nonfinite=True (on the "
-            "command line: --allow-nonfinite)."
+            f"{reader.path} is not exported: it has {describe_mark(own)}. Export {good} instead, or pass "
+            "allow_nonfinite=True (on the command line: --allow-nonfinite)."
         )
     return {**notes, "nonfinite": own.model_dump()}

@@ -24,6 +24,7 @@ from lightning_kit.checkpoint.stand_ins import (
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.state import State
 from lightning_kit.errors import CheckpointError
+from lightning_kit.io.formats import IF_TRUSTED
 from lightning_kit.io.storage import PathLike
 
 Place = tuple[Any, ...]
@@ -79,8 +80,7 @@ class RestoredValues:
         if lacking := [f"{place_name([*at])} {why}" for at, why in self.lacking.items() if at[0] in entries]:
             raise CheckpointError(
                 f"{self._path} cannot give back its optimizers' state: {first_names(lacking)}. Pickled "
-                "objects can run code as they load. If you trust its source, pass trusted=True (to a "
-                "Trainer: weights_only=False; on the command line: --trusted)."
+                f"objects can run code as they load. {IF_TRUSTED}"
             )
         return entries
 

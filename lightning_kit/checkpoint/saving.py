@@ -13,10 +13,10 @@ from lightning_kit.checkpoint.hyperparameters import store_hyperparameters
 from lightning_kit.checkpoint.pretrained.record import describe_pretrained
 from lightning_kit.checkpoint.runs.mean import describe_buffers
 from lightning_kit.checkpoint.runs.scores import describe_scores
-from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
+from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.slots import Slots
 from lightning_kit.checkpoint.trainer_io import base_folder_of, default_io
-from lightning_kit.checkpoint.weight_sets import averages_section
+from lightning_kit.checkpoint.weight_sets import averages_section, label_of
 from lightning_kit.core.attached import attached
 from lightning_kit.core.names import clean_key
 from lightning_kit.core.parallel_keys import parallel_parts
@@ -66,7 +66,7 @@ def add_weights(
         elif "optimizer_states" in checkpoint:
             section = averages_section(averages, names, checkpoint.get("state_dict", {}), backend)
         else:
-            section = AveragesSection(evaluated=averages.active, progress={}, names={}, weights={})
+            section = label_of(averages.active)
         ours["averages"] = section.model_dump(by_alias=True)
     if slots.frozen_filter:
         store_hyperparameters(checkpoint, module, as_lightning_does=slots.pickle_hyperparameters)

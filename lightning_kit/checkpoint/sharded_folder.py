@@ -11,7 +11,7 @@ import torch
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.archive import load_file, verify_archive
-from lightning_kit.io.formats import KEY, META_FILE, check_size
+from lightning_kit.io.formats import IF_TRUSTED, KEY, META_FILE, check_size
 from lightning_kit.io.storage import PathLike
 
 INDEX_FILE = ".metadata"
@@ -77,12 +77,15 @@ class Folder:
         for piece in list(self.index.storage_data.values())[rank::world_size]:
             self._read(piece)
 
-    def checkpoint(self, *, read_tensors: bool) -> Checkpoint:
+    def checkpoint(self, *, read_tensors: bool, read_optimizers: bool = True) -> Checkpoint:
         """Assemble what a gathered save would have written. Tensors that are not read are meta tensors."""
         values = self.blanks("cpu" if read_tensors else "meta")
         for where, piece in self.index.storage_data.items():
             if read_tensors and values[where.fqn] is not None:
                 part = self._load(piece)
+                if not read_optimizers and self.index.planner_data[where.fqn][0] != "state_dict":
+                    values[where.fqn] = torch.empty_like(values[where.fqn], device="meta")
+                    continue
                 region = tuple(
                     slice(at, at + size) for at, size in zip(where.offset, part.shape, strict=True)
                 )
@@ -138,6 +141,4 @@ class Folder:
         try:
             return torch.load(self._read(piece), map_location="cpu", weights_only=not self.trusted)
         except pickle.UnpicklingError as error:
-            raise CheckpointError(
-                f"{self.shown} holds pickled objects. If you trust it, pass trusted=True."
-            ) from error
+            raise CheckpointError(f"{self.shown} holds pickled objects. {IF_TRUSTED}") from error

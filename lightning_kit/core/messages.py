@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Collection, Iterable
 from typing import TypeVar
 
-from lightning_kit.errors import LightningKitWarning
+from lightning_kit.errors import LightningKitWarning, without_passwords
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ def is_rank_zero() -> bool:
 def warn(message: str) -> None:
     """Issue a `LightningKitWarning` from rank zero."""
     if is_rank_zero():
-        warnings.warn(message, LightningKitWarning, stacklevel=2)
+        warnings.warn(without_passwords(message), LightningKitWarning, stacklevel=2)
 
 
 def progress(items: Collection[T], label: str) -> Iterable[T]:

@@ -172,7 +172,8 @@ class Averages:
         if average.progress.num_updates:
             warn(
                 f"The module was given other weights, so the average {name!r} is no longer theirs and was "
-                "dropped. To bring an average along, give the Trainer a ckpt_path= instead."
+                "dropped. To bring an average along, pass averages=True to load_weights, or give the "
+                "Trainer a ckpt_path=."
             )
         # In the middle of a fit, the average starts again within the same run.
         is_mid_fit = self.fingerprints.pop(name, None) is None

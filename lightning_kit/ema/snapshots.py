@@ -21,7 +21,7 @@ from lightning_kit.ema.schedule import Progress
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.io.archive import load_file, write_file
 from lightning_kit.io.formats import FORMAT, KEY, validated
-from lightning_kit.io.storage import PathLike, absolute, exists, local_copy, locate, make_folder
+from lightning_kit.io.storage import PathLike, absolute, local_copy, make_folder, names_in
 
 _NAME = re.compile(r"(?P<run>[0-9a-f]+)-(?P<serial>\d+)-step-(?P<step>\d+)\.pt")
 _LARGEST_PROFILE_ERROR = 0.1
@@ -33,9 +33,7 @@ class _Entry(BaseModel):
 
 def _listing(dirpath: PathLike) -> list[re.Match[str]]:
     """The folder's snapshots, oldest first."""
-    filesystem, inner = locate(dirpath)
-    paths = filesystem.ls(inner, detail=False, refresh=True) if exists(dirpath) else []
-    matches = filter(None, (_NAME.fullmatch(posixpath.basename(path)) for path in paths))
+    matches = filter(None, map(_NAME.fullmatch, names_in(dirpath)))
     return sorted(matches, key=lambda match: int(match["serial"]))
 
 

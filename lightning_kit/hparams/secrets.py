@@ -13,15 +13,12 @@ from lightning_kit.core.arguments import patterns
 from lightning_kit.core.nested import leaves, map_leaves
 from lightning_kit.core.plain import Converter
 from lightning_kit.core.secret_keys import as_words, looks_secret
-
-MASK = "***"
+from lightning_kit.errors import MASK, SECRETS_IN_URLS
 
 # In each pattern, the first group stays and the rest of the match is the secret.
 _IN_TEXT = (
-    re.compile(r"(://[^\s/:@]*:)(?!\d+/)[^\s,]{1,256}(?=@)"),
-    re.compile(r"(https?://)[^\s/:@]+(?=@)"),
+    *SECRETS_IN_URLS,
     re.compile(r"(hooks\.slack\.com/services/|discord\.com/api/webhooks/)\S+"),
-    re.compile(r"(?i)([?&](?:[\w-]*signature|sig|key)=)[^\s&]+"),
     re.compile(r"(\bBearer |(?i:authorization): ?(?:Basic|Token) )[\w.~+/=-]{6,}"),
     re.compile(
         r"()\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|wandb_v1_)(?:[\w-]{0,24}?)[^\W_]{20}[\w-]*"

@@ -3,6 +3,7 @@
 import logging
 
 from lightning_kit.core.messages import is_rank_zero
+from lightning_kit.errors import without_passwords
 
 
 class _RankZeroAdapter(logging.LoggerAdapter[logging.Logger]):
@@ -32,4 +33,4 @@ class KitLogger:
             console = logging.StreamHandler()
             console.addFilter(lambda _: not logging.getLogger().handlers)
             package.addHandler(console)
-        get_pylogger(self._name).info(message, stacklevel=2)
+        get_pylogger(self._name).info(without_passwords(message), stacklevel=2)
