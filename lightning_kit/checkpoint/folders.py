@@ -15,10 +15,15 @@ from lightning_kit.io.formats import KEY
 from lightning_kit.io.storage import PathLike
 
 
-def read_folder(path: Path, shown: PathLike, *, trusted: bool, read_tensors: bool = True) -> Checkpoint:
+def read_folder(
+    path: Path, shown: PathLike, *, trusted: bool, read_tensors: bool = True, read_optimizers: bool = True
+) -> Checkpoint:
     """Tensors that are not read are meta tensors."""
-    kind = ZeroFolder if (path / LATEST_FILE).is_file() else Folder
-    checkpoint = kind(path, shown, trusted=trusted).checkpoint(read_tensors=read_tensors)
+    if (path / LATEST_FILE).is_file():
+        checkpoint = ZeroFolder(path, shown, trusted=trusted).checkpoint(read_tensors=read_tensors)
+    else:
+        folder = Folder(path, shown, trusted=trusted)
+        checkpoint = folder.checkpoint(read_tensors=read_tensors, read_optimizers=read_optimizers)
     section = checkpoint.get(KEY, {}).get("averages", {})
     files, found = PartFiles(path, shown, verify=read_tensors), {}
     for which, entries in section.get("weights", {}).items():

@@ -55,7 +55,9 @@ class CheckpointReader:
         with local_copy(downloaded or path) as local_path:
             self.is_safetensors = local_path.is_file() and is_safetensors(first_bytes(local_path))
             if local_path.is_dir():
-                checkpoint = read_folder(local_path, path, trusted=trusted, read_tensors=read_tensors, read_optimizers=not lazy)
+                checkpoint = read_folder(
+                    local_path, path, trusted=trusted, read_tensors=read_tensors, read_optimizers=not lazy
+                )
             elif self.is_safetensors:
                 checkpoint = {"model": load_tensors(local_path, path)}
             else:
