@@ -11,6 +11,7 @@ from torch import nn
 from lightning_kit.callbacks.averaging import AveragingCallback
 from lightning_kit.core.arguments import checked, flag, invalid
 from lightning_kit.core.attached import attached
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.state import loadable
 from lightning_kit.ema.averages import TRAINING, Averages, use_weights
@@ -20,6 +21,7 @@ from lightning_kit.errors import ConfigError, LightningKitError
 from lightning_kit.trainer.backends import backend_of
 from lightning_kit.trainer.lightning import logger_step
 from lightning_kit.trainer.modes import reloading, unmerged
+from lightning_kit.trainer.own_methods import methods_past_the_trainer
 
 
 class EMACallback(AveragingCallback):
@@ -40,9 +42,12 @@ class EMACallback(AveragingCallback):
             normalisation layers. With "own" these follow the average's own forward passes, as a teacher's do.
         device: Where to keep the average, such as "cpu". By default, beside the weights.
         evaluate: Whether evaluation, and so a checkpoint's `state_dict`, uses this average.
-        apply_on_fit_end: Leave the average in the module after `fit`.
+        apply_on_fit_end: Leave the average in the module after `fit`, for a library that saves it or
+            predicts with it in a way of its own.
         name: The average's name in `use_weights`, in checkpoints and in logs.
     """
+
+    _has_warned = False
 
     @checked
     def __init__(
@@ -109,6 +114,18 @@ class EMACallback(AveragingCallback):
         (average,) = self._averages()
         if average.selection.own_statistics:
             average.prepare()  # Before the first batch moves the module's statistics.
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
+        if not self.evaluated or self._apply_on_fit_end or self._has_warned:
+            return
+        if methods := methods_past_the_trainer(pl_module):
+            self._has_warned = True  # A cross-validation fits many times.
+            warn(
+                f"{type(pl_module).__name__} saves itself or builds its own Trainer (in "
+                f"{first_names(methods)}). After this fit, that may use the training weights instead of the "
+                "average. Pass EMACallback(apply_on_fit_end=True), which leaves training as it is."
+            )
 
     def after_step(self, trainer: pl.Trainer) -> None:
         step, (average,) = logger_step(trainer), self._averages()
