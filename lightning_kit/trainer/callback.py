@@ -35,7 +35,9 @@ class PlainPickle:
         state: Any = super().__getstate__()
         own, *slots = state if isinstance(state, tuple) else [state]
         everything = {name: value for each in (own, *slots) for name, value in (each or {}).items()}
-        return {name: value for name, value in everything.items() if name not in self._not_pickled}
+        # Each run gives a callback the module's `log` and `log_dict`, which would bring the module along.
+        left_out = {"log", "log_dict", *self._not_pickled}
+        return {name: value for name, value in everything.items() if name not in left_out}
 
     def __setstate__(self, state: Any) -> None:
         if inherited := getattr(super(), "__setstate__", None):  # That of a user's mixin.
