@@ -11,10 +11,10 @@ forecasting = pytest.importorskip("pytorch_forecasting")
 pandas = pytest.importorskip("pandas")
 
 
-def train(cls, callback, epochs=1, **options):
+def sales():
     time = np.tile(np.arange(30), 2)
     frame = pandas.DataFrame({"time": time, "shop": np.repeat(["a", "b"], 30), "sales": 5 + np.sin(time)})
-    data = forecasting.TimeSeriesDataSet(
+    return forecasting.TimeSeriesDataSet(
         frame,
         time_idx="time",
         target="sales",
@@ -26,6 +26,10 @@ def train(cls, callback, epochs=1, **options):
         time_varying_unknown_reals=["sales"],
         target_normalizer=forecasting.GroupNormalizer(groups=["shop"]),
     )
+
+
+def train(cls, callback, epochs=1, **options):
+    data = sales()
     model, batches = cls.from_dataset(data, hidden_size=4), data.to_dataloader(False, batch_size=32)
     trainer = make_trainer(callback, lightning=lightning.pytorch, max_epochs=epochs)
     trainer.fit(model, batches, batches, **options)
