@@ -6,6 +6,7 @@ nav:
   - index.md
   - tutorial.md
   - recipes.md
+  - libraries.md
   - ema.md
   - importing.md
   - checkpoints.md

@@ -55,6 +55,13 @@ def deepspeed(session):
 
 
 @nox.session
+def downstream(session):
+    """Ordinary jobs of libraries built on Lightning. Its group has its own pins, for torchvision's sake."""
+    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, "downstream"))
+    session.run("pytest", "-rs", "tests/downstream", *session.posargs)
+
+
+@nox.session
 def lowest(session):
     """The tests on the lowest version of each dependency that pyproject.toml allows."""
     extras = PROJECT["project"]["optional-dependencies"].values()

@@ -23,11 +23,11 @@ from lightning_kit.trainer.steps import StepCounter
 class AveragingCallback(PlainPickle, Averager):
     """The averages live with the module. The callback holds only their settings."""
 
-    _not_pickled = ("settings", "_step_counter")
+    _not_pickled = ("settings", "_step_counter", "_module")
+    _module: pl.LightningModule | None = None
     _is_prepared = False
 
     def __init__(self) -> None:
-        self._module: pl.LightningModule | None = None
         self._first_batch, self._has_stepped = 0, False
 
     @cached_property

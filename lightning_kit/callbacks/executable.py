@@ -7,6 +7,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from omegaconf import OmegaConf
 
 from lightning_kit.checkpoint.pipeline import CheckpointSection
 from lightning_kit.core.arguments import checked, choice, flag
@@ -59,6 +60,8 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
         self.export_module = None if export_module is None else str(export_module)
         self.on_mismatch = choice("on_mismatch", on_mismatch, MISMATCH_POLICIES)
         self.restore_rng = flag("restore_rng", restore_rng)
+        if OmegaConf.is_config(dynamic_shapes):
+            dynamic_shapes = OmegaConf.to_container(dynamic_shapes, resolve=True)
         self._export_best, self._dynamic_shapes = flag("export_best", export_best), dynamic_shapes
         if export_path is not None:
             check_export_path("export_path", export_path)

@@ -49,7 +49,7 @@ class PostHocEMACallback(AveragingCallback):
             raise invalid("sigma_rels", sigma_rels, "one width or several")
         self._exponents = {exponent_of("sigma_rels", each): f"posthoc-{float(each):g}" for each in widths}
         self._interval = whole_number("snapshot_every_n_steps", snapshot_every_n_steps, 1)
-        self._dirpath = dirpath
+        self._dirpath = dirpath and os.fspath(dirpath)
 
     @cached_property
     def settings(self) -> dict[str, tuple[Schedule, Selection]]:
