@@ -16,6 +16,7 @@ from lightning_kit.errors import ConfigError
 from lightning_kit.io.formats import KEY
 from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import PlainPickle
+from lightning_kit.trainer.interrupts import uninterrupted
 from lightning_kit.trainer.lightning import among, callbacks_of, private
 from lightning_kit.trainer.steps import StepCounter
 
@@ -94,7 +95,7 @@ class AveragingCallback(PlainPickle, Averager):
         averages = attached(pl_module, Averages)
         for name in self.settings:
             averages.fingerprints.pop(name, None)
-            if averages.by_name[name].progress.pending:
+            if averages.by_name[name].ahead.pending:
                 averages.by_name[name].step()
 
     def _before_step(self, optimizer: Optimizer | None = None, has_closure: bool = False) -> None:
@@ -111,25 +112,26 @@ class AveragingCallback(PlainPickle, Averager):
         with attached(pl_module, Averages).suspended() if self._step_counter.reads_weights else nullcontext():
             self._note_pending_step(trainer)
 
-    def _note_pending_step(self, trainer: pl.Trainer) -> bool:
+    def _note_pending_step(self, trainer: pl.Trainer) -> None:
         """The optimizer has stepped but the batch has not ended: whoever goes on owes the update."""
-        if stepped := self._step_counter.stepped(trainer):
+        if self._step_counter.stepped(trainer):
             for average in self._averages():
                 average.progress.pending = True
-        return stepped
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
-        stepped = self._note_pending_step(trainer)
-        self._step_counter.end_batch(trainer)
-        self._step_counter.restart()  # The averages keep the count.
-        if stepped:
+        with uninterrupted():  # Or a save on Ctrl-C could find the step neither taken in nor owed.
+            if (overflowed := self._step_counter.overflowed(trainer)) is None:
+                self._note_pending_step(trainer)
+            may_have_stepped = self._step_counter.end_batch(trainer)
+            self._step_counter.restart()  # The averages keep the count.
+            for average in self._averages() if may_have_stepped else ():
+                average.step() if overflowed is None else average.step_unless(overflowed)
+        if may_have_stepped:
             self._has_stepped = True
-            for average in self._averages():
-                average.step()
             self.after_step(trainer)
 
     def after_step(self, trainer: pl.Trainer) -> None:
-        """Called once the averages have taken a step in."""
+        """Called once the averages have taken a step in, or one that the device may have skipped."""
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: Any) -> None:
         self._note_pending_step(trainer)

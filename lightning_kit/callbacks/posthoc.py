@@ -76,7 +76,10 @@ class PostHocEMACallback(AveragingCallback):
             average.progress.run = run
 
     def after_step(self, trainer: pl.Trainer) -> None:
-        if self._averages()[0].progress.averaged_steps % self._interval == 0:
+        first = self._averages()[0]
+        if not (
+            first.ahead.averaged_steps % self._interval or first.progress.averaged_steps % self._interval
+        ):
             self._snapshot(trainer)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

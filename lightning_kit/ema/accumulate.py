@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from lightning_kit.core.names import named_tensors
 from lightning_kit.ema.kernels import Pairs
 from lightning_kit.ema.schedule import Progress, Schedule
 from lightning_kit.ema.selection import Scan, Selection
+from lightning_kit.ema.unconfirmed import Unconfirmed
 from lightning_kit.errors import LightningKitError
 from lightning_kit.trainer.backends import Backend, backend_of
 from lightning_kit.trainer.interrupts import uninterrupted
@@ -24,8 +26,9 @@ class Average:
 
     def reset(self, shadow: dict[str, Tensor] | None = None, progress: Progress | None = None) -> None:
         """Start afresh, or from saved tensors, which become this average's own."""
-        self.progress = progress or Progress()
-        self.last_decay: float | None = None
+        self._progress = progress or Progress()
+        self._last_decay: float | None = None
+        self._unconfirmed: Unconfirmed | None = None
         self.is_active = False  # whether it stands in the model, in place of the training weights
         self._shadow = shadow or {}
         self._is_repaired = False
@@ -33,6 +36,25 @@ class Average:
         self._scan: Scan | None = None
         self.backend = Backend()  # that of the latest `model_tensors`
         self._pairs = Pairs([])
+
+    @property
+    def progress(self) -> Progress:
+        self._confirm()
+        return self._progress
+
+    @property
+    def last_decay(self) -> float | None:
+        self._confirm()
+        return self._last_decay
+
+    @property
+    def ahead(self) -> Progress:
+        """As `progress`, without a wait for the device. It may count steps that a GradScaler has skipped."""
+        return self._unconfirmed.ahead if self._unconfirmed else self._progress
+
+    def _confirm(self) -> None:
+        if self._unconfirmed:
+            (self._progress, self._last_decay), self._unconfirmed = self._unconfirmed.confirm(), None
 
     @property
     def shadow(self) -> dict[str, Tensor]:
@@ -107,7 +129,10 @@ class Average:
 
     @property
     def has_started(self) -> bool:
-        return self.progress.steps >= self.schedule.start_step or self.progress.num_updates > 0
+        def by(progress: Progress) -> bool:
+            return progress.steps >= self.schedule.start_step or progress.num_updates > 0
+
+        return by(self._progress) or (by(self.ahead) and by(self.progress))
 
     @property
     def has_content(self) -> bool:
@@ -133,7 +158,21 @@ class Average:
         with uninterrupted(), torch.inference_mode():
             if (decay := self.schedule.advance(self.progress)) is not None:
                 self._pairs.lerp(1 - decay)
-                self.last_decay, self._is_repaired = decay, False
+                self._last_decay, self._is_repaired = decay, False
+
+    def step_unless(self, skipped: Tensor) -> None:
+        """As `step`, if this flag on the device is false. It seldom waits for the device."""
+        self.prepare()
+        with uninterrupted(), torch.inference_mode():
+            steps = self._unconfirmed or Unconfirmed(self._progress, self._last_decay, skipped.device)
+            decay = self.schedule.advance(progress := replace(steps.ahead))
+            share, self._unconfirmed = steps.add(progress, decay, skipped), steps
+            if decay is not None:
+                self._pairs.lerp(share)
+                self._is_repaired = False
+            # An update that may still be to come would have to be tried at every step.
+            if steps.is_full or (decay is not None and self.schedule.every_n_steps > 1):
+                self._confirm()
 
     @property
     def is_split(self) -> bool:

@@ -55,10 +55,13 @@ class Pairs:
             else:
                 self._batches.extend(_staged_batches(group))
 
-    def lerp(self, share: float) -> None:
+    def lerp(self, share: float | Tensor) -> None:
         """Move each average this share of the way to its weight."""
         for averages, weights in self._ready():
-            torch._foreach_lerp_(averages, weights, share)
+            if isinstance(share, Tensor):
+                torch._foreach_lerp_(averages, weights, [share.to(averages[0].device)] * len(averages))
+            else:
+                torch._foreach_lerp_(averages, weights, share)
 
     def squared_norms(self) -> Tensor:
         """The sums of (average - weight)^2 and of weight^2, as two float64 numbers on the CPU."""

@@ -155,6 +155,10 @@ class ResumableFit:
         module = self.trainer.lightning_module
         if module.automatic_optimization:
             return bool(self.epoch_loop._should_accumulate())
+        if (
+            self.counter.overflowed(self.trainer) is not None
+        ):  # Real or not, a step was made of the gradients.
+            return False
         return not self.counter.stepped(self.trainer) and any(p.grad is not None for p in module.parameters())
 
     def _reseed(self, *occasion: int | str) -> None:

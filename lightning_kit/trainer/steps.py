@@ -96,6 +96,13 @@ class StepCounter:
             return True
         return self._probe is not None and self._probe.changed()
 
+    def overflowed(self, trainer: "pl.Trainer") -> Tensor | None:
+        """Where only the device knows: whether all the steps since `start_batch` were skipped."""
+        flags = [skip for skip in self._skips if isinstance(skip, Tensor)]
+        has_advanced = self._global_step not in (None, trainer.global_step)
+        is_known = not flags or has_advanced or any(skip is False for skip in self._skips)
+        return None if is_known else torch.stack([flag.to(flags[0].device) for flag in flags]).all()
+
     def end_batch(self, trainer: "pl.Trainer") -> bool:
         """Count the batch, and return whether it may have been a step."""
         overflows = [skip for skip in self._skips if isinstance(skip, Tensor)]
