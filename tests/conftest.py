@@ -21,8 +21,7 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 from hypothesis import settings
 
-from lightning_kit.core.versions import NEEDS
-from tests.versions import has
+from tests.versions import missing_feature
 
 # Python 3.14 needs both: the line of docs/hydra.md, and workers that do not each import torch anew.
 argparse.ArgumentParser._check_help = lambda *_: None
@@ -49,12 +48,10 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
-    """On an older stack, a test ends where the kit says that its feature needs a newer one."""
+    """On an older stack, a test ends at a feature that needs a newer one."""
     report = yield
-    if report.failed:
-        missing = (f"{name} needs {' '.join(NEEDS[name])}" for name in NEEDS if not has(name))
-        if reason := next((each for each in missing if each in str(call.excinfo.value)), None):
-            report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1], reason)
+    if report.failed and (reason := missing_feature(report.longreprtext)):
+        report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1], reason)
     return report
 
 

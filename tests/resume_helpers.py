@@ -125,7 +125,7 @@ class Rows(pl.loggers.Logger):
 
 def run(*callbacks, model=Noisy, train=shuffled, val=lambda: shuffled(4), path=None, exact=True, **options):
     # A resumed process starts from other random numbers than the first did.
-    pl.seed_everything(1 if path is None else 2, verbose=False)
+    pl.seed_everything(1 if path is None else 2)
     callbacks = (ExactResume(), *callbacks) if exact else callbacks
     trainer = make_trainer(*callbacks, **{"logger": Rows(), "log_every_n_steps": 1, **options})
     trainer.fit(model(), train(), val(), ckpt_path=path)

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
+
+from lightning_kit.core.versions import preserving_versions
 
 
 def registries(module: nn.Module, *, buffers: bool = True) -> list[dict[str, Any]]:
@@ -32,7 +33,7 @@ def versions_preserved(tensors: Iterable[Tensor]) -> AbstractContextManager[None
     counted = tuple(
         tensor for tensor in tensors if not (nn.parameter.is_lazy(tensor) or tensor.is_inference())
     )
-    return torch.autograd._unsafe_preserve_version_counter(counted)  # type: ignore[attr-defined]
+    return preserving_versions(counted)
 
 
 def loads_its_own_way(module: nn.Module) -> bool:

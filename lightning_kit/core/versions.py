@@ -1,17 +1,24 @@
 """Every difference between the supported versions of the libraries under us."""
 
 import os
+import zipfile
+from contextlib import AbstractContextManager, ExitStack
 from functools import cache
 from importlib.metadata import version as installed_version
+from typing import IO, TYPE_CHECKING, Any
 
 from packaging.version import Version
 
 from lightning_kit.errors import ConfigError
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 # The features that need more than the package does: a distribution, and its first version that will do.
 NEEDS = {
     "ExactResume": ("pytorch-lightning", "2.6"),
     "An executable": ("torch", "2.9"),
+    "A folder for transformers": ("transformers", "5"),
 }
 
 
@@ -39,3 +46,21 @@ def unpickles_checkpoints(lightning_version: str) -> bool:
     """For a Trainer that has no such argument. Before 2.4 it leaves the choice to torch."""
     is_forced = os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
     return is_forced or Version(lightning_version).release >= (2, 4)
+
+
+def preserving_versions(tensors: "tuple[Tensor, ...]") -> AbstractContextManager[Any]:
+    """Autograd's private context manager, which takes one tensor at a time before torch 2.7."""
+    from torch.autograd.grad_mode import _unsafe_preserve_version_counter
+
+    stack = ExitStack()
+    for each in [tensors] if is_at_least("torch", "2.7") else tensors:
+        stack.enter_context(_unsafe_preserve_version_counter(each))
+    return stack
+
+
+def record_size(reader: Any, file: IO[bytes], name: str) -> int:
+    """The unpacked size of a record of `torch.save`'s. An older PyTorchFileReader does not tell it."""
+    if hasattr(reader, "get_record_size"):
+        return int(reader.get_record_size(name))
+    records = zipfile.ZipFile(file).infolist()
+    return max(each.file_size for each in records if each.filename.partition("/")[2].lower() == name)

@@ -49,6 +49,8 @@ class HparamWriter:
                     _send_to_mlflow(logger, values)
                 elif is_a(logger, "CSVLogger", "TensorBoardLogger"):
                     logger.log_hyperparams(map_leaves(values, str, _writable))
+                    if is_a(logger, "CSVLogger"):
+                        logger.save()  # An older one writes hparams.yaml only here.
                 else:
                     logger.log_hyperparams(values)
 

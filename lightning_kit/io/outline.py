@@ -17,6 +17,7 @@ import torch
 
 from lightning_kit.core.names import dotted_name
 from lightning_kit.core.plain import Converter
+from lightning_kit.core.versions import record_size
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.archive import OLD_FORMAT, is_safetensors
 from lightning_kit.io.formats import META_FILE, check_size
@@ -104,7 +105,7 @@ class Outline:
                 return None  # An executable.
             error = CheckpointError if is_torchs else OtherFormat
             raise error(f"{path} is truncated, or its directory is damaged.")
-        check_size(archive.get_record_size("data.pkl"), path)
+        check_size(record_size(archive, file, "data.pkl"), path)
         data = archive.get_record("data.pkl")
         # torch writes each record's checksum after it, unless told to write none, and never reads one.
         file.seek(archive.get_record_offset("data.pkl") + len(data))

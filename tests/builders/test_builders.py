@@ -58,7 +58,7 @@ PARTIAL = {"_target_": "torch.optim.AdamW", "_partial_": True, **ARGS}
 )
 def test_each_form_gives_the_same_optimizer_with_plain_settings(config):
     torch.save(get_optimizer(parameters(), config).state_dict(), "state.pt")
-    expected = torch.optim.AdamW(parameters(), lr=1e-3, betas=(0.0, 0.99)).state_dict()
+    expected = torch.optim.AdamW(parameters(), lr=1e-3, betas=[0.0, 0.99]).state_dict()
     assert repr(torch.load("state.pt", weights_only=True)) == repr(expected)
 
 

@@ -21,6 +21,7 @@ from lightning_kit import (
 )
 from tests.averaging import averaged
 from tests.helpers import Model, assert_identical, fit, make_trainer, weights
+from tests.versions import weights_only
 
 
 @pytest.mark.parametrize("which", ["ema", "training"])
@@ -222,4 +223,4 @@ def test_exported_lightning_checkpoint_builds_a_module_that_takes_a_config():
 
     fit(Configured(OmegaConf.create({"lr": 0.02})), TrainableOnlyCheckpoint()).save_checkpoint("one.ckpt")
     export_weights("one.ckpt", "plain.ckpt", format="lightning")
-    assert Configured.load_from_checkpoint("plain.ckpt", weights_only=False).lr == 0.02
+    assert Configured.load_from_checkpoint("plain.ckpt", **weights_only(False)).lr == 0.02

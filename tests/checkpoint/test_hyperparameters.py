@@ -36,6 +36,7 @@ from lightning_kit import (
     load_from_checkpoint,
 )
 from tests.helpers import REFUSAL, ROOT, Model, assert_identical, fit, loader, make_trainer, weights
+from tests.versions import weights_only
 
 
 class Head(enum.Enum):
@@ -138,7 +139,7 @@ def test_lightnings_loader_refuses_a_stand_in_and_reads_the_export(cls, value):
         cls.load_from_checkpoint("one.ckpt")
     assert load_from_checkpoint(cls, "one.ckpt").hparams == model.hparams
     export_weights("one.ckpt", "full.ckpt", format="lightning")
-    assert cls.load_from_checkpoint("full.ckpt", weights_only=False).hparams == model.hparams
+    assert cls.load_from_checkpoint("full.ckpt", **weights_only(False)).hparams == model.hparams
 
 
 def test_lightnings_loader_reads_a_file_without_stand_ins():
@@ -268,7 +269,7 @@ def test_a_default_that_cannot_be_pickled_needs_no_stand_in():
 
 def test_pickle_hyperparameters_stores_them_as_lightning_does():
     save(Configured(NORMAL, Head.MEAN), keep="base", pickle_hyperparameters=True)
-    loaded = Configured.load_from_checkpoint("one.ckpt", weights_only=False)
+    loaded = Configured.load_from_checkpoint("one.ckpt", **weights_only(False))
     assert dict(loaded.hparams) == {"value": NORMAL, "other": Head.MEAN}
     assert pickle.loads(
         pickle.dumps(TrainableOnlyCheckpoint(pickle_hyperparameters=True))
@@ -357,5 +358,5 @@ def test_objects_in_an_optimizer_resume_only_when_trusted(monkeypatch):
     with pytest.raises(CheckpointError, match=r"optimizers' state.*weights_only=False"):
         fit(Scheduled(), TrainableOnlyCheckpoint(), ckpt_path="one.ckpt")
     trainer, resumed = make_trainer(TrainableOnlyCheckpoint()), Scheduled()
-    trainer.fit(resumed, loader(), loader(1), ckpt_path="one.ckpt", weights_only=False)
+    trainer.fit(resumed, loader(), loader(1), ckpt_path="one.ckpt", **weights_only(False))
     assert_identical(weights(resumed), weights(whole))

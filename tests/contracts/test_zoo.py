@@ -22,6 +22,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from lightning_kit import ExecutableMetadataCallback, use_weights
 from tests.contracts.kit import kit
 from tests.helpers import assert_identical, make_trainer
+from tests.versions import weights_only
 from tests.zoo import MODE_LAYERS, STEPPERS, Task, batches
 
 
@@ -222,7 +223,7 @@ def run(build, out, callbacks=(), epochs=2, ckpt_path=None):
     seeded = LambdaCallback(on_train_epoch_start=lambda trainer, _: torch.manual_seed(trainer.current_epoch))
     trainer, task = make_trainer(seeded, *callbacks, logger=CSVLogger("logs"), max_epochs=epochs), build()
     train = None if isinstance(task, WithLoader) else batches()
-    trainer.fit(task, train, batches(1), ckpt_path=ckpt_path, weights_only=bool(callbacks))
+    trainer.fit(task, train, batches(1), ckpt_path=ckpt_path, **weights_only(bool(callbacks)))
     trainer.save_checkpoint(out)
     return task
 

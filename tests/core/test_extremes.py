@@ -33,7 +33,7 @@ def test_one_value_is_found_in_any_kind_of_tensor(form):
 def test_what_holds_no_floats_is_passed_over():
     entries = {
         "quantised": torch.quantize_per_tensor(torch.ones(4), 0.1, 0, torch.qint8),
-        "fp4": torch.full((4,), 255, dtype=torch.uint8).view(torch.float4_e2m1fn_x2),
+        "fp4": torch.full((4,), 255, dtype=torch.uint8).view(getattr(torch, "float4_e2m1fn_x2", torch.uint8)),
         "integers": torch.arange(3),
         "empty": torch.ones(0),
         "meta": torch.ones(3, device="meta"),

@@ -34,7 +34,7 @@ class Replica(Noisy):
 
 def fit(make_trainer, shard, *callbacks, train=None, path=None, warning=None, **options):
     """Return this rank's part of all that the run leaves behind."""
-    pl.seed_everything(0, verbose=False)
+    pl.seed_everything(0)
     model, trainer = Replica(shard), make_trainer(ExactResume(), *callbacks, **{"max_epochs": 2, **options})
     with warnings.catch_warnings(record=True, action="always") as caught:
         trainer.fit(model, train or shuffled(16), shuffled(8), ckpt_path=path)

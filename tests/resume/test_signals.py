@@ -43,7 +43,7 @@ class Sender(pl.Callback):
 
 def job(folder, callbacks, workers=0, every=1000, **options):
     os.setpgrp()
-    pl.seed_everything(0, verbose=False)
+    pl.seed_everything(0)
     best = ModelCheckpoint(folder, "best", monitor="val_loss", enable_version_counter=False)
     last = ModelCheckpoint(
         folder, save_last=True, save_top_k=0, every_n_train_steps=every, enable_version_counter=False

@@ -152,7 +152,7 @@ def persistent(kind, **options):
 
 
 def train(loader, *callbacks, path=None, model=Records, **options):
-    pl.seed_everything(1 if path is None else 2, verbose=False)
+    pl.seed_everything(1 if path is None else 2)
     trainer = make_trainer(*callbacks, **{"max_epochs": 3, "limit_train_batches": 3, **options})
     trainer.fit(module := model(), loader(), ckpt_path=path)
     return trainer, module.seen

@@ -22,6 +22,7 @@ from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import clean_key, join
 from lightning_kit.core.parallel_keys import without_parallel
 from lightning_kit.core.state import State
+from lightning_kit.core.versions import require
 from lightning_kit.errors import BaseMismatchError, ConfigError
 from lightning_kit.io.formats import FORMAT, KEY, validated
 from lightning_kit.io.storage import PathLike, absolute, copy_file, is_local, is_same, make_folder, names_in
@@ -61,6 +62,8 @@ class PretrainedPart:
         self.name, self.record = names[0], models[names[0]]
         if self.record.obstacle:
             raise self._refusal(self.record.obstacle)
+        if self.record.config_kind:
+            require("A folder for transformers")
         owner = self.name.removesuffix("base_model.model").removesuffix(".")  # A PeftModel has tensors too.
         keys = map(self._plain, reader.checkpoint[reader.state_key])
         if not submodule and (outside := [key for key in keys if not key.startswith(join(owner, ""))]):
