@@ -39,6 +39,7 @@ class DivergenceGuard(PlainPickle, PipelineCallback):
         skipped: The number of skipped steps. It is saved in checkpoints, and logged as `guard/skipped`.
     """
 
+    _returns_state = True  # to the parent of a spawned fit
     _not_pickled = ("_fit",)
     _fit: GuardedFit | None = None
 
@@ -84,38 +85,39 @@ class DivergenceGuard(PlainPickle, PipelineCallback):
             self.load_state_dict({"skipped": 0, "in_a_row": 0, "windows": {}})
         self._reports = {"nonfinite": 0, "spike": 0}
         test = self._sigmas and SpikeTest(self._sigmas, self._window, self._max_skips)
-        self._fit = GuardedFit(trainer, partial(self._find_spike, test) if test else None)
+        find_spike = partial(self._find_spike, test) if test else None
+        self._fit = GuardedFit(trainer, find_spike, keeps_batches=self._diagnoses)
         self._log_count(trainer)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if self._fit:
-            self._fit.start_batch(batch_idx, keeps_batches=self._diagnoses)
+            self._fit.start_batch(batch_idx)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if not (fit := self._fit):
             return
-        fit.end_batch()
-        if not fit.bad:
+        if not (bad := fit.end_batch()):
             self._in_a_row *= not fit.has_judged
             return
         self.skipped += 1
         self._in_a_row += 1
         self._log_count(trainer)
-        kind = "spike" if fit.bad.is_spike else "nonfinite"
+        kind = "spike" if bad.is_spike else "nonfinite"
         self._reports[kind] += 1
         is_stuck = self._in_a_row >= self._max_skips
-        stops = is_stuck or (self._raises and not fit.bad.is_spike)
+        stops = is_stuck or (self._raises and not bad.is_spike)
         if not (stops or self._reports[kind] <= _REPORTS):
             return
         step = f"step {logger_step(trainer)} (epoch {trainer.current_epoch}, batch {batch_idx})"
-        report = f"{step}: {fit.bad.reason}." + (f" {fit.diagnose()}" if self._diagnoses else "")
+        report = f"{step}: {bad.reason}." + (f" {fit.diagnose(bad)}" if self._diagnoses else "")
         if stops:
             what = f"after {self._in_a_row} bad steps in a row. The last was" if is_stuck else "at"
-            raise LightningKitError(f"DivergenceGuard stopped the run {what} {report} {_way_back(trainer)}")
+            advice = _way_back(trainer, bad.last_good_step)
+            raise LightningKitError(f"DivergenceGuard stopped the run {what} {report} {advice}")
         is_last = self._reports[kind] == _REPORTS
         warn(
             f"DivergenceGuard skipped {report}"
@@ -137,7 +139,9 @@ class DivergenceGuard(PlainPickle, PipelineCallback):
     on_train_end = on_exception = _release
 
 
-def _way_back(trainer: pl.Trainer) -> str:
-    if path := last_finite(trainer):
+def _way_back(trainer: pl.Trainer, last_good_step: float) -> str:
+    if path := last_finite(trainer, last_good_step):
         return f"The last good checkpoint is {path}. Mend the cause, and resume from there."
-    return "The run has no checkpoint yet. The module keeps the weights of its last good step."
+    if path := last_finite(trainer):
+        return f"The last checkpoint, {path}, has the diverged weights, and no earlier one is left."
+    return "The run has no checkpoint yet to go back to."

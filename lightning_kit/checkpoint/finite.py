@@ -3,6 +3,7 @@
 A healthy save is only noted. The copy is made when a bad one comes, before it replaces or removes anything.
 """
 
+import math
 import os
 import posixpath
 import re
@@ -52,9 +53,9 @@ class _File(NamedTuple):
     can_resume: bool
 
 
-def last_finite(trainer: pl.Trainer) -> str | None:
+def last_finite(trainer: pl.Trainer, max_step: float = math.inf) -> str | None:
     """The newest existing checkpoint with finite weights that this Trainer wrote or resumed from."""
-    return keeper.newest() if (keeper := _keeper(trainer)) else None
+    return keeper.newest(max_step=max_step) if (keeper := _keeper(trainer)) else None
 
 
 def before_training(trainer: pl.Trainer) -> None:
@@ -82,11 +83,14 @@ class LastFinite:
     def _check(self) -> FiniteCheck:
         return attached(self._trainer.lightning_module, FiniteCheck)
 
-    def newest(self, folder: str | None = None, *, to_resume: bool = False) -> str | None:
+    def newest(
+        self, folder: str | None = None, *, to_resume: bool = False, max_step: float = math.inf
+    ) -> str | None:
         _finish_writes(self._trainer)
         for path, file in sorted(self._files.items(), key=itemgetter(1))[::-1]:
             is_wanted = folder in (None, base_folder_of(self._trainer, path)) and file.can_resume >= to_resume
-            if is_wanted and kind_of(path) and not os.path.islink(path):  # A link may have taken its place.
+            # A link may have taken its place.
+            if is_wanted and file.step <= max_step and kind_of(path) and not os.path.islink(path):
                 return path
         return None
 

@@ -26,16 +26,27 @@ class Call:
     arguments: tuple[Any, ...]
     rng: dict[str, Any]
     batch_idx: int
+    global_step: int
     losses: list[Tensor] = field(default_factory=list)
 
     def fresh_arguments(self) -> tuple[Any, ...]:
-        """With a batch of their own, as a `training_step` may pop its labels."""
-        batch, *others = self.arguments
-        return copy.copy(batch) if isinstance(batch, dict | list | UserDict) else batch, *others
+        """With containers of their own, as a `training_step` may pop its labels."""
+        return tuple(map(_in_new_containers, self.arguments))
 
     def badness(self) -> float:
         loss = sum(float(each.sum()) for each in self.losses)
         return loss if math.isfinite(loss) else math.inf
+
+
+def _in_new_containers(value: Any, depth: int = 0) -> Any:
+    """Two levels: a CombinedLoader's batch holds those of its loaders."""
+    if depth > 1 or not isinstance(value, dict | list | UserDict):
+        return value
+    if type(value) is dict:
+        return {key: _in_new_containers(part, depth + 1) for key, part in value.items()}
+    return (
+        [_in_new_containers(part, depth + 1) for part in value] if type(value) is list else copy.copy(value)
+    )
 
 
 def plain(value: Any, depth: int = 0) -> Any:
@@ -55,11 +66,15 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 
 def nonfinite_kind(tensor: Any) -> str | None:
-    """ "NaN" if it has one, or else "inf"."""
+    """The first that it has of "NaN", "inf" and "-inf"."""
     if not (is_dense(tensor) and (tensor.is_floating_point() or tensor.is_complex())):
         return None
     values = tensor.detach().float() if tensor.element_size() == 1 else tensor.detach()
-    return None if values.isfinite().all() else "NaN" if values.isnan().any() else "inf"
+    if values.isfinite().all():
+        return None
+    return (
+        "NaN" if values.isnan().any() else "inf" if values.is_complex() or values.isposinf().any() else "-inf"
+    )
 
 
 def nonfinite_fields(batch: Any) -> dict[tuple[str, str], str]:

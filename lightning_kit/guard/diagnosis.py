@@ -4,6 +4,7 @@ Every rank runs the same calls to their end, since a `training_step` may hold co
 """
 
 import copy
+import math
 import os
 import random
 from collections import deque
@@ -33,6 +34,7 @@ from lightning_kit.trainer.wrapping import Original, overridden, wrapping
 
 # Attributes that change from within, where a recording does not look.
 _LENT_AS_COPIES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random, deque)
+_DIVERGED = 2  # A finding's precedence.
 
 
 class Finding(NamedTuple):
@@ -47,15 +49,22 @@ class Diagnosis:
         self._trainer, self._backend, self._reset = trainer, backend, reset
         self._module = trainer.lightning_module
         self._failure: Exception | None = None
+        self.has_diverged = False
 
     def explain(self, calls: list[Call], healthy: Call | None) -> str:
         """Name the cause, and save the batch. A mask is none: it is non-finite in a healthy step too."""
         usual = self._places(healthy) if healthy else {}
-        for call in calls:
+        # If any loss is bad, a batch with a finite one is not to blame, whatever it holds.
+        is_bad = from_each_rank(self._trainer, [call.badness() == math.inf for call in calls])
+        is_suspect = np.array(is_bad) | (not np.any(is_bad))
+        for call, suspects in zip(calls, is_suspect.T, strict=True):
+            if not suspects.any():
+                continue
             finding = self._cause(call, healthy, usual)
-            findings = from_each_rank(self._trainer, finding)
+            findings = from_each_rank(self._trainer, finding if suspects[self._trainer.global_rank] else None)
             if known := [(each, rank) for rank, each in enumerate(findings) if each]:
-                (_, text), rank = min(known, key=lambda pair: pair[0].precedence)
+                (precedence, text), rank = min(known, key=lambda pair: pair[0].precedence)
+                self.has_diverged = precedence == _DIVERGED
                 return f"{self._on(rank)}{text}. {self.save(call, rank)}"
         why = f"failed with {self._failure!r}" if self._failure else "had no NaN or inf"
         return f"Its origin is unknown: a second run of the step {why}. {self.save_worst(calls)}"
@@ -86,8 +95,15 @@ class Diagnosis:
         places = self._places(call)
         fields = nonfinite_fields(plain(call.arguments[0]))
         masks = nonfinite_fields(plain(healthy.arguments[0])) if healthy else {}
-        if corrupt := [text for key, text in fields.items() if key not in masks]:
-            return Finding(0, f"The cause is in the input: {first_names(corrupt)}")
+        fields = {key: text for key, text in fields.items() if key not in masks}
+        new, aside = [each for each in places if each not in usual], ""
+        if not healthy and any(kind != "-inf" for _, kind in (*fields, *new)):  # No mask is known yet.
+            earlier = [*fields.values(), *(f"-inf in {place}" for place, kind in new[:1] if kind == "-inf")]
+            aside = f". Before that, and perhaps as a mask: {earlier[0]}" if earlier else ""
+            fields = {key: text for key, text in fields.items() if key[1] != "-inf"}
+            new = [each for each in new if each[1] != "-inf"]
+        if fields:
+            return Finding(0, f"The cause is in the input: {first_names(fields.values())}")
         if not places:
             return None
         parameters = named_parameters(self._module)
@@ -98,11 +114,11 @@ class Diagnosis:
         if any(place == "the loss" for place, _ in usual):
             place, kind = next(iter(places))
             return Finding(
-                2,
+                _DIVERGED,
                 f"The weights have diverged, as the last healthy batch now fails as well: {kind} in {place}",
             )
-        for place, kind in (each for each in places if each not in usual):
-            return Finding(3 + place.startswith("the backward"), f"The first {kind} arose in {place}")
+        for place, kind in new:
+            return Finding(3 + place.startswith("the backward"), f"The first {kind} arose in {place}{aside}")
         return None
 
     def _places(self, call: Call) -> dict[tuple[str, str], None]:

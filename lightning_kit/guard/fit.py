@@ -1,8 +1,9 @@
 """One fit under guard: each step is judged before any hook or optimizer sees its gradients."""
 
 import inspect
+import math
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import content_size
@@ -20,12 +22,13 @@ from lightning_kit.core.rng import get_rng_state
 from lightning_kit.guard.batches import Call
 from lightning_kit.guard.buffers import BufferBackup
 from lightning_kit.guard.diagnosis import Diagnosis
-from lightning_kit.guard.measure import measure
+from lightning_kit.guard.measure import gradients_in, measure
 from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.ranks import over_ranks
 from lightning_kit.trainer.scaling import LossScaling
 from lightning_kit.trainer.steps import Skipping, StepCounter, parameters_of
-from lightning_kit.trainer.wrapping import Original, wrapping
+from lightning_kit.trainer.wrapping import Original, overridden, wrapping
 
 _KEPT_BYTES = 2**30  # of a step's batches; the latest one is kept in any case
 
@@ -37,6 +40,7 @@ FindSpike = Callable[[int, float, float], str | None]
 class BadStep:
     reason: str
     is_spike: bool
+    last_good_step: float = math.inf  # The diagnosis lowers it if the weights are to blame.
 
 
 class _Skip(Exception):
@@ -46,16 +50,19 @@ class _Skip(Exception):
 class GuardedFit:
     """A step runs from a `training_step` to the end of the batch in which an optimizer is called."""
 
-    def __init__(self, trainer: pl.Trainer, find_spike: FindSpike | None) -> None:
+    def __init__(self, trainer: pl.Trainer, find_spike: FindSpike | None, *, keeps_batches: bool) -> None:
         self._trainer, self._module, self._find_spike = trainer, trainer.lightning_module, find_spike
         self._backend = trainer_backend(trainer)
         self._backup = BufferBackup(self._module, self._backend.local)
         self._skipping = attached(self._module, Skipping)
-        self.bad: BadStep | None = None
+        self.bad: BadStep | None = None  # until the end of its batch
         self.has_judged = False  # in this batch
-        self._is_open = self._is_stepping = self._keeps_batches = self._warned_of_unseen = False
+        self._keeps_batches = keeps_batches
+        self._is_open = self._is_over = self._is_stepping = self._warned_of_unseen = False
         self._losses: list[Tensor] = []  # since the last verdict
-        self._covers_gradients = False  # No backward pass came after the last verdict.
+        self._covers_gradients = False  # Lightning has run no backward pass since the last verdict.
+        self._versions = WeakIdKeyDictionary()  # of the other optimizers' gradients, at that verdict
+        self._has_unchecked_buffers = False  # A batch has run since `_check_buffers`.
         self._calls: list[Call] = []
         self._healthy: Call | None = None
         self._call: Call | None = None  # this batch's
@@ -67,6 +74,8 @@ class GuardedFit:
             (trainer.strategy, "training_step", self._training_step),
             (trainer.strategy, "backward", self._backward),
             (trainer.precision_plugin, "optimizer_step", self._optimizer_step),
+            (private(trainer, "fit_loop.epoch_loop.val_loop"), "on_run_start", self._with_finite_buffers),
+            (trainer, "save_checkpoint", self._with_finite_buffers),
         ):
             self._wrappers.enter_context(wrapping([owner], name, function))
 
@@ -74,19 +83,19 @@ class GuardedFit:
         self._wrappers.close()
         self._counter.close()
         self._skipping.is_set = False
+        with suppress(RuntimeError):  # The fit may be ending because the device has failed.
+            self._check_buffers()
 
-    def start_batch(self, batch_idx: int, *, keeps_batches: bool) -> None:
-        if self.has_judged:
-            self._healthy = self._healthy if self.bad or not self._calls else self._calls[-1]
-            self._calls, self._losses, self._kept_bytes, self._is_open = [], [], 0, False
-        if not keeps_batches:
-            self._healthy = None
-        self.bad, self._call, self._batch_idx, self._keeps_batches = None, None, batch_idx, keeps_batches
+    def start_batch(self, batch_idx: int) -> None:
+        if self._is_over:
+            self._calls, self._losses, self._kept_bytes = [], [], 0
+        self.bad, self._call, self._batch_idx = None, None, batch_idx
         self.has_judged = self._covers_gradients = self._skipping.is_set = False
         self._counter.start_batch(self._trainer)
 
-    def end_batch(self) -> None:
-        if self._counter.end_batch(self._trainer) and not (self.has_judged or self._warned_of_unseen):
+    def end_batch(self) -> BadStep | None:
+        self._is_over = self._counter.end_batch(self._trainer) or self.has_judged
+        if self._is_over and not (self.has_judged or self._warned_of_unseen):
             self._warned_of_unseen = True
             warn(
                 "DivergenceGuard cannot check or skip this run's updates. It acts in an optimizer's `step`. "
@@ -95,15 +104,28 @@ class GuardedFit:
         self._counter.restart()
         if self.has_judged:
             self._end_step()
+            self._healthy = self._healthy if self.bad else self._call
+        elif self._is_over:  # An update that we did not see.
+            self._is_open = False
+        elif self._module.automatic_optimization and not self._losses:
+            # No gradient is pending, as when StochasticWeightAveraging renews the statistics for an epoch.
+            self._check_buffers()
+            self._end_step()
+        bad, self.bad = self.bad, None  # A learning rate finder may run before our next batch.
+        return bad
 
-    def diagnose(self) -> str:
+    def diagnose(self, bad: BadStep) -> str:
         """Say what caused this batch's bad step, and save the batch. All ranks must call it."""
-        assert self.bad
         if "dataloader_iter" in inspect.signature(self._module.training_step).parameters:
             return "Its batches came from `dataloader_iter`, and cannot be examined."
         calls = self._calls[-over_ranks(self._trainer, len(self._calls), "min") :]
         diagnosis = Diagnosis(self._trainer, self._backend, self._undo)
-        return diagnosis.save_worst(calls) if self.bad.is_spike else diagnosis.explain(calls, self._healthy)
+        self._counter.start_batch(self._trainer)  # Or an optimizer of the module's own would step.
+        with overridden(self, bad=bad):
+            text = diagnosis.save_worst(calls) if bad.is_spike else diagnosis.explain(calls, self._healthy)
+        if diagnosis.has_diverged and self._healthy:
+            bad.last_good_step = self._healthy.global_step
+        return text
 
     def _training_step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if self.bad:  # The diagnosis runs it again.
@@ -113,6 +135,7 @@ class GuardedFit:
             self._backup.take()
         if self._keeps_batches and self._call is None:
             self._keep(args)
+        self._has_unchecked_buffers = True
         output = original(*args, **kwargs)
         if self.bad and not self._module.automatic_optimization:
             self._end_step()  # Before the hooks that may read or save the module.
@@ -123,7 +146,8 @@ class GuardedFit:
             self._kept_bytes += sum(map(content_size, tensors_in(self._calls[-1].arguments).values()))
             if self._kept_bytes > _KEPT_BYTES:
                 del self._calls[0]
-        self._call = Call(arguments, get_rng_state(self._trainer.strategy.root_device), self._batch_idx)
+        rng = get_rng_state(self._trainer.strategy.root_device)
+        self._call = Call(arguments, rng, self._batch_idx, self._trainer.global_step)
         self._call.arguments = self._call.fresh_arguments()
         self._calls.append(self._call)
 
@@ -173,19 +197,47 @@ class GuardedFit:
     def _is_bad(self, optimizer: Optimizer) -> bool:
         optimizers, losses = self._trainer.optimizers, self._losses
         index = optimizers.index(optimizer) if optimizer in optimizers else -1
-        if self.bad or (self._covers_gradients and index >= 0):
+        is_covered = self._covers_gradients and index >= 0
+        if self.bad or (is_covered and self._is_as_judged(optimizer)):
             return self.bad is not None
+        self._backup.settle(trained_only=True)
         # One backward pass may serve several optimizers, and none of them may step if it was bad.
-        others = [each for each in optimizers if each is not optimizer] if index >= 0 else []
-        reading = measure(self._trainer, self._backend, [optimizer, *others], losses)
-        self.has_judged, self._losses, self._covers_gradients = True, [], bool(losses) and index >= 0
-        if not (reading.is_finite or reading.is_overflow):
-            self.bad = BadStep(reading.describe(), is_spike=False)
-        elif self._find_spike and reading.is_finite and (losses or (index >= 0 and reading.norm)):
+        others = (
+            [each for each in optimizers if each is not optimizer] if index >= 0 and not is_covered else []
+        )
+        spoiled = self._backup.has_spoiled_statistics(self._trainer.strategy.root_device)
+        reading = measure(self._trainer, self._backend, [optimizer, *others], losses, spoiled)
+        self._versions.update({each: each._version for each in gradients_in(*others)})
+        self.has_judged, self._losses = True, []
+        self._covers_gradients = is_covered or (bool(losses) and index >= 0)
+        is_new = losses or (index >= 0 and reading.norm and not is_covered)
+        if fault := reading.fault():
+            self.bad = BadStep(fault, is_spike=False)
+        elif self._find_spike and reading.has_finite_gradients and is_new:
             reason = self._find_spike(index, reading.loss, reading.norm)
             self.bad = BadStep(reason, is_spike=True) if reason else None
         self._skipping.is_set = self.bad is not None
         return self.bad is not None
+
+    def _is_as_judged(self, optimizer: Optimizer) -> bool:
+        """A plain `backward` may have come since. Ranks might disagree on that, so they measure again."""
+        return self._trainer.world_size == 1 and all(
+            self._versions.get(each) == each._version for each in gradients_in(optimizer)
+        )
+
+    def _with_finite_buffers(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        self._check_buffers()
+        return original(*args, **kwargs)
+
+    def _check_buffers(self) -> None:
+        """Within an accumulated step, a bad batch's statistics must not be scored or saved."""
+        is_due, self._has_unchecked_buffers = self._is_open and self._has_unchecked_buffers, False
+        if is_due and (
+            self._backup.has_spoiled_statistics(self._trainer.strategy.root_device)
+            or not all(self._backend.local(each).isfinite().all() for each in self._losses)
+        ):
+            self._backup.settle()
+            self._backup.restore()
 
     def _end_step(self) -> None:
         if self._is_open:

@@ -22,39 +22,44 @@ class Reading(NamedTuple):
     loss: float  # Summed over the step's backward passes, and averaged over the ranks.
     norm: float
     has_finite_gradients: bool  # Their norm may overflow even so.
+    has_finite_statistics: bool
     scale: float
 
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.loss) and self.has_finite_gradients
-
-    def describe(self) -> str:
-        return "its gradients have NaN or inf" if math.isfinite(self.loss) else f"its loss is {self.loss}"
-
-    @property
-    def is_overflow(self) -> bool:
-        """Whether a GradScaler's factor may be to blame. The scaler then skips the step, and lowers it."""
-        return math.isfinite(self.loss) and not self.has_finite_gradients and self.scale > 1
+    def fault(self) -> str | None:
+        if not math.isfinite(self.loss):
+            return f"its loss is {self.loss}"
+        # Above 1, a GradScaler's factor may be to blame. The scaler then skips the step, and lowers it.
+        if not self.has_finite_gradients and self.scale <= 1:
+            return "its gradients have NaN or inf"
+        return None if self.has_finite_statistics else "its normalisation statistics have NaN or inf"
 
 
 @torch.no_grad()
 def measure(
-    trainer: "pl.Trainer", backend: Backend, optimizers: Sequence[Optimizer], losses: Sequence[Tensor]
+    trainer: "pl.Trainer",
+    backend: Backend,
+    optimizers: Sequence[Optimizer],
+    losses: Sequence[Tensor],
+    has_spoiled_statistics: Tensor,
 ) -> Reading:
     device, ranks, scaling = trainer.strategy.root_device, trainer.world_size, LossScaling(trainer)
-    gradients = [each for parameter in parameters_of(*optimizers) if (each := parameter.grad) is not None]
+    gradients = gradients_in(*optimizers)
     if backend.reduction_device(gradients) is None:
         squares = squared_norm(gradients, device) / ranks
     else:  # A part that several ranks hold counts once.
         gradients = [backend.local(each) for each in map(backend.summed, gradients) if backend.owns(each)]
         squares = squared_norm(gradients, device)
     loss = sum((backend.local(each).sum().float().to(device) for each in losses), torch.zeros_like(squares))
-    sums = torch.stack([loss / ranks, squares])
+    sums = torch.stack([loss / ranks, squares, has_spoiled_statistics.to(squares)])
     if ranks > 1:
         sums = trainer.strategy.reduce(sums, reduce_op="sum")
-    mean_loss, total, scale = torch.cat([sums, scaling.scale_on(device)[None]]).tolist()
+    mean_loss, total, spoiled, scale = torch.cat([sums, scaling.scale_on(device)[None]]).tolist()
     is_finite = math.isfinite(total)
     if total == math.inf:
         is_finite = not over_ranks(trainer, int(any(each.isinf().any() for each in gradients)), "max")
     norm = math.sqrt(total) / (scale if scaling.is_scaled(optimizers[0]) else 1)
-    return Reading(mean_loss, norm, is_finite, scale)
+    return Reading(mean_loss, norm, is_finite, not spoiled, scale)
+
+
+def gradients_in(*optimizers: Optimizer) -> list[Tensor]:
+    return [each for parameter in parameters_of(*optimizers) if (each := parameter.grad) is not None]

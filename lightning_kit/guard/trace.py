@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_kit.core.internals import registries
 from lightning_kit.core.names import named_modules, own_class, untied
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.guard.batches import nonfinite_kind
+from lightning_kit.guard.buffers import VARIANCE
 
 _LOSS = "the loss"
 
@@ -20,7 +22,7 @@ class Trace(ExitStack):
 
     def __init__(self, model: nn.Module, local: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.found: dict[tuple[str, str], None] = {}  # a place and "NaN" or "inf", in the order of time
+        self.found: dict[tuple[str, str], None] = {}  # a place and what is there, in the order of time
         self._local = local
         self._running: list[str] = []
         self._nodes: set[Any] = set()
@@ -46,7 +48,12 @@ class Trace(ExitStack):
     def _leave(self, label: str, module: nn.Module, args: Any, output: Any) -> None:
         del self._running[-1:]
         is_loss = any(kind.__name__.endswith("Loss") for kind in type(module).__mro__)
-        self._note(f"{_LOSS}, {label}" if is_loss else f"the forward of {label}", output)
+        # A model of transformers returns its loss beside its logits, and has computed it from them.
+        for name, each in sorted(tensors_in(output).items(), key=lambda item: item[0].endswith("loss")):
+            self._note(
+                f"{_LOSS}, {label}" if is_loss or name.endswith("loss") else f"the forward of {label}", each
+            )
+        self._note(f"the running variance of {label}", registries(module)[2].get(VARIANCE))
         self._follow(label, output)
 
     def _note(self, place: str, value: Any) -> None:

@@ -110,6 +110,8 @@ def _noting_tensors(changes: Changes, registries: Iterable[dict[str, Any]]) -> I
 class _CopiesBeforeWrites(TorchDispatchMode):
     """Only what is written gets copied, so a frozen base that is left alone costs nothing."""
 
+    supports_higher_order_operators = True  # Such as flex attention. They have no schema, and write nothing.
+
     def __init__(self, parts: list[Tensor], local: Callable[[Tensor], Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._parts, self._local = parts, local
@@ -123,7 +125,7 @@ class _CopiesBeforeWrites(TorchDispatchMode):
         return sharers
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        declared = func._schema.arguments
+        declared = func._schema.arguments if hasattr(func, "_schema") else []
         given = {**dict(zip((each.name for each in declared), args, strict=False)), **(kwargs or {})}
         written = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
         for part in filter(is_dense, map(self._local, tensors_in(written).values())):

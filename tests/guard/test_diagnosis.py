@@ -9,6 +9,7 @@ import torchmetrics
 from pytorch_lightning.callbacks import LambdaCallback
 from pytorch_lightning.loggers import CSVLogger
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from lightning_kit import DivergenceGuard, LightningKitError
@@ -139,6 +140,47 @@ def test_the_first_place_is_named_and_a_mask_is_not(where, place, reentrant):
     assert f"The first {place}" in message
 
 
+def test_a_mask_is_not_blamed_for_a_bad_first_step():
+    message = report(Fragile("backward"), gated(bad=0))
+    assert "The first NaN arose in the backward of block.root" in message
+    assert "perhaps as a mask: batch.3 has -inf" in message
+
+
+def test_minus_inf_in_the_first_batch_is_named_with_its_sample():
+    assert "batch.0 has -inf in sample 3" in report(Model(), batches(corrupt=[0], value=-torch.inf))
+
+
+def test_missing_labels_in_a_healthy_batch_of_the_step_are_not_blamed():
+    class Masks(Model):
+        def loss(self, batch):
+            known = batch[1].isfinite()
+            return nn.functional.mse_loss(self(batch[0])[known], batch[1][known])
+
+    data = batches(corrupt=[5])
+    data[4][1][0] = torch.nan
+    message = report(Masks(), data, accumulate_grad_batches=2)
+    assert "batch.0 has NaN in sample 3" in message
+    assert "batch=5-" in message
+
+
+def test_a_field_that_is_popped_from_one_of_several_loaders_is_found():
+    class Pops(Model):
+        def training_step(self, batch):
+            return self.loss((batch["labelled"].pop("x"), batch["labelled"]["y"]))
+
+    data = [{"labelled": {"x": x, "y": y}} for x, y in batches(corrupt=[2])]
+    assert "batch.labelled.x has NaN in sample 3" in report(Pops(), data)
+
+
+def test_a_step_with_flex_attention_is_run_again():
+    class Attends(Fragile):
+        def training_step(self, batch):
+            x = batch[0][None, None]
+            return super().training_step([flex_attention(x, x, x)[0, 0], *batch[1:]])
+
+    assert "The first NaN arose in the forward of block.divide" in report(Attends("forward"), gated())
+
+
 def test_a_failure_that_depends_on_a_random_draw_is_found_again():
     class Draws(Model):
         def loss(self, batch):
@@ -239,7 +281,7 @@ def test_a_folder_that_takes_no_file_does_not_end_the_run(tmp_path):
     assert "could not be saved" in report(Model(), batches(corrupt=[2]))
 
 
-def test_a_transformer_with_a_broken_embedding():
+def test_a_transformer_with_a_broken_embedding_and_a_batch_without_labels():
     from transformers import GPT2Config, GPT2LMHeadModel
 
     class Language(Model):
@@ -251,7 +293,11 @@ def test_a_transformer_with_a_broken_embedding():
             self.net.transformer.wte.weight.data[31] = torch.inf
 
         def training_step(self, batch):
-            return self.net(**batch, labels=batch["input_ids"]).loss
+            return self.net(**batch).loss
 
     data = [{"input_ids": torch.arange(start, start + 8).view(2, 4)} for start in (0, 8, 24, 16)]
-    assert "The first inf arose in the forward of net.transformer.wte (Embedding)" in report(Language(), data)
+    data = [{**batch, "labels": batch["input_ids"].clone()} for batch in data]
+    data[3]["labels"][:] = -100
+    _, (embedding, labels) = run(Language(), data, DivergenceGuard())
+    assert "The first inf arose in the forward of net.transformer.wte (Embedding)" in embedding
+    assert "The first NaN arose in the loss, net (GPT2LMHeadModel)" in labels

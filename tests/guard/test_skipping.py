@@ -7,7 +7,12 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from click.testing import CliRunner
-from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
+from pytorch_lightning.callbacks import (
+    EarlyStopping,
+    LambdaCallback,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 from pytorch_lightning.plugins import MixedPrecision
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -18,6 +23,7 @@ from lightning_kit import (
     ConfigError,
     DivergenceGuard,
     EMACallback,
+    ExactResume,
     LightningKitError,
     PostHocEMACallback,
     WatchCallback,
@@ -27,7 +33,7 @@ from lightning_kit.cli import main
 from tests import zoo
 from tests.averaging import averaged
 from tests.guard.runs import assert_as_if_they_never_came, batches, run, state, without
-from tests.helpers import Model, Steps, assert_identical, weights
+from tests.helpers import Model, Steps, assert_identical, loader, weights
 
 
 def with_optimizer(make):
@@ -206,6 +212,36 @@ def test_an_optimizer_that_stepped_before_the_bad_pass_keeps_its_step():
     assert all(each.isfinite().all() for each in weights(model).values())
 
 
+def test_a_plain_backward_pass_between_two_steps_is_judged_too():
+    class SecondCallsBackwardItself(OneBackwardTwoOptimizers):
+        def training_step(self, batch):
+            first, second = self.optimizers()
+            self.zero_grad()
+            self.manual_backward(self.loss(batches()[0]))
+            first.step()
+            (self.head[0].bias * batch[0].mean()).sum().backward()
+            second.step()
+
+    _, (message,) = run(model := SecondCallsBackwardItself(), batches(corrupt=[2]), DivergenceGuard())
+    assert "step 2" in message
+    assert all(each.isfinite().all() for each in weights(model).values())
+
+
+def test_an_optimizer_that_the_trainer_does_not_know_keeps_its_state():
+    class KeepsOneToItself(OneBackwardTwoOptimizers):
+        def configure_optimizers(self):
+            known, self.own = super().configure_optimizers()
+            return known
+
+        def training_step(self, batch):
+            self.zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+            self.own.step()
+
+    assert_as_if_they_never_came(KeepsOneToItself, batches(corrupt=[2]), [2])
+
+
 @pytest.mark.parametrize("build", [zoo.TwoPass, zoo.StepsInBackward, zoo.StepsTheRawOptimizer])
 def test_steps_behind_lightnings_back(build):
     data, models = [x for x, _ in batches(corrupt=[2])], (build(), build())
@@ -266,6 +302,95 @@ def test_what_the_forward_pass_wrote_is_put_back():
     data = batches(corrupt=[2])
     trainers = run(KeepsStatistics(), data, DivergenceGuard())[0], run(KeepsStatistics(), without(data, 2))[0]
     assert_identical(*map(state, trainers))
+
+
+def test_a_trainable_codebook_that_the_forward_pass_writes_is_put_back():
+    class Quantises(Model):
+        def __init__(self):
+            super().__init__()
+            self.codebook = nn.Embedding(8, 128, _weight=torch.zeros(8, 128))
+
+        def loss(self, batch):
+            self.codebook.weight.data.lerp_(batch[0], 0.1)
+            return super().loss((batch[0] + self.codebook.weight.detach(), batch[1]))
+
+    assert_as_if_they_never_came(Quantises, batches(corrupt=[2]), [2])
+
+
+def test_a_scripted_part_and_a_complex_scalar():
+    def build():
+        model = Model()
+        model.head = torch.jit.script(model.head)
+        model.phase = nn.Parameter(torch.ones((), dtype=torch.cdouble))
+        return model
+
+    with torch.jit.optimized_execution(False):  # Or its rounding depends on the number of calls so far.
+        (message,) = assert_as_if_they_never_came(build, batches(corrupt=[2]), [2])
+    assert "sample 3" in message
+
+
+class DropsBadLosses(Model):
+    def training_step(self, batch):
+        return {"loss": loss} if (loss := self.loss(batch)).isfinite() else None
+
+
+@pytest.mark.parametrize(
+    ("build", "value", "cause"),
+    [(Model, 1e25, "in the running variance of head.1"), (DropsBadLosses, torch.nan, "NaN in sample 3")],
+)
+def test_a_batch_that_spoils_only_the_statistics_is_skipped(build, value, cause):
+    (message,) = assert_as_if_they_never_came(build, batches(corrupt=[2], value=value), [2])
+    assert "its normalisation statistics have NaN or inf" in message
+    assert cause in message
+
+
+def test_statistics_that_were_spoiled_from_the_start_are_no_alarm():
+    def build():
+        model = Model()
+        model.head[1].running_var[0] = torch.inf
+        return model
+
+    assert not assert_as_if_they_never_came(build, batches(), [])
+
+
+class Validated(Model):
+    def val_dataloader(self):
+        return loader(1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_validation_within_a_bad_accumulated_step_scores_finite_statistics(order):
+    options = {"accumulate_grad_batches": 4, "limit_val_batches": 1, "val_check_interval": 1}
+    callbacks = DivergenceGuard(), EMACallback(0.5), ExactResume()
+    stopper, data = EarlyStopping("val_loss", patience=99), batches(12, corrupt=[5])
+    trainer, (_,) = run(model := Validated(), data, *callbacks[::order], stopper, **options)
+    run(clean := Validated(), without(data, 4, 5, 6, 7), EMACallback(0.5), **options)
+    assert trainer.global_step == 3
+    for which in ("training", "ema"):
+        assert_identical(averaged(model, which), averaged(clean, which))
+    assert {"run", "on_run_start"}.isdisjoint(vars(trainer.fit_loop.epoch_loop.val_loop))
+
+
+@pytest.mark.parametrize("saves", [True, False])
+def test_a_save_or_a_stop_within_a_bad_accumulated_step_has_finite_statistics(saves):
+    def stop(trainer, module, outputs, batch, index):
+        trainer.should_stop = index == 5
+        if saves and index == 5:
+            trainer.save_checkpoint("within.ckpt")
+
+    data, stopper = batches(corrupt=[5]), LambdaCallback(on_train_batch_end=stop)
+    run(model := Model(), data, stopper, DivergenceGuard(), accumulate_grad_batches=4)
+    run(clean := Model(), data[:4], accumulate_grad_batches=4)
+    assert_identical(
+        dict(torch.load("within.ckpt")["state_dict"]) if saves else weights(model), weights(clean)
+    )
+
+
+def test_a_bad_batch_stays_out_of_the_statistics_that_weight_averaging_renews():
+    data, models = batches(corrupt=[2]), (Model(), Model())
+    run(models[0], data, DivergenceGuard(), StochasticWeightAveraging(0.01, 1), max_epochs=2)
+    run(models[1], without(data, 2), StochasticWeightAveraging(0.01, 1), max_epochs=2)
+    assert_identical(*map(weights, models))
 
 
 class Operations(TorchDispatchMode):
@@ -340,6 +465,26 @@ def test_too_many_in_a_row_stop_the_run_and_name_the_last_good_checkpoint():
     load_weights(model, "run/step=5.ckpt")
 
 
+@pytest.mark.parametrize(
+    ("kept", "advice"),
+    [(-1, "last good checkpoint is .*step=3"), (1, "step=6.ckpt, has the diverged weights")],
+)
+def test_a_checkpoint_of_diverged_weights_is_not_called_good(kept, advice):
+    def diverge(trainer, module, outputs, batch, index):
+        if index == 3:
+            module.head[3].weight.data.fill_(1e30)
+
+    saver = ModelCheckpoint("run", "{step}", every_n_train_steps=1, save_top_k=kept)
+    with pytest.raises(LightningKitError, match=advice):
+        run(
+            Model(),
+            batches(),
+            LambdaCallback(on_train_batch_end=diverge),
+            DivergenceGuard(max_skips=3),
+            saver,
+        )
+
+
 def test_raise_stops_at_the_first_with_the_weights_from_before_it():
     with pytest.raises(LightningKitError, match=r"stopped the run at step 2 .*sample 3.*no checkpoint yet"):
         run(model := Model(), batches(corrupt=[2]), DivergenceGuard(on_nonfinite="raise"))
@@ -372,6 +517,23 @@ def test_the_learning_rate_finder_may_diverge():
     )
     trainer, _ = run(Model(), batches(), guard := DivergenceGuard(max_skips=1), finder, max_epochs=3)
     assert (guard.skipped, trainer.global_step) == (0, 24)
+
+
+def test_a_learning_rate_finder_that_follows_a_skipped_step_trains():
+    class InSecondEpoch(pl.callbacks.LearningRateFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                self.lr_find(trainer, module)
+
+    def losses(data, *callbacks):
+        finder = InSecondEpoch(min_lr=0.01, num_training_steps=5, update_attr=False)
+        run(Model(), data, finder, *callbacks, max_epochs=2)
+        return finder.optimal_lr.results["loss"]
+
+    assert losses(batches(corrupt=[7]), DivergenceGuard()) == pytest.approx(losses(batches()[:7]))
 
 
 def test_a_new_run_starts_a_new_count_and_a_pickle_keeps_it():
