@@ -187,6 +187,9 @@ class Pipeline:
         if self._built_in_eval is None:
             self._built_in_eval = [part for part, training in Modes(module).flags.items() if not training]
         last.guard_fresh_start(self.trainer, self._wrap)
+        if spawn.is_spawned(self.trainer):
+            launcher = self.trainer.strategy.launcher
+            self._wrap(launcher, "get_extra_results", partial(spawn.extra_results, _set_up_parent))
         has_state = attached(module, Averages).by_name or attached(module, Base).digests
         if _slots(self.trainer, module).keeps_weights or has_state:
             self._wrap_weight_phases()
@@ -205,8 +208,6 @@ class Pipeline:
     def _wrap_weight_phases(self) -> None:
         """Wrap whatever moves the weights, for a module that has averages or a base, or may get them."""
         trainer, strategy = self.trainer, self.trainer.strategy
-        if spawn.is_spawned(trainer):
-            self._wrap(strategy.launcher, "get_extra_results", partial(spawn.extra_results, _set_up_parent))
         if not trainer_backend(trainer).obstacle:
             self._wrap(strategy, "setup", around(self._set_up))
             self._wrap(strategy, "load_model_state_dict", self._load)

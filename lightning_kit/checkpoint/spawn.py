@@ -1,4 +1,4 @@
-"""Bringing a module's averages and base back from a spawned or forked fit.
+"""Bringing a module's averages and base, and the guard's counts, back from a spawned or forked fit.
 
 The parent runs no hook, and gets only the weights back. So they travel with the launcher's extra results.
 """
@@ -44,6 +44,7 @@ def extra_results(
         "default": averages.default,
         "fingerprints": averages.fingerprints,
         "base": (base.digests, base.files),
+        "callbacks": {each.state_key: each.state_dict() for each in _returning(trainer)},
     }
     # As bytes: tensors would travel as shared memory, which ends with this process.
     buffer = io.BytesIO()
@@ -51,6 +52,10 @@ def extra_results(
     private(trainer.strategy.launcher, _RECEIVER)
     receiver = next(each for each in type(trainer.strategy.launcher).__mro__ if _RECEIVER in vars(each))
     return {**extra, KEY: _Results(receiver, partial(_restore, buffer.getvalue(), set_up_parent))}
+
+
+def _returning(trainer: pl.Trainer) -> list[pl.Callback]:
+    return [each for each in trainer.callbacks if getattr(each, "_returns_state", False)]  # type: ignore[attr-defined]
 
 
 class _Results:
@@ -89,3 +94,6 @@ def _restore(data: bytes, set_up_parent: SetUp, trainer: pl.Trainer) -> None:
     averages.set_training_weights(contents["backup"])
     averages.set_default(contents["default"])
     averages.fingerprints = contents["fingerprints"]
+    for callback in _returning(trainer):
+        if state := contents["callbacks"].get(callback.state_key):  # `configure_callbacks` may replace it.
+            callback.load_state_dict(state)

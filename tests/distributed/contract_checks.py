@@ -9,6 +9,7 @@ from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher
 
 from lightning_kit import (
+    DivergenceGuard,
     EMACallback,
     load_executable,
     load_weights,
@@ -18,6 +19,7 @@ from lightning_kit import (
 from tests.averaging import assert_close, debiased
 from tests.contracts.kit import UNDISTURBING, kit, seed
 from tests.distributed.models import NoisyUneven, Record, Uneven, whole
+from tests.guard.runs import batches, run
 from tests.helpers import assert_identical, loader
 
 
@@ -73,3 +75,9 @@ def check_exact_resume_in_the_other_order(make_trainer, shard):
     assert_identical(fit(NoisyUneven(shard, seed=1), -1, ckpt_path="resume/step=3.ckpt"), uninterrupted)
     for name, tensor in reconstruct_ema("resume/posthoc", 0.1).items():
         assert_close(tensor, uninterrupted[2][name])
+
+
+def check_the_guards_count_reaches_the_parent(make_trainer, shard):
+    guard = DivergenceGuard(diagnose=False)
+    run(Uneven(shard), batches(4, corrupt=[2]), guard, build=make_trainer)
+    assert guard.skipped == 1
