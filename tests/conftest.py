@@ -18,9 +18,11 @@ os.environ.update(
 
 import pytest
 import torch
+from click.testing import CliRunner, Result
 from hydra.core.hydra_config import HydraConfig
 from hypothesis import settings
 
+from lightning_kit.core.versions import is_at_least
 from tests.versions import missing_feature
 
 # Python 3.14 needs both: the line of docs/hydra.md, and workers that do not each import torch anew.
@@ -28,6 +30,10 @@ argparse.ArgumentParser._check_help = lambda *_: None
 multiprocessing.set_forkserver_preload(
     ["pytest", "tests.resume_helpers", "lightning_kit.callbacks.exact_resume"]
 )
+
+if not is_at_least("click", "8.2"):  # Its runner gives either both streams as one, or each alone.
+    CliRunner.__init__ = functools.partialmethod(CliRunner.__init__, mix_stderr=False)
+    Result.output = property(lambda result: result.stderr + result.stdout)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("seeded")

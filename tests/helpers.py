@@ -5,14 +5,27 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_kit.core.versions import knows_instantiator
+
 ROOT = Path(__file__).parent.parent
 # How Lightning's loader refuses an `_instantiator`: by a list, or in older releases on importing it.
 REFUSAL = (ValueError, ModuleNotFoundError)
+# Before it knew that key, it fails on another, and shows no text of ours.
+KNOWS_INSTANTIATOR = knows_instantiator(pl.__version__)
+
+
+def lightnings_refusal(match):
+    return (
+        pytest.raises(REFUSAL, match=match)
+        if KNOWS_INSTANTIATOR
+        else pytest.raises(TypeError, match="not callable")
+    )
 
 
 class Steps:

@@ -18,6 +18,10 @@ def needs(distribution, version):
     )
 
 
+# Before that, Lightning trains once more on the batch at whose end the file was saved.
+resumes_after_its_batch = needs("pytorch-lightning", "2.5")
+
+
 def _or_skip(module, name):
     def skip(*_, **__):
         pytest.skip(f"needs Lightning's {name}")

@@ -3,13 +3,15 @@
 import posixpath
 from collections.abc import Callable
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any
 
 import pytorch_lightning as pl
 
+from lightning_kit.core.versions import mlflow_checkpoint_prefix
 from lightning_kit.frozen.base import BaseSection
 from lightning_kit.io.storage import exists, local_copy
-from lightning_kit.trainer.lightning import among, is_a, private
+from lightning_kit.trainer.lightning import among, is_a, namespace, private
 from lightning_kit.trainer.wrapping import Original
 
 
@@ -31,7 +33,8 @@ class BaseUploads:
                 self._paths[section.file] = posixpath.join(folder, section.file)
                 wrap(logger, "_scan_and_log_checkpoints", partial(self._after_checkpoints, logger))
                 if is_a(logger, "MLFlowLogger"):  # It gives each checkpoint a folder, below the base file.
-                    section.folders = [*section.folders, ".."]
+                    prefix = PurePosixPath(mlflow_checkpoint_prefix(logger, namespace(trainer).__version__))
+                    section.folders = [*section.folders, "/".join([".."] * (len(prefix.parts) + 1))]
 
     def _after_checkpoints(self, logger: Any, original: Original, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)

@@ -46,7 +46,8 @@ def store_hyperparameters(checkpoint: Checkpoint, module: nn.Module, *, as_light
     # Other loaders would give a dict for a Namespace, and `getattr(args, name, default)` would not notice.
     lacking = [*store.replaced, *(where for where, kind in store.notes if kind == "namespace")]
     if lacking:
-        checkpoint[KEY]["stored_values"] = {"values": store.values, "moved": guard(checkpoint, lacking)}
+        moved = guard(checkpoint, lacking, checkpoint["pytorch-lightning_version"])
+        checkpoint[KEY]["stored_values"] = {"values": store.values, "moved": moved}
     warned = attached(module, _warned)
     if store.objects.keys() - warned:
         warned.update(store.objects)

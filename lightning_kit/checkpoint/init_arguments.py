@@ -78,7 +78,7 @@ def lightnings_hyperparameters(reader: CheckpointReader) -> dict[str, Any]:
     values.kinds = {where: kind for where, kind in values.kinds.items() if not kind.startswith("numpy.")}
     entries = {**values.hyperparameters(), **values.optimization()}
     if lacking := [[*where] for where in values.lacking if where[0] in HYPERPARAMETERS]:
-        guard(entries, lacking)
+        guard(entries, lacking, reader.checkpoint["pytorch-lightning_version"])
         warn(
             f"The export has only stand-ins for {first_names([*map(place_name, lacking)])}, so Lightning's "
             "load_from_checkpoint will refuse it. Pickled objects come along with trusted=True (--trusted)."

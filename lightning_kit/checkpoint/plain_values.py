@@ -190,5 +190,6 @@ def _container_base(cls: Any) -> Any:
     """`tuple` for a named tuple, and `dict` for a dict that only adds methods, as `AttributeDict` does."""
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return tuple
-    has_state = hasattr(cls, "__slots__") or cls.__reduce__ is not object.__reduce__
+    has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+    has_state = has_slots or cls.__reduce__ is not object.__reduce__
     return dict if issubclass(cls, dict) and not has_state else None

@@ -54,6 +54,7 @@ class RestoredValues:
         read_state: Callable[[Collection[str]], State] | None = None,
     ) -> None:
         self.checkpoint = unguarded(checkpoint, sections.stored_values.moved)
+        self._guarded = checkpoint.keys() - self.checkpoint.keys()
         self.lacking: dict[Place, str] = {}
         self.kinds = {tuple(where): kind for where, kind in sections.hyperparameters if kind in _REBUILD}
         self._stored = {tuple(each.where): each for each in sections.stored_values.values}
@@ -68,6 +69,8 @@ class RestoredValues:
                 entries[key] = self.restore(self.checkpoint[key], (key,))
                 if OmegaConf.is_config(entries[key]):
                     entries[f"{prefix}hparams_type"] = type(entries[key])
+                elif f"{prefix}hparams_type" in self._guarded:
+                    entries[f"{prefix}hparams_type"] = None
                 if (name := f"{prefix}hparams_name") in self.checkpoint:
                     entries[name] = self.checkpoint[name]
         return entries

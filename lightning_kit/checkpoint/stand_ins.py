@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning_kit.checkpoint.sections import Checkpoint, Where
 from lightning_kit.core.messages import first_names
+from lightning_kit.core.versions import knows_instantiator
 
 HYPERPARAMETERS = {"hyper_parameters": "", "datamodule_hyper_parameters": "datamodule_"}  # key -> prefix
 OPTIMIZATION = ("optimizer_states", "lr_schedulers")
@@ -21,7 +22,7 @@ def place_name(where: Where) -> str:
     return ".".join(map(str, where[1:] if where[0] == "hyper_parameters" else where))
 
 
-def guard(checkpoint: Checkpoint, places: Collection[Where]) -> dict[str, Any]:
+def guard(checkpoint: Checkpoint, places: Collection[Where], lightning_version: str) -> dict[str, Any]:
     """Make other loaders fail on the entries that hold these places. Return what had to make way."""
     moved: dict[str, Any] = {}
     for key, prefix in HYPERPARAMETERS.items():
@@ -43,6 +44,8 @@ def guard(checkpoint: Checkpoint, places: Collection[Where]) -> dict[str, Any]:
             # LightningCLI built the module. Only its links give it objects, and it applies those again.
             moved[key], guards = saved["_instantiator"], {"_instantiator": message}
         checkpoint[key] = {**saved, **guards}
+        if not knows_instantiator(lightning_version):
+            checkpoint[f"{prefix}hparams_type"] = [message]  # Its loader calls this, and fails.
     if any(where[0] in OPTIMIZATION for where in places) and "lr_schedulers" in checkpoint:
         moved["lr_schedulers"] = checkpoint.pop("lr_schedulers")  # Lightning resumes no file without it.
     return moved
@@ -55,6 +58,7 @@ def unguarded(checkpoint: Checkpoint, moved: dict[str, Any]) -> Checkpoint:
         saved = checkpoint.get(key)
         if isinstance(saved, dict) and "lightning_kit" in str(saved.get("_instantiator")):
             saved = {name: value for name, value in saved.items() if name not in GUARD_KEYS}
+            checkpoint.pop(f"{prefix}hparams_type", None)
             if key in moved:
                 saved["_instantiator"] = moved[key]
             checkpoint[key] = saved.get(moved.get(f"{prefix}hparams_name", object()), saved)

@@ -64,3 +64,21 @@ def record_size(reader: Any, file: IO[bytes], name: str) -> int:
         return int(reader.get_record_size(name))
     records = zipfile.ZipFile(file).infolist()
     return max(each.file_size for each in records if each.filename.partition("/")[2].lower() == name)
+
+
+def uses_tf32() -> bool:
+    """The older flag raises once a program has used the newer one."""
+    from torch.backends.cuda import matmul
+
+    return bool(matmul.fp32_precision == "tf32" if is_at_least("torch", "2.9") else matmul.allow_tf32)
+
+
+def knows_instantiator(lightning_version: str) -> bool:
+    """Whether Lightning's `load_from_checkpoint` acts on that hyperparameter."""
+    return Version(lightning_version).release >= (2, 3)
+
+
+def mlflow_checkpoint_prefix(logger: Any, lightning_version: str) -> str:
+    """The folder among a run's artifacts in which MLFlowLogger gives each checkpoint a folder."""
+    default = "" if Version(lightning_version).release >= (2, 5) else "model/checkpoints"
+    return str(getattr(logger, "_checkpoint_path_prefix", default))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lightning_kit.core.plain import to_plain
+from lightning_kit.core.versions import uses_tf32
 from lightning_kit.trainer.lightning import among, private
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def training_options(trainer: "pl.Trainer") -> dict[str, Any]:
         "gradient_clip_algorithm": getattr(algorithm, "value", "norm") if clips else None,
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "benchmark": torch.backends.cudnn.benchmark,
-        "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
+        "tf32": uses_tf32(),
     }
     if among(private(trainer, "callbacks"), "GradientAccumulationScheduler"):
         del options["accumulate_grad_batches"]  # The scheduler has yet to set it.

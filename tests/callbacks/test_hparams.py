@@ -18,6 +18,7 @@ from lightning_kit import ConfigError, HparamLogger, LightningKitWarning, close_
 from tests import wandb_log
 from tests.helpers import Model, Steps, assert_identical, fit, loader, make_trainer, run_python, weights
 from tests.logged import hparams_tab, hparams_yaml
+from tests.versions import needs
 
 FROZEN, HEAD = 128 * 256 + 256, 256 * 8 + 8 + 2 * 8 + 8 * 2 + 2
 COUNTS = {
@@ -325,6 +326,7 @@ main()
 """
 
 
+@needs("pytorch-lightning", "2.3")
 def test_a_sharded_hydra_job_logs_its_own_config_and_global_counts_from_rank_zero():
     Path("app.py").write_text(SHARDED_APP)
     Path("app.yaml").write_text("defaults: [{size: small}, _self_]\nlr: 1\ndb: {password: null}\n")

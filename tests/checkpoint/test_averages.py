@@ -15,7 +15,7 @@ from lightning_kit import (
 )
 from tests.averaging import Trajectory, assert_close, averaged, recursive
 from tests.helpers import Model, assert_identical, fit, loader, make_trainer, weights
-from tests.versions import EMAWeightAveraging
+from tests.versions import EMAWeightAveraging, resumes_after_its_batch
 
 DECAY = 0.8
 
@@ -50,7 +50,13 @@ def test_best_file_gives_the_weights_that_were_scored(weights_only):
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
 @pytest.mark.parametrize(
-    "hook", ["on_train_batch_end", "on_validation_start", "on_validation_batch_end", "on_train_epoch_end"]
+    "hook",
+    [
+        pytest.param("on_train_batch_end", marks=resumes_after_its_batch),
+        "on_validation_start",
+        "on_validation_batch_end",
+        "on_train_epoch_end",
+    ],
 )
 def test_resuming_is_bit_exact_whenever_the_file_was_saved(hook, precision):
     def callbacks():

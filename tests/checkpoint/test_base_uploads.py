@@ -65,5 +65,6 @@ def test_mlflow_gets_the_base_once_and_its_downloads_load(log_model, save_base, 
     shutil.rmtree("run")
     Path("download").mkdir()
     logger.experiment.download_artifacts(logger.run_id, "", "download")
-    load_weights(loaded := Model(seed=1), "download/epoch=1/epoch=1.ckpt")
+    (downloaded,) = Path("download").glob("**/epoch=1/epoch=1.ckpt")
+    load_weights(loaded := Model(seed=1), downloaded)
     assert_identical(weights(loaded), weights(model))

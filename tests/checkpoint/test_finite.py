@@ -139,7 +139,7 @@ class Late(AsyncCheckpointIO):
     """Each write begins long after the save has returned."""
 
     def save_checkpoint(self, *args, **kwargs):
-        self._ensure_setup()
+        getattr(self, "_ensure_setup", tuple)()
         self._executor.submit(time.sleep, 0.2)
         super().save_checkpoint(*args, **kwargs)
 

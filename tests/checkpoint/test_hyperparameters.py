@@ -35,7 +35,16 @@ from lightning_kit import (
     export_weights,
     load_from_checkpoint,
 )
-from tests.helpers import REFUSAL, ROOT, Model, assert_identical, fit, loader, make_trainer, weights
+from tests.helpers import (
+    ROOT,
+    Model,
+    assert_identical,
+    fit,
+    lightnings_refusal,
+    loader,
+    make_trainer,
+    weights,
+)
 from tests.versions import weights_only
 
 
@@ -135,7 +144,7 @@ class Sole(Model):
 )
 def test_lightnings_loader_refuses_a_stand_in_and_reads_the_export(cls, value):
     save(model := cls(value), keep="base")
-    with pytest.raises(REFUSAL, match=r"stand-ins for .* lightning_kit's load_from_checkpoint"):
+    with lightnings_refusal(r"stand-ins for .* lightning_kit's load_from_checkpoint"):
         cls.load_from_checkpoint("one.ckpt")
     assert load_from_checkpoint(cls, "one.ckpt").hparams == model.hparams
     export_weights("one.ckpt", "full.ckpt", format="lightning")
@@ -163,7 +172,7 @@ def test_an_object_is_opened_only_when_trusted_and_warned_of_once():
     fit(Configured(), TrainableOnlyCheckpoint(), ckpt_path="one.ckpt")
     with pytest.warns(LightningKitWarning, match="export has only stand-ins"):
         export_weights("one.ckpt", "full.ckpt", format="lightning")
-    with pytest.raises(REFUSAL, match="stand-ins for"):
+    with lightnings_refusal("stand-ins for"):
         Configured.load_from_checkpoint("full.ckpt")
     assert not Path("ran").exists()
     assert load_from_checkpoint(Configured, "one.ckpt", trusted=True).hparams.value == {"a": [NORMAL]}
@@ -296,7 +305,7 @@ def test_a_datamodules_hyperparameters_come_back_too():
     trainer.fit(Configured(1), data := Data(dt.timedelta(5), NORMAL))
     with warns_of(r"datamodule_hyper_parameters\.scaler"):
         trainer.save_checkpoint("one.ckpt")
-    with pytest.raises(REFUSAL, match="stand-ins for"):
+    with lightnings_refusal("stand-ins for"):
         Data.load_from_checkpoint("one.ckpt")
     assert Configured.load_from_checkpoint("one.ckpt").hparams.value == 1
     loaded = load_from_checkpoint(Data, "one.ckpt", trusted=True)

@@ -19,6 +19,7 @@ from torch import nn
 import lightning_kit as kit
 from lightning_kit import ConfigError, export_weights
 from lightning_kit.cli import main
+from lightning_kit.core.versions import is_at_least
 from tests.helpers import ROOT, assert_identical, make_trainer
 
 TOKENS = torch.arange(32).view(4, 8)
@@ -152,6 +153,8 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_folder_gives_the_trained_models_outputs(case):
+    if case == "both adapters" and not is_at_least("peft", "0.22"):
+        pytest.skip("PEFT merges two DoRA adapters wrongly, and the export is refused")
     net = CASES[case]()
     kind = type(net.get_base_model() if isinstance(net, peft.PeftModel) else net)
     assert_same_outputs(train(Tuned(net)), kind)

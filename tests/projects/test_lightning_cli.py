@@ -16,7 +16,7 @@ from lightning_kit import (
     read_metadata,
 )
 from tests.checkpoint.test_hyperparameters import NORMAL, Head, save
-from tests.helpers import REFUSAL, Model, loader
+from tests.helpers import Model, lightnings_refusal, loader
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "limit_val_batches": 0}
 
@@ -88,7 +88,7 @@ class Linked(LightningCLI):
 def test_the_cli_resumes_a_model_that_got_an_object_by_a_link():
     with pytest.warns(LightningKitWarning, match=r"anything \(pickled\)"):
         run("fit", cli=Linked)
-    with pytest.raises(REFUSAL, match="stand-ins for anything"):
+    with lightnings_refusal("stand-ins for anything"):
         Typed.load_from_checkpoint("one.ckpt")
     assert load_from_checkpoint(Typed, "one.ckpt", trusted=True).hparams.anything == NORMAL
     with pytest.warns(LightningKitWarning, match=r"anything \(pickled\)"):
