@@ -20,6 +20,7 @@ nav:
   - cli.md
   - comparing.md
   - distributed.md
+  - versions.md
   - errors.md
   - benchmarks.md
   - api.md

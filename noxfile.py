@@ -67,7 +67,7 @@ def lowest(session):
     extras = PROJECT["project"]["optional-dependencies"].values()
     declared = [*PROJECT["project"]["dependencies"], *(each for extra in extras for each in extra)]
     pins = [each.replace(">=", "==") for each in declared]
-    session.install(*pins, "lightning==2.6.0", *EVERYTHING)
+    session.install(*pins, "lightning==2.2.0", *EVERYTHING)
     session.run(*PYTEST, *session.posargs)
 
 

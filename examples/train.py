@@ -49,7 +49,7 @@ def main(config: DictConfig) -> float:
     gc.collect()  # In a multirun, frees the previous job's model before this one is built.
     silence_noise()
     normalize_config(config)
-    pl.seed_everything(config.seed, workers=True, verbose=False)
+    pl.seed_everything(config.seed, workers=True)
 
     data: pl.LightningDataModule = instantiate(config.data)
     model = build_model(config)

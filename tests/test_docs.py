@@ -32,6 +32,7 @@ import lightning_kit as kit
 from lightning_kit.cli import main as command_line
 from tests.examples.script import run_here
 from tests.helpers import ROOT, Model, loader
+from tests.versions import needs
 
 FEATURES = {
     "ema.md": [kit.EMACallback, kit.PostHocEMACallback],
@@ -202,6 +203,7 @@ def test_the_readme_shows_what_the_example_prints(capsys):
     assert_shown(readme("text"), capsys.readouterr().out)
 
 
+@needs("pytorch-lightning", "2.6")  # It ends with ExactResume.
 def test_the_tutorial_goes_as_told():
     steps = blocks(read("tutorial.md"))
     (killed,) = (index + 1 for index, (_, body) in enumerate(steps) if "kill -9" in body)

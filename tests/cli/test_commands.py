@@ -15,6 +15,7 @@ from torch import nn
 import lightning_kit
 from lightning_kit import HparamLogger, PostHocEMACallback, reconstruct_ema
 from lightning_kit.cli import main
+from lightning_kit.core.versions import require
 from tests.contracts.kit import kit
 from tests.helpers import ROOT, Model, assert_identical, fit, run_python, weights
 
@@ -37,6 +38,8 @@ def in_a_copy_of_the_run(trained, isolated):
 
 
 def run(command, code=0):
+    if "model.pt2" in command:
+        require("An executable")
     result = CliRunner().invoke(main, command, catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result.output

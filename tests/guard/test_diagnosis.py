@@ -16,6 +16,7 @@ from lightning_kit import DivergenceGuard, LightningKitError
 from tests.contracts.kit import Sensitive, seed
 from tests.guard.runs import assert_as_if_they_never_came, batches, run, state
 from tests.helpers import Model, assert_identical
+from tests.versions import needs
 
 
 def report(model, data, **options):
@@ -172,6 +173,7 @@ def test_a_field_that_is_popped_from_one_of_several_loaders_is_found():
     assert "batch.labelled.x has NaN in sample 3" in report(Pops(), data)
 
 
+@needs("torch", "2.9")
 def test_a_step_with_flex_attention_is_run_again():
     class Attends(Fragile):
         def training_step(self, batch):

@@ -34,6 +34,7 @@ from tests import zoo
 from tests.averaging import averaged
 from tests.guard.runs import assert_as_if_they_never_came, batches, run, state, without
 from tests.helpers import Model, Steps, assert_identical, loader, weights
+from tests.versions import needs
 
 
 def with_optimizer(make):
@@ -260,7 +261,8 @@ def test_updates_that_no_step_makes_get_a_warning(build):
     assert "cannot check or skip" in message
 
 
-@pytest.mark.parametrize("build", [Model, Adversarial])
+# torch 2.6 fails to compile the second, with or without the guard.
+@pytest.mark.parametrize("build", [Model, pytest.param(Adversarial, marks=needs("torch", "2.7"))])
 def test_a_compiled_module_is_not_compiled_again(build):
     def graphs(data, *callbacks):
         torch.compiler.reset()
@@ -512,11 +514,14 @@ def test_watching_does_not_take_a_skipped_loss_for_the_cause_of_a_later_overflow
 
 
 def test_the_learning_rate_finder_may_diverge():
-    finder = pl.callbacks.LearningRateFinder(
-        max_lr=1e30, num_training_steps=20, early_stop_threshold=None, update_attr=False
-    )
-    trainer, _ = run(Model(), batches(), guard := DivergenceGuard(max_skips=1), finder, max_epochs=3)
-    assert (guard.skipped, trainer.global_step) == (0, 24)
+    def steps(*callbacks):
+        finder = pl.callbacks.LearningRateFinder(
+            max_lr=1e30, num_training_steps=20, early_stop_threshold=None, update_attr=False
+        )
+        return run(Model(), batches(), *callbacks, finder, max_epochs=3)[0].global_step
+
+    assert steps(guard := DivergenceGuard(max_skips=1)) == steps() >= 20
+    assert guard.skipped == 0
 
 
 def test_a_learning_rate_finder_that_follows_a_skipped_step_trains():

@@ -8,6 +8,7 @@ import pytest
 import pytorch_lightning as pl
 
 import lightning_kit as kit
+from lightning_kit.core.versions import is_at_least
 from tests import servers
 from tests.helpers import Model, Steps, assert_identical, fit, loader, make_trainer, run_python, weights
 
@@ -104,7 +105,10 @@ def test_callbacks_of_the_module_refuse_to_start_over_on_top_of_it(url):
     fit(Own(), saver(url), ckpt_path="last")
     with pytest.raises(kit.ConfigError, match=r"would start over and replace .*/run/last\.ckpt"):
         fit(Own(), saver(url), ckpt_path="last", max_steps=2)
-    assert fit(Own(), saver(url), ckpt_path=f"{url}/last.ckpt", max_epochs=3).global_step == 12
+    resumed = fit(Own(), saver(url), ckpt_path=f"{url}/last.ckpt", max_epochs=3)
+    assert resumed.global_step == (
+        12 if is_at_least("pytorch-lightning", "2.5") else 13
+    )  # It repeats a batch.
 
 
 SPAWNED = """

@@ -60,7 +60,9 @@ def test_the_base_file_is_aligned_and_holds_any_dtype():
     (length,) = struct.unpack_from("<Q", data)
     header = json.loads(data[8 : 8 + length])
     assert not [key for key, t in stored.items() if (length + header[key]["data_offsets"][0]) % t.itemsize]
-    assert {t.dtype for t in stored.values()} >= {*filter(library_takes, DTYPES)} - {torch.float4_e2m1fn_x2}
+    assert {t.dtype for t in stored.values()} >= {*filter(library_takes, DTYPES)} - {
+        getattr(torch, "float4_e2m1fn_x2", None)
+    }
     load_weights(other := with_tables(DTYPES, seed=1), "one.ckpt")
     for ours, theirs in zip(other.buffers(recurse=False), model.buffers(recurse=False), strict=True):
         assert torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))

@@ -17,6 +17,7 @@ from lightning_kit import (
 )
 from tests.checkpoint.test_hyperparameters import NORMAL, Head, save
 from tests.helpers import Model, lightnings_refusal, loader
+from tests.versions import needs
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "limit_val_batches": 0}
 
@@ -64,6 +65,7 @@ def test_arguments_come_back_as_the_cli_gave_them_and_its_config_is_found():
     assert read_metadata("one.ckpt")["config"]["model"]["head"] == "MEAN"
 
 
+@needs("pytorch-lightning", "2.3")  # Its CLI stores import paths in place of objects.
 def test_import_paths_are_followed_only_when_trusted():
     run("fit", "--model.layer=torch.nn.Dropout", "--model.layer.p=0.25", "--model.kind=torch.nn.GELU")
     with pytest.raises(ConfigError, match=r"layer .*trusted=True.*kind .*trusted=True"):
@@ -73,6 +75,7 @@ def test_import_paths_are_followed_only_when_trusted():
     assert read_metadata("one.ckpt")["config"]["model"]["layer"]["init_args"]["p"] == 0.25
 
 
+@needs("pytorch-lightning", "2.6")  # Its CLI builds the model from the file.
 def test_the_cli_builds_no_model_from_a_stand_in(capsys):
     save(Typed(anything=Head.MEAN, head="SUM"))
     with pytest.raises(SystemExit):

@@ -11,10 +11,14 @@ from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from lightning_kit.core.versions import NEEDS
 from lightning_kit.resume.fit import NEEDED
 from lightning_kit.trainer.lightning import private
 from tests.helpers import Model, fit, loader, make_trainer
 from tests.resume_helpers import Noisy, shuffled
+from tests.versions import needs
+
+pytestmark = needs(*NEEDS["ExactResume"])
 
 
 @pytest.mark.parametrize("path", NEEDED)

@@ -9,6 +9,7 @@ from pytorch_lightning.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_kit import ConfigError
+from lightning_kit.core.versions import is_at_least, preserving_versions
 from lightning_kit.trainer.lightning import private
 from tests.helpers import Model, fit, make_trainer
 
@@ -51,7 +52,8 @@ def test_classes_and_files_that_are_known_by_name(package):
     strategies = import_module(f"{package}.strategies")
     for name in ("DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"):
         assert getattr(strategies, name).__name__ == name
-    assert strategies.ModelParallelStrategy()._save_distributed_checkpoint is True
+    if is_at_least("pytorch-lightning", "2.3"):
+        assert strategies.ModelParallelStrategy()._save_distributed_checkpoint is True
     assert import_module(f"{package}.plugins").AsyncCheckpointIO.__base__.__name__ == "_WrappingCheckpointIO"
     launcher = strategies.launchers._MultiProcessingLauncher
     assert launcher.__base__.__name__ == "_Launcher"
@@ -81,7 +83,7 @@ def test_torchs_private_parts():
     assert type(optimizer).step.hooked
     assert optimizer._optimizer_step_post_hooks == {}
     version = norm.running_mean._version
-    with torch.autograd._unsafe_preserve_version_counter((norm.running_mean,)):
+    with preserving_versions((norm.running_mean,)):
         norm.running_mean.add_(1)
     assert norm.running_mean._version == version
     assert callable(torch.distributed.distributed_c10d._get_default_store)
