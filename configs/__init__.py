@@ -8,10 +8,10 @@ import re
 import uuid
 from pathlib import Path
 
-import omegaconf
 import xxhash
 from omegaconf import ListConfig, OmegaConf
 
+from lightning_kit.core.versions import provide_override_dirname, register_resolver
 from lightning_kit.errors import ConfigError
 from lightning_kit.hparams.secrets import Secrets
 from lightning_kit.io.storage import atomic_write
@@ -44,7 +44,7 @@ def _run_id(folder: str | None) -> str | None:
     if rank_zero_only.rank == 0 and not path.exists():
         with atomic_write(path) as file:
             file.write(uuid.uuid4().hex[:12].encode())
-    return path.read_text().strip() if path.exists() else None
+    return path.read_text("utf-8-sig").strip() if path.exists() else None
 
 
 def _run_resume(name: object) -> str | None:
@@ -64,7 +64,6 @@ def _job_name(overrides: ListConfig) -> str:
     return "+".join(words)[:120]
 
 
-# OmegaConf 2.4 deprecates the longer name, and gives the shorter one its meaning.
-_register = OmegaConf.register_new_resolver if omegaconf.__version__ < "2.4" else OmegaConf.register_resolver
+provide_override_dirname()
 for _resolver in (_run_name, _run_folder, _run_id, _run_resume, _digest, _job_name):
-    _register(f"lightning_kit.{_resolver.__name__[1:]}", _resolver, replace=True)
+    register_resolver(f"lightning_kit.{_resolver.__name__[1:]}", _resolver)

@@ -2,24 +2,33 @@
 
 import dataclasses
 import inspect
+import re
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import hydra.utils
 import numpy as np
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_kit.builders.coercion import as_declared
 from lightning_kit.core.arguments import suggest
+from lightning_kit.core.versions import whitelisting
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.lightning import is_a
 
 LIGHTNING = ("pytorch_lightning", "lightning.pytorch")
 _HYDRA_KEYS = ("_target_", "_partial_", "_recursive_", "_convert_", "_args_")
+# The classes that the builders exist to build. Any other target is for the app's own whitelist to allow:
+# with an entry of ours for it, Hydra would neither hold it against that list nor against its blocked targets.
+_EXPECTED = re.compile(
+    r"(lightning_kit|torch\.optim(\.lr_scheduler)?"
+    r"|(pytorch_lightning|lightning(\.pytorch)?)(\.(callbacks|loggers|strategies|profilers|plugins))?)\.[A-Z]\w*"
+)
 OFF = (False, "false", "False")
 NOTHING = (None, "None", "null", *OFF)
 
@@ -53,10 +62,13 @@ def locate(key: str, target: Any, package: str | None = None) -> Any:
     if callable(target):
         return target
     path = str(target).replace(":", ".")
+    if path == MISSING:  # Hydra 1.4 would take it for no target.
+        raise ConfigError(f"{key}: cannot import {path!r}. Name a class in its place.")
     for other in LIGHTNING if package else ():
         path = f"{package}{path.removeprefix(other)}" if path.startswith(f"{other}.") else path
     try:
-        return instantiate({"_target_": path, "_partial_": True})
+        with whitelisting(hydra.utils, path) if _EXPECTED.fullmatch(path) else nullcontext():
+            return hydra.utils.instantiate({"_target_": path, "_partial_": True})
     except (InstantiationException, OmegaConfBaseException) as error:
         if error.__cause__ is None:
             raise ConfigError(f"{key}: Hydra refuses {path!r}. {error}") from error

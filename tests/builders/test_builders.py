@@ -3,6 +3,7 @@ import functools
 import inspect
 import math
 import pickle
+import warnings
 from pathlib import Path
 
 import hydra
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
+import xxhash
 from omegaconf import OmegaConf
 from packaging.version import Version
 
@@ -254,6 +256,35 @@ def test_a_target_that_hydra_blocks_is_refused_and_not_called(build):
     with pytest.raises(ConfigError, match=r"Hydra refuses 'os\.remove'"):
         build({"_target_": "os.remove", "_args_": ["kept.txt"]})
     assert Path("kept.txt").exists()
+
+
+def test_known_classes_build_without_a_warning_of_hydras():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "hydra")
+        get_optimizer(parameters(), {"_target_": "torch.optim.AdamW"})
+        build_trainer({"callbacks": [{"_target_": "lightning_kit.EMACallback"}], "logger": CSV})
+
+
+@pytest.mark.skipif(not hasattr(hydra.utils, "execution_whitelist"), reason="Hydra 1.3 has none")
+def test_the_apps_whitelist_decides_about_other_targets():
+    entry = {"_target_": "torch.optim.SGD", "lr": {"_target_": "math.sqrt", "_args_": [4]}}
+    with hydra.utils.execution_whitelist("math.sqrt"):
+        assert get_optimizer(parameters(), entry).defaults["lr"] == 2
+    with hydra.utils.execution_whitelist("my_project.*"):
+        for target in ("math.sqrt", "lightning_kit.load_executable"):
+            with pytest.raises(ConfigError, match=f"Hydra refuses '{target}'"):
+                get_optimizer(parameters(), {**entry, "lr": {"_target_": target}})
+
+
+def test_a_sweeps_folder_is_the_same_with_every_hydra():
+    Path("app.yaml").write_text("hydra: {searchpath: ['pkg://lightning_kit.configs']}\na: 0\nb: 0")
+    with hydra.initialize_config_dir(str(Path.cwd()), version_base="1.3"):
+        overrides = ["b=2", "a=x", "+lightning_kit/run=resumable"]
+        config = hydra.compose("app", overrides, return_hydra_config=True)
+    config.hydra.job.num = 3
+    digest = xxhash.xxh32_hexdigest(b"+lightning_kit/run=resumable,a=x,b=2")
+    with warnings.catch_warnings(action="error"):
+        assert config.hydra.sweep.subdir == f"3-{digest}"
 
 
 def test_nested_targets_partials_and_classes_reach_a_callback():

@@ -36,4 +36,4 @@ hydra:
   sweep:
     dir: outputs/${lightning_kit.run_folder:${run_name},${now:%Y-%m-%d/%H-%M-%S-%f}}
     # The number alone would let a job continue one that had other settings.
-    subdir: ${hydra.job.num}-${lightning_kit.digest:${hydra.job.override_dirname}}
+    subdir: ${hydra.job.num}-${lightning_kit.digest:${hydra_override_dirname:}}
