@@ -78,9 +78,10 @@ class Pairs:
     def _ready(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
         for averages, weights, staged in self._batches:
             if staged is not None:
-                torch._foreach_copy_(staged, weights, non_blocking=True)
-                if staged[0].is_cpu and not weights[0].is_cpu:
-                    torch.accelerator.current_stream(weights[0].device).synchronize()
+                # Only CUDA gains from one wait for the whole batch, and MPS has no stream to wait for.
+                torch._foreach_copy_(staged, weights, non_blocking=weights[0].is_cuda)
+                if staged[0].is_cpu and weights[0].is_cuda:
+                    torch.cuda.current_stream(weights[0].device).synchronize()
             yield averages, staged or weights
 
 
