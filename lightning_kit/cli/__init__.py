@@ -1,6 +1,11 @@
 """The `lightning-kit` command. Each subcommand imports torch itself, so that `--help` answers at once."""
 
+import io
+import platform
+import sys
 import warnings
+from contextlib import suppress
+from importlib import metadata
 from typing import Any
 
 import click
@@ -18,6 +23,22 @@ from lightning_kit.cli.terminal import printable
 from lightning_kit.cli.verify import verify
 from lightning_kit.errors import BaseMismatchError, ConfigError, LightningKitError
 
+_LIBRARIES = (
+    *("torch", "pytorch-lightning", "lightning", "hydra-core", "omegaconf", "wandb", "numpy", "fsspec"),
+    *("safetensors", "pydantic", "deepspeed", "transformers", "diffusers", "peft"),
+)
+
+
+def _show_versions(ctx: click.Context, _: click.Parameter, is_asked: bool) -> None:
+    if not is_asked:
+        return
+    click.echo(f"lightning-kit, version {__version__}")
+    click.echo(f"Python {platform.python_version()} on {platform.platform()}")
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            click.echo(f"{name} {metadata.version(name)}")
+    ctx.exit()
+
 
 def _show_warning(message: object, *_: Any, **__: Any) -> None:
     click.echo(f"Warning: {printable(str(message))}", err=True)
@@ -25,6 +46,8 @@ def _show_warning(message: object, *_: Any, **__: Any) -> None:
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Redirected on Windows, it has 256 characters.
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = _show_warning
@@ -39,7 +62,14 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, commands=[inspect, verify, ls, diff, average, export, import_, posthoc, plot])
-@click.version_option(__version__)
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_versions,
+    help="Show the versions that a bug report needs, and exit.",
+)
 def main() -> None:
     """Look inside checkpoints, check and compare them, and get the weights out.
 
