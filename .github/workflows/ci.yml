@@ -10,14 +10,19 @@ permissions:
 
 jobs:
   nox:
-    runs-on: ubuntu-latest
+    runs-on: ${{ matrix.os }}
     strategy:
       fail-fast: false
       matrix:
+        os: [ubuntu-latest]
         session: [lint, tests, libraries, docs, installed, lowest, newest]
+        include:
+          - { os: windows-latest, session: tests }
+          - { os: macos-latest, session: tests }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.session == 'newest' && '3.14' || '3.11' }}
-      - run: pip install nox && nox -s ${{ matrix.session }}
+      - run: pip install nox
+      - run: nox -s ${{ matrix.session }}
