@@ -41,7 +41,7 @@ def _run_id(folder: str | None) -> str | None:
     if folder is None:  # `--cfg job --resolve` runs no job.
         return None
     path = Path(folder, "run_id.txt")
-    if rank_zero_only.rank == 0 and not path.exists():
+    if rank_zero_only.rank == 0 and not path.exists():  # type: ignore[attr-defined]
         with atomic_write(path) as file:
             file.write(uuid.uuid4().hex[:12].encode())
     return path.read_text("utf-8-sig").strip() if path.exists() else None
