@@ -4,6 +4,7 @@ import atexit
 import errno
 import ntpath
 import os
+import pickle
 import sys
 import threading
 import time
@@ -14,10 +15,11 @@ import pytest
 from fsspec.implementations import local
 
 from lightning_kit import ConfigError, average_checkpoints, export_weights, save_model_checkpoint
+from lightning_kit.checkpoint.sharded_folder import read_index
 from lightning_kit.frozen import base_file
 from lightning_kit.frozen.base import BaseSection
 from lightning_kit.io import storage
-from tests.helpers import Model
+from tests.helpers import ROOT, Model
 
 
 @pytest.fixture
@@ -87,6 +89,15 @@ def test_a_checkpoint_is_not_overwritten_under_another_spelling(write):
         os.link("best.ckpt", "BEST.ckpt")
     with pytest.raises(ConfigError, match="Choose another path"):
         write("best.ckpt", "BEST.ckpt")
+
+
+@pytest.mark.parametrize("kind", [b"PosixPath", b"WindowsPath"])
+def test_a_sharded_folder_of_either_system_is_read(kind):
+    index = read_index(ROOT / "tests/fixtures/format1/sharded.ckpt/.metadata", "index", trusted=False)
+    written = pickle.dumps(index, protocol=2)  # It names classes as lines of text.
+    assert type(Path()).__name__.encode() in written
+    Path("index").write_bytes(written.replace(type(Path()).__name__.encode(), kind))
+    assert read_index(Path("index"), "index", trusted=False).storage_data == index.storage_data
 
 
 def overwrite(path):
