@@ -21,6 +21,7 @@ nav:
   - comparing.md
   - distributed.md
   - versions.md
+  - systems.md
   - errors.md
   - benchmarks.md
   - api.md

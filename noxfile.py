@@ -10,6 +10,7 @@ nox.options.sessions = ["lint", "tests"]
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 PINNED = ("-c", str(Path("constraints.txt").resolve()))
+NEWEST = ("--upgrade", "--upgrade-strategy", "eager")  # in a reused environment too
 EVERYTHING = ("-e", ".[examples,lora]", *nox.project.dependency_groups(PROJECT, "test"))
 PYTEST = ("pytest", "-n", "2", "--dist", "loadfile", "--no-loadscope-reorder")
 
@@ -73,8 +74,18 @@ def lowest(session):
 
 @nox.session(python="3.14")
 def newest(session):
-    """The tests on the newest Python that torch supports."""
-    session.install(*PINNED, *EVERYTHING)
+    """The tests on the newest release of everything, and the newest Python that torch supports."""
+    session.install(*NEWEST, *EVERYTHING)
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session
+def prerelease(session):
+    """The tests on pre-releases of Lightning, torch and Hydra. torch's need PIP_EXTRA_INDEX_URL."""
+    session.install(*NEWEST, *EVERYTHING)
+    session.install(
+        "--upgrade", "--pre", "torch", "lightning", "pytorch-lightning", "hydra-core", "omegaconf"
+    )
     session.run(*PYTEST, *session.posargs)
 
 
@@ -86,10 +97,13 @@ def installed(session, source):
     with tempfile.TemporaryDirectory() as folder:
         package = f"git+{checkout.as_uri()}"
         if source == "wheel":
-            session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, ".")
+            session.install(*PINNED, "build")
+            # It builds the sdist, and the wheel from that.
+            session.run("python", "-m", "build", "--outdir", folder, silent=True)
             package = str(next(Path(folder).glob("*.whl")))
         session.install(*PINNED, package, "lightning")
         with session.chdir(shutil.copytree("tests/projects/template", f"{folder}/project")):
+            session.run("lightning-kit", "--version")
             session.run("python", "src/train.py")
             for command in ("inspect", "verify"):
                 session.run("lightning-kit", command, "run/epoch=0.ckpt")

@@ -20,6 +20,11 @@ from pytorch_lightning.utilities import rank_zero_only
 from lightning_kit import read_metadata
 from lightning_kit.cli import main as command_line
 
+# Hydra 1.4 gives these before `main` runs. 1.3 needs `version_base`, and no whitelist fits a script that
+# builds whatever its user names.
+warnings.filterwarnings("ignore", "The version_base parameter is deprecated")
+warnings.filterwarnings("ignore", r"hydra.utils.instantiate\(\) resolved _target_")
+
 
 def silence_noise() -> None:
     """Drop the messages that a user of this script can do nothing with."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from lightning_kit import compat as compat
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _EXPORTS = {
     "callbacks.ema": ["EMACallback"],

@@ -23,6 +23,7 @@ from hydra.core.hydra_config import HydraConfig
 from hypothesis import settings
 
 from lightning_kit.core.versions import is_at_least
+from tests.systems import CANNOT_RUN
 from tests.versions import missing_feature
 
 # Python 3.14 needs both: the line of docs/hydra.md, and workers that do not each import torch anew.
@@ -48,6 +49,8 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    if item.nodeid.startswith(CANNOT_RUN):
+        pytest.skip(f"cannot run on {sys.platform}")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

@@ -21,7 +21,7 @@ callbacks:
 hydra:
   searchpath: [pkg://lightning_kit.configs]
   sweep:  # as in 0-optimizer.lr_0.0003-5d1f07c2; the digest tells apart what the short name does not
-    subdir: ${hydra.job.num}-${lightning_kit.job_name:${hydra.overrides.task}}-${lightning_kit.digest:${hydra.job.override_dirname}}
+    subdir: ${hydra.job.num}-${lightning_kit.job_name:${hydra.overrides.task}}-${lightning_kit.digest:${hydra_override_dirname:}}
   callbacks:
     table:
       _target_: console.SweepTable

@@ -5,7 +5,6 @@ A healthy save is only noted. The copy is made when a bad one comes, before it r
 
 import math
 import os
-import posixpath
 import re
 import shutil
 from collections.abc import Callable
@@ -39,6 +38,7 @@ from lightning_kit.io.storage import (
     locate,
     make_folder,
     names_in,
+    way_to,
 )
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.lightning import is_a, private
@@ -158,7 +158,7 @@ class LastFinite:
         link = {}
         if good and (folder_of(good) == folder_of(path) or (is_local(good) and is_local(path))):
             link = {
-                "last_finite": posixpath.relpath(locate(good)[1], locate(folder_of(path))[1]),
+                "last_finite": way_to(good, folder_of(path)),
                 "last_finite_step": self._files[good].step,
                 "last_finite_digest": _digest(good),
             }
@@ -237,6 +237,7 @@ def _named_by(mark: NonfiniteSection, path: str) -> str | None:
         return None
     # A checkpoint may come from anyone, so it never sends us to a URL that the user has not named.
     named = os.path.normpath(f"{folder_of(_resolved(path))}/{mark.last_finite}") if is_local(path) else ""
+    named = named.replace(os.sep, "/")
     is_there = (os.path.isfile(named) or os.path.isdir(named)) and "::" not in named
     folder = os.path.dirname(named) if is_there else folder_of(path)
     copies = [f"{folder}/{name}" for name in sorted(names_in(folder)) if COPY_NAME.fullmatch(name)]

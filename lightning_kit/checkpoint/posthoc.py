@@ -1,9 +1,7 @@
 """Exporting a post-hoc average, as one more set of weights of a checkpoint of its run."""
 
 import posixpath
-import tempfile
 from contextlib import suppress
-from pathlib import Path
 
 from lightning_kit.checkpoint.convert import check_arguments, write_weights
 from lightning_kit.checkpoint.reader import CheckpointReader
@@ -13,7 +11,7 @@ from lightning_kit.ema.schedule import Progress
 from lightning_kit.ema.snapshots import last_snapshot, reconstruct_ema, run_of, step_of
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.io.archive import write_file
-from lightning_kit.io.storage import PathLike, folder_of
+from lightning_kit.io.storage import PathLike, folder_of, scratch_folder
 
 
 def export_posthoc(
@@ -34,8 +32,8 @@ def export_posthoc(
     if checkpoint is None and format != "safetensors":
         checkpoint = _nearest(folder_of(folder_of(snapshot)), run_of(name), step or step_of(name), trusted)
     if checkpoint is None:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            alone = Path(folder, "average.ckpt")
+        with scratch_folder() as folder:
+            alone = folder / "average.ckpt"
             write_file({"state_dict": reconstruct_ema(snapshot, sigma_rel, step=step)}, alone)
             reader = CheckpointReader(snapshot, trusted=False, downloaded=alone)
             write_weights(reader, out, None, submodule, format, allow_nonfinite)

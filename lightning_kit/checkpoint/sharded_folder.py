@@ -44,7 +44,8 @@ class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name not in _INDEX_GLOBALS.get(module, ()):
             raise pickle.UnpicklingError(f"{module}.{name} has no place in it")
-        return super().find_class(module, name)
+        # Neither system can make the other's kind of path.
+        return Path if module.startswith("pathlib") else super().find_class(module, name)
 
 
 def read_index(file: Path, shown: PathLike, *, trusted: bool) -> Any:

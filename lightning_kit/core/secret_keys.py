@@ -31,7 +31,8 @@ def looks_secret(key: str, value: Any) -> bool:
     if not isinstance(value, str) or _NUMBER.fullmatch(value):
         # `secret_lr: 0.1` is a setting. So are `eos_token: 2` and the tables under `mask_token` and `key`.
         return any(found.end() == len(words) - 1 for found in _ANYWHERE.finditer(words))
-    if _ANYWHERE.search(words) or words in ("_pass_", "_token_") or (words == "_pwd_" and value[:1] != "/"):
+    is_password = words == "_pwd_" and not re.match(r"/|[A-Za-z]:[/\\]", value)  # A shell's is a folder.
+    if _ANYWHERE.search(words) or words in ("_pass_", "_token_") or is_password:
         return True
     if words.endswith("_token_"):  # `sos_token: SOS` is a setting. Capitals are the environment's.
         return key.isupper() or bool(_NO_WORD.fullmatch(value))

@@ -2,9 +2,11 @@
 
 import os
 import zipfile
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache
 from importlib.metadata import version as installed_version
+from types import ModuleType
 from typing import IO, TYPE_CHECKING, Any
 
 from packaging.version import Version
@@ -82,3 +84,24 @@ def mlflow_checkpoint_prefix(logger: Any, lightning_version: str) -> str:
     """The folder among a run's artifacts in which MLFlowLogger gives each checkpoint a folder."""
     default = "" if Version(lightning_version).release >= (2, 5) else "model/checkpoints"
     return str(getattr(logger, "_checkpoint_path_prefix", default))
+
+
+def register_resolver(name: str, resolver: Callable[..., Any]) -> None:
+    """OmegaConf 2.4 deprecates the longer name, and gives the shorter one its meaning."""
+    from omegaconf import OmegaConf
+
+    method = "register_resolver" if is_at_least("omegaconf", "2.4") else "register_new_resolver"
+    getattr(OmegaConf, method)(name, resolver, replace=True)
+
+
+def provide_override_dirname() -> None:
+    """Hydra 1.4 deprecates `hydra.job.override_dirname` for a resolver of the same value, which 1.3 lacks."""
+    from omegaconf import OmegaConf
+
+    if not OmegaConf.has_resolver("hydra_override_dirname"):
+        register_resolver("hydra_override_dirname", lambda *, _root_: _root_.hydra.job.override_dirname)
+
+
+def whitelisting(hydra_utils: ModuleType, target: str) -> AbstractContextManager[Any]:
+    """Add a target to the app's whitelist for a block. Hydra has one since a late pre-release of 1.4."""
+    return getattr(hydra_utils, "execution_whitelist", nullcontext)(target)

@@ -1,5 +1,6 @@
 """The safetensors file that holds what checkpoints leave out. docs/formats.md defines it."""
 
+import os
 import posixpath
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from lightning_kit.core.content import digest
 from lightning_kit.core.messages import progress
 from lightning_kit.frozen.base import BaseSection
-from lightning_kit.io.storage import PathLike, absolute, folder_of, is_local, local_copy
+from lightning_kit.io.storage import PathLike, folder_of, follow, is_local, local_copy, real_path
 from lightning_kit.io.tensor_file import unpacked
 
 
@@ -29,11 +30,10 @@ def places(section: BaseSection, checkpoint_path: PathLike, extra_folder: str | 
         return []
     homes = [folder_of(checkpoint_path)]
     if is_local(checkpoint_path):
-        homes.append(folder_of(posixpath.realpath(absolute(checkpoint_path))))
-    # A checkpoint may come from anyone, so it never sends us to a URL that the user has not named.
-    recorded = [f for f in section.folders if "://" not in f and "::" not in f and is_local(checkpoint_path)]
-    folders = [*homes, *filter(None, [extra_folder]), *(posixpath.join(homes[-1], f) for f in recorded)]
-    return list(dict.fromkeys(posixpath.join(folder, posixpath.basename(section.file)) for folder in folders))
+        homes.append(folder_of(real_path(checkpoint_path)))
+    recorded = [follow(way, homes[-1]) for way in section.folders if is_local(checkpoint_path)]
+    folders = filter(None, [*homes, extra_folder, *recorded])
+    return list(dict.fromkeys(posixpath.join(folder, os.path.basename(section.file)) for folder in folders))
 
 
 def read_base(path: str, digests: Collection[str]) -> Iterator[tuple[str, Any]]:

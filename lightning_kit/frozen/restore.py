@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-import posixpath
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
@@ -145,7 +145,7 @@ def _is_codes(value: Any) -> bool:
 
 
 def _cause(section: BaseSection, missing: list[str], own: State, path: PathLike) -> str:
-    name, count = posixpath.basename(str(path)), f"{len(missing)} of {len(section.tensors)}"
+    name, count = os.path.basename(path), f"{len(missing)} of {len(section.tensors)}"
     if not own:
         return f"{name} leaves out frozen weights, and {count} cannot be had ({first_names(missing)})."
     absent = [key for key in missing if key not in own]

@@ -184,7 +184,7 @@ def _settings_in(value: Unbuilt) -> Any:
         inner = state.get("_content", state.get("_val"))
         return _settings_in(inner) if isinstance(inner, Unbuilt) else inner
     if name.startswith("pathlib."):
-        return "/".join(value.arguments).replace("//", "/", 1)
+        return "/".join(value.arguments).replace("\\/", "/", 1).replace("//", "/", 1)
     if name.lower().endswith("partial") and isinstance(state, tuple):
         return {"_target_": state[0], **state[2]}
     return state if name.endswith("Namespace") else dict(value) or f"<{name}>"

@@ -1,5 +1,9 @@
-"""Local paths and fsspec URLs: writes that are all or nothing, and reads through a local file."""
+"""Local paths and fsspec URLs: writes that are all or nothing, and reads through a local file.
 
+A path that is returned from here has forward slashes on Windows too, so `posixpath` can split and extend it.
+"""
+
+import atexit
 import errno
 import os
 import posixpath
@@ -25,6 +29,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 _SUFFIX = ".kit-tmp"
 _ABANDONED_AFTER_SECONDS = 3600
+_WAITS_FOR_READERS = (0.01, 0.1, 0.5, 1, 2, 4)
 # How mounts say that they have no rename.
 _NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EINVAL)
 
@@ -47,23 +52,46 @@ def absolute(path: PathLike) -> str:
     return locate(path)[1] if is_local(path) else str(path)
 
 
-def real_path(path: PathLike) -> str:
-    """One spelling for all the ways to a local file: links are followed."""
-    return os.path.realpath(absolute(path)) if is_local(path) else str(path).rstrip("/")
-
-
-def is_same(path: PathLike, other: PathLike) -> bool:
-    """Whether two paths or URLs lead to one place, however they are spelled."""
-    (filesystem, inner), (other_filesystem, other_inner) = locate(real_path(path)), locate(real_path(other))
-    return filesystem == other_filesystem and inner == other_inner
-
-
 def not_found(path: PathLike) -> FileNotFoundError:
     return FileNotFoundError(without_passwords(f"{path} does not exist."))
 
 
 def folder_of(path: PathLike) -> str:
     return posixpath.dirname(absolute(path))
+
+
+def real_path(path: PathLike) -> str:
+    """One spelling for all the ways to a file: links are followed."""
+    return absolute(os.path.realpath(absolute(path))) if is_local(path) else str(path).rstrip("/")
+
+
+def is_same(first: PathLike, second: PathLike) -> bool:
+    """Whether two paths or URLs lead to one place. On macOS they may differ in case and still do."""
+    with suppress(OSError):
+        if is_local(first) and is_local(second):
+            return os.path.samefile(absolute(first), absolute(second))
+    return locate(real_path(first)) == locate(real_path(second))
+
+
+def way_to(path: PathLike, folder: PathLike) -> str | None:
+    """A path relative to a folder of the same file system. None if they are on two drives."""
+    if not is_local(path):
+        return posixpath.relpath(locate(path)[1], locate(folder)[1])
+    with suppress(ValueError):
+        return os.path.relpath(absolute(path), absolute(folder)).replace(os.path.sep, "/")
+    return None
+
+
+def follow(way: str, folder: str) -> str | None:
+    """Where a path that a file records leads, from a local folder.
+
+    None for a URL, or a Windows share other than the folder's: a file may come from anyone, so it never sends
+    us to a server that the user has not named.
+    """
+    path = os.path.join(f"{folder.rstrip('/')}/", way).replace(os.path.sep, "/")
+    drive, own = (os.path.normcase(os.path.splitdrive(each)[0]) for each in (path, folder))
+    is_elsewhere = "://" in way or "::" in way or (drive != own and not drive[:1].isalpha())
+    return None if is_elsewhere else path
 
 
 def exists(path: PathLike) -> bool:
@@ -100,6 +128,18 @@ def names_in(folder: PathLike) -> list[str]:
 
 
 @contextmanager
+def scratch_folder(parent: str | None = None) -> Iterator[Path]:
+    """A temporary folder. Windows deletes no file that is still mapped, so such a one goes at exit."""
+    folder = tempfile.mkdtemp(prefix="." if parent else None, dir=parent)
+    try:
+        yield Path(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        if os.path.exists(folder):
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
+
+
+@contextmanager
 def local_copy(path: PathLike) -> Iterator[Path]:
     """Yield a local path for a file or a sharded folder. A remote one is downloaded, for the block."""
     filesystem, inner = locate(path)
@@ -109,8 +149,8 @@ def local_copy(path: PathLike) -> Iterator[Path]:
     if isinstance(filesystem, LocalFileSystem):
         yield Path(source)
         return
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        copy = Path(folder, "download")
+    with scratch_folder() as folder:
+        copy = folder / "download"
         if filesystem.info(source)["type"] == "directory":
             copy.mkdir()
             names = names_in(path)
@@ -186,11 +226,7 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
             if sys.platform == "win32":
                 file.close()  # Windows renames no open file; elsewhere the lock outlasts the rename.
-            try:
-                os.replace(file.name, target)
-            except OSError as error:
-                if error.errno not in _NO_RENAME:
-                    raise
+            if not _replaced(file.name, target):
                 file.close()  # A bucket's mount lets nobody read a file that is being written.
                 keep = True
                 _copy_over(file.name, target)
@@ -209,6 +245,21 @@ def copy_file(source: PathLike, target: PathLike) -> None:
         shutil.copyfileobj(whole, copy, 2**24)
 
 
+def _replaced(source: str, target: Path) -> bool:
+    """False where no rename can be had. Windows has none while a reader or a scanner holds either file."""
+    for seconds in _WAITS_FOR_READERS:
+        try:
+            os.replace(source, target)
+            return True
+        except OSError as error:
+            if error.errno in _NO_RENAME:
+                break
+            if not (sys.platform == "win32" and error.errno == errno.EACCES and not target.is_dir()):
+                raise
+        time.sleep(seconds)
+    return False
+
+
 def _copy_over(source: str, target: Path) -> None:
     try:
         with open(source, "rb") as whole, target.open("wb") as copy:
@@ -216,7 +267,7 @@ def _copy_over(source: str, target: Path) -> None:
             copy.flush()
             os.fsync(copy.fileno())
     except BaseException as error:
-        error.add_note(f"{target} may be cut short, as its mount has no rename. The whole file is {source}.")
+        error.add_note(f"{target} may be cut short, as it was copied in place. The whole file is {source}.")
         raise
 
 
@@ -236,7 +287,11 @@ def _remove_leftovers(folder: Path) -> None:
         with suppress(OSError):
             # Locks may not reach across machines, so another machine's file must be old as well.
             is_ours = leftover.name.startswith(f".{socket.gethostname()}.")
-            if is_ours or time.time() - leftover.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+            is_old = time.time() - leftover.stat().st_mtime > _ABANDONED_AFTER_SECONDS
+            if sys.platform == "win32":  # It deletes no open file, and a writer closes its own to rename it.
+                if is_old:
+                    leftover.unlink()
+            elif is_ours or is_old:
                 with leftover.open("r+b") as file:
                     _lock(file, wait=False)
                     leftover.unlink()

@@ -21,6 +21,7 @@ from torch import nn
 import lightning_kit as kit
 from lightning_kit.checkpoint import finite
 from lightning_kit.cli import main
+from lightning_kit.io.storage import absolute
 from tests.fixtures.make import CONFIG, Fixture, train
 from tests.helpers import ROOT, Model, Steps, assert_identical, fit, loader, make_trainer, weights
 
@@ -105,9 +106,9 @@ def test_the_last_good_file_survives_with_its_base(options):
     trainer, said = run(Spoiled(5), kit.TrainableOnlyCheckpoint(), saver(**options))
     (warning,) = said
     assert "head.0.weight" in warning
-    assert os.path.abspath(GOOD) in warning
+    assert absolute(GOOD) in warning
     assert f"step {8 if options.get('monitor') == 'val_loss' else 6} " in warning
-    assert finite.last_finite(trainer) == os.path.abspath(GOOD)
+    assert finite.last_finite(trainer) == absolute(GOOD)
     shutil.move("run", "moved")
     assert_holds_step("moved/last-finite.ckpt", 4)
     assert [path.name for path in Path("moved").rglob("last-*")] == ["last-finite.ckpt"]
@@ -124,7 +125,7 @@ def test_any_callback_with_a_section_keeps_it(callback):
 def test_a_healthy_run_copies_nothing():
     trainer = fit(Model(), kit.EMACallback(), saver())
     assert os.listdir("run") == ["last.ckpt"]
-    assert finite.last_finite(trainer) == os.path.abspath("run/last.ckpt")
+    assert finite.last_finite(trainer) == absolute("run/last.ckpt")
     os.remove("run/last.ckpt")
     assert finite.last_finite(trainer) is None
 
@@ -181,8 +182,8 @@ def test_a_resumed_run_keeps_the_file_of_the_earlier_process(options):
 def test_a_good_file_in_another_folder_is_named_and_not_copied():
     fit(Model(), section(), saver("first"), max_epochs=1)
     trainer, (warning,) = run(Spoiled(5), section(), saver(), ckpt_path="first/last.ckpt")
-    assert finite.last_finite(trainer) == os.path.abspath("first/last.ckpt")
-    assert os.path.abspath("first/last.ckpt") in warning
+    assert finite.last_finite(trainer) == absolute("first/last.ckpt")
+    assert absolute("first/last.ckpt") in warning
     assert (os.listdir("run"), mark()["last_finite"]) == (["last.ckpt"], "../first/last.ckpt")
 
 
@@ -241,7 +242,7 @@ def test_last_is_the_marked_file_and_its_resume_names_the_good_one():
     trainer, (warning,) = run(Model(), section(), saver(), ckpt_path="last", max_epochs=3)
     assert "last.ckpt is marked" in warning
     assert warning.endswith(f"{GOOD}.")
-    assert (mark()["step"], finite.last_finite(trainer)) == (6, os.path.abspath(GOOD))
+    assert (mark()["step"], finite.last_finite(trainer)) == (6, absolute(GOOD))
     assert sorted(os.listdir("run")) == ["last-finite.ckpt", "last.ckpt"]
 
     os.remove("run/last.ckpt")

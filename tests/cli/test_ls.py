@@ -198,7 +198,7 @@ def test_a_base_is_present_damaged_missing_or_unused(moved):
     first, second = sorted(moved.glob("*/checkpoints/base-*"))
     assert unused() == []
     (moved / "0/checkpoints/best.ckpt").unlink()
-    assert unused() == [str(first)]
+    assert unused() == [first.as_posix()]
     assert first.name in run("ls moved").partition("none of these checkpoints uses")[2]
     for spoil, state in (lambda: os.truncate(second, 999), "damaged"), (second.unlink, "missing"):
         spoil()
@@ -262,8 +262,9 @@ def test_a_url_gives_what_the_folder_gives(server, moved, tmp_path_factory):
     with server(tmp_path_factory.mktemp("served")) as root:
         filesystem, inner = fsspec.url_to_fs(url := f"{root}/runs")
         for path in filter(Path.is_file, moved.rglob("*")):
-            filesystem.makedirs(f"{inner}/{path.parent.relative_to(moved)}".removesuffix("/."), exist_ok=True)
-            filesystem.put_file(str(path), f"{inner}/{path.relative_to(moved)}")
+            place = f"{inner}/{path.relative_to(moved).as_posix()}"
+            filesystem.makedirs(place.rpartition("/")[0], exist_ok=True)
+            filesystem.put_file(str(path), place)
         assert json.dumps(rows(url)).replace(url, "moved") == json.dumps(rows("moved"))
         filesystem.rm_file(f"{inner}/cut.ckpt")
         run(f"average {url} --best 2 --out {root}/out/mean.ckpt")

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from lightning_kit import LightningKitWarning, read_metadata
 from lightning_kit.cli import main as command_line
+from lightning_kit.core.versions import is_at_least
 from tests import wandb_log
 from tests.examples.script import QUICK, documented, run_here, run_in_new_process
 from tests.helpers import run_python
@@ -128,7 +129,8 @@ def test_overriding_dropping_and_beginning_from_another_run(caplog):
 
 
 def test_each_job_of_a_multirun_has_its_own_run_and_a_true_summary_without_callbacks(capsys):
-    dropped = [f"~callbacks.{name}" for name in ("ema", "trainable_only", "watch", "executable")]
+    form = "callbacks.{}=null" if is_at_least("hydra-core", "1.4") else "~callbacks.{}"  # See docs/hydra.md.
+    dropped = [form.format(name) for name in ("ema", "trainable_only", "watch", "executable")]
     returned = run_here(*SWEEP, *QUICK, *dropped)
     printed, jobs = capsys.readouterr().out, sorted(Path().glob("outputs/*/*/[0-9]-*"))
     logged = [next(row for row in wandb_log.history(wandb_run(job)) if "val/loss" in row) for job in jobs]

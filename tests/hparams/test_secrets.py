@@ -29,6 +29,7 @@ ORDINARY = {
     "s3_key": "datasets/imagenet/2024/train",
     "model_key": "stable-diffusion-xl-base-1-0",
     "pwd": "/home/someone/project",
+    "PWD": "C:/Users/someone/project",
     "mask_token": {"content": "[MASK]"},
     "special_tokens": ["a", "b"],
     "token_type": "bpe",

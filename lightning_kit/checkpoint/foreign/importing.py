@@ -1,6 +1,7 @@
 """Turning a checkpoint with another library's average into one of ours."""
 
 import copy
+import sys
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -68,7 +69,9 @@ def import_checkpoint(
     parallel = reader.sections.parallel if model is None else parallel_parts(model)
     lines = [line for name in weights.found for line in _report(name, weights, section, checkpoint, parallel)]
     write_file({**checkpoint, KEY: ours}, out)
-    print(without_passwords(f"Wrote {out}"), *lines, sep="\n")
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # A redirected console may lack a character.
+    text = "\n".join([without_passwords(f"Wrote {out}"), *lines])
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
     if not (is_lightnings(checkpoint) and "optimizer_states" in checkpoint):
         print("It has no Trainer's state: call load_weights(..., averages=True), and start a new fit.")
 

@@ -3,7 +3,6 @@
 import os
 import posixpath
 import sys
-import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -25,7 +24,16 @@ from lightning_kit.core.state import State
 from lightning_kit.core.versions import require
 from lightning_kit.errors import BaseMismatchError, ConfigError
 from lightning_kit.io.formats import FORMAT, KEY, validated
-from lightning_kit.io.storage import PathLike, absolute, copy_file, is_local, is_same, make_folder, names_in
+from lightning_kit.io.storage import (
+    PathLike,
+    absolute,
+    copy_file,
+    is_local,
+    is_same,
+    make_folder,
+    names_in,
+    scratch_folder,
+)
 
 # Left from another export, any of these would be loaded with the new files, or in their place.
 _RIVALS = (
@@ -128,13 +136,13 @@ class PretrainedPart:
             if self.record.config_kind:
                 _tie_if_equal(model)
         make_folder(out)
-        with tempfile.TemporaryDirectory(prefix=".", dir=absolute(out) if is_local(out) else None) as staged:
+        with scratch_folder(absolute(out) if is_local(out) else None) as staged:
             with self._library_at_work():
-                model.save_pretrained(staged)
+                model.save_pretrained(str(staged))
                 if self.record.generation_config:  # The library would refuse to save one that it doubts.
-                    Path(staged, "generation_config.json").write_text(self.record.generation_config)
-                self._check_read_back(staged, expected)
-            _copy_files(Path(staged), out)
+                    (staged / "generation_config.json").write_bytes(self.record.generation_config.encode())
+                self._check_read_back(str(staged), expected)
+            _copy_files(staged, out)
 
     def _build(self, state: State) -> Any:
         """The model with these tensors, and its adapters merged."""

@@ -1,6 +1,7 @@
 """Choosing checkpoints, and writing their mean as a checkpoint."""
 
 import math
+import os
 import posixpath
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -32,6 +33,7 @@ from lightning_kit.io.storage import (
     kind_of,
     locate,
     make_folder,
+    real_path,
 )
 
 # What belongs to one file's weights, and not to a mean.
@@ -131,9 +133,9 @@ def average_files(
 
 
 def _check_out(out: PathLike, inputs: Iterable[str]) -> None:
-    if any(is_same(each, path) for path in inputs for each in (out, folder_of(out))):
+    if any(is_same(out, path) or real_path(out).startswith(f"{real_path(path)}/") for path in inputs):
         raise ConfigError(f"Writing the average to {out} would overwrite a checkpoint. Choose another path.")
-    if str(out).endswith((".safetensors", "/")) or kind_of(out) == "directory":
+    if str(out).endswith((".safetensors", "/", os.sep)) or kind_of(out) == "directory":
         raise ConfigError(
             f"The average is one checkpoint file, and {out} is no name for it. Write average.ckpt, from "
             "which `lightning-kit export` makes other formats."

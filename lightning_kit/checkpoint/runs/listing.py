@@ -5,7 +5,6 @@ import math
 import os
 import posixpath
 import re
-import tempfile
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,7 +27,7 @@ from lightning_kit.frozen.base import BaseSection
 from lightning_kit.frozen.base_file import places
 from lightning_kit.io.formats import FORMAT, KEY, META_FILE
 from lightning_kit.io.outline import OtherFormat, contents_file, read_outline, with_zeros
-from lightning_kit.io.storage import PathLike, is_local, kind_of, locate, not_found, real_path
+from lightning_kit.io.storage import PathLike, is_local, kind_of, locate, not_found, real_path, scratch_folder
 
 AVERAGED_FROM = "averaged_from"  # The section that marks a result of `average`.
 
@@ -226,8 +225,8 @@ def _size_of(path: str) -> int | None:
 
 def _others_averages(checkpoint: dict[str, Any]) -> list[str]:
     """Show the reader a file with the same keys and shapes, which spares a download."""
-    with tempfile.TemporaryDirectory() as folder, suppress(LightningKitError):
-        blank = Path(folder, "blank")
+    with scratch_folder() as folder, suppress(LightningKitError):
+        blank = folder / "blank"
         torch.save(with_zeros({key: value for key, value in checkpoint.items() if key != KEY}), blank)
         return [*CheckpointReader(blank, trusted=False, read_tensors=False).updates]
     return []

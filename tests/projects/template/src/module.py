@@ -12,7 +12,7 @@ class Regressor(lightning.LightningModule):
     def __init__(self, net, optimizer, scheduler):
         super().__init__()
         self.save_hyperparameters(logger=False)
-        self.net = net
+        self.net, self.factories = net, (optimizer, scheduler)
 
     def training_step(self, batch):
         return nn.functional.mse_loss(self.net(batch), batch[:, :1])
@@ -21,5 +21,6 @@ class Regressor(lightning.LightningModule):
         return torch.utils.data.DataLoader(torch.linspace(-1, 1, 16 * 128).view(16, 128), batch_size=4)
 
     def configure_optimizers(self):
-        optimizer = self.hparams.optimizer(params=self.parameters())
-        return {"optimizer": optimizer, "lr_scheduler": self.hparams.scheduler(optimizer=optimizer)}
+        make_optimizer, make_scheduler = self.factories
+        optimizer = make_optimizer(params=self.parameters())
+        return {"optimizer": optimizer, "lr_scheduler": make_scheduler(optimizer=optimizer)}
