@@ -373,15 +373,15 @@ def test_decay_and_distance_are_logged_at_the_logging_interval():
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        (StochasticWeightAveraging(0.1), "StochasticWeightAveraging also averages"),
-        (EMAWeightAveraging(), "EMAWeightAveraging also averages"),
-        (EMACallback(name="other"), "both have evaluate=True"),
+        (lambda: StochasticWeightAveraging(0.1), "StochasticWeightAveraging also averages"),
+        (EMAWeightAveraging, "EMAWeightAveraging also averages"),
+        (lambda: EMACallback(name="other"), "both have evaluate=True"),
     ],
 )
 def test_conflicting_callbacks_are_refused_before_the_first_step(other, message):
     model = Model()
     with pytest.raises(ConfigError, match=message):
-        fit(model, EMACallback(), other)
+        fit(model, EMACallback(), other())
     assert model.global_step == 0
 
 

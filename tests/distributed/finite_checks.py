@@ -4,7 +4,6 @@ import math
 import warnings
 
 import torch.distributed as dist
-from pytorch_lightning.strategies import ModelParallelStrategy
 
 from lightning_kit import ExecutableMetadataCallback, LightningKitWarning, PostHocEMACallback, load_weights
 from lightning_kit.checkpoint.finite import last_finite
@@ -14,6 +13,7 @@ from tests.distributed.models import Uneven, local, whole
 from tests.distributed.storage_checks import url_of
 from tests.distributed.weight_checks import fit, small
 from tests.helpers import assert_identical
+from tests.versions import ModelParallelStrategy
 
 
 def check_all_ranks_agree_on_the_last_finite_checkpoint(make_trainer, shard):

@@ -95,6 +95,10 @@ class SharedProcesses:
 
     def outcome(self, check):
         """Whether the check passed on every rank, and the output of its launch."""
+        if self.strategy == "fsdp2" or check.startswith("parallel_checks"):
+            from tests.versions import ModelParallelStrategy
+
+            ModelParallelStrategy()  # Skips under a Lightning that has none.
         while check not in self._outcomes:
             todo = [name for name in dict.fromkeys([*self.planned, check]) if name not in self._outcomes]
             results, output = launch(self.strategy, todo, self.folder, ranks=self.ranks)
@@ -119,11 +123,11 @@ def fork_ranks(count, modules):
 
 def main(strategy, devices, nodes, *checks):
     import torch
-    from pytorch_lightning.strategies import ModelParallelStrategy
 
     from lightning_kit import LightningKitWarning
     from tests import helpers
     from tests.distributed.engines import Engine
+    from tests.versions import ModelParallelStrategy
 
     def make_trainer(*callbacks, reference=False, **options):
         if reference and strategy == "ddp_spawn":

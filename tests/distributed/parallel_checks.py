@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from pytorch_lightning.callbacks import ModelCheckpoint
-from pytorch_lightning.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -19,6 +18,7 @@ from tests.averaging import Trajectory, debiased
 from tests.distributed.engine_checks import DECAY, Recorder, new_folder, under
 from tests.distributed.models import Uneven, whole
 from tests.helpers import assert_identical, loader
+from tests.versions import ModelParallelStrategy
 
 
 class Split(Uneven):

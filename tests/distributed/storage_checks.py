@@ -10,7 +10,6 @@ import torch.distributed as dist
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from pytorch_lightning.callbacks import ModelCheckpoint
-from pytorch_lightning.strategies import ModelParallelStrategy
 
 from lightning_kit import CheckpointError, load_weights
 from lightning_kit.checkpoint import sharded_io
@@ -18,6 +17,7 @@ from lightning_kit.io.storage import names_in
 from tests.distributed.models import Uneven, whole
 from tests.distributed.weight_checks import fit, small
 from tests.helpers import assert_identical
+from tests.versions import ModelParallelStrategy
 
 
 class Elsewhere(DirFileSystem):

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers import WandbLogger
-from pytorch_lightning.strategies import ModelParallelStrategy
 from torch.distributed.tensor import DTensor
 from torch.profiler import profile
 
@@ -30,6 +29,7 @@ from lightning_kit import (
 from tests import wandb_log
 from tests.distributed.models import Uneven, local, whole
 from tests.helpers import assert_identical, loader
+from tests.versions import ModelParallelStrategy
 
 
 def fit(make_trainer, model, *callbacks, ckpt_path=None, **options):
