@@ -12,7 +12,7 @@ from lightning_kit.core.versions import require
 from lightning_kit.errors import ConfigError
 from lightning_kit.resume.fit import ResumableFit
 from lightning_kit.resume.section import resume, section_of
-from lightning_kit.trainer.backends import refuse_hidden_weights
+from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import refuse_duplicate
 
@@ -44,8 +44,8 @@ class ExactResume(PlainPickle, CheckpointSection):
             return
         self.teardown()  # In case another callback's error got in its way.
         refuse_duplicate(trainer, ExactResume, "Remove the other.")
-        _refuse_unsupported(trainer)
-        refuse_hidden_weights(trainer, self)
+        _refuse_what_cannot_be_replayed(trainer)
+        refuse_unsupported(trainer, type(self).__name__)
         seed = int(torch.randint(2**48, (), device="cpu")) if self.seed is None else self.seed
         self._fit = ResumableFit(trainer, trainer.strategy.broadcast(seed))
 
@@ -63,11 +63,12 @@ class ExactResume(PlainPickle, CheckpointSection):
 
     def review(self, trainer: pl.Trainer, saved: Any, checkpoint: dict[str, Any], path: str) -> None:
         fit = self._fit
-        if fit is not None and trainer.state.fn == "fit" and "optimizer_states" in checkpoint:
+        # An engine's read has taken the optimizers' state out. Weights-only files lack the schedulers' too.
+        if fit is not None and trainer.state.fn == "fit" and "lr_schedulers" in checkpoint:
             resume(fit, saved, path, self.seed)
 
 
-def _refuse_unsupported(trainer: pl.Trainer) -> None:
+def _refuse_what_cannot_be_replayed(trainer: pl.Trainer) -> None:
     device = trainer.strategy.root_device
     if device.type not in ("cpu", "cuda", "mps"):
         raise ConfigError(f"ExactResume cannot seed the generator of {device}. Remove the callback.")

@@ -22,7 +22,7 @@ from lightning_kit.export.run_record import record_of, rng_of_this_rank, version
 from lightning_kit.export.standalone import refuse_tensor_parallel
 from lightning_kit.export.trace import check_export_path
 from lightning_kit.io.storage import PathLike
-from lightning_kit.trainer.backends import refuse_hidden_weights
+from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.options import options_to_compare
 
@@ -82,7 +82,7 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage == "fit" and self._exporter:
-            refuse_hidden_weights(trainer, self)
+            refuse_unsupported(trainer, type(self).__name__)
             if self._exporter.best and not trainer.fast_dev_run:  # type: ignore[attr-defined]
                 best_tracker(trainer)
         if stage == "fit" or id(pl_module) != self._module_id:

@@ -2,7 +2,8 @@
 
 import os
 import uuid
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +14,15 @@ from lightning_kit.checkpoint.finite_check import check_finite
 from lightning_kit.checkpoint.loaders import temporarily_loaded
 from lightning_kit.checkpoint.nonfinite import entries_of
 from lightning_kit.checkpoint.pipeline import evaluated_weights
-from lightning_kit.checkpoint.sections import NonfiniteSection
+from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.checkpoint.sections import Checkpoint, NonfiniteSection
 from lightning_kit.core.arguments import suggest
+from lightning_kit.core.attached import attached
 from lightning_kit.core.messages import first_names, warn
-from lightning_kit.core.names import class_name, clean_key, join, named_modules
+from lightning_kit.core.names import class_name, clean_key, join, named_modules, named_tensors
 from lightning_kit.core.parallel_keys import parallel_parts, with_parallel
-from lightning_kit.ema.averages import TRAINING
+from lightning_kit.core.state import State, renamed
+from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.export.call import Call
 from lightning_kit.export.call_check import show_all
@@ -26,8 +30,9 @@ from lightning_kit.export.record import Record
 from lightning_kit.export.standalone import forbidding_calls_to, gather_shards, standalone_copy
 from lightning_kit.export.trace import write_executable
 from lightning_kit.io.storage import atomic_write, folder_of, make_folder
-from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.trainer.backends import backend_of, trainer_backend
 from lightning_kit.trainer.log import KitLogger
+from lightning_kit.trainer.modes import unmerged
 from lightning_kit.trainer.ranks import failing_together
 
 log = KitLogger(__name__)
@@ -49,7 +54,7 @@ def find_part(module: nn.Module, name: str | None) -> nn.Module:
         raise ConfigError(
             f"export_module={name!r} is no part of {type(module).__name__}. {suggest(name, names)}"
         )
-    return found
+    return backend_of(module).unwrapped(found)
 
 
 def best_tracker(trainer: pl.Trainer) -> Any:
@@ -58,6 +63,39 @@ def best_tracker(trainer: pl.Trainer) -> Any:
         if getattr(callback, "monitor", None) and getattr(callback, "save_top_k", 0):
             return callback
     raise ConfigError("export_best=True needs a best checkpoint. Add ModelCheckpoint(monitor='val_loss').")
+
+
+@contextmanager
+def _holding_file(trainer: pl.Trainer, path: str) -> Iterator[Checkpoint]:
+    """As `temporarily_loaded`. Under an engine, each rank changes only its parts, and no master."""
+    module, backend = trainer.lightning_module, trainer_backend(trainer)
+    if not backend.hides_weights:
+        with temporarily_loaded(module, path) as checkpoint:
+            yield checkpoint
+        return
+
+    def put(parts: State) -> None:
+        backend.reshard(module)
+        for key, part in parts.items():
+            backend.local(tensors[key]).detach().copy_(part)
+        backend.publish(module, [tensors[key] for key in parts])
+
+    with attached(module, Averages).suspended(), unmerged(module):
+        with failing_together(trainer):
+            reader = CheckpointReader(path, trusted=True)
+            state, tensors = renamed(reader.state(module=module), clean_key), named_tensors(module)
+            if odd := state.keys() ^ (tensors.keys() & map(clean_key, backend.state_dict(module))):
+                raise CheckpointError(
+                    f"{path} differs from the module's parameters and buffers in {first_names(sorted(odd))}. "
+                    "Load it into a new module with load_weights, and call export_executable on that."
+                )
+            best = {key: backend.own_part(each, tensors[key]) for key, each in state.items()}
+        backup = {key: backend.local(tensors[key]).detach().to("cpu", copy=True) for key in best}
+        try:
+            put(best)
+            yield reader.checkpoint
+        finally:
+            put(backup)
 
 
 @dataclass(frozen=True)
@@ -80,7 +118,7 @@ class Exporter:
                 with failing_together(trainer):
                     if self.best:
                         path = self._best_path(trainer)
-                        saved = weights.enter_context(temporarily_loaded(trainer.lightning_module, path))
+                        saved = weights.enter_context(_holding_file(trainer, path))
                         record.step, record.epoch = saved["global_step"], saved["epoch"]
                     else:
                         weights.enter_context(evaluated_weights(trainer))
@@ -102,10 +140,11 @@ class Exporter:
     def _nonfinite(self, trainer: pl.Trainer) -> NonfiniteSection | None:
         """The mark for what the exported part holds now."""
         module = trainer.lightning_module
-        trainer_backend(trainer).reshard(module)
+        (backend := trainer_backend(trainer)).reshard(module)
         part = find_part(module, self.part)
         prefix = next(join(name, "") for name, each in module.named_modules() if each is part)
-        return check_finite(trainer, entries_of(part.state_dict(prefix=prefix)))
+        state = {key: each for key, each in backend.state_dict(module).items() if key.startswith(prefix)}
+        return check_finite(trainer, entries_of(state))
 
     def _best_path(self, trainer: pl.Trainer) -> str:
         tracker = best_tracker(trainer)
@@ -115,9 +154,9 @@ class Exporter:
         return path
 
     def _write(self, trainer: pl.Trainer, call: Call | None, record: Record, *, keep: bool) -> None:
-        trainer_backend(trainer).reshard(trainer.lightning_module)
+        (backend := trainer_backend(trainer)).reshard(trainer.lightning_module)
         part = find_part(trainer.lightning_module, self.part)
-        full_tensors = gather_shards(part)
+        full_tensors = gather_shards(part, backend)
         with failing_together(trainer), suppress(_DryRun):
             if not trainer.is_global_zero:
                 return

@@ -18,12 +18,12 @@ from torch import Tensor, nn
 
 from lightning_kit.core.names import named_tensors, own_class, unwrap_model
 from lightning_kit.errors import ConfigError
-from lightning_kit.trainer.backends import backend_of
+from lightning_kit.trainer.backends import Backend, backend_of
 from lightning_kit.trainer.modes import Modes
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 # Hooks from these packages watch or gather. Any other hook may be a part of the model, as weight norm's is.
-_OBSERVERS = ("lightning_kit.", "wandb.", "torch.distributed.fsdp.")
+_OBSERVERS = ("lightning_kit.", "wandb.", "torch.distributed.fsdp.", "deepspeed.")
 
 
 def refuse_tensor_parallel(module: nn.Module) -> None:
@@ -35,10 +35,9 @@ def refuse_tensor_parallel(module: nn.Module) -> None:
         )
 
 
-def gather_shards(module: nn.Module) -> dict[int, Tensor]:
+def gather_shards(module: nn.Module, backend: Backend) -> dict[int, Tensor]:
     """Gather the sharded tensors to rank zero, one at a time, by `id`. Every rank calls this."""
     refuse_tensor_parallel(module)
-    backend = backend_of(module)
     backend.reshard(module)
     sharded = {id(each): each for each in named_tensors(module).values() if backend.layout(each)}
     return {key: _own_copy(backend.gathered(tensor), like=tensor) for key, tensor in sharded.items()}
@@ -46,7 +45,7 @@ def gather_shards(module: nn.Module) -> dict[int, Tensor]:
 
 def standalone_copy(module: nn.Module, full_tensors: dict[int, Tensor]) -> nn.Module:
     """`full_tensors` is what `gather_shards` returned."""
-    copied: nn.Module = _Copier(full_tensors).copy(module)
+    copied: nn.Module = _Copier(full_tensors, backend_of(module)).copy(module)
     Modes(copied).to_train()  # What the layers derived in an earlier eval() may be of other weights.
     copied.eval()
     return copied
@@ -81,7 +80,8 @@ def _module_name(hook: Any) -> str:
 class _Copier:
     """Copies modules, tensors and whatever commonly points at them. Other objects are shared."""
 
-    def __init__(self, full_tensors: dict[int, Tensor]) -> None:
+    def __init__(self, full_tensors: dict[int, Tensor], backend: Backend) -> None:
+        self._backend = backend
         self._copies: dict[int, Any] = dict(full_tensors)
 
     def copy(self, value: Any) -> Any:
@@ -95,7 +95,8 @@ class _Copier:
             tensors = {id(tensor): self.copy(tensor) for tensor in named_tensors(value).values()}
             return copy.deepcopy(value, tensors).cpu()
         if isinstance(value, nn.Module):
-            return self._module(value) if unwrap_model(value) is value else self.copy(unwrap_model(value))
+            inner = self._backend.unwrapped(unwrap_model(value))
+            return self._module(value) if inner is value else self.copy(inner)
         if isinstance(value, Tensor):
             return _own_copy(value, like=value)
         if isinstance(value, torch.device):
@@ -119,6 +120,9 @@ class _Copier:
         copied: nn.Module = object.__new__(own_class(module))
         self._copies[id(module)] = copied
         for name, value in vars(module).items():
+            if name == "_parameters" and type(value) is not dict:  # An engine's kind gathers as it is read.
+                vars(copied)[name] = {key: self.copy(each) for key, each in value.items()}
+                continue
             vars(copied)[name] = self._hooks(value) if name in _HOOKS else self.copy(value)
         if any(kind.__name__ == "LightningModule" for kind in type(module).__mro__):
             vars(copied)["log"] = lambda *args, **kwargs: None  # It would hand fake tensors to the Trainer.

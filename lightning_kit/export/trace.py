@@ -28,6 +28,7 @@ from lightning_kit.export.record import FORMAT, Record, current_versions
 from lightning_kit.export.standalone import forbidding_calls_to, gather_shards, standalone_copy
 from lightning_kit.export.verify import check_program, explained
 from lightning_kit.io.storage import PathLike, atomic_write, is_local, locate
+from lightning_kit.trainer.backends import backend_of
 
 _CONSTANTS = (bool, int, float, str, type(None))
 
@@ -45,7 +46,7 @@ def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic
         dynamic_shapes: The sizes that may vary besides the batch, such as `{"input_ids": {1: "length"}}`.
     """
     check_export_path("path", path)
-    full_tensors = gather_shards(module)
+    full_tensors = gather_shards(module, backend_of(module))
     if full_tensors and not is_rank_zero():
         return
     record = Record(

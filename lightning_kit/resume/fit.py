@@ -7,7 +7,7 @@ counters are set as if the run had never stopped, and whatever the saved step st
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import pytorch_lightning as pl
@@ -18,6 +18,7 @@ from lightning_kit.resume import epoch_metrics
 from lightning_kit.resume.data import FitData, data_rank
 from lightning_kit.resume.position import Next, Position
 from lightning_kit.resume.signals import StopRequest, save_last
+from lightning_kit.trainer.backends import Backend, trainer_backend
 from lightning_kit.trainer.lightning import among, namespace, private
 from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.ranks import over_ranks
@@ -138,6 +139,10 @@ class ResumableFit:
             return "it was saved before the module's on_train_batch_end had finished"
         return None
 
+    @cached_property
+    def _backend(self) -> Backend:
+        return trainer_backend(self.trainer)  # Not before the strategy has wrapped the module.
+
     @property
     def _batches(self) -> Any:
         return self.epoch_loop.batch_progress.current
@@ -152,14 +157,15 @@ class ResumableFit:
         return Position(self.position.epoch, self._batches.processed, next_, is_last)
 
     def _is_accumulating(self) -> bool:
-        module = self.trainer.lightning_module
+        module, pending = self.trainer.lightning_module, self._backend.pending_batches()
         if module.automatic_optimization:
-            return bool(self.epoch_loop._should_accumulate())
-        if (
-            self.counter.overflowed(self.trainer) is not None
-        ):  # Real or not, a step was made of the gradients.
+            return bool(self.epoch_loop._should_accumulate() if pending is None else pending)
+        # Real or not, a step was made of the gradients.
+        if self.counter.overflowed(self.trainer) is not None or self.counter.stepped(self.trainer):
             return False
-        return not self.counter.stepped(self.trainer) and any(p.grad is not None for p in module.parameters())
+        # An engine that counts the batches also keeps their gradients to itself.
+        has_gradients = pending is not None or any(p.grad is not None for p in module.parameters())
+        return self._backend.on_any_rank(has_gradients)
 
     def _reseed(self, *occasion: int | str) -> None:
         place = (self.seed, data_rank(self.trainer), self.position.epoch, self.position.batch, *occasion)
@@ -316,7 +322,8 @@ class ResumableFit:
         original()
 
     def _end_run(self, original: Original) -> None:
-        if not self.accumulating:  # So that running a finished job again trains nothing.
+        # So that running a finished job again trains nothing. By an engine's count it may end within a step.
+        if not self.accumulating or self._backend.pending_batches():
             save_last(self.trainer, monitored_too=False)
         self._reseed("end")
         # Lightning writes `last.ckpt` here even in a `fast_dev_run`, and the real run would continue that.

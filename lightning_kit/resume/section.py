@@ -4,7 +4,15 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from lightning_kit.core.messages import warn
+import pytorch_lightning as pl
+from torch import nn
+
+from lightning_kit.core.attached import attached
+from lightning_kit.core.content import checksums, is_dense
+from lightning_kit.core.internals import loaded_entries
+from lightning_kit.core.messages import first_names, warn
+from lightning_kit.core.names import join, named_modules
+from lightning_kit.ema.averages import Averages
 from lightning_kit.resume.fit import ResumableFit
 from lightning_kit.resume.position import Position
 from lightning_kit.trainer.backends import trainer_backend
@@ -21,13 +29,33 @@ def section_of(fit: ResumableFit) -> dict[str, Any]:
     return {
         "seed": fit.seed,
         "position": asdict(fit.current_position()),
-        "flaw": fit.why_inexact(),
+        "flaw": fit.why_inexact() or _lost_buffers(trainer),
         "settings": training_options(trainer),
         "modes": fit.modes,
         "data": fit.data.layout(),
         "first_batches": fit.data.first_batches(),
         "ranks": from_each_rank(trainer, fit.rank_state()),
     }
+
+
+def _lost_buffers(trainer: pl.Trainer) -> str | None:
+    """Sharded ranks keep running statistics of their own, and their checkpoint has those of one."""
+    module, backend = trainer.lightning_module, trainer_backend(trainer)
+    if not backend.uses_distributed_checkpoint:
+        return None
+    averages = attached(module, Averages).by_name.values() if backend.has_own_folders else ()
+    kept = {name for average in averages for name in average.shadow}  # in each rank's own file
+    buffers = {
+        name: each.reshape(-1)
+        for prefix, part in named_modules(module)
+        for leaf, each in loaded_entries(part).items()
+        if each is not None and is_dense(each) and not isinstance(each, nn.Parameter)
+        if (name := join(prefix, leaf)) not in kept
+    }
+    ranks = from_each_rank(trainer, dict(zip(buffers, checksums(list(buffers.values())), strict=True)))
+    if lost := [name for name in buffers if len({own.get(name) for own in ranks}) > 1]:
+        return f"the ranks differed in {first_names(lost)}, and it has the values of one rank"
+    return None
 
 
 def resume(fit: ResumableFit, saved: Any, path: str, seed: int | None) -> None:

@@ -121,6 +121,9 @@ class FlatBackend(Backend):
     def as_dtensor(self, part: Tensor, model_tensor: Any) -> Tensor:
         return FlatShard(part, layout) if (layout := self.layout(model_tensor)) else part
 
+    def whole_view(self, model_tensor: Tensor) -> Tensor:
+        return self.as_dtensor(self.master(model_tensor).detach(), model_tensor)
+
     def state_dict(self, module: nn.Module) -> State:
         with self.parts_as_state(module):
             state = module.state_dict(keep_vars=True)

@@ -51,6 +51,9 @@ class FSDPBackend(FlatBackend):
             is_split = handle.uses_sharded_strategy
             self._places[id(parameter)] = flat, info.offset_in_shard or 0, layout if is_split else None
 
+    def unwrapped(self, module: nn.Module) -> nn.Module:
+        return module.get_submodule("_fsdp_wrapped_module") if module in self._units else module
+
     def _layout_of(self, parameter: Any) -> FlatLayout | None:
         if id(parameter) in self._places:
             return self._places[id(parameter)][2]
@@ -83,6 +86,9 @@ class FSDPBackend(FlatBackend):
             if hasattr(handle.flat_param, "_local_shard"):
                 handle.reshard(handle.uses_sharded_strategy and not handle.needs_unshard())
                 handle._prefetched = False
+
+    def has_gradient(self, parameter: Tensor) -> bool:
+        return parameter.requires_grad if self.layout(parameter) else parameter.grad is not None
 
     def gradient(self, parameter: Tensor) -> Tensor | None:
         if not (parameter.requires_grad and self.layout(parameter)):

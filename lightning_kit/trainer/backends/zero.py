@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.optim import Optimizer
 
 from lightning_kit.core.content import is_dense
 from lightning_kit.core.state import State
+from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.backends.flat import FlatBackend, FlatLayout
 from lightning_kit.trainer.failures import all_ranks_failed
+from lightning_kit.trainer.wrapping import overridden
 
 # What each class of optimizer calls the module's parameters.
 _PARAMETER_LISTS = ("bit16_groups", "bf16_groups", "fp16_groups")
@@ -43,7 +46,7 @@ class ZeroBackend(FlatBackend):
         self._optimizer: Any = getattr(engine, "optimizer", None)
         # A parameter keeps its link to the masters of an earlier run, which nothing updates any more.
         groups = next(filter(None, (getattr(self._optimizer, name, None) for name in _PARAMETER_LISTS)), ())
-        self._optimized = {id(parameter) for group in groups for parameter in group}
+        self._optimized = {id(parameter): parameter for group in groups for parameter in group}
         self._layouts: dict[Tensor, FlatLayout | None] = {}
         # Stage 3 keeps its weights in the optimizer's files, and a test has no optimizer to load them.
         self.loads_folders = bool(self._optimized) or not (engine and engine.zero_optimization_stage() == 3)
@@ -52,6 +55,7 @@ class ZeroBackend(FlatBackend):
                 "Each rank has other experts under the same names. Remove the MoE layers or the callback."
             )
         if strategy is not None:
+            self.excludes_frozen = getattr(strategy, "exclude_frozen_parameters", False)
             self._check(strategy.config or {})
 
     def _check(self, config: Mapping[str, Any]) -> None:
@@ -82,6 +86,9 @@ class ZeroBackend(FlatBackend):
             part: Tensor = parameter.ds_tensor.data[: layout.stop - layout.start]  # The rest is padding.
             return part
         return layout.cut(parameter.data)
+
+    def held(self, model_tensor: Tensor) -> Tensor:
+        return self.local(model_tensor) if hasattr(model_tensor, "ds_tensor") else model_tensor
 
     def master(self, model_tensor: Any) -> Tensor:
         if id(model_tensor) not in self._optimized or not (layout := self.layout(model_tensor)):
@@ -128,21 +135,59 @@ class ZeroBackend(FlatBackend):
     def is_accumulating(self) -> bool:
         return not self._engine.is_gradient_accumulation_boundary()
 
+    def pending_batches(self) -> int:
+        # Unlike the Trainer, the engine goes on counting past the end of an epoch.
+        return int(self._engine.micro_steps % self._engine.gradient_accumulation_steps())
+
+    def parameters_of(self, *optimizers: Optimizer) -> list[Tensor]:
+        own = self._optimizer, getattr(self._optimizer, "optimizer", None)
+        found = super().parameters_of(*(each for each in optimizers if each not in own))
+        return [*found, *self._optimized.values()] if any(each in own for each in optimizers) else found
+
+    def has_gradient(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._optimized or parameter.grad is not None
+
     def gradient(self, parameter: Any) -> Tensor | None:
         if id(parameter) not in self._optimized or not (layout := self.layout(parameter)):
-            return None
+            return super().gradient(parameter)
         count = layout.stop - layout.start
         if hasattr(parameter, "ds_tensor"):
             part = self._optimizer.get_local_fp32_grad_for_param(parameter)[:count]
-        elif parameter._hp_mapping:
-            part = parameter._hp_mapping.get_lp_grad_fragment(parameter._index_in_param_group).reshape(-1)
+        elif mapping := parameter._hp_mapping:
+            # On an overflow, DeepSpeed 0.16 starts a new table, and leaves the parameter linked to the old.
+            mapping.gradient_dict = getattr(self._optimizer, "averaged_gradients", mapping.gradient_dict)
+            part = mapping.get_lp_grad_fragment(parameter._index_in_param_group).reshape(-1)
             part = part if len(part) == count else part[layout.start : layout.stop]  # Some keep it whole.
         else:
             part = self.local(parameter)
-        return self.as_dtensor(part.float() / getattr(self._optimizer, "loss_scale", 1), parameter)
+        return self.as_dtensor(part.float() / self.loss_scale, parameter)
+
+    @property
+    def loss_scale(self) -> float:
+        return float(getattr(self._optimizer, "loss_scale", 1))
+
+    def drop_gradients(self, *, ends_step: bool) -> None:
+        """Only the optimizer's way out of an fp16 overflow clears its buffers, so one is staged."""
+        optimizer = self._optimizer
+        if hasattr(optimizer, "check_overflow"):
+            staged = {
+                "dtype": torch.float16,
+                "check_grad_overflow": True,
+                "check_overflow": lambda *_, **__: setattr(optimizer, "overflow", True),
+                "_update_scale": lambda *_, **__: None,
+            }
+        else:  # That for bf16 with wider gradients has no such way, and its `zero_grad` clears all.
+            staged = {"step": lambda: None}
+        with overridden(optimizer, overflow=True, **staged), overridden(optimizer.optimizer, step=_no_update):
+            (self._engine if ends_step else optimizer).step()
+            optimizer.zero_grad()
 
     def steps_taken(self) -> int:
         return int(self._engine.global_steps - self._engine.skipped_steps)
+
+
+def _no_update(*_: Any, **__: Any) -> None:
+    raise ConfigError("This version of DeepSpeed cannot be made to skip a step. Remove DivergenceGuard.")
 
 
 def _even_layout(shape: torch.Size, group: Any) -> FlatLayout:
