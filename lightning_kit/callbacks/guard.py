@@ -14,7 +14,7 @@ from lightning_kit.core.messages import warn
 from lightning_kit.errors import LightningKitError
 from lightning_kit.guard.fit import GuardedFit
 from lightning_kit.guard.spikes import Row, SpikeTest
-from lightning_kit.trainer.backends import refuse_hidden_weights
+from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import logger_step, refuse_duplicate
 
@@ -75,7 +75,7 @@ class DivergenceGuard(PlainPickle, PipelineCallback):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
-            refuse_hidden_weights(trainer, self)
+            refuse_unsupported(trainer, type(self).__name__)
             refuse_duplicate(trainer, DivergenceGuard, "Remove the other.")
         super().setup(trainer, pl_module, stage)
 

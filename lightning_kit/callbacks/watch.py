@@ -18,7 +18,7 @@ from lightning_kit.core.arguments import (
     whole_number,
 )
 from lightning_kit.core.messages import warn
-from lightning_kit.trainer.backends import refuse_hidden_weights
+from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import Callback, PlainPickle
 from lightning_kit.trainer.lightning import among
 from lightning_kit.watch.charts import WITH_GRAPH, WITH_HISTOGRAMS, send_graph
@@ -90,7 +90,7 @@ class WatchCallback(PlainPickle, Callback):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
-            refuse_hidden_weights(trainer, self)
+            refuse_unsupported(trainer, type(self).__name__)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._stopped:

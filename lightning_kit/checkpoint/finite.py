@@ -18,11 +18,12 @@ from typing import Any, NamedTuple
 import pytorch_lightning as pl
 import xxhash
 
-from lightning_kit.checkpoint.finite_check import FiniteCheck
+from lightning_kit.checkpoint.finite_check import FiniteCheck, entries_in_parts
 from lightning_kit.checkpoint.nonfinite import describe_mark, entries_of, mark_of
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, NonfiniteSection, sections_of
 from lightning_kit.checkpoint.trainer_io import base_folder_of
+from lightning_kit.checkpoint.zero_folder import LATEST_FILE
 from lightning_kit.core.attached import attached
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.errors import CheckpointError
@@ -46,6 +47,7 @@ from lightning_kit.trainer.ranks import failing_together, on_rank_zero
 from lightning_kit.trainer.wrapping import Original
 
 COPY_NAME = re.compile(r"last-finite(-weights)?(-v\d+)?\.ckpt")
+_ENTRIES = (f"/{META_FILE}", "_model_states.pt")  # the second is DeepSpeed's
 
 
 class _File(NamedTuple):
@@ -99,7 +101,7 @@ class LastFinite:
         if self.has_started:
             return
         self.has_started, resumed, self._resumed = True, self._resumed, None
-        dead = [] if trainer_backend(self._trainer).hides_weights else self._check.record(self._trainer)
+        dead = [] if trainer_backend(self._trainer).obstacle else self._check.record(self._trainer)
         if dead and resumed:  # Lightning alone writes no mark.
             self._files.pop(resumed, None)
             warn(f"{resumed} has NaN in {first_names(dead)}. Resume from an earlier checkpoint.")
@@ -108,7 +110,7 @@ class LastFinite:
         """Note the file that the Trainer loads, and warn if it is marked."""
         mark = sections_of(checkpoint, path).nonfinite
         good = _named_by(mark, path) if mark else _resolved(path)
-        if not trainer_backend(self._trainer).hides_weights:
+        if not trainer_backend(self._trainer).obstacle:
             self._check.before_load(self._trainer, mark)
         if self._trainer.state.fn == "fit":
             own = _describe(checkpoint)
@@ -126,10 +128,13 @@ class LastFinite:
         mark, is_safe, good = None, True, None
         if self._resumed:  # A resumed fit may save before its first batch.
             self.start()
-        if not backend.hides_weights:
+        if not backend.obstacle:
             averages = AveragesSection.model_construct(**ours["averages"]) if "averages" in ours else None
             is_written = trainer.is_global_zero or backend.saves_shards
-            entries = entries_of(checkpoint.get("state_dict", {}), averages) if is_written else {}
+            if backend.has_own_folders:
+                entries = entries_in_parts(trainer.lightning_module, backend, averages)
+            else:
+                entries = entries_of(checkpoint.get("state_dict", {}), averages) if is_written else {}
             mark = self._check.check(trainer, entries)
             if constant := self._check.constant_nan():
                 ours["constant_nan"] = constant
@@ -146,7 +151,7 @@ class LastFinite:
         if mark and not self._mark:
             self._mark = mark
             warn(f"The weights are no longer finite: they have {describe_mark(mark)}. {_advice(good)}")
-        elif not (mark or backend.hides_weights):
+        elif not (mark or backend.obstacle):
             self._files[path] = file
             # A weights-only file has one set of weights, and the others may still be bad.
             if file.can_resume or "averages" not in ours:
@@ -205,7 +210,10 @@ def _advice(good: str | None) -> str:
 
 
 def _describe(checkpoint: Checkpoint) -> _File:
-    return _File(checkpoint.get("global_step", 0), "optimizer_states" in checkpoint)
+    can_resume = (
+        "optimizer_states" in checkpoint or "lr_schedulers" in checkpoint
+    )  # An engine takes the first.
+    return _File(checkpoint.get("global_step", 0), can_resume)
 
 
 def _resolved(path: PathLike, *, follow_link: bool = True) -> str:
@@ -246,8 +254,10 @@ def _named_by(mark: NonfiniteSection, path: str) -> str | None:
 
 def _digest(path: str) -> str | None:
     """Of a file's end, where a zip lists its records' checksums."""
-    filesystem, inner = locate(f"{path}/{META_FILE}" if kind_of(path) == "directory" else path)
-    with suppress(OSError):
+    filesystem, inner = locate(path)
+    with suppress(OSError, ValueError):
+        if kind_of(path) == "directory":  # The file with Lightning's entries stands for it.
+            inner = min(name for name in filesystem.find(inner) if name.endswith(_ENTRIES))
         return xxhash.xxh3_64_hexdigest(filesystem.tail(inner, 4096))
     return None
 
@@ -265,9 +275,12 @@ def _copy(source: str, target: str) -> None:
             filesystem.rm(inner, recursive=True)
         pairs = [(local, target)]
         if local.is_dir():
-            make_folder(target)
-            files = sorted(local.iterdir(), key=lambda file: file.name == META_FILE)
-            pairs = [(file, f"{target}/{file.name}") for file in files]
+            files = sorted(
+                filter(Path.is_file, local.rglob("*")), key=lambda f: f.name in (META_FILE, LATEST_FILE)
+            )
+            pairs = [(file, f"{target}/{file.relative_to(local).as_posix()}") for file in files]
+            for folder in {folder_of(place) for _, place in pairs}:
+                make_folder(folder)
         for file, place in pairs:
             copy_file(file, place)
         if is_local(target):  # Lightning alone takes the latest file whose name begins with "last".

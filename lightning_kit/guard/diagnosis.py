@@ -107,9 +107,7 @@ class Diagnosis:
         if not places:
             return None
         parameters = named_parameters(self._module)
-        if broken := [
-            name for name, each in parameters if nonfinite_kind(self._backend.local(each)) == "NaN"
-        ]:
+        if broken := [name for name, each in parameters if nonfinite_kind(self._backend.held(each)) == "NaN"]:
             return Finding(1, f"The weights already had NaN: {first_names(broken)}")
         if any(place == "the loss" for place, _ in usual):
             place, kind = next(iter(places))
@@ -138,6 +136,7 @@ class Diagnosis:
                         strategy.backward(loss / trainer.accumulate_grad_batches, trainer.optimizers[0])
             except Exception as error:  # The run is safe, and must not end for want of an explanation.
                 self._failure = error
+                self._backend.reshard(self._module)  # Only now can it be told that a forward pass has ended.
             self._backend.reshard(self._module)
         return trace.found
 
@@ -152,6 +151,7 @@ class Diagnosis:
         schedulers |= {each for own in attributes for each in own.values() if isinstance(each, LRScheduler)}
         with ExitStack() as stack:
             stack.callback(self._reset)
+            stack.callback(self._backend.drop_gradients, ends_step=False)
             stack.enter_context(isolated_rng(trainer.strategy.root_device))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(overridden(trainer, callbacks=[], should_stop=trainer.should_stop))
@@ -160,7 +160,7 @@ class Diagnosis:
                 stack.enter_context(overridden(logger, log_metrics=_nothing))
             for scheduler in schedulers:
                 stack.enter_context(overridden(scheduler, step=_nothing))
-            with recording([*attributes, *groups], tensors, self._backend.local) as changes:
+            with recording([*attributes, *groups], tensors, self._backend.held) as changes:
                 for own in attributes:
                     own.update(
                         {k: copy.deepcopy(v) for k, v in own.items() if isinstance(v, _LENT_AS_COPIES)}

@@ -22,12 +22,12 @@ from lightning_kit.core.rng import get_rng_state
 from lightning_kit.guard.batches import Call
 from lightning_kit.guard.buffers import BufferBackup
 from lightning_kit.guard.diagnosis import Diagnosis
-from lightning_kit.guard.measure import gradients_in, measure
+from lightning_kit.guard.measure import measure
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.ranks import over_ranks
 from lightning_kit.trainer.scaling import LossScaling
-from lightning_kit.trainer.steps import Skipping, StepCounter, parameters_of
+from lightning_kit.trainer.steps import Skipping, StepCounter
 from lightning_kit.trainer.wrapping import Original, overridden, wrapping
 
 _KEPT_BYTES = 2**30  # of a step's batches; the latest one is kept in any case
@@ -53,7 +53,7 @@ class GuardedFit:
     def __init__(self, trainer: pl.Trainer, find_spike: FindSpike | None, *, keeps_batches: bool) -> None:
         self._trainer, self._module, self._find_spike = trainer, trainer.lightning_module, find_spike
         self._backend = trainer_backend(trainer)
-        self._backup = BufferBackup(self._module, self._backend.local)
+        self._backup = BufferBackup(self._module, self._backend.held)
         self._skipping = attached(self._module, Skipping)
         self.bad: BadStep | None = None  # until the end of its batch
         self.has_judged = False  # in this batch
@@ -171,7 +171,8 @@ class GuardedFit:
             judged = partial(self._closure, optimizer, closure)
             return original(optimizer, *args, closure=judged, **kwargs)
         except _Skip as skip:
-            LossScaling(self._trainer).forget_step()
+            LossScaling(self._trainer, self._backend).forget_step()
+            self._backend.drop_gradients(ends_step=True)
             if self._module.automatic_optimization:
                 self._end_step()
             return skip.args[0]
@@ -181,7 +182,7 @@ class GuardedFit:
     def _closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         result = closure()
         # Later calls belong to a line search, which has moved the weights and must be left to finish.
-        if not self._is_stepping:
+        if not (self._is_stepping or self._backend.is_accumulating):
             self._is_stepping = True
             if self._is_bad(optimizer):
                 raise _Skip(result)
@@ -190,7 +191,7 @@ class GuardedFit:
     def _before_any_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         """torch's hook, for a step behind Lightning's back. Optimizers pass over what has no gradient."""
         if not (self._is_stepping or has_closure) and self._is_bad(optimizer):
-            for parameter in parameters_of(optimizer):
+            for parameter in self._backend.parameters_of(optimizer):
                 parameter.grad = None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -207,7 +208,7 @@ class GuardedFit:
         )
         spoiled = self._backup.has_spoiled_statistics(self._trainer.strategy.root_device)
         reading = measure(self._trainer, self._backend, [optimizer, *others], losses, spoiled)
-        self._versions.update({each: each._version for each in gradients_in(*others)})
+        self._versions.update({each: each._version for each in self._backend.gradients_in(*others)})
         self.has_judged, self._losses = True, []
         self._covers_gradients = is_covered or (bool(losses) and index >= 0)
         is_new = losses or (index >= 0 and reading.norm and not is_covered)
@@ -222,7 +223,7 @@ class GuardedFit:
     def _is_as_judged(self, optimizer: Optimizer) -> bool:
         """A plain `backward` may have come since. Ranks might disagree on that, so they measure again."""
         return self._trainer.world_size == 1 and all(
-            self._versions.get(each) == each._version for each in gradients_in(optimizer)
+            self._versions.get(each) == each._version for each in self._backend.gradients_in(optimizer)
         )
 
     def _with_finite_buffers(self, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -248,5 +249,8 @@ class GuardedFit:
 
     def _undo(self) -> None:
         self._backup.restore()
-        for parameter in (*self._module.parameters(), *parameters_of(*self._trainer.optimizers)):
+        for parameter in (
+            *self._module.parameters(),
+            *self._backend.parameters_of(*self._trainer.optimizers),
+        ):
             parameter.grad = None

@@ -12,7 +12,6 @@ from lightning_kit.core.norms import squared_norm
 from lightning_kit.trainer.backends import Backend
 from lightning_kit.trainer.ranks import over_ranks
 from lightning_kit.trainer.scaling import LossScaling
-from lightning_kit.trainer.steps import parameters_of
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
@@ -42,12 +41,12 @@ def measure(
     losses: Sequence[Tensor],
     has_spoiled_statistics: Tensor,
 ) -> Reading:
-    device, ranks, scaling = trainer.strategy.root_device, trainer.world_size, LossScaling(trainer)
-    gradients = gradients_in(*optimizers)
+    device, ranks, scaling = trainer.strategy.root_device, trainer.world_size, LossScaling(trainer, backend)
+    gradients = backend.gradients_in(*optimizers)
     if backend.reduction_device(gradients) is None:
         squares = squared_norm(gradients, device) / ranks
     else:  # A part that several ranks hold counts once.
-        gradients = [backend.local(each) for each in map(backend.summed, gradients) if backend.owns(each)]
+        gradients = [backend.local(each) for each in gradients if backend.owns(each)]
         squares = squared_norm(gradients, device)
     loss = sum((backend.local(each).sum().float().to(device) for each in losses), torch.zeros_like(squares))
     sums = torch.stack([loss / ranks, squares, has_spoiled_statistics.to(squares)])
@@ -59,7 +58,3 @@ def measure(
         is_finite = not over_ranks(trainer, int(any(each.isinf().any() for each in gradients)), "max")
     norm = math.sqrt(total) / (scale if scaling.is_scaled(optimizers[0]) else 1)
     return Reading(mean_loss, norm, is_finite, not spoiled, scale)
-
-
-def gradients_in(*optimizers: Optimizer) -> list[Tensor]:
-    return [each for parameter in parameters_of(*optimizers) if (each := parameter.grad) is not None]

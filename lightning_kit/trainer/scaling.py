@@ -1,4 +1,4 @@
-"""What a GradScaler does to gradients."""
+"""What a GradScaler, or an engine's own scaler, does to gradients."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_kit.trainer.backends import Backend
 from lightning_kit.trainer.lightning import private
 
 if TYPE_CHECKING:
@@ -15,13 +16,14 @@ if TYPE_CHECKING:
 class LossScaling:
     """The Trainer's GradScaler, if it has one, and the losses behind the gradients at hand."""
 
-    def __init__(self, trainer: "pl.Trainer") -> None:
+    def __init__(self, trainer: "pl.Trainer", backend: Backend) -> None:
+        self._backend = backend
         scaler: Any = getattr(trainer.precision_plugin, "scaler", None)
         self._scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
         self._losses: list[Tensor] = []
 
     def note_loss(self, loss: Tensor) -> None:
-        if self._scaler is not None:
+        if self._scaler is not None or self._backend.loss_scale > 1:
             self._losses.append(loss.detach())
 
     def forget_losses(self) -> None:
@@ -40,7 +42,7 @@ class LossScaling:
     def scale_on(self, device: torch.device) -> Tensor:
         """The scale, without a wait for the device."""
         one = torch.ones((), dtype=torch.float32, device=device)
-        return one if self._scaler is None else self._scaler.scale(one)
+        return one * self._backend.loss_scale if self._scaler is None else self._scaler.scale(one)
 
     def forget_step(self) -> None:
         """The step is called off, so that the scale stays as it is, and `unscale_` may be called again."""
@@ -49,6 +51,5 @@ class LossScaling:
 
     def explains_overflow(self) -> bool:
         """Whether the scale may be to blame: it magnifies the gradients, and the losses were finite."""
-        if self._scaler is None:
-            return False
-        return self._scaler.get_scale() > 1 and all(loss.isfinite().all() for loss in self._losses)
+        scale = self._backend.loss_scale if self._scaler is None else self._scaler.get_scale()
+        return scale > 1 and all(loss.isfinite().all() for loss in self._losses)

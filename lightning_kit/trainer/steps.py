@@ -138,10 +138,9 @@ class StepCounter:
         if self._module is None:
             return False
         if self._parameter_ids is None:
-            self._parameter_ids = set(
-                map(id, (*self._module.parameters(), *parameters_of(*self._optimizers)))
-            )
-        return not self._parameter_ids.isdisjoint(map(id, parameters_of(optimizer)))
+            optimized = self._backend.parameters_of(*self._optimizers)
+            self._parameter_ids = set(map(id, (*self._module.parameters(), *optimized)))
+        return not self._parameter_ids.isdisjoint(map(id, self._backend.parameters_of(optimizer)))
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._before_step and self._is_ours(optimizer):
@@ -170,7 +169,3 @@ class _WeightProbe:
 def _runs_hooks(optimizer: Optimizer) -> bool:
     """Wrappers such as Lookahead skip `Optimizer.__init__`, which is what makes `step` run its hooks."""
     return hasattr(type(optimizer).step, "hooked") and hasattr(optimizer, "_optimizer_step_post_hooks")
-
-
-def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
-    return [parameter for each in optimizers for group in each.param_groups for parameter in group["params"]]

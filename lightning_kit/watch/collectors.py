@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_kit.trainer.backends import Backend
 from lightning_kit.watch.statistics import Summary, summarize
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class GradientNorms(Collector):
     kind = "gradients"
 
     def wants_before_step(self, parameters: Parameters) -> Mapping[str, Tensor]:
-        return gradients_of(parameters)
+        return gradients_of(parameters, self.watcher.backend)
 
     def before_step(self, optimizer: Optimizer, parameters: Parameters, found: dict[str, Summary]) -> None:
         if found and (scale := self.watcher.scaling.remaining_scale(optimizer)) != 1:
@@ -109,7 +110,7 @@ class UpdateRatios(Collector):
 
     def before_step(self, optimizer: Optimizer, parameters: Parameters, found: dict[str, Summary]) -> None:
         if new := {name: parameter for name, parameter in parameters.items() if name not in self._before}:
-            parts = list(map(self.watcher.backend.local, new.values()))
+            parts = list(map(self.watcher.backend.master, new.values()))
             copies = [self._buffer_for(name, part) for name, part in zip(new, parts, strict=True)]
             with torch.no_grad():
                 torch._foreach_copy_(copies, parts)
@@ -121,7 +122,7 @@ class UpdateRatios(Collector):
             return {}
         backend, (parameters, copies) = self.watcher.backend, zip(*self._before.values(), strict=True)
         with torch.no_grad():
-            torch._foreach_sub_(copies, list(map(backend.local, parameters)))
+            torch._foreach_sub_(copies, list(map(backend.master, parameters)))
         updates = summarize(list(map(backend.as_dtensor, copies, parameters)), backend, histograms=False)
         sizes = self.watcher.collectors[ParameterNorms].summaries
         return {
@@ -143,8 +144,8 @@ class UpdateRatios(Collector):
         return room
 
 
-def gradients_of(parameters: Parameters) -> dict[str, Tensor]:
-    return {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
+def gradients_of(parameters: Parameters, backend: Backend) -> dict[str, Tensor]:
+    return {name: each for name, p in parameters.items() if (each := backend.gradient(p)) is not None}
 
 
 def nonfinite_counts(summaries: Mapping[str, Summary]) -> dict[str, int]:

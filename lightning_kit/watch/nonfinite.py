@@ -7,7 +7,6 @@ from torch.optim import Optimizer
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.trainer.lightning import logger_step
 from lightning_kit.trainer.ranks import from_each_rank, over_ranks
-from lightning_kit.trainer.steps import parameters_of
 from lightning_kit.watch.collectors import Collector, gradients_of, nonfinite_counts
 from lightning_kit.watch.statistics import may_be_nonfinite
 
@@ -25,11 +24,11 @@ class NonfiniteCounts(Collector):
         """Look for NaN and inf at the cost of one norm. Return whether a scaler's overflow explains them."""
         watcher, trainer, backend = self.watcher, self.watcher.trainer, self.watcher.backend
         together = watcher.settings.raises or watcher.settings.sharded
-        every_gradient = [each for p in parameters_of(optimizer) if (each := p.grad) is not None]
+        every_gradient = backend.gradients_in(optimizer)
         suspect = int(may_be_nonfinite(every_gradient, backend))
         if not (over_ranks(trainer, suspect, "max") if together else suspect):
             return False
-        gradients = gradients_of(watcher.parameters_in(optimizer))
+        gradients = gradients_of(watcher.parameters_in(optimizer), backend)
         broken: dict[str, int] = {}
         for sharded in (True, False):  # Beside shards, a plain tensor would be read from rank zero alone.
             group = {name: each for name, each in gradients.items() if bool(backend.layout(each)) == sharded}

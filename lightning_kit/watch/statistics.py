@@ -82,6 +82,7 @@ def summarize(tensors: Sequence[Tensor], backend: Backend, *, histograms: bool) 
             for each in tensors
         ]
     with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+        tensors = list(map(backend.whole_view, tensors))
         values = [_values(backend.summed(tensor)) for tensor in tensors]
         zeros = [_implicit_zeros(tensor, stored) for tensor, stored in zip(tensors, values, strict=True)]
         table = _tabulate(values, zeros, backend, histograms, careful=False)

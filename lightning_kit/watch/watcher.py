@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.errors import LightningKitError
 from lightning_kit.trainer.lightning import among, logger_step
+from lightning_kit.trainer.ranks import over_ranks
 from lightning_kit.trainer.scaling import LossScaling
-from lightning_kit.trainer.steps import StepCounter, parameters_of
+from lightning_kit.trainer.steps import StepCounter
 from lightning_kit.watch.activations import Activations
 from lightning_kit.watch.charts import send
 from lightning_kit.watch.collectors import (
@@ -52,7 +53,8 @@ class Watcher:
 
     def __init__(self, trainer: pl.Trainer, watchlist: Watchlist, settings: WatchSettings) -> None:
         self.trainer, self.watchlist, self.settings = trainer, watchlist, settings
-        self.backend, self.scaling = watchlist.backend(trainer.lightning_module), LossScaling(trainer)
+        self.backend = watchlist.backend(trainer.lightning_module)
+        self.scaling = LossScaling(trainer, self.backend)
         self.nonfinite = NonfiniteCounts(self)
         self.collectors = {each: each(self) for kind in settings.kinds for each in COLLECTORS[kind]}
         self.collectors[NonfiniteCounts] = self.nonfinite
@@ -89,8 +91,10 @@ class Watcher:
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Lightning's hook."""
+        if self.backend.is_accumulating:
+            return
         if self._is_reading():
-            self._announced.update(map(id, parameters_of(optimizer)))
+            self._announced.update(map(id, self.backend.parameters_of(optimizer)))
         self._read_optimizer(optimizer)
 
     def _before_any_step(self, optimizer: Optimizer, has_closure: bool) -> None:
@@ -98,13 +102,15 @@ class Watcher:
         if has_closure:  # Its gradients are still to come.
             return
         self._others.add(optimizer)
-        if not (self._is_reading() and self._announced.issuperset(map(id, parameters_of(optimizer)))):
+        if not (
+            self._is_reading() and self._announced.issuperset(map(id, self.backend.parameters_of(optimizer)))
+        ):
             self._read_optimizer(optimizer)
 
     def _read_optimizer(self, optimizer: Optimizer) -> None:
         self._tried = True
         if self._is_reading() and not self.saw_gradients:
-            self.saw_gradients = any(parameter.grad is not None for parameter in parameters_of(optimizer))
+            self.saw_gradients = self._has_gradients(optimizer)
         wanted = (self.is_due or optimizer in self._late) and optimizer not in self._read
         reads_gradients = wanted and GradientNorms in self.collectors
         # Steps that a scaler skips never make one due, so a run that only overflows is screened too.
@@ -155,13 +161,21 @@ class Watcher:
 
     def parameters_in(self, *optimizers: Optimizer) -> dict[str, nn.Parameter]:
         watched = self.parameters()
-        places = filter(None, map(self._places.get, map(id, parameters_of(*optimizers))))
+        places = filter(None, map(self._places.get, map(id, self.backend.parameters_of(*optimizers))))
         return {name: watched[name] for _, name in sorted(places)}
 
     def summarize(self, *groups: Mapping[str, Tensor]) -> list[dict[str, Summary]]:
         tensors = [tensor for group in groups for tensor in group.values()]
         summaries = iter(summarize(tensors, self.backend, histograms=self.settings.histograms))
         return [{name: next(summaries) for name in group} for group in groups]
+
+    def _has_gradients(self, optimizer: Optimizer) -> bool:
+        return any(map(self.backend.has_gradient, self.backend.parameters_of(optimizer)))
+
+    def _is_overflow(self) -> bool:
+        """Each rank has its own loss, and those that read together must agree."""
+        is_excused = self.scaling.explains_overflow()
+        return bool(over_ranks(self.trainer, int(is_excused), "min")) if self.settings.sharded else is_excused
 
     def _is_near(self) -> bool:
         return self._tries + 1 >= self.settings.every
@@ -182,19 +196,19 @@ class Watcher:
 
     def _collect(self, optimizer: Optimizer) -> None:
         parameters = self.parameters_in(optimizer)
-        updated = {name: parameter for name, parameter in parameters.items() if parameter.grad is not None}
+        updated = {name: each for name, each in parameters.items() if self.backend.has_gradient(each)}
         wanted = (each.wants_before_step(updated) for each in self.collectors.values())
         found = dict(zip(self.collectors, self.summarize(*wanted), strict=True))
         broken = nonfinite_counts(found.get(GradientNorms, {}))
-        if broken and self.scaling.explains_overflow():
+        if broken and self._is_overflow():
             return
         for kind, collector in self.collectors.items():
             collector.before_step(optimizer, updated, found[kind])
         self._read.append(optimizer)
         self.nonfinite.warn_of("gradients", broken)
         # A training_step that returns None leaves no gradient at all, and means to.
-        if any(parameter.grad is not None for parameter in parameters_of(optimizer)):
-            unused = [name for name, p in parameters.items() if p.requires_grad and p.grad is None]
+        if self._has_gradients(optimizer):
+            unused = [name for name, p in parameters.items() if p.requires_grad and name not in updated]
             stepped = (
                 self.parameters_in(*self._read[:-1]) if unused else {}
             )  # Their gradients may be cleared.

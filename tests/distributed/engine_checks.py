@@ -457,13 +457,14 @@ def check_what_is_not_supported_is_refused_before_the_first_step(make_trainer, e
             trainer.fit(Net(), loader())
         assert trainer.global_step == 0
 
+    unsupported = {"use_orig_params": False} if "fsdp" in engine else {"zero": {"stage": 0}}
     for callback in (
         WatchCallback(),
         DivergenceGuard(),
         ExactResume(),
         ExecutableMetadataCallback(export_path="model.pt2"),
     ):
-        refused(callback, "cannot see the true weights")
+        refused(callback, "cannot see the true weights", **unsupported)
     if "fsdp" in engine:
         refused(EMACallback(), "use_orig_params=True", use_orig_params=False)
         refused(TrainableOnlyCheckpoint(), "state_dict_type='full'", state_dict_type="sharded")
