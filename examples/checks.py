@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytorch_lightning as pl
 from omegaconf import DictConfig
+from pytorch_lightning.strategies import FSDPStrategy
 from shared import ema_callbacks
 
 from lightning_kit import ConfigError, read_metadata
@@ -22,6 +23,21 @@ def normalize_config(config: DictConfig) -> None:
     for key in ("seed", "ckpt_path", "evaluate", "report"):
         if config[key] == "None":
             config[key] = None
+    if "deepspeed" in str(config.trainer.get("strategy")).lower() and "trainable_only" in config.callbacks:
+        config.callbacks.trainable_only = None  # DeepSpeed decides what its folders hold.
+
+
+def check_strategy(trainer: pl.Trainer, model: pl.LightningModule) -> None:
+    """Refuse now what Lightning would fail at after the fit: it cannot wrap one module in FSDP twice."""
+    if isinstance(trainer.strategy, FSDPStrategy) and not is_own(model.configure_model):
+        raise ConfigError(
+            "trainer=fsdp needs a model that wraps its layers in configure_model, and "
+            f"{type(model).__name__} has none. See lora.py, or use trainer=ddp."
+        )
+
+
+def is_own(hook: Callable[..., object]) -> bool:
+    return not hook.__module__.startswith(("pytorch_lightning.", "lightning.pytorch."))
 
 
 def takes(function: Callable[..., object], argument: str) -> bool:
@@ -31,10 +47,6 @@ def takes(function: Callable[..., object], argument: str) -> bool:
 
 def can_test(model: pl.LightningModule, data: pl.LightningDataModule) -> bool:
     """Whether there is a `test_step`, and data for it."""
-
-    def is_own(hook: Callable[..., object]) -> bool:
-        return not hook.__module__.startswith(("pytorch_lightning.", "lightning.pytorch."))
-
     return is_own(model.test_step) and (is_own(data.test_dataloader) or is_own(model.test_dataloader))
 
 

@@ -84,7 +84,7 @@ class SweepTable(Callback):
 
 def next_commands(trainer: pl.Trainer, checkpoint: Path) -> list[list[str]]:
     commands = []
-    if checkpoint.is_file():
+    if checkpoint.exists():
         commands.append(["lightning-kit", "inspect", format_path(checkpoint)])
     logs = [Path(each.log_dir, "metrics.csv") for each in trainer.loggers if isinstance(each, CSVLogger)]
     if logs and logs[0].exists() and "grad_norm/" in logs[0].read_text(encoding="utf-8"):

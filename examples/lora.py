@@ -7,8 +7,11 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from pytorch_lightning.strategies import FSDPStrategy
 from shared import unsharded_loader
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy, wrap
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
@@ -17,6 +20,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lightning_kit import ConfigError, export_weights, get_optimizer, get_scheduler, read_metadata
 
 LARGEST_FILE = 20_000_000  # bytes; the whole text is tokenized in memory
+
+
+def next_token_loss(net: nn.Module, tokens: Tensor) -> Tensor:
+    logits = net(tokens[:, :-1], use_cache=False).logits
+    return nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
 class LanguageModel(pl.LightningModule):
@@ -32,12 +40,21 @@ class LanguageModel(pl.LightningModule):
         pretrained = AutoModelForCausalLM.from_pretrained(name)
         if str(targets := lora.get("target_modules")).isidentifier() and targets:
             lora = {**lora, "target_modules": [targets]}  # PEFT reads one name as a regex over whole paths.
-        self.net = get_peft_model(pretrained, LoraConfig(task_type="CAUSAL_LM", **lora))
+        self.net: nn.Module = get_peft_model(pretrained, LoraConfig(task_type="CAUSAL_LM", **lora))
         self.train()  # from_pretrained leaves dropout off.
 
+    def configure_model(self) -> None:
+        """Make an FSDP unit of each block. What Lightning wraps by itself cannot be tested after a fit."""
+        strategy = self._trainer and self._trainer.strategy
+        if isinstance(strategy, FSDPStrategy) and not isinstance(self.net, FullyShardedDataParallel):
+            names = getattr(self.net, "_no_split_modules", None) or ()
+            blocks = {type(each) for each in self.net.modules() if type(each).__name__ in names}
+            self.net = wrap(
+                self.net, auto_wrap_policy=ModuleWrapPolicy(blocks), device_id=strategy.root_device
+            )
+
     def loss(self, tokens: Tensor) -> Tensor:
-        logits = self.net(tokens[:, :-1], use_cache=False).logits
-        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        return next_token_loss(self.net, tokens)
 
     def training_step(self, tokens: Tensor, batch_idx: int) -> Tensor:
         loss = self.loss(tokens)
@@ -122,11 +139,11 @@ def report(trainer: pl.Trainer, model: LanguageModel, data: Text, prompt: str) -
         return {"Adapter": "not exported, since last.ckpt does not hold the last step"}
     export_weights(last, adapter, format="peft")
 
-    model.to(trainer.strategy.root_device).eval()
-    with model.net.disable_adapter():
-        total = sum(len(tokens) * model.loss(tokens.to(model.device)) for tokens in data.test_dataloader())
+    # Not the trained module: only rank zero reports, and it may hold a mere part of that.
+    pretrained = AutoModelForCausalLM.from_pretrained(model.hparams["name"])
+    total = sum(len(tokens) * next_token_loss(pretrained, tokens) for tokens in data.test_dataloader())
 
-    tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model.hparams["name"]), adapter)
+    tuned = PeftModel.from_pretrained(pretrained, adapter)
     inputs = data.tokenizer(str(prompt), return_tensors="pt")  # Hydra may have read it as a number.
     (tokens,) = tuned.generate(
         **inputs, max_new_tokens=40, no_repeat_ngram_size=3, pad_token_id=data.tokenizer.eos_token_id

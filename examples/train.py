@@ -5,7 +5,7 @@ from pathlib import Path
 
 import hydra
 import pytorch_lightning as pl
-from checks import can_test, check_checkpoint, normalize_config, takes
+from checks import can_test, check_checkpoint, check_strategy, normalize_config, takes
 from console import print_summary, silence_noise
 from hydra.utils import call, instantiate
 from omegaconf import DictConfig
@@ -54,13 +54,14 @@ def main(config: DictConfig) -> float:
     data: pl.LightningDataModule = instantiate(config.data)
     model = build_model(config)
     trainer = build_trainer(config)
+    check_strategy(trainer, model)
     last = Path(trainer.default_root_dir, "checkpoints/last.ckpt")
 
     status = "failed"
     try:
         if config.evaluate:
             check_checkpoint(config.evaluate, config, trainer)
-        elif last.exists():
+        elif last.exists() or last.with_name(".last.ckpt.old").exists():  # A folder, killed in its rename.
             check_checkpoint(last, config, trainer)
             trainer.fit(model, data, ckpt_path="last")
         else:
