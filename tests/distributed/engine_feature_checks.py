@@ -219,6 +219,7 @@ def on(engine, make_trainer, model, data, *callbacks, **options):
 @under(
     *("fsdp", "fsdp-fp16-accumulate", "fsdp-whole", "zero1", "zero2-accumulate", "zero3-accumulate"),
     *("zero2-fp16", "zero3-bf16", "zero1-bf16-wide", "zero2-offload"),
+    *("zero1-overlap-accumulate", "zero2-overlap-accumulate"),
 )
 def check_the_watched_numbers_are_those_of_one_process(make_trainer, engine):
     def watching():
@@ -281,6 +282,7 @@ def check_watching_names_a_nan_of_one_rank_on_all(make_trainer, engine):
         "zero2-offload-accumulate",
     ),
     *("zero3", "zero3-fp16-accumulate", "zero3-bf16-offload-accumulate"),
+    *("zero1-overlap-accumulate", "zero2-overlap-accumulate"),
 )
 def check_a_guarded_run_equals_one_without_the_bad_batch(make_trainer, engine):
     def ending(data, *callbacks):

@@ -120,6 +120,8 @@ class Engine:
         }
         if "offload" in self:
             config["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
+        if "overlap" in self:  # Lightning's default. Small buckets are reduced while the backward pass runs.
+            config["zero_optimization"] |= {"overlap_comm": True, "reduce_bucket_size": 16}
         if "wide" in self:  # With stage 1 and bf16, DeepSpeed then takes another optimizer class.
             config["data_types"] = {"grad_accum_dtype": "fp32"}
         kind = CpuDeepSpeed if self.accelerator == "cpu" else DeepSpeedStrategy

@@ -1,4 +1,7 @@
-"""FSDPStrategy, DeepSpeed and tensor parallelism. DeepSpeed's cases skip unless it is installed."""
+"""FSDPStrategy, DeepSpeed and tensor parallelism.
+
+DeepSpeed's cases skip unless it is installed. So do most of FSDP's in engine_feature_checks, to save time.
+"""
 
 from importlib.util import find_spec
 
@@ -9,12 +12,14 @@ from tests.distributed.launch import SharedProcesses, cases_of
 
 CASES = cases_of("engine_checks", "engine_feature_checks", "parallel_checks")
 (LONE_FAILURE,) = cases_of("lone_engine_checks")
+QUICK = ("exact[fsdp-accumulate]", "average[fsdp]", "process[fsdp]", "batch[fsdp]", "checkpoint[fsdp]")
 ACCELERATORS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def launch_of(accelerator, case):
     """Cases that agree in this share their processes."""
-    return accelerator, 4 if "hybrid]" in case or "[tp-fsdp2]" in case else 2, "[zero" in case
+    is_slow = "[zero" in case or (case.startswith("engine_feature") and not case.endswith(QUICK))
+    return accelerator, 4 if "hybrid]" in case or "[tp-fsdp2]" in case else 2, is_slow
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,9 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from lightning_kit import export_weights, read_metadata
+from lightning_kit import ConfigError, export_weights, read_metadata
 from tests.distributed.launch import launch
-from tests.examples.script import example
+from tests.examples.script import example, run_here
 from tests.helpers import assert_identical
 
 
@@ -44,3 +44,9 @@ def test_a_killed_run_resumes_to_the_same_end_and_exports_the_average(accelerato
     tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("gpt2"), killed / "adapter")
     assert tuned(tokens, labels=tokens).loss.item() == pytest.approx(float(scores["averaged"]), abs=2e-4)
     assert abs(float(scores["averaged"]) - float(scores["training"])) > 4e-4
+
+
+def test_a_model_that_fsdp_could_not_test_after_its_fit_is_refused_before_it():
+    patched = "trainer.strategy._target_=tests.distributed.engines.CpuFSDP"
+    with pytest.raises(ConfigError, match="wraps its layers in configure_model"):
+        run_here("trainer=fsdp", patched, "trainer.accelerator=cpu", "logger=csv")
