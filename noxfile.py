@@ -50,9 +50,12 @@ def libraries(session):
 
 @nox.session
 def deepspeed(session):
-    """ZeRO 1 to 3 on two CPU processes. DeepSpeed needs no compiler for that."""
+    """ZeRO 1 to 3 on two CPU processes, and the LoRA example under both engines. It needs no compiler."""
     session.install(*PINNED, *EVERYTHING, *nox.project.dependency_groups(PROJECT, "deepspeed"))
-    session.run("pytest", "tests/distributed/test_engines.py", "-k", "zero", *session.posargs)
+    session.run(
+        "pytest", "tests/distributed/test_engines.py", "-k", "zero or engine_feature", *session.posargs
+    )
+    session.run("pytest", "tests/examples/engines.py", *session.posargs)
 
 
 @nox.session

@@ -23,13 +23,13 @@ from lightning_kit.checkpoint.weight_sets import SavedWeightSets
 from lightning_kit.checkpoint.zero_folder import LATEST_FILE, ZeroFolder
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import address
-from lightning_kit.core.names import clean_key, named_tensors
+from lightning_kit.core.names import clean_key, named_parameters, named_tensors
 from lightning_kit.core.state import State, fitted_to, renamed
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.formats import KEY
 from lightning_kit.io.storage import PathLike, is_local
-from lightning_kit.trainer.backends import Backend, backend_of
+from lightning_kit.trainer.backends import Backend, backend_of, trainer_backend
 from lightning_kit.trainer.interrupts import uninterrupted
 from lightning_kit.trainer.modes import Modes, reloading
 from lightning_kit.trainer.ranks import failing_together
@@ -55,6 +55,9 @@ def write(
     checkpoint[KEY]["module_versions"] = vars(renamed(checkpoint["state_dict"], clean_key)).get(
         "_metadata", {}
     )
+    if trainer_backend(trainer).excludes_frozen:
+        parameters = named_parameters(trainer.lightning_module)
+        checkpoint[KEY]["excluded"] = [name for name, each in parameters if not each.requires_grad]
     if "averages" not in checkpoint[KEY]:
         original(path)
         return

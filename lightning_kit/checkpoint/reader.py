@@ -209,6 +209,8 @@ class CheckpointReader:
         on_base_mismatch: str,
         only: Collection[str] | None,
     ) -> tuple[State, AveragesSection | None]:
+        if module is None:  # A module has values of its own, and decides whether it loads a part.
+            self._refuse_excluded(submodule, only)
         omitted = {key: record for key, record in omitted.items() if key not in state}
         parallel = self.sections.parallel
         if submodule or module is None:
@@ -233,6 +235,15 @@ class CheckpointReader:
                 add_tied(state, entries_of(module))
         restore_frozen(state, base, self.path, module, on_mismatch=on_base_mismatch)
         return state, averages
+
+    def _refuse_excluded(self, submodule: str | None, only: Collection[str] | None) -> None:
+        prefix = f"{clean_key(submodule)}." if submodule else ""
+        lost = [key for key in self.sections.excluded if key.startswith(prefix)]
+        if lost := [key for key in lost if only is None or key.removeprefix(prefix) in only]:
+            raise CheckpointError(
+                f"{self.path} was saved with exclude_frozen_parameters, and lacks {first_names(lost)}. "
+                "Export an adapter or a trained submodule, or load it with `strict_loading = False`."
+            )
 
     def check_name(self, weights: str | None) -> None:
         """Refuse the name of weights that the file does not have."""

@@ -15,6 +15,7 @@ RESERVED = (
     *("format", "averages", "base", "hyperparameters", "stored_values"),
     *("adapters", "module_versions", "parallel", "pretrained_models", "unmerged"),
     *("nonfinite", "constant_nan", "checkpoint_scores", "unaveraged_buffers", "averaged_from"),
+    "excluded",
 )
 
 Checkpoint = dict[str, Any]
@@ -69,6 +70,7 @@ class Sections(BaseModel):
     stored_values: StoredValues = StoredValues()
     parallel: list[str] = []  # the DataParallel and DDP parts, whose keys have `module.`
     nonfinite: NonfiniteSection | None = None
+    excluded: list[str] = []  # the keys that DeepSpeed's exclude_frozen_parameters left out
     constant_nan: list[str] = []  # the keys that held NaN before training began
 
     @property

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from lightning_kit.checkpoint.sections import Checkpoint
-from lightning_kit.core.messages import first_names
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import clean_key
 from lightning_kit.core.state import renamed
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.archive import load_file, verify_archive
+from lightning_kit.io.formats import KEY
 from lightning_kit.io.storage import PathLike
 
 LATEST_FILE = "latest"  # It names the subfolder that has the files.
@@ -49,7 +50,14 @@ class ZeroFolder:
                 f"{self._shown} is split by DeepSpeed's model or expert parallelism, which lightning_kit "
                 "cannot put together. Load it with DeepSpeed."
             )
-        state = renamed(first["module"], clean_key)
+        excluded = set(
+            first.get(KEY, {}).get("excluded", ())
+        )  # DeepSpeed misses a tied tensor's other names.
+        state = renamed(first["module"], lambda key: None if clean_key(key) in excluded else clean_key(key))
+        # From stage 2 on, it otherwise lists the frozen parameters. Stage 1 never does.
+        stage = first.get("ds_config", {}).get("zero_optimization", {}).get("stage", 0)
+        if read_tensors and KEY not in first and stage > 1 and first.get("frozen_param_shapes", ()) is None:
+            warn(f"{self._shown} was saved with exclude_frozen_parameters, and lacks any frozen parameters.")
         ranks, groups = range(first["dp_world_size"]), first["param_shapes"] or []
         shapes = {name: shape for group in groups for name, shape in group.items()}
         pieces: dict[str, list[Tensor]] = defaultdict(list)

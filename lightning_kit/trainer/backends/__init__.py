@@ -20,7 +20,6 @@ __all__ = [
     "Backend",
     "Layout",
     "backend_of",
-    "refuse_hidden_weights",
     "refuse_unsupported",
     "trainer_backend",
 ]
@@ -103,13 +102,4 @@ def refuse_unsupported(trainer: Any, who: str) -> None:
     if obstacle := trainer_backend(trainer).obstacle:
         raise ConfigError(
             f"{who} cannot see the true weights under {type(trainer.strategy).__name__}. {obstacle}"
-        )
-
-
-def refuse_hidden_weights(trainer: Any, callback: object) -> None:
-    """For a callback that needs the module's tensors in their own shapes."""
-    if trainer_backend(trainer).hides_weights:
-        raise ConfigError(
-            f"{type(callback).__name__} cannot see the true weights under {type(trainer.strategy).__name__}. "
-            "Use strategy='ddp', or ModelParallelStrategy with fully_shard, or remove the callback."
         )

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.optim import Optimizer
 
 from lightning_kit.core.state import State, loadable
 from lightning_kit.trainer.lightning import is_a
@@ -36,6 +37,7 @@ class Backend:
     uses_distributed_checkpoint = False
     saves_shards = False  # A checkpoint is a folder, to which each rank writes its parts.
     has_own_folders = False  # The engine decides what that folder holds, so nothing can be omitted from it.
+    excludes_frozen = False  # It leaves the frozen parameters out of that folder, with no trace.
     loads_folders = True  # The engine can load such a folder in this run.
     loads_files = True  # `load` takes a state dict of full tensors.
 
@@ -55,6 +57,10 @@ class Backend:
     def reshard(self, module: nn.Module) -> None:
         """Make the module show its parts, which optimizers update, and not gathered copies of them."""
 
+    def unwrapped(self, module: nn.Module) -> nn.Module:
+        """The module inside an engine's wrapper. Any other is returned as it is."""
+        return module
+
     def layout(self, model_tensor: Any) -> Layout | None:
         """None for a tensor that is not split."""
         return None
@@ -66,6 +72,10 @@ class Backend:
     def local(self, model_tensor: Tensor) -> Tensor:
         """This rank's part of what the module computes with, sharing its memory."""
         return model_tensor
+
+    def held(self, model_tensor: Tensor) -> Tensor:
+        """All that this rank keeps of what the module computes with. It may be more than its part."""
+        return self.local(model_tensor)
 
     def master(self, model_tensor: Tensor) -> Tensor:
         """The same part as the optimizer updates it: the fp32 master where there is one, else `local`."""
@@ -84,12 +94,35 @@ class Backend:
         """In `on_before_optimizer_step`: whether no step follows, as the engine accumulates by itself."""
         return False
 
+    def pending_batches(self) -> int | None:
+        """After a batch: those that wait for a step, where the engine counts them and not the Trainer."""
+        return None
+
+    def parameters_of(self, *optimizers: Optimizer) -> list[Tensor]:
+        """The module's parameters that these update. An engine's optimizer shows flat masters instead."""
+        return [each for one in optimizers for group in one.param_groups for each in group["params"]]
+
+    def has_gradient(self, parameter: Tensor) -> bool:
+        """Whether `gradient` gives one."""
+        return parameter.grad is not None
+
     def gradient(self, parameter: Tensor) -> Tensor | None:
         """Before a step: what the optimizer is about to get, unclipped. If it is None, it is on all ranks.
 
         An engine's own loss scale is removed. That of the Trainer's GradScaler is `LossScaling`'s concern.
         """
         return None if parameter.grad is None else self.summed(parameter.grad)
+
+    def gradients_in(self, *optimizers: Optimizer) -> list[Tensor]:
+        return [each for each in map(self.gradient, self.parameters_of(*optimizers)) if each is not None]
+
+    @property
+    def loss_scale(self) -> float:
+        """The engine's own factor on the loss."""
+        return 1.0
+
+    def drop_gradients(self, *, ends_step: bool) -> None:
+        """Forget those that an engine keeps. With `ends_step` it counts a skipped step. A collective."""
 
     def steps_taken(self) -> int | None:
         """The real steps so far, where an engine decides on them and not the optimizer's caller."""
@@ -129,6 +162,10 @@ class Backend:
     def as_dtensor(self, part: Tensor, model_tensor: Any) -> Tensor:
         """Treat `part` as this rank's part of a tensor that is laid out as `model_tensor` is."""
         return part
+
+    def whole_view(self, model_tensor: Tensor) -> Tensor:
+        """A model tensor that shows the whole shape, and whose part is the master. Nothing is gathered."""
+        return model_tensor
 
     def parts_as_state(self, module: nn.Module) -> AbstractContextManager[None]:
         """Inside the block, the module's `state_dict` and `load_state_dict` gather nothing."""
