@@ -18,15 +18,23 @@ _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 _IN_FSDP = "_fsdp_wrapped_module"
 # Averages of a Fabric module that earlier releases saved have the last of these in their names.
 _UNNAMED = (*_WRAPPED, _IN_FSDP, "_forward_module")
-PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+DEEPSPEED = "DeepSpeedEngine"
+
+
+def is_parallel(model: nn.Module) -> bool:
+    """Whether this is a wrapper that calls its model `module`."""
+    kinds = nn.parallel.DistributedDataParallel, nn.DataParallel
+    return isinstance(model, kinds) or type(model).__name__ == DEEPSPEED
 
 
 def unwrap_model(model: nn.Module) -> nn.Module:
-    """Return the module inside any nesting of `torch.compile`, DDP, DataParallel and Fabric's wrapper."""
+    """Return the module inside any nesting of `torch.compile`, DDP, DataParallel, DeepSpeed and Fabric."""
     if type(model).__name__ == "_FabricModule":  # Each of Lightning's two namespaces has its own class.
         return unwrap_model(model.get_submodule("_original_module"))
-    children, is_parallel = registries(model)[0], isinstance(model, PARALLEL)
-    name = next((name for name in (("module",) if is_parallel else _WRAPPED) if name in children), None)
+    children = registries(model)[0]
+    name = next(
+        (name for name in (("module",) if is_parallel(model) else _WRAPPED) if name in children), None
+    )
     return model if name is None else unwrap_model(children[name])
 
 

@@ -1,4 +1,4 @@
-"""State dicts: taking them, renaming their keys, and checking them against a module."""
+"""State dicts: renaming their keys, and checking them against a module."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -8,24 +8,11 @@ from torch import Tensor, nn
 
 from lightning_kit.core.internals import loaded_entries, loads_its_own_way, removed_children
 from lightning_kit.core.messages import first_names
-from lightning_kit.core.names import clean_key, join, named_parameters, unwrap_model
-from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
+from lightning_kit.core.names import clean_key, join
 from lightning_kit.core.quantized import load_scales, pop_scales
 from lightning_kit.errors import CheckpointError
 
 State = dict[str, Any]
-
-
-def get_state_dict(model: nn.Module, drop_untrained_params: bool = True) -> State:
-    """Return the model's state dict with no wrapper prefixes and, by default, no frozen parameters.
-
-    A frozen parameter goes under all its tied names. Buffers stay.
-    """
-    model = unwrap_model(model)
-    frozen = {name for name, p in named_parameters(model) if drop_untrained_params and not p.requires_grad}
-    parts = parallel_parts(model)
-    state = renamed(model.state_dict(), lambda key: without_parallel(clean_key(key), parts))
-    return renamed(state, lambda key: None if key in frozen else key)
 
 
 def renamed(state: Mapping[str, Any], rename: Callable[[str], str | None]) -> State:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_kit.compat import upgraded
 from lightning_kit.core.arguments import checked
+from lightning_kit.core.content import digest
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.names import clean_key, named_tensors
 from lightning_kit.ema.accumulate import Average
@@ -17,8 +18,9 @@ from lightning_kit.ema.schedule import Progress, Schedule, Warmup
 from lightning_kit.ema.selection import Selection
 from lightning_kit.ema.swap import Swap
 from lightning_kit.errors import CheckpointError, LightningKitError
-from lightning_kit.trainer.backends import backend_of
+from lightning_kit.trainer.backends import backend_of, supported_backend
 from lightning_kit.trainer.interrupts import uninterrupted
+from lightning_kit.trainer.ranks import meet
 
 
 class EMA:
@@ -44,6 +46,7 @@ class EMA:
     ) -> None:
         schedule = Schedule.parse(decay, warmup, start_step, every_n_steps, inv_gamma, power)
         selection = Selection.parse(include, exclude, buffers, device)
+        supported_backend(model, "EMA")
         selection.check(model)
         self._average = Average(model, schedule, selection)
         self._average.prepare()
@@ -56,11 +59,14 @@ class EMA:
         return self._average.shadow if self._average.has_started else {}
 
     def update(self) -> None:
-        """Call after each optimizer step."""
+        """Call after each optimizer step. One that DeepSpeed did not take is not counted."""
         self._refuse_if_applied("update()")
-        self._average.step()
-        if not self._average.progress.averaged_steps:
-            self._average.prepare()  # At `start_step`, these are the weights that the average starts from.
+        average = self._average
+        if (average.backend if average.has_started else backend_of(average.model)).skipped_step:
+            return
+        average.step()
+        if not average.progress.averaged_steps:
+            average.prepare()  # At `start_step`, these are the weights that the average starts from.
 
     def apply_shadow(self) -> None:
         """Put the average into the model. Until `restore`, a write to a parameter changes its average."""
@@ -92,10 +98,11 @@ class EMA:
     def state_dict(self) -> dict[str, Any]:
         """Tensors and primitives only. As with a module's state dict, the tensors are not copies.
 
-        Under FSDP's first version and DeepSpeed they are gathered, so every rank must call this.
+        A sharded model's average is gathered on the host of every rank, so all ranks must call this.
         """
         shadow, backend = dict(self.shadow), self._average.backend
-        if shadow and backend.hides_weights:
+        if shadow and self._average.is_split:
+            meet("EMA.state_dict")
             tensors = self._average.model_tensors()
             shadow = {
                 n: backend.full_tensor(backend.as_dtensor(t, tensors[n])).cpu() for n, t in shadow.items()
@@ -106,17 +113,22 @@ class EMA:
         """Continue a saved average."""
         self._refuse_if_applied("load_state_dict()")
         saved = {clean_key(name): tensor for name, tensor in state["shadow"].items()}
-        tensors, backend = named_tensors(self._average.model), backend_of(self._average.model)
-        if backend.hides_weights:
-            saved = {n: backend.own_part(t, tensors[n]) if n in tensors else t for n, t in saved.items()}
+        backend = backend_of(self._average.model)
+        backend.reshard(self._average.model)
+        tensors = named_tensors(self._average.model)
+        known = {name: tensor for name, tensor in saved.items() if name in tensors}
+        if all(tensor.shape == backend.shape(tensors[name]) for name, tensor in known.items()):
+            known = {name: backend.own_part(tensor, tensors[name]) for name, tensor in known.items()}
+        elif backend.reduction_device(tensors.values()):
+            _refuse_one_ranks_parts(saved)
         local = backend.local
-        if misfits := [n for n in saved if n not in tensors or local(tensors[n]).shape != saved[n].shape]:
+        if misfits := [n for n in saved if n not in known or local(tensors[n]).shape != known[n].shape]:
             raise CheckpointError(
                 f"The saved average is another model's: this one has no tensor of the same name and shape "
                 f"for {first_names(misfits)}. Build the model as it was when the average was saved."
             )
         self._average.reset(
-            {name: tensor.clone() for name, tensor in saved.items()}, Progress.from_dict(state)
+            {name: tensor.clone() for name, tensor in known.items()}, Progress.from_dict(state)
         )
         self._average.prepare()
 
@@ -145,3 +157,12 @@ class EMA:
     def _refuse_if_applied(self, call: str) -> None:
         if self._is_applied:
             raise LightningKitError(f"The average is applied to the model. Call restore() before {call}.")
+
+
+def _refuse_one_ranks_parts(saved: dict[str, Tensor]) -> None:
+    """Earlier releases gave each rank its own parts as the state, and those still load on that rank."""
+    if len(set(meet("EMA.load_state_dict", digest(saved)))) == 1:
+        raise CheckpointError(
+            "The saved average is another model's, or holds only one rank's part of each tensor. Build the "
+            "model as it was when the average was saved, or start a new average."
+        )

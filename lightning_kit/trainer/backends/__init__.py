@@ -9,6 +9,7 @@ from torch import distributed, nn
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import is_dtensor
 from lightning_kit.core.internals import all_modules, registries
+from lightning_kit.core.names import DEEPSPEED, unwrap_model
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.backends.dtensor import DTensorBackend, ModelParallelBackend, is_fully_sharded
 from lightning_kit.trainer.backends.fsdp import FSDPBackend
@@ -21,10 +22,11 @@ __all__ = [
     "Layout",
     "backend_of",
     "refuse_unsupported",
+    "supported_backend",
     "trainer_backend",
 ]
 
-_FSDP, _DEEPSPEED = "FullyShardedDataParallel", "DeepSpeedEngine"
+_FSDP = "FullyShardedDataParallel"
 
 
 class _Wrapped:
@@ -40,6 +42,19 @@ class _Wrapped:
 def backend_of(*modules: nn.Module) -> Backend:
     """The backend for the modules' tensors as they are now. It walks the modules, so keep the result."""
     return _backend(modules, None)
+
+
+def supported_backend(model: nn.Module, who: str, *, writes_masters: bool = False) -> Backend:
+    """As `backend_of`, for a model that a user passes. Afterwards its engine is known inside it too."""
+    backend = backend_of(model)
+    obstacle = backend.obstacle
+    if writes_masters and "deepspeed" in sys.modules and not vars(unwrap_model(model)).get("_trainer"):
+        has_masters = any({"_hp_mapping", "_z3_optimizer"} & vars(each).keys() for each in model.parameters())
+        if has_masters and not _engines([model], all_modules(model), DEEPSPEED, "DeepSpeedStrategy"):
+            obstacle = "DeepSpeed keeps masters of them. Pass what deepspeed.initialize or Fabric returned."
+    if obstacle:
+        raise ConfigError(f"{who} cannot see the true weights of this module. {obstacle}")
+    return backend
 
 
 def trainer_backend(trainer: Any) -> Backend:
@@ -62,7 +77,7 @@ def _backend(modules: Sequence[nn.Module], strategy: object) -> Backend:
     )
     marks = set().union(*(vars(each) for each in tensors if has_others and isinstance(each, nn.Parameter)))
     is_fsdp, is_zero = is_a(strategy, "FSDPStrategy"), is_a(strategy, "DeepSpeedStrategy")
-    engines = _engines(modules, parts, _DEEPSPEED, "DeepSpeedStrategy") if "deepspeed" in sys.modules else []
+    engines = _engines(modules, parts, DEEPSPEED, "DeepSpeedStrategy") if "deepspeed" in sys.modules else []
     backend: Backend
     if is_fsdp or "_fsdp_flattened" in marks or _of_class(kinds, _FSDP):
         backend = FSDPBackend(strategy if is_fsdp else None, _engines(modules, parts, _FSDP, "FSDPStrategy"))

@@ -9,7 +9,8 @@ from torch import Tensor, distributed, nn
 
 from lightning_kit.core.content import is_dtensor
 from lightning_kit.core.names import own_class
-from lightning_kit.trainer.backends.replicated import Backend, Layout
+from lightning_kit.errors import CheckpointError
+from lightning_kit.trainer.backends.replicated import Backend, Layout, check_shape
 from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.wrapping import Original
 
@@ -24,6 +25,12 @@ def to_local(tensor: Any) -> Tensor:
         return cast(Tensor, tensor)
     with torch.no_grad():
         return cast(Tensor, tensor.to_local())
+
+
+def _place(tensor: Any) -> list[tuple[Any, int]]:
+    """Which part a DTensor holds. One from a file remembers the rank that saved it."""
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
+    return [(placement, index) for placement, index in places if not placement.is_replicate()]
 
 
 class _DTensorLayout(NamedTuple):
@@ -84,12 +91,19 @@ class DTensorBackend(Backend):
         # After a fit and under CPU offload, the shards rest on the host, where NCCL cannot gather them.
         return value.detach().to(self.reduction_device([value])).full_tensor()
 
-    def own_part(self, tensor: Tensor, model_tensor: Any) -> Tensor:
-        if is_dtensor(model_tensor) and not is_dtensor(tensor):
+    def own_part(self, tensor: Any, model_tensor: Any) -> Tensor:
+        if is_dtensor(model_tensor):
             from torch.distributed.tensor import distribute_tensor
 
+            check_shape(tensor, model_tensor.shape)
             mesh, placements = model_tensor.device_mesh, model_tensor.placements
-            tensor = distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+            if not is_dtensor(tensor):
+                tensor = distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+            elif _place(tensor) != _place(model_tensor):
+                raise CheckpointError(
+                    "The file holds another rank's part of a tensor, and not the whole. Load each rank's own "
+                    "file, or save again with save_model_checkpoint on every rank."
+                )
         return self.local(tensor)
 
     def as_dtensor(self, part: Tensor, model_tensor: Any) -> Tensor:

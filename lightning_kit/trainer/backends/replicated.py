@@ -9,6 +9,7 @@ from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
 from lightning_kit.core.state import State, loadable
+from lightning_kit.errors import CheckpointError
 from lightning_kit.trainer.lightning import is_a
 from lightning_kit.trainer.wrapping import Original
 
@@ -18,6 +19,15 @@ class Layout(Hashable, Protocol):
 
     def local_positions(self, shape: torch.Size, positions: Any) -> Any:
         """Of these flat positions in the full tensor, those in this rank's part, as positions within it."""
+
+
+def check_shape(saved: Tensor, shape: torch.Size) -> None:
+    """Before a part is cut out, which might fit although the whole does not."""
+    if saved.shape != shape:
+        raise CheckpointError(
+            f"A saved tensor is {[*saved.shape]}, and the module's is {[*shape]}. Build the model as it was "
+            "when the file was saved."
+        )
 
 
 class Backend:
@@ -128,6 +138,11 @@ class Backend:
         """The real steps so far, where an engine decides on them and not the optimizer's caller."""
         return None
 
+    @property
+    def skipped_step(self) -> bool:
+        """Whether the engine's latest `step` changed nothing, as it was accumulating or had an overflow."""
+        return False
+
     def on_any_rank(self, verdict: bool) -> bool:
         """Agree on something, where ranks that disagreed would `publish` at different times. A collective."""
         return verdict
@@ -174,6 +189,10 @@ class Backend:
     def state_dict(self, module: nn.Module) -> State:
         """The module's state dict, in which every entry has its whole shape. Nothing is gathered."""
         return module.state_dict()
+
+    def saved_dtypes(self) -> dict[int, torch.dtype]:
+        """By `id`, the buffers that an engine has cast, with the dtypes in which it saves them."""
+        return {}
 
     def loadable(self, module: nn.Module, state: State, source: str, *, strict: bool) -> State:
         """Check a state dict against the module, and return it as `load` takes it."""
