@@ -3,6 +3,7 @@
 import os
 import posixpath
 import uuid
+from collections import deque
 from collections.abc import Iterable
 from functools import cached_property, partial
 
@@ -16,7 +17,7 @@ from lightning_kit.core.messages import warn
 from lightning_kit.ema.posthoc import exponent_of, power_decay
 from lightning_kit.ema.schedule import Schedule
 from lightning_kit.ema.selection import Selection
-from lightning_kit.ema.snapshots import other_runs, step_of, write_snapshot
+from lightning_kit.ema.snapshots import other_runs, step_of, write_gathered, write_snapshot
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.log import KitLogger
@@ -96,19 +97,22 @@ class PostHocEMACallback(AveragingCallback):
         tensors = {}
         for exponent, average in zip(self._exponents, kept, strict=True):
             (model_tensors, shadow), backend = average.read(), average.backend
-            tensors[exponent] = {
-                name: backend.gathered(backend.as_dtensor(part, model_tensors[name]))
-                for name, part in shadow.items()
-            }
-        names = self._exponents
-        entries = {(names[e], name): tensor for e in tensors for name, tensor in tensors[e].items()}
-        if mark := check_finite(trainer, entries if trainer.is_global_zero else {}):
+            tensors[exponent] = {n: backend.as_dtensor(part, model_tensors[n]) for n, part in shadow.items()}
+        entries = {(self._exponents[e], name): t for e in tensors for name, t in tensors[e].items()}
+        own = {entry: t for entry, t in entries.items() if trainer.is_global_zero or backend.layout(t)}
+        if mark := check_finite(trainer, own):
             # Every reconstruction mixes all of a run's snapshots, so one with NaN would spoil the others.
             if not self._has_warned:
                 self._has_warned = True
                 warn(f"No more snapshots go to {folder}: {describe_mark(mark)}. Earlier ones stay usable.")
             return
         self._has_warned = False
-        lineage = on_rank_zero(trainer, lambda: write_snapshot(folder, progress, tensors))
+        if kept[0].is_split:
+            full_tensors = map(backend.gathered, entries.values())
+            write = partial(write_gathered, folder, progress, tensors, full_tensors)
+            # Every rank goes through every gather, even if the writer's disk is full.
+            lineage = on_rank_zero(trainer, write, lambda: deque(full_tensors, maxlen=0))
+        else:
+            lineage = on_rank_zero(trainer, lambda: write_snapshot(folder, progress, tensors))
         for average in kept:
             average.progress.snapshots = lineage

@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 
 from lightning_kit.checkpoint.adapters import adapter_keys, describe_adapters
 from lightning_kit.checkpoint.engine_io import parts_section
+from lightning_kit.checkpoint.gathering import gather_rest
 from lightning_kit.checkpoint.hyperparameters import store_hyperparameters
 from lightning_kit.checkpoint.pretrained.record import describe_pretrained
 from lightning_kit.checkpoint.runs.mean import describe_buffers
@@ -26,7 +27,7 @@ from lightning_kit.frozen.base import BaseSection
 from lightning_kit.frozen.omit import FrozenFilter
 from lightning_kit.io.formats import FORMAT, KEY
 from lightning_kit.io.storage import PathLike
-from lightning_kit.trainer.backends import Backend, trainer_backend
+from lightning_kit.trainer.backends import Backend
 from lightning_kit.trainer.modes import Modes
 from lightning_kit.trainer.ranks import on_rank_zero
 
@@ -70,14 +71,20 @@ def add_weights(
         ours["averages"] = section.model_dump(by_alias=True)
     if slots.frozen_filter:
         store_hyperparameters(checkpoint, module, as_lightning_does=slots.pickle_hyperparameters)
-        _omit(trainer, slots.frozen_filter, checkpoint, path, on_base)
+        _omit(trainer, backend, slots.frozen_filter, checkpoint, path, on_base)
+        gather_rest(checkpoint.get("state_dict", {}), backend)
     if averages.active != TRAINING and not (default_io(trainer) or backend.has_own_folders):
         # A plugin of the user's may keep the tensors, whose memory is about to be swapped back.
         checkpoint.update(deepcopy({key: checkpoint.get(key) for key in ("state_dict", KEY)}))
 
 
 def _omit(
-    trainer: pl.Trainer, frozen_filter: FrozenFilter, checkpoint: Checkpoint, path: PathLike, on_base: OnBase
+    trainer: pl.Trainer,
+    backend: Backend,
+    frozen_filter: FrozenFilter,
+    checkpoint: Checkpoint,
+    path: PathLike,
+    on_base: OnBase,
 ) -> None:
     # The Tuner reloads its file at once and deletes it, which would orphan a base file.
     if "state_dict" not in checkpoint or Path(path).name.startswith(_TUNER_FILES):
@@ -86,7 +93,7 @@ def _omit(
     folder = base_folder_of(trainer, path)
     exported = adapter_keys(*checkpoint[KEY].get("adapters", {}).values())
     omit = partial(frozen_filter.omit, state, trainer.lightning_module, path, folder, exported=exported)
-    if trainer_backend(trainer).saves_shards:
+    if backend.saves_shards or any(map(backend.layout, state.values())):
         section = omit(partial(on_rank_zero, trainer))
     elif trainer.is_global_zero:
         section = omit()

@@ -7,6 +7,7 @@ the run. A future that a resume abandoned drops out, and so does any other run i
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,7 +22,18 @@ from lightning_kit.ema.schedule import Progress
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.io.archive import load_file, write_file
 from lightning_kit.io.formats import FORMAT, KEY, validated
-from lightning_kit.io.storage import PathLike, absolute, local_copy, make_folder, names_in
+from lightning_kit.io.storage import (
+    PathLike,
+    absolute,
+    is_local,
+    local_copy,
+    make_folder,
+    names_in,
+    scratch_folder,
+)
+from lightning_kit.io.tensor_file import is_native, load_tensors, stream_tensors, unpacked
+
+ByExponent = dict[float, dict[str, Tensor]]
 
 _NAME = re.compile(r"(?P<run>[0-9a-f]+)-(?P<serial>\d+)-step-(?P<step>\d+)\.pt")
 _LARGEST_PROFILE_ERROR = 0.1
@@ -63,9 +75,7 @@ def step_of(name: str) -> int:
     return int(name.removesuffix(".pt").rpartition("-")[2])
 
 
-def write_snapshot(
-    dirpath: PathLike, at: Progress, averages: dict[float, dict[str, Tensor]]
-) -> tuple[str, ...]:
+def write_snapshot(dirpath: PathLike, at: Progress, averages: ByExponent) -> tuple[str, ...]:
     """Write each exponent's average, and return the run's snapshots so far."""
     serial = max((int(match["serial"]) for match in _listing(dirpath)), default=0) + 1
     lineage = (*at.snapshots, f"{at.run}-{serial:05}-step-{at.averaged_steps}.pt")
@@ -73,6 +83,25 @@ def write_snapshot(
     make_folder(dirpath)
     write_file(contents, posixpath.join(absolute(dirpath), lineage[-1]))
     return lineage
+
+
+def write_gathered(
+    dirpath: PathLike, at: Progress, averages: ByExponent, full_tensors: Iterator[Tensor]
+) -> tuple[str, ...]:
+    """As `write_snapshot` for split averages, of which `full_tensors` supplies one whole tensor at a time.
+
+    torch.save needs them all at once, so they go to a file first, which is mapped.
+    """
+    values = {f"{exponent} {name}": t for exponent, each in averages.items() for name, t in each.items()}
+    make_folder(dirpath)
+    with scratch_folder(absolute(dirpath) if is_local(dirpath) else None) as folder:
+        with (staged := folder / "tensors").open("wb") as file:
+            stream_tensors(file, values, {}, full_tensors)
+        mapped = load_tensors(staged, staged)
+        whole = {key: mapped[key] if is_native(t) else unpacked(mapped[key]) for key, t in values.items()}
+        return write_snapshot(
+            dirpath, at, {e: {name: whole[f"{e} {name}"] for name in each} for e, each in averages.items()}
+        )
 
 
 def _read(dirpath: PathLike, name: str, *, verify: bool) -> Any:

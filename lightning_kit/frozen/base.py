@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from pydantic import BaseModel
 from torch import nn
 
-from lightning_kit.core.content import address, content_size, digest
+from lightning_kit.core.content import content_size
 from lightning_kit.core.state import State
-from lightning_kit.trainer.backends import Backend, backend_of
+from lightning_kit.frozen.digests import Digests
+from lightning_kit.trainer.backends import backend_of
 
 SMALLEST_OMITTED = 64 * 1024
 
@@ -36,15 +36,6 @@ def large_entries(state: State) -> State:
     return {key: value for key, value in state.items() if content_size(value) >= SMALLEST_OMITTED}
 
 
-def digests_of(state: State, backend: Backend) -> dict[str, str]:
-    """Digest each entry, reading tied ones once. With shards this is a collective."""
-    by_address: dict[Any, str] = {}
-    for value in state.values():
-        if address(value) not in by_address:
-            by_address[address(value)] = digest(backend.full_tensor(value))
-    return {key: by_address[address(value)] for key, value in state.items()}
-
-
 class Base:
     """Digests alone, with no names, so renaming, tying and compiling change nothing."""
 
@@ -52,6 +43,7 @@ class Base:
         self.model = model
         self.digests: set[str] | None = None
         self.files: dict[str, set[str]] = {}  # base files written or met, and what each is known to hold
+        self.digests_of = Digests().of
 
     def record(self) -> set[str]:
         """Record the base, unless that has been done. Trainable tensors count: they may yet be frozen."""
@@ -78,4 +70,4 @@ class Base:
 
     def _current(self) -> dict[str, str]:
         backend = backend_of(self.model)
-        return digests_of(large_entries(backend.state_dict(self.model)), backend)
+        return self.digests_of(large_entries(backend.state_dict(self.model)), backend)

@@ -21,7 +21,7 @@ from lightning_kit.core.messages import first_names, format_size
 from lightning_kit.core.names import clean_key, matching, named_parameters, select
 from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
 from lightning_kit.core.state import State
-from lightning_kit.frozen.base import Base, BaseSection, Omitted, digests_of, large_entries
+from lightning_kit.frozen.base import Base, BaseSection, Omitted, large_entries
 from lightning_kit.frozen.base_file import base_file_name, index_of, read_base
 from lightning_kit.io.storage import (
     PathLike,
@@ -88,16 +88,19 @@ class FrozenFilter:
         base = attached(module, Base)
         frozen = self._frozen_entries(state, module, () if self.save_base else exported)
         backend = backend_of(module)
-        recorded, digests = base.record(), digests_of(frozen, backend)
-        omitted = on_writer(lambda: {key: found for key, found in digests.items() if found in recorded})
-        self._report_changed({key: frozen[key] for key in frozen.keys() - omitted.keys()})
+        recorded, digests = base.record(), base.digests_of(frozen, backend)
+        # The writer decides, as the ranks' buffers may differ. What is unchanged needs no message.
+        changed = on_writer(lambda: [key for key, found in digests.items() if found not in recorded])
+        omitted = {key: found for key, found in digests.items() if key not in changed}
+        self._report_changed({key: frozen[key] for key in changed if key in frozen})
         section = BaseSection(tensors={key: describe_omitted(state[key], omitted[key]) for key in omitted})
         if omitted and self.save_base:
             folder, index = self.folder or default_folder, index_of(omitted)
             section.file = on_writer(lambda: self._find_file(base, folder, set(index)))
             if section.file is None:
                 section.file = base_file_name(index)
-                values = aligned({key: state[key] for key, found in omitted.items() if index[found] == key})
+                stored = on_writer(lambda: [key for key, found in omitted.items() if index[found] == key])
+                values = aligned({key: state[key] for key in stored})
                 full_tensors = (
                     backend.full_tensor(v).cpu() if backend.layout(v) else v for v in values.values()
                 )

@@ -1,0 +1,132 @@
+"""Keeping the base where it lies while Lightning collects a sharded model's checkpoint.
+
+The strategies would gather all of it for a file, or copy it to the host for a folder, only for it to be left
+out. So the large frozen entries stay split until it is known which of them the checkpoint keeps.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor, distributed
+
+from lightning_kit.checkpoint.model_state import derived_entries
+from lightning_kit.core.names import clean_key, named_tensors
+from lightning_kit.core.state import State, renamed
+from lightning_kit.frozen.base import large_entries
+from lightning_kit.trainer.backends import Backend, trainer_backend
+from lightning_kit.trainer.lightning import callbacks_of
+from lightning_kit.trainer.ranks import over_ranks
+from lightning_kit.trainer.wrapping import Original, around, wrapping
+
+_LIBRARIES = ("pytorch_lightning.", "lightning.pytorch.", "lightning_kit.")
+
+
+@contextmanager
+def base_in_place(trainer: pl.Trainer) -> Iterator[None]:
+    """Around a save that omits the base. It must end with `gather_rest`."""
+    backend, strategy = trainer_backend(trainer), trainer.strategy
+    with ExitStack() as stack:
+        if backend.uses_distributed_checkpoint and not backend.has_own_folders:
+            methods: dict[str, Any] = {}
+            # A callback may be on one rank alone.
+            if over_ranks(trainer, int(_is_plain(trainer, backend)), "min"):
+                methods["lightning_module_state_dict"] = around(partial(_state_dict, trainer, backend))
+            if backend.hides_weights and not _is_users(strategy, "optimizer_state"):
+                methods["optimizer_state"] = partial(_optimizer_state, strategy.model, backend)
+            for name, function in methods.items():
+                stack.enter_context(wrapping([strategy], name, function))
+        yield
+
+
+def gather_rest(state: State, backend: Backend) -> None:
+    """Make whole, on rank zero, the split entries that a file keeps after all. A collective."""
+    if not backend.saves_shards:
+        state.update({key: backend.gathered(value) for key, value in state.items() if backend.layout(value)})
+
+
+def _is_users(owner: object, name: str) -> bool:
+    method = getattr(owner, name, None)
+    return method is not None and not (getattr(method, "__module__", None) or "").startswith(_LIBRARIES)
+
+
+def _is_plain(trainer: pl.Trainer, backend: Backend) -> bool:
+    """Whether no code of the user's takes part in the state dict. It would expect what Lightning gives."""
+    module = trainer.lightning_module
+    hooked = [module, trainer.precision_plugin, *callbacks_of(trainer, object)]
+    return not (
+        any(_is_users(each, name) for each in hooked for name in ("on_save_checkpoint", "describe"))
+        or _is_users(trainer.strategy, "lightning_module_state_dict")
+        or derived_entries(module, backend)
+    )
+
+
+def _state_dict(trainer: pl.Trainer, backend: Backend, original: Original) -> Any:
+    module = trainer.lightning_module
+    state, tensors = renamed(backend.state_dict(module), clean_key), named_tensors(module)
+    frozen = large_entries({k: v for k, v in state.items() if k in tensors and not tensors[k].requires_grad})
+    if not (in_place := {key for key, value in frozen.items() if backend.layout(value)}):
+        return original()
+    dtypes = backend.saved_dtypes()
+    for key, value in state.items():
+        if isinstance(value, Tensor) and key not in in_place:
+            if backend.layout(value) and not backend.saves_shards:
+                state[key] = backend.gathered(value)
+            else:
+                state[key] = value.to("cpu", dtypes.get(id(tensors.get(key))), copy=True)
+    return state
+
+
+def _optimizer_state(
+    model: Any, backend: Backend, original: Original, optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """FSDP gathers each kind of state in a buffer of its whole unit's size, frozen parameters included."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    numbers = {id(parameter): number for number, parameter in enumerate(model.parameters())}
+    if args or kwargs or all(each.requires_grad for each in model.parameters()):
+        return original(optimizer, *args, **kwargs)
+    saved = optimizer.state_dict()
+    own = {i: _outline(each, backend.local(parameters[i])) for i, each in saved.get("state", {}).items()}
+    outlines: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(outlines, own)
+    # A rank with no part of a parameter has no state for it.
+    merged = {index: each for outline in outlines for index, each in outline.items() if each != {}}
+    is_known = set(saved) == {"state", "param_groups"} and all(id(each) in numbers for each in parameters)
+    if not (is_known and all(map(backend.layout, parameters))) or any(None in o.values() for o in outlines):
+        return original(optimizer)
+
+    def whole(index: int, name: str, dtype: torch.dtype) -> Tensor:
+        part = saved["state"].get(index, {}).get(name)
+        part = torch.zeros_like(backend.local(parameters[index]), dtype=dtype) if part is None else part
+        return backend.gathered(backend.as_dtensor(part, parameters[index]))
+
+    state = {
+        numbers[id(parameters[index])]: {
+            name: whole(index, name, value) if isinstance(value, torch.dtype) else value
+            for name, value in merged[index].items()
+        }
+        for index in sorted(merged)
+    }
+    groups = [
+        {**group, "params": sorted(numbers[id(parameters[index])] for index in group["params"])}
+        for group in saved["param_groups"]
+    ]
+    return {"state": state, "param_groups": groups}
+
+
+def _outline(state: State, part: Tensor) -> State | None:
+    """A parameter's state, with dtypes for the tensors that are laid out as it is. None if it has others."""
+    outline: State = {}
+    for name, value in state.items():
+        if isinstance(value, Tensor) and value.shape == part.shape:
+            outline[name] = value.dtype
+        elif isinstance(value, Tensor) and not value.dim():
+            outline[name] = value.cpu()
+        elif isinstance(value, int | float | None):
+            outline[name] = value
+        else:
+            return None
+    return outline if part.numel() else {}
