@@ -24,7 +24,7 @@ _EXPORTS = {
     "checkpoint.pipeline": ["CheckpointSection"],
     "trainer.log": ["get_pylogger"],
     "core.names": ["unwrap_model"],
-    "core.state": ["get_state_dict"],
+    "checkpoint.model_state": ["get_state_dict"],
     "errors": [
         "BaseMismatchError",
         "CheckpointError",
@@ -64,10 +64,10 @@ if TYPE_CHECKING:
     from lightning_kit.checkpoint.loaders import load_from_checkpoint as load_from_checkpoint
     from lightning_kit.checkpoint.loaders import load_weights as load_weights
     from lightning_kit.checkpoint.loaders import save_model_checkpoint as save_model_checkpoint
+    from lightning_kit.checkpoint.model_state import get_state_dict as get_state_dict
     from lightning_kit.checkpoint.pipeline import CheckpointSection as CheckpointSection
     from lightning_kit.checkpoint.runs.average import average_checkpoints as average_checkpoints
     from lightning_kit.core.names import unwrap_model as unwrap_model
-    from lightning_kit.core.state import get_state_dict as get_state_dict
     from lightning_kit.ema.averages import use_weights as use_weights
     from lightning_kit.ema.snapshots import reconstruct_ema as reconstruct_ema
     from lightning_kit.ema.standalone import EMA as EMA

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lightning_kit.checkpoint.init_arguments import init_arguments, restored_values
+from lightning_kit.checkpoint.model_state import backend_to_load, load_state, ungathered_state, write_together
 from lightning_kit.checkpoint.nonfinite import describe_mark
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.restore_averages import bring_averages
@@ -19,15 +20,16 @@ from lightning_kit.core.attached import attached
 from lightning_kit.core.content import address
 from lightning_kit.core.messages import warn
 from lightning_kit.core.names import unwrap_model
-from lightning_kit.core.state import State, fitted_to, get_state_dict, loadable
+from lightning_kit.core.state import State, fitted_to
 from lightning_kit.ema.averages import Averages
-from lightning_kit.frozen.base import Base, BaseSection, digests_of
+from lightning_kit.frozen.base import Base, BaseSection
 from lightning_kit.frozen.omit import describe_omitted
 from lightning_kit.io.archive import write_file
 from lightning_kit.io.formats import FORMAT, KEY
 from lightning_kit.io.storage import PathLike
-from lightning_kit.trainer.backends import backend_of
+from lightning_kit.trainer.backends import backend_of, supported_backend
 from lightning_kit.trainer.modes import Modes, reloading, unmerged
+from lightning_kit.trainer.ranks import meet
 
 M = TypeVar("M")
 
@@ -38,18 +40,26 @@ def save_model_checkpoint(
     """Write `{"model": state_dict, **objects_to_save}` atomically. The folder must exist.
 
     With `drop_untrained_params`, frozen parameters are left out and `load_weights` checks them by digest.
+    For a sharded model all ranks must call this, and one of them writes the whole tensors.
     """
+    backend = supported_backend(model, "save_model_checkpoint")
     with unmerged(model) as was_merged:
-        state = get_state_dict(model, drop_untrained_params)
+        state, dropped = ungathered_state(model, backend, drop_untrained_params)
+        is_split = any(map(backend.layout, (*state.values(), *dropped.values())))
+        paths = meet("save_model_checkpoint", str(save_path)) if is_split else []
         ours: dict[str, Any] = {}
-        if dropped := {key: value for key, value in get_state_dict(model, False).items() if key not in state}:
-            digests = digests_of(dropped, backend_of(model))
+        if dropped:
+            digests = attached(model, Base).digests_of(dropped, backend)
             tensors = {key: describe_omitted(dropped[key], found) for key, found in digests.items()}
             ours["base"] = BaseSection(tensors=tensors).model_dump()
         if was_merged or (ours and Modes(model).layers):
             ours["unmerged"] = True
         entry = {KEY: {"format": FORMAT, **ours}} if ours else {}
-        write_file({"model": state, **objects_to_save, **entry}, save_path)
+        contents = {"model": state, **objects_to_save, **entry}
+        if is_split:
+            write_together(contents, save_path, paths, backend)
+        else:
+            write_file(contents, save_path)
 
 
 def load_weights(
@@ -77,7 +87,8 @@ def load_weights(
     """
     choice("on_base_mismatch", on_base_mismatch, ("error", "warn"))
     load = _load_with_averages if flag("averages", averages) else _load
-    load(unwrap_model(module), _open(path, trusted=trusted), weights, submodule, on_base_mismatch)
+    with backend_to_load(module).parts_as_state(module):
+        load(unwrap_model(module), _open(path, trusted=trusted), weights, submodule, on_base_mismatch)
 
 
 def load_from_checkpoint(
@@ -118,13 +129,13 @@ def temporarily_loaded(module: nn.Module, path: PathLike) -> Iterator[Checkpoint
     # The module's hyperparameters may be pickled in it, and it is no stranger's file.
     reader = CheckpointReader(path, trusted=True)
     with attached(module, Averages).suspended(), unmerged(module):
-        state = _prepared(module, reader, reader.state(module=module), None)
-        own = module.state_dict()
+        state = _hooked(module, reader, reader.state(module=module), None)
+        state, own = fitted_to(module, state), module.state_dict()
         backup = {
             key: deepcopy(value) for key, value in own.items() if address(value) != address(state.get(key))
         }
         try:
-            module.load_state_dict(state, strict=_is_strict(module))
+            _put(module, reader, state)
             yield reader.checkpoint
         finally:
             module.load_state_dict({**module.state_dict(), **backup}, strict=False)
@@ -142,7 +153,7 @@ def _load(
 ) -> None:
     with attached(module, Averages).loading(), _as_saved(module, reader, submodule):
         state = reader.state(weights, submodule, module, on_base_mismatch=on_mismatch)
-        module.load_state_dict(_prepared(module, reader, state, submodule), strict=_is_strict(module))
+        _put(module, reader, _hooked(module, reader, state, submodule))
 
 
 def _load_with_averages(
@@ -155,7 +166,7 @@ def _load_with_averages(
     with averages.suspended(), _as_saved(module, reader, submodule):
         state, section = reader.state_with_averages(submodule, module, on_mismatch)
         saved = SavedWeightSets(section, state, module)
-        module.load_state_dict(_prepared(module, reader, state, submodule), strict=_is_strict(module))
+        _put(module, reader, _hooked(module, reader, state, submodule))
         bring_averages(saved, str(reader.path))
     averages.set_default(reader.name_of(weights))
 
@@ -168,17 +179,18 @@ def _as_saved(module: nn.Module, reader: CheckpointReader, submodule: str | None
         yield
 
 
-def _prepared(module: nn.Module, reader: CheckpointReader, state: State, submodule: str | None) -> State:
-    """The state dict to load, after the module's own hook, and checked against the module."""
+def _hooked(module: nn.Module, reader: CheckpointReader, state: State, submodule: str | None) -> State:
+    """The state dict to load, after the module's own hook."""
     hook = getattr(module, "on_load_checkpoint", None)
     if callable(hook) and reader.state_key == "state_dict" and not submodule:
         hyperparameters = restored_values(reader, with_weights=False).hyperparameters()
-        checkpoint = {**reader.checkpoint, **hyperparameters, "state_dict": fitted_to(module, state)}
+        # An engine's wrappers are in no key that a hook expects.
+        state = state if backend_of(module).hides_weights else fitted_to(module, state)
+        checkpoint = {**reader.checkpoint, **hyperparameters, "state_dict": state}
         hook(checkpoint)
         state = checkpoint["state_dict"]
-    state = loadable(module, state, str(reader.path), strict=_is_strict(module))
-    return backend_of(module).sharded_state(module, state)
+    return state
 
 
-def _is_strict(module: nn.Module) -> bool:
-    return getattr(module, "strict_loading", True)
+def _put(module: nn.Module, reader: CheckpointReader, state: State) -> None:
+    load_state(module, state, str(reader.path), strict=getattr(module, "strict_loading", True))

@@ -17,6 +17,7 @@ from lightning_kit.checkpoint import last, spawn
 from lightning_kit.checkpoint.base_uploads import BaseUploads
 from lightning_kit.checkpoint.exception_guard import ExceptionGuard
 from lightning_kit.checkpoint.finite import LastFinite, before_training
+from lightning_kit.checkpoint.gathering import base_in_place
 from lightning_kit.checkpoint.loading import Loading
 from lightning_kit.checkpoint.saving import add_weights, describe
 from lightning_kit.checkpoint.sections import (
@@ -257,7 +258,8 @@ class Pipeline:
                         "Lightning's own load_from_checkpoint would lose them. Load it with lightning_kit's "
                         "loaders or callbacks, or build the module in train mode."
                     )
-                original(filepath, *args, **kwargs)
+                with base_in_place(self.trainer) if self._slots.frozen_filter else nullcontext():
+                    original(filepath, *args, **kwargs)
 
     def _write(
         self, original: Original, checkpoint: Checkpoint, filepath: PathLike, *args: Any, **kwargs: Any

@@ -4,18 +4,14 @@ from collections.abc import Callable, Collection
 
 from torch import nn
 
-from lightning_kit.core.names import PARALLEL, clean_key, join, unwrap_model
+from lightning_kit.core.names import clean_key, is_parallel, join, unwrap_model
 
 
 def parallel_parts(model: nn.Module) -> list[str]:
     """The names of the DataParallel and DDP modules within a model, as its keys spell them."""
     modules = unwrap_model(model).named_modules(remove_duplicate=False)
     # Fabric's wrapper leaves its own parts out of the keys.
-    return [
-        clean_key(name)
-        for name, part in modules
-        if isinstance(part, PARALLEL) and "_forward_module" not in name
-    ]
+    return [clean_key(name) for name, part in modules if is_parallel(part) and "_forward_module" not in name]
 
 
 def without_parallel(key: str, parts: Collection[str]) -> str:

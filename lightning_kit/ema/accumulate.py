@@ -94,6 +94,8 @@ class Average:
             known = by_tensor.get(id(tensor), self._shadow.get(name))
             if known is not None and self._tensors.get(f"{name}_orig") is tensor:
                 known = known * (weight != 0).to(known.device)  # Pruning was made permanent.
+            if known is not None and known.shape == scan.backend.shape(tensor) != weight.shape:
+                known = scan.backend.own_part(known, tensor).clone()  # The model has been sharded since.
             if known is not None and known.shape == weight.shape:
                 shadow[name] = known.to(device, torch.promote_types(dtype, known.dtype))
             else:

@@ -2,24 +2,51 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from lightning_kit.errors import CheckpointError, LightningKitError
+from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
+from lightning_kit.trainer.lightning import private
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
 
 T = TypeVar("T")
 
+SECONDS_TO_MEET = 480  # Less than NCCL gives the others, whose error would name no cause.
+
 
 def from_each_rank(trainer: "pl.Trainer", own: T) -> list[T]:
     """The ranks' values in order. After an exception the others may be anywhere, so only this rank's."""
     if trainer.world_size == 1 or trainer.interrupted or not dist.is_initialized():
         return [own]
-    values = [own] * trainer.world_size
+    return _from_each(own)
+
+
+def meet(call: str, own: T | None = None) -> list[T | None]:
+    """The ranks' values in order, without a Trainer. The store is asked first, since it can time out."""
+    store = private(dist, "distributed_c10d._get_default_store")()
+    calls = f"lightning_kit/{call}/{dist.get_rank()}"
+    arrived = f"lightning_kit/{call}/arrived/{store.add(calls, 1)}"
+    if store.add(arrived, 1) == dist.get_world_size():
+        store.set(f"{arrived}/all", "")
+    try:
+        store.wait([f"{arrived}/all"], timedelta(seconds=SECONDS_TO_MEET))
+    except dist.DistError as error:
+        for counter in (calls, arrived):
+            store.add(counter, -1)
+        raise ConfigError(
+            f"{call} waited {SECONDS_TO_MEET} seconds for the other ranks, which hold parts of the model. "
+            "Call it on every rank."
+        ) from error
+    return _from_each(own)
+
+
+def _from_each(own: T) -> list[T]:
+    values = [own] * dist.get_world_size()
     dist.all_gather_object(values, own)
     return values
 

@@ -10,7 +10,7 @@ import torch
 
 from tests.distributed.launch import SharedProcesses, cases_of
 
-CASES = cases_of("engine_checks", "engine_feature_checks", "parallel_checks")
+CASES = cases_of("engine_checks", "engine_feature_checks", "parallel_checks", "plain_checks", "base_checks")
 (LONE_FAILURE,) = cases_of("lone_engine_checks")
 QUICK = ("exact[fsdp-accumulate]", "average[fsdp]", "process[fsdp]", "batch[fsdp]", "checkpoint[fsdp]")
 ACCELERATORS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -82,7 +82,7 @@ def check_a_sharded_save_holds_one_gathered_tensor_at_a_time(make_trainer, shard
 
     with mock.patch.object(DTensor, "full_tensor", counting):
         trainer.save_checkpoint("counted/one.ckpt")
-    assert alive == [1] * 4  # two tensors, each for its digest and for the base file
+    assert alive == [1] * 2  # two tensors, for the base file
 
 
 def check_an_error_on_one_rank_ends_all_with_it(make_trainer, shard):

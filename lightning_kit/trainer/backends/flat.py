@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from lightning_kit.core.state import State
-from lightning_kit.errors import CheckpointError
-from lightning_kit.trainer.backends.replicated import Backend
+from lightning_kit.trainer.backends.replicated import Backend, check_shape
 
 _KEEP_THE_LAYOUT = {"alias", "clone", "detach", "to", "_to_copy"}
 
@@ -25,11 +24,7 @@ class FlatLayout(NamedTuple):
         return positions[(positions >= self.start) & (positions < self.stop)] - self.start
 
     def cut(self, tensor: Tensor) -> Tensor:
-        if tensor.shape != self.shape:
-            raise CheckpointError(
-                f"A saved tensor is {[*tensor.shape]}, and the module's is {[*self.shape]}. Build the model "
-                "as it was when the file was saved."
-            )
+        check_shape(tensor, self.shape)
         return tensor.detach().reshape(-1)[self.start : self.stop]
 
     def gather(self, part: Tensor) -> Tensor:

@@ -105,6 +105,14 @@ class FSDPBackend(FlatBackend):
                 stack.enter_context(overridden(unit, **{name: OrderedDict() for name in _HOOKS}))
             yield
 
+    def saved_dtypes(self) -> dict[int, torch.dtype]:
+        return {
+            id(buffer): private(unit, "_buffer_name_to_orig_dtype").get(clean_key(name), buffer.dtype)
+            for unit in self._units
+            if unit.mixed_precision.buffer_dtype
+            for name, buffer in unit.named_buffers()
+        }
+
     def loadable(self, module: nn.Module, state: State, source: str, *, strict: bool) -> State:
         own = {clean_key(key): value for key, value in self.state_dict(module).items() if self.layout(value)}
         parts, misfits = renamed(state, clean_key), []

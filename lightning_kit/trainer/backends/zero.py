@@ -54,9 +54,13 @@ class ZeroBackend(FlatBackend):
             self.refuse(
                 "Each rank has other experts under the same names. Remove the MoE layers or the callback."
             )
+        if getattr(engine, "pipeline_parallelism", False):
+            self.refuse("Each rank has other layers. Use ZeRO without a PipelineModule.")
         if strategy is not None:
             self.excludes_frozen = getattr(strategy, "exclude_frozen_parameters", False)
             self._check(strategy.config or {})
+        elif engine is not None:
+            self._check(engine._config._param_dict)
 
     def _check(self, config: Mapping[str, Any]) -> None:
         if not _setting(config, "zero_optimization.stage"):
@@ -181,6 +185,12 @@ class ZeroBackend(FlatBackend):
         with overridden(optimizer, overflow=True, **staged), overridden(optimizer.optimizer, step=_no_update):
             (self._engine if ends_step else optimizer).step()
             optimizer.zero_grad()
+
+    @property
+    def skipped_step(self) -> bool:
+        if getattr(self._optimizer, "overflow", False):  # Fabric may step the optimizer past the engine.
+            return True
+        return bool(self._engine and self._engine.micro_steps and not self._engine.was_step_applied())
 
     def steps_taken(self) -> int:
         return int(self._engine.global_steps - self._engine.skipped_steps)
