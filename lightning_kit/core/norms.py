@@ -26,7 +26,11 @@ def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
         is_stacked = len(group) > 1 and shape.numel() <= _SMALL
         groups[tuple(kind)] += [torch.cat(group) if shape else torch.stack(group)] if is_stacked else group
     total = torch.zeros((), dtype=torch.float32, device=device)
-    for (_, dtype), group in groups.items():
-        norms = torch._foreach_norm(group, 2, torch.float32 if dtype is torch.float16 else None)
-        total += torch.stack(norms).float().square().sum().to(device)
+    for (place, dtype), group in groups.items():
+        if place.type == "cpu" and dtype is torch.float32:  # A norm would use one thread.
+            squares = torch.stack([torch.dot(flat := each.reshape(-1), flat) for each in group])
+        else:
+            norms = torch._foreach_norm(group, 2, torch.float32 if dtype is torch.float16 else None)
+            squares = torch.stack(norms).float().square()
+        total += squares.sum().to(device)
     return total
