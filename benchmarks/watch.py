@@ -95,14 +95,14 @@ def beside_wandb(net, log, device, folder):
     )
 
 
-def unwatched(net, device, folder, on_nonfinite, count):
-    callback = WatchCallback("all", log_freq=10**9, on_nonfinite=on_nonfinite)
+def unwatched(net, device, folder):
+    callback = WatchCallback("all", log_freq=10**9)
 
     def cost(callback):
         def measure(module):
-            return seconds({"steps": steps(callback, module, count)})["steps"]
+            return seconds({"steps": steps(callback, module, REPEATS)})["steps"]
 
-        return within_fit(net, measure, [callback], CSVLogger(folder), device) / count
+        return within_fit(net, measure, [callback], CSVLogger(folder), device) / REPEATS
 
     return cost(callback) - cost(
         pl.Callback()
@@ -123,11 +123,10 @@ def main():
         ]
         table(("Watched step", "log", "WatchCallback", "wandb.watch", "Cheaper by", "Target"), rows)
         rows = [
-            (name, mode, f"{unwatched(build(), device, folder, mode, count) * 1e6:,.0f} µs", target)
+            (name, f"{unwatched(build(), device, folder) * 1e6:,.0f} µs", "50 µs")
             for name, (build, _) in models.items()
-            for mode, count, target in (("warn", REPEATS, "50 µs"), ("raise", 1, "none"))
         ]
-        table(("Unwatched step", "on_nonfinite", "Cost", "Target"), rows)
+        table(("Unwatched step", "Cost", "Target"), rows)
 
 
 if __name__ == "__main__":
