@@ -4,13 +4,18 @@ import json
 import struct
 from pathlib import Path
 
+import wandb
 from wandb.proto.wandb_internal_pb2 import Record
+
+from lightning_kit.core.versions import is_at_least
 
 FILE_HEADER, CHUNK_HEADER, BLOCK = 7, 7, 32768
 FULL, LAST = 1, 4
 
 
 def records(path):
+    if not is_at_least("wandb", "0.23"):
+        wandb.teardown()  # Its service may still be writing.
     data, position, pending = Path(path).read_bytes(), FILE_HEADER, b""
     while position + CHUNK_HEADER <= len(data):
         if (room := -position % BLOCK) and room < CHUNK_HEADER:

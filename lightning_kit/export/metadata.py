@@ -12,7 +12,8 @@ from lightning_kit.core.nested import tensors_in
 from lightning_kit.export.load import read_record
 from lightning_kit.export.record import Record
 from lightning_kit.io.archive import has_checksums, verify_archive
-from lightning_kit.io.formats import KEY, META_FILE
+from lightning_kit.io.formats import KEY
+from lightning_kit.io.outline import contents_file
 from lightning_kit.io.storage import PathLike, local_copy
 
 
@@ -48,7 +49,7 @@ def verify(path: PathLike, *, trusted: bool) -> tuple[str, NonfiniteSection | No
     """Check a file and its base file. Returns the base's state, any mark, and whether there are checksums."""
     with local_copy(path) as local_path:
         reader = _open(local_path, path, trusted=trusted, check_bytes=True)
-        is_checked = has_checksums(local_path / META_FILE if local_path.is_dir() else local_path)
+        is_checked = has_checksums(Path(contents_file(local_path)))
     if isinstance(reader, Record):
         return "included", None, is_checked
     return _verify_base(reader), mark_of(reader), is_checked

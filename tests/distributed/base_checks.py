@@ -6,7 +6,6 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from pytorch_lightning.callbacks import LambdaCallback
-from pytorch_lightning.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,6 +23,7 @@ from tests import helpers
 from tests.distributed.engine_checks import new_folder, under
 from tests.distributed.models import local, reshard
 from tests.helpers import assert_identical, loader
+from tests.versions import ModelParallelStrategy
 
 
 class Traffic(TorchDispatchMode):

@@ -533,7 +533,8 @@ def check_the_commands_get_a_lora_adapters_average_out(make_trainer, engine):
     if dist.get_rank():
         return
     for command in (["inspect", str(path)], ["verify", str(path)], ["export", str(path), f"{path}.out"]):
-        assert CliRunner().invoke(main, command, catch_exceptions=False).exit_code == 0
+        result = CliRunner().invoke(main, command, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
     assert read_metadata(path)["averages"] == {"ema": 4}
     exported, expected = safetensors.torch.load_file(f"{path}.out"), steps.average()
     assert exported.keys() == expected.keys()

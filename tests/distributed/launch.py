@@ -1,7 +1,7 @@
 """Run checks in real processes, under a wall-clock limit, and return each rank's results.
 
-As a script, this is what each process runs: `launch.py STRATEGY DEVICES NODES CHECK...`. Where the strategy
-is "cpu" or "cuda", each check names its own, as in `engine_checks.check_it[zero3-bf16]`.
+As a script, this is what each process runs: `launch.py STRATEGY DEVICES NODES`, beside `checks.txt`. Where the
+strategy is "cpu" or "cuda", each check names its own, as in `engine_checks.check_it[zero3-bf16]`.
 """
 
 import functools
@@ -9,6 +9,7 @@ import gc
 import importlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -60,14 +61,15 @@ def run_together(commands, folder, timeout):
 
 def launch(strategy, checks, folder, *, ranks=2, timeout=300):
     """Return, for each process that ran checks, the names of those that passed; and the output."""
+    Path(folder, "checks.txt").write_text("\n".join(checks))  # HparamLogger would cut so long a command.
     if strategy == "torchrun":
         options = ["--nnodes", ranks, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-        script = [__file__, "ddp", 1, ranks, *checks]
+        script = [__file__, "ddp", 1, ranks]
         commands = [
             ["-m", "torch.distributed.run", *options, "--node-rank", n, *script] for n in range(ranks)
         ]
     else:
-        commands = [[__file__, strategy, ranks, 1, *checks]]
+        commands = [[__file__, strategy, ranks, 1]]
     for stale in Path(folder).glob("passed-*.json"):
         stale.unlink()
     _, output = run_together(commands, folder, timeout)
@@ -95,7 +97,7 @@ class SharedProcesses:
 
     def outcome(self, check):
         """Whether the check passed on every rank, and the output of its launch."""
-        if self.strategy == "fsdp2" or check.startswith("parallel_checks"):
+        if self.strategy == "fsdp2" or re.search(r"^parallel_checks|\[.*(fsdp2|tp)", check):
             from tests.versions import ModelParallelStrategy
 
             ModelParallelStrategy()  # Skips under a Lightning that has none.
@@ -121,7 +123,7 @@ def fork_ranks(count, modules):
     os.environ["LOCAL_RANK"] = str(next((rank for rank in range(1, count) if os.fork() == 0), 0))
 
 
-def main(strategy, devices, nodes, *checks):
+def main(strategy, devices, nodes):
     import torch
 
     from lightning_kit import LightningKitWarning
@@ -140,7 +142,7 @@ def main(strategy, devices, nodes, *checks):
 
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", LightningKitWarning)
-    rank = 0
+    rank, checks = 0, Path("checks.txt").read_text().splitlines()
     if strategy in ("cpu", "cuda"):
         fork_ranks(int(devices), {name.partition(".")[0] for name in checks})
     if strategy in ("ddp", "fsdp2", "cpu", "cuda"):
