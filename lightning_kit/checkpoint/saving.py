@@ -16,7 +16,7 @@ from lightning_kit.checkpoint.runs.mean import describe_buffers
 from lightning_kit.checkpoint.runs.scores import describe_scores
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.slots import Slots
-from lightning_kit.checkpoint.trainer_io import base_folder_of, default_io
+from lightning_kit.checkpoint.trainer_io import base_folder_of, default_io, writes_live_tensors_later
 from lightning_kit.checkpoint.weight_sets import averages_section, label_of
 from lightning_kit.core.attached import attached
 from lightning_kit.core.names import clean_key
@@ -73,8 +73,9 @@ def add_weights(
         store_hyperparameters(checkpoint, module, as_lightning_does=slots.pickle_hyperparameters)
         _omit(trainer, backend, slots.frozen_filter, checkpoint, path, on_base)
         gather_rest(checkpoint.get("state_dict", {}), backend)
-    if averages.active != TRAINING and not (default_io(trainer) or backend.has_own_folders):
-        # A plugin of the user's may keep the tensors, whose memory is about to be swapped back.
+    # A plugin of the user's may keep the tensors, whose memory is about to be swapped back.
+    may_keep = averages.active != TRAINING and not default_io(trainer)
+    if (may_keep or writes_live_tensors_later(trainer)) and not backend.has_own_folders:
         checkpoint.update(deepcopy({key: checkpoint.get(key) for key in ("state_dict", KEY)}))
 
 

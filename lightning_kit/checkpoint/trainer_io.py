@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 from lightning_kit.checkpoint import engine_io, sharded_io
 from lightning_kit.checkpoint.folders import read_folder
 from lightning_kit.checkpoint.sections import Checkpoint
+from lightning_kit.core.versions import copies_before_async_write
 from lightning_kit.io.archive import verified, write_file
 from lightning_kit.io.storage import PathLike, absolute, folder_of, is_local, local_copy, make_folder
 from lightning_kit.trainer.backends import Backend, trainer_backend
@@ -22,6 +23,11 @@ def default_io(trainer: pl.Trainer) -> Any:
     while is_a(plugin, "_WrappingCheckpointIO") and hasattr(plugin, "checkpoint_io"):
         plugin = plugin.checkpoint_io
     return plugin if type(plugin) is namespace(trainer).plugins.TorchCheckpointIO else None
+
+
+def writes_live_tensors_later(trainer: pl.Trainer) -> bool:
+    is_async = is_a(trainer.strategy.checkpoint_io, "AsyncCheckpointIO")
+    return is_async and not copies_before_async_write(namespace(trainer).__version__)
 
 
 def read_checkpoint(

@@ -105,3 +105,8 @@ def provide_override_dirname() -> None:
 def whitelisting(hydra_utils: ModuleType, target: str) -> AbstractContextManager[Any]:
     """Add a target to the app's whitelist for a block. Hydra has one since a late pre-release of 1.4."""
     return getattr(hydra_utils, "execution_whitelist", nullcontext)(target)
+
+
+def copies_before_async_write(lightning_version: str) -> bool:
+    """Whether AsyncCheckpointIO is known to copy the tensors, which training goes on to change."""
+    return Version(lightning_version).release >= (2, 5, 6)

@@ -24,6 +24,7 @@ from lightning_kit.cli import main
 from lightning_kit.io.storage import absolute
 from tests.fixtures.make import CONFIG, Fixture, train
 from tests.helpers import ROOT, Model, Steps, assert_identical, fit, loader, make_trainer, weights
+from tests.versions import resumes_after_its_batch
 
 GOOD = "run/last-finite.ckpt"
 
@@ -236,6 +237,7 @@ def test_a_good_file_that_cannot_be_copied_is_neither_replaced_nor_removed(monke
     assert_holds_step("run/epoch=0-step=4.ckpt", 4)
 
 
+@resumes_after_its_batch
 def test_last_is_the_marked_file_and_its_resume_names_the_good_one():
     run(Spoiled(5), section(), saver())
     os.utime(GOOD, (2e9, 2e9))  # As after a copy of the folder.

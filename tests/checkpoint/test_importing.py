@@ -24,7 +24,7 @@ from lightning_kit.cli import main
 from tests.averaging import averaged
 from tests.helpers import assert_identical, weights
 from tests.others import Keeping, Plain, after, floats, holding, printed_callbacks, source_file, train
-from tests.versions import EMAWeightAveraging
+from tests.versions import EMAWeightAveraging, resumes_after_its_batch
 
 SETTINGS = {"beta": 0.8, "update_after_step": 4, "update_every": 3, "inv_gamma": 2.0, "power": 0.75}
 
@@ -70,8 +70,11 @@ def test_a_run_with_ema_pytorch_goes_on_as_if_it_had_never_left():
     [
         ("epoch=0.ckpt", {"update_after_step": 6}),  # while it still copies
         ("epoch=2.ckpt", {"name": "shadow", "include_online_model": False, "update_every": 1}),
-        ("step=8.ckpt", {"update_every": 1}),  # saved before the module's hook has updated
-        ("step=8.ckpt", {"update_every": 1, "hook": "optimizer_step"}),
+        # Saved before the module's hook has updated.
+        pytest.param("step=8.ckpt", {"update_every": 1}, marks=resumes_after_its_batch),
+        pytest.param(
+            "step=8.ckpt", {"update_every": 1, "hook": "optimizer_step"}, marks=resumes_after_its_batch
+        ),
         ("epoch=1.ckpt", {"key": "once_more"}),
     ],
 )
@@ -197,7 +200,10 @@ def test_the_model_tells_which_buffers_were_averaged(go_on, capsys):
     assert "name them in buffers=" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("path", "counts"), [("epoch=1.ckpt", False), ("step=8.ckpt", True)])
+@pytest.mark.parametrize(
+    ("path", "counts"),
+    [("epoch=1.ckpt", False), pytest.param("step=8.ckpt", True, marks=resumes_after_its_batch)],
+)
 def test_torch_ema(go_on, path, counts):
     def build(module):
         return ExponentialMovingAverage(module.parameters(), 0.6, use_num_updates=counts)
@@ -307,7 +313,7 @@ def test_nothing_to_import_and_nowhere_to_write_are_refused():
     [
         ("epoch=0.ckpt", {"update_after_step": 6}),
         ("epoch=1.ckpt", {"update_after_step": 7}),
-        ("step=8.ckpt", {"update_after_step": 6}),
+        pytest.param("step=8.ckpt", {"update_after_step": 6}, marks=resumes_after_its_batch),
         ("epoch=1.ckpt", {"update_after_step": 2, "use_ema_warmup": True, "inv_gamma": 3, "power": 0.75}),
         ("epoch=0.ckpt", {"min_decay": 0.5}),
     ],

@@ -1,7 +1,7 @@
 """Run checks in real processes, under a wall-clock limit, and return each rank's results.
 
-As a script, this is what each process runs: `launch.py STRATEGY DEVICES NODES`, beside `checks.txt`. Where the
-strategy is "cpu" or "cuda", each check names its own, as in `engine_checks.check_it[zero3-bf16]`.
+As a script, this is what each process runs: `launch.py STRATEGY DEVICES NODES`, beside `checks.txt`.
+Where the strategy is "cpu" or "cuda", each check names its own, as in `engine_checks.check_it[zero3-bf16]`.
 """
 
 import functools
@@ -115,7 +115,8 @@ def fork_ranks(count, modules):
     """Import once for all ranks, which is most of what a launch costs. This process becomes rank zero."""
     from lightning_fabric.utilities import registry
 
-    registry.entry_points = functools.cache(registry.entry_points)  # Each Trainer would search all packages.
+    if hasattr(registry, "entry_points"):  # Each Trainer would search all packages.
+        registry.entry_points = functools.cache(registry.entry_points)
     for name in modules:
         importlib.import_module(f"tests.distributed.{name}")
     gc.freeze()

@@ -42,7 +42,9 @@ def _merged(name: str, layer: Any, state: AdaptedLayer) -> nn.Module:
             layer.scaling[adapter] = scaling
         inputs = _inputs_for(base, exact)
     expected = None if inputs is None else layer(inputs)
-    if hasattr(type(layer), "unload_and_optionally_merge_module"):
+    if not state.active and hasattr(layer, "original_module"):
+        merged = layer.original_module  # An older PEFT would give the disabled copy.
+    elif hasattr(type(layer), "unload_and_optionally_merge_module"):
         merged = layer.unload_and_optionally_merge_module(bool(state.active), False, state.active)
     else:
         layer.merge(adapter_names=state.active)
