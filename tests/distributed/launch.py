@@ -9,7 +9,6 @@ import gc
 import importlib
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -97,7 +96,7 @@ class SharedProcesses:
 
     def outcome(self, check):
         """Whether the check passed on every rank, and the output of its launch."""
-        if self.strategy == "fsdp2" or re.search(r"^parallel_checks|\[.*(fsdp2|tp)", check):
+        if self.strategy == "fsdp2":
             from tests.versions import ModelParallelStrategy
 
             ModelParallelStrategy()  # Skips under a Lightning that has none.

@@ -9,6 +9,9 @@ import pytest
 import torch
 
 from tests.distributed.launch import SharedProcesses, cases_of
+from tests.versions import needs
+
+pytestmark = needs("pytorch-lightning", "2.6")  # The CPU patches are for its strategies.
 
 CASES = cases_of("engine_checks", "engine_feature_checks", "parallel_checks", "plain_checks", "base_checks")
 (LONE_FAILURE,) = cases_of("lone_engine_checks")
