@@ -13,9 +13,13 @@ FILE_HEADER, CHUNK_HEADER, BLOCK = 7, 7, 32768
 FULL, LAST = 1, 4
 
 
-def records(path):
+def wait_for_files():
     if not is_at_least("wandb", "0.23"):
         wandb.teardown()  # Its service may still be writing.
+
+
+def records(path):
+    wait_for_files()
     data, position, pending = Path(path).read_bytes(), FILE_HEADER, b""
     while position + CHUNK_HEADER <= len(data):
         if (room := -position % BLOCK) and room < CHUNK_HEADER:

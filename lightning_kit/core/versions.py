@@ -110,3 +110,13 @@ def whitelisting(hydra_utils: ModuleType, target: str) -> AbstractContextManager
 def copies_before_async_write(lightning_version: str) -> bool:
     """Whether AsyncCheckpointIO is known to copy the tensors, which training goes on to change."""
     return Version(lightning_version).release >= (2, 5, 6)
+
+
+def cut_locally(tensor: "Tensor", mesh: Any, placements: Any) -> Any:
+    """The DTensor of a tensor that every rank has. torch 2.6's `distribute_tensor` would communicate."""
+    from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+
+    if is_at_least("torch", "2.7"):
+        return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+    whole = DTensor.from_local(tensor.detach().to(mesh.device_type), mesh, [Replicate()] * mesh.ndim)
+    return whole.redistribute(mesh, placements)

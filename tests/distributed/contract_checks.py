@@ -16,6 +16,7 @@ from lightning_kit import (
     read_metadata,
     reconstruct_ema,
 )
+from lightning_kit.core.versions import require
 from tests.averaging import assert_close, debiased
 from tests.contracts.kit import UNDISTURBING, kit, seed
 from tests.distributed.models import NoisyUneven, Record, Uneven, whole
@@ -64,6 +65,8 @@ def check_all_against_an_oracle_and_a_run_without_them(make_trainer, shard):
 
 
 def check_exact_resume_in_the_other_order(make_trainer, shard):
+    require("ExactResume")
+
     def fit(model, order, *callbacks, ckpt_path=None):
         logger = CSVLogger("resume", version=0)
         trainer = make_trainer(*kit("resume")[::order], *callbacks, logger=logger, reference=not ckpt_path)

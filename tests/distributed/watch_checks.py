@@ -9,10 +9,11 @@ import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils.data import DataLoader
 
 from lightning_kit import LightningKitError, WatchCallback
+from lightning_kit.core.versions import cut_locally
 from lightning_kit.trainer.backends import Backend
 from lightning_kit.trainer.backends.dtensor import DTensorBackend
 from lightning_kit.watch.statistics import summarize
@@ -188,7 +189,7 @@ def check_watch_statistics_do_not_depend_on_the_layout(make_trainer, shard):
     spoiled[[0, -1], [0, -1]] = math.inf
     layouts = [(line, [Shard(0)]), (line, [Shard(1)]), (line, [Replicate()]), (grid, [Replicate(), Shard(0)])]
     for tensor in (large, spoiled, large[:1, :5], large.reshape(1, -1)):
-        forms = [distribute_tensor(tensor, *layout, src_data_rank=None) for layout in layouts]
+        forms = [cut_locally(tensor, *layout) for layout in layouts]
         forms += [tensor, DTensor.from_local(tensor / 2, line, [Partial()])]
         (alone,) = summarize([tensor], Backend(), histograms=True)
         for summary in summarize(forms, DTensorBackend(), histograms=True):

@@ -119,6 +119,7 @@ def check_rank_zero_alone_starts_a_wandb_run_with_global_counts(make_trainer, sh
     logger = WandbLogger(save_dir=f"wandb-{dist.get_rank()}", offline=True)
     fit(make_trainer, Uneven(shard), HparamLogger({"a": 1}), WatchCallback(log_freq=2), logger=logger)
     close_loggers(logger)
+    wandb_log.wait_for_files()
     runs = list(Path(f"wandb-{dist.get_rank()}").rglob("*.wandb"))
     assert len(runs) == (dist.get_rank() == 0)
     for run in runs:

@@ -9,6 +9,7 @@ from torch import Tensor, distributed, nn
 
 from lightning_kit.core.content import is_dtensor
 from lightning_kit.core.names import own_class
+from lightning_kit.core.versions import cut_locally
 from lightning_kit.errors import CheckpointError
 from lightning_kit.trainer.backends.replicated import Backend, Layout, check_shape
 from lightning_kit.trainer.lightning import private
@@ -46,11 +47,11 @@ class _DTensorLayout(NamedTuple):
 
     def _own_indices(self, shape: torch.Size, dim: int) -> Any:
         """Which indices along `dim` this rank holds. Torch cuts a ruler as it cut the tensor."""
-        from torch.distributed.tensor import Replicate, distribute_tensor
+        from torch.distributed.tensor import Replicate
 
         ruler = torch.arange(shape[dim]).view([-1 if other == dim else 1 for other in range(len(shape))])
         cuts = [cut if getattr(cut, "dim", None) == dim else Replicate() for cut in self.placements]
-        return distribute_tensor(ruler, self.mesh, cuts, src_data_rank=None).to_local().cpu().numpy().ravel()
+        return cut_locally(ruler, self.mesh, cuts).to_local().cpu().numpy().ravel()
 
 
 class DTensorBackend(Backend):
@@ -93,12 +94,10 @@ class DTensorBackend(Backend):
 
     def own_part(self, tensor: Any, model_tensor: Any) -> Tensor:
         if is_dtensor(model_tensor):
-            from torch.distributed.tensor import distribute_tensor
-
             check_shape(tensor, model_tensor.shape)
             mesh, placements = model_tensor.device_mesh, model_tensor.placements
             if not is_dtensor(tensor):
-                tensor = distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+                tensor = cut_locally(tensor, mesh, placements)
             elif _place(tensor) != _place(model_tensor):
                 raise CheckpointError(
                     "The file holds another rank's part of a tensor, and not the whole. Load each rank's own "
