@@ -222,13 +222,14 @@ def test_stream_that_is_read_to_its_end_begins_its_next_pass(loader):
     assert_goes_on(loader, slice(4, 8), limit_train_batches=None, max_epochs=2)
 
 
+class Unsaved(IterableDataset):
+    places = itertools.count()
+
+    def __iter__(self):
+        return map(sample, self.places)
+
+
 def test_persistent_workers_keep_a_place_that_has_no_state():
-    class Unsaved(IterableDataset):
-        places = itertools.count()
-
-        def __iter__(self):
-            return map(sample, self.places)
-
     loader = partial(DataLoader, Unsaved(), 2, num_workers=1, persistent_workers=True)
     seen = numbers(train(loader, ExactResume())[1])
     assert seen == numbers(train(loader)[1]) == sorted(seen)
