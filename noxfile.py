@@ -71,7 +71,7 @@ def lowest(session):
     extras = PROJECT["project"]["optional-dependencies"].values()
     declared = [*PROJECT["project"]["dependencies"], *(each for extra in extras for each in extra)]
     pins = [each.replace(">=", "==") for each in declared]
-    session.install(*pins, "lightning==2.2.0", "setuptools<81", *EVERYTHING)  # It imports pkg_resources.
+    session.install(*pins, "lightning==2.2.1", "setuptools<81", *EVERYTHING)  # It imports pkg_resources.
     session.run(*PYTEST, *session.posargs)
 
 

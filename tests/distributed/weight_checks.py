@@ -116,6 +116,7 @@ def check_exception_on_all_ranks_is_saved(make_trainer, shard):
 
 
 def check_rank_zero_alone_starts_a_wandb_run_with_global_counts(make_trainer, shard):
+    Path(f"wandb-{dist.get_rank()}").mkdir(exist_ok=True)  # An older wandb would write elsewhere.
     logger = WandbLogger(save_dir=f"wandb-{dist.get_rank()}", offline=True)
     fit(make_trainer, Uneven(shard), HparamLogger({"a": 1}), WatchCallback(log_freq=2), logger=logger)
     close_loggers(logger)

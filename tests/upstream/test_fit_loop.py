@@ -132,21 +132,22 @@ def test_persistent_workers_keep_their_first_sampler():
     assert persistent._iterator._index_sampler is first
 
 
+class Counting(IterableDataset):
+    place = 0
+
+    def __iter__(self):
+        for _ in range(99):
+            self.place += 1
+            yield self.place
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
 def test_stateful_loader_knows_what_its_workers_reported_and_have_been_asked_for():
-    class Counting(IterableDataset):
-        place = 0
-
-        def __iter__(self):
-            for _ in range(99):
-                self.place += 1
-                yield self.place
-
-        def state_dict(self):
-            return {"place": self.place}
-
-        def load_state_dict(self, state):
-            vars(self).update(state)
-
     stateful = StatefulDataLoader(Counting(), None, num_workers=1, persistent_workers=True)
     batches = iter(stateful)
     assert next(batches) == 1
