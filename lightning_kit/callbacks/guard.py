@@ -19,6 +19,7 @@ from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import logger_step, refuse_duplicate
 
 _REPORTS = 3  # for NaN and inf, and as many for spikes
+_NEW_STATE = {"skipped": 0, "in_a_row": 0, "windows": {}}
 
 
 class DivergenceGuard(PlainPickle, PipelineCallback):
@@ -62,8 +63,7 @@ class DivergenceGuard(PlainPickle, PipelineCallback):
         self._window = whole_number("window", window, minimum=2)
         self._max_skips = whole_number("max_skips", max_skips, minimum=1)
         self._diagnoses = flag("diagnose", diagnose)
-        self._reports = {"nonfinite": 0, "spike": 0}
-        self.load_state_dict({"skipped": 0, "in_a_row": 0, "windows": {}})
+        self.load_state_dict(_NEW_STATE)
 
     def state_dict(self) -> dict[str, Any]:
         return {"skipped": self.skipped, "in_a_row": self._in_a_row, "windows": copy.deepcopy(self._windows)}
@@ -82,7 +82,7 @@ class DivergenceGuard(PlainPickle, PipelineCallback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._release()
         if trainer.global_step == 0:  # A loop over folds may give one callback to several Trainers.
-            self.load_state_dict({"skipped": 0, "in_a_row": 0, "windows": {}})
+            self.load_state_dict(_NEW_STATE)
         self._reports = {"nonfinite": 0, "spike": 0}
         test = self._sigmas and SpikeTest(self._sigmas, self._window, self._max_skips)
         find_spike = partial(self._find_spike, test) if test else None

@@ -52,6 +52,11 @@ def read_base(path: str, digests: Collection[str]) -> Iterator[tuple[str, Any]]:
         return
 
 
+def is_sound(path: str, digests: Collection[str]) -> bool:
+    """Whether the file holds all of the digests undamaged."""
+    return sum(1 for _ in read_base(path, digests)) == len(digests)
+
+
 def _unpacked_or_none(stored: Any) -> Any:
     try:
         return unpacked(stored)

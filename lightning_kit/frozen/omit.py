@@ -22,7 +22,7 @@ from lightning_kit.core.names import clean_key, matching, named_parameters, sele
 from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
 from lightning_kit.core.state import State
 from lightning_kit.frozen.base import Base, BaseSection, Omitted, large_entries
-from lightning_kit.frozen.base_file import base_file_name, index_of, read_base
+from lightning_kit.frozen.base_file import base_file_name, index_of, is_sound
 from lightning_kit.io.storage import (
     PathLike,
     absolute,
@@ -141,9 +141,7 @@ class FrozenFilter:
         known = {name: digests for name, digests in base.files.items() if digests >= needed}
         for name, digests in {**known, base_file_name(needed): needed}.items():
             path = posixpath.join(folder, name)
-            if exists(path) and (
-                path in self._sound_files or sum(1 for _ in read_base(path, digests)) == len(digests)
-            ):
+            if exists(path) and (path in self._sound_files or is_sound(path, digests)):
                 self._sound_files.add(path)
                 return name
         return None

@@ -65,7 +65,8 @@ def _has_crcs(archive: zipfile.ZipFile) -> bool:
 
 def has_checksums(local_path: Path) -> bool:
     """Whether a changed value would show in this file, which is known to be readable."""
-    if not first_bytes(local_path).startswith(b"PK\x03\x04") or is_safetensors(first_bytes(local_path)):
+    start = first_bytes(local_path)
+    if not start.startswith(b"PK\x03\x04") or is_safetensors(start):
         return False
     with open_archive(local_path) as archive:
         return _has_crcs(archive)

@@ -91,16 +91,14 @@ class StepCounter:
         """Whether an optimizer has stepped since `start_batch`."""
         if self._engine_steps is not None:
             return self._backend.steps_taken() != self._engine_steps
-        has_advanced = self._global_step not in (None, trainer.global_step)
-        if not all(self._skips) or (has_advanced and not self.is_skipping):
+        if not all(self._skips) or (self._has_advanced(trainer) and not self.is_skipping):
             return True
         return self._probe is not None and self._probe.changed()
 
     def overflowed(self, trainer: "pl.Trainer") -> Tensor | None:
         """Where only the device knows: whether all the steps since `start_batch` were skipped."""
         flags = [skip for skip in self._skips if isinstance(skip, Tensor)]
-        has_advanced = self._global_step not in (None, trainer.global_step)
-        is_known = not flags or has_advanced or any(skip is False for skip in self._skips)
+        is_known = not flags or self._has_advanced(trainer) or any(skip is False for skip in self._skips)
         return None if is_known else torch.stack([flag.to(flags[0].device) for flag in flags]).all()
 
     def end_batch(self, trainer: "pl.Trainer") -> bool:
@@ -131,6 +129,9 @@ class StepCounter:
     def _end(self) -> None:
         self._skips, self._global_step, self._engine_steps = [], None, None
         self._module = self._parameter_ids = self._probe = None
+
+    def _has_advanced(self, trainer: "pl.Trainer") -> bool:
+        return self._global_step not in (None, trainer.global_step)
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
         if optimizer in self._optimizers:

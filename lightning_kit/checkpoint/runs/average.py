@@ -21,7 +21,7 @@ from lightning_kit.core.parallel_keys import with_parallel
 from lightning_kit.core.state import renamed
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.frozen.base import BaseSection
-from lightning_kit.frozen.base_file import places, read_base
+from lightning_kit.frozen.base_file import is_sound, places
 from lightning_kit.io.archive import write_file
 from lightning_kit.io.formats import FORMAT, KEY
 from lightning_kit.io.outline import contents_file
@@ -200,7 +200,7 @@ def _bring_base(base: BaseSection, base_files: list[str], out: PathLike) -> None
     target, digests = places(base, out)[0], base.digests()
     for place in dict.fromkeys([target, *base_files]):
         is_namesake = posixpath.basename(place) == posixpath.basename(target)
-        if is_namesake and sum(1 for _ in read_base(place, digests)) == len(digests):
+        if is_namesake and is_sound(place, digests):
             if place != target:
                 copy_file(place, target)
             return

@@ -121,7 +121,7 @@ class Backend:
 
         An engine's own loss scale is removed. That of the Trainer's GradScaler is `LossScaling`'s concern.
         """
-        return None if parameter.grad is None else self.summed(parameter.grad)
+        return None if (gradient := parameter.grad) is None else self.summed(gradient)
 
     def gradients_in(self, *optimizers: Optimizer) -> list[Tensor]:
         return [each for each in map(self.gradient, self.parameters_of(*optimizers)) if each is not None]
