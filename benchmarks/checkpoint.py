@@ -1,17 +1,22 @@
-"""Time `trainer.save_checkpoint` beside a stock save, and measure the memory that it takes."""
+"""Time saves, loads and `inspect` beside what Lightning and torch do alone, and measure their memory."""
 
 import logging
 import os
+import subprocess
+import sys
 import tempfile
-import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
 from common import gpt2, options, peak_memory, seconds, small_tensors, table
+from pytorch_lightning.callbacks import EMAWeightAveraging
+from pytorch_lightning.plugins import AsyncCheckpointIO
 
 from lightning_kit import EMACallback, TrainableOnlyCheckpoint, load_weights
+from lightning_kit.core.nested import copy_tensors
 
 
 class Holder(pl.LightningModule):
@@ -31,65 +36,121 @@ def many_tensors(count):
     return torch.nn.Sequential(*(small_tensors(100) for _ in range(count // 100)))
 
 
-def trained(net, device, *callbacks):
+def trained(net, device, *callbacks, **options):
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
-    trainer = pl.Trainer(accelerator=device.type, devices=1, max_steps=2, callbacks=list(callbacks), **quiet)
+    trainer = pl.Trainer(
+        accelerator=device.type, devices=1, max_steps=2, callbacks=list(callbacks), **quiet, **options
+    )
     trainer.fit(Holder(net), iter([torch.zeros(1)] * 2))
     trainer.lightning_module.to(device)  # as during a fit
     return trainer
 
 
-def measure(name, build, device, folder, *, ema):
-    stock = trained(build(), device)
+def milliseconds(*times):
+    return [f"{time * 1e3:,.0f} ms" for time in times]
+
+
+def megabytes(*sizes):
+    return " / ".join(f"{size / 1e6:,.1f}" for size in sizes)
+
+
+def saves(build, device, folder, rounds, *, ema):
+    stock = trained(build(), device, *([EMAWeightAveraging()] if ema else []))
     ours = trained(build(), device, TrainableOnlyCheckpoint(), *([EMACallback()] if ema else []))
 
     def stock_and_sync():
-        stock.save_checkpoint(folder / "synced.ckpt")
-        with open(folder / "synced.ckpt", "rb") as file:
+        stock.save_checkpoint(folder / "stock.ckpt")
+        with open(folder / "stock.ckpt", "rb") as file:
             os.fsync(file.fileno())
 
-    jobs = {
-        "stock": lambda: stock.save_checkpoint(folder / "stock.ckpt"),
-        "sync": os.sync,  # or the next job would pay for the stock save's write
-        "synced": stock_and_sync,
-        "kit": lambda: ours.save_checkpoint(folder / "kit.ckpt"),
-    }
-    times = seconds(jobs, rounds=1 if name.startswith("20,000") else 7)
-    start = time.perf_counter()
-    load_weights(ours.lightning_module, folder / "kit.ckpt", weights="training")
-    times["load"] = time.perf_counter() - start
+    jobs = {"stock": stock_and_sync, "kit": lambda: ours.save_checkpoint(folder / "kit.ckpt")}
+    times = seconds(jobs, rounds)
     return (
-        name,
-        *(f"{times[job] * 1e3:.0f} ms" for job in ("stock", "synced", "kit")),
-        f"{times['stock'] / times['kit']:.1f}x",
-        " / ".join(f"{(folder / f'{job}.ckpt').stat().st_size / 1e6:.1f}" for job in ("stock", "kit")),
-        " / ".join(f"{peak_memory(jobs[job]) / 1e6:.0f}" for job in ("stock", "kit")),
-        f"{times['load'] * 1e3:.0f} ms",
+        *milliseconds(*times.values()),
+        f"{times['stock'] / times['kit']:.2f}x",
+        megabytes(*((folder / f"{job}.ckpt").stat().st_size for job in jobs)),
+        megabytes(*map(peak_memory, jobs.values())),
     )
 
 
-if __name__ == "__main__":
+def loads(build, device, folder, rounds, *, same_file):
+    """Into a new module. Without its base, torch cannot load the kit's file."""
+    module, path = Holder(build()).to(device), folder / "kit.ckpt"
+
+    def stock():
+        saved = torch.load(path if same_file else folder / "stock.ckpt", weights_only=True)
+        module.load_state_dict(saved["state_dict"])
+
+    jobs = {"stock": stock, "kit": lambda: load_weights(module, path)}
+    times = seconds(jobs, rounds)
+    return (
+        *milliseconds(*times.values()),
+        f"{times['kit'] / times['stock']:.2f}x",
+        megabytes(*map(peak_memory, jobs.values())),
+    )
+
+
+def inspection(path):
+    def command(*arguments):
+        return lambda: subprocess.run(arguments, check=True, capture_output=True)
+
+    jobs = {
+        "torch": command(sys.executable, "-c", "import torch"),
+        "kit": command(Path(sys.executable).with_name("lightning-kit"), "inspect", path),
+    }
+    return milliseconds(*seconds(jobs, 3).values())
+
+
+def asynchronous(device, folder):
+    """How long training waits. The writer's thread finishes between the timed jobs."""
+    trainers = {
+        "stock": trained(gpt2(), device, EMAWeightAveraging(), plugins=[AsyncCheckpointIO()]),
+        "kit": trained(
+            gpt2(), device, TrainableOnlyCheckpoint(), EMACallback(), plugins=[AsyncCheckpointIO()]
+        ),
+    }
+    trainers["kit"].save_checkpoint(folder / "kit.ckpt")
+    trainers["kit"].strategy.checkpoint_io.teardown()
+    state = copy_tensors(torch.load(folder / "kit.ckpt", weights_only=True), device)
+    jobs = {"copy": lambda: copies.append(copy_tensors(state, device)), "free": (copies := []).clear}
+    for name, trainer in trainers.items():
+        jobs[name] = partial(trainer.save_checkpoint, folder / f"{name}.ckpt")
+        jobs[f"{name} finishes"] = lambda io=trainer.strategy.checkpoint_io: (io.teardown(), os.sync())
+    times = seconds(jobs, 5)
+    waits = (times[name] for name in ("copy", "stock", "kit"))
+    return (
+        "GPT-2, all trained, with an average",
+        *milliseconds(*waits),
+        f"{times['kit'] / times['copy']:.2f}x",
+    )
+
+
+def main():
     device = options(__doc__).device
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    cases = {
-        "GPT-2 with LoRA and EMA": (lambda: gpt2(lora=True), True),
-        "GPT-2, all trained": (gpt2, False),
-        "2,000 tensors with EMA": (lambda: many_tensors(2_000), True),
-        "20,000 tensors with EMA": (lambda: many_tensors(20_000), True),
+    cases = {  # the model, whether there is an average, and the rounds
+        "GPT-2 with LoRA and an average": (lambda: gpt2(lora=True), True, 5),
+        "GPT-2, all trained": (gpt2, False, 5),
+        "2,000 tensors with an average": (lambda: many_tensors(2_000), True, 7),
+        "20,000 tensors with an average": (lambda: many_tensors(20_000), True, 3),
     }
-    with tempfile.TemporaryDirectory(dir=".") as folder:
-        rows = [measure(name, build, device, Path(folder), ema=ema) for name, (build, ema) in cases.items()]
-    header = [
-        "Model",
-        "Stock",
-        "Stock and fsync",
-        "Kit",
-        "Faster",
-        "File MB, stock / kit",
-        "Extra host MB",
-        "Kit load",
-    ]
-    table(header, rows)
+    saved, loaded, inspected = [], [], []
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+        folder = Path(scratch)
+        for name, (build, ema, rounds) in cases.items():
+            saved.append((name, *saves(build, device, folder, rounds, ema=ema)))
+            loaded.append((name, *loads(build, device, folder, rounds, same_file="LoRA" not in name)))
+            inspected.append((name, *inspection(folder / "kit.ckpt")))
+        waited = asynchronous(device, folder)
+    memory = "Extra host MB, stock / kit"
+    table(["Save", "Stock and fsync", "Kit", "Faster by", "File MB, stock / kit", memory], saved)
+    table(["Save with `AsyncCheckpointIO`", "One copy", "Stock", "Kit", "Of one copy"], [waited])
+    table(["Load", "`torch.load` and `load_state_dict`", "`load_weights`", "Of stock's time", memory], loaded)
+    table(["From the shell", "`import torch`", "`lightning-kit inspect`"], inspected)
+
+
+if __name__ == "__main__":
+    main()
