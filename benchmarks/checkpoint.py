@@ -1,5 +1,6 @@
 """Time saves, loads and `inspect` beside what Lightning and torch do alone, and measure their memory."""
 
+import gc
 import logging
 import os
 import subprocess
@@ -11,8 +12,8 @@ from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
-from common import gpt2, options, peak_memory, seconds, small_tensors, table
-from pytorch_lightning.callbacks import EMAWeightAveraging
+from common import gpt2, options, peak_memory, peak_own_memory, seconds, small_tensors, table
+from pytorch_lightning.callbacks import EMAWeightAveraging, LambdaCallback
 from pytorch_lightning.plugins import AsyncCheckpointIO
 
 from lightning_kit import EMACallback, TrainableOnlyCheckpoint, load_weights
@@ -36,16 +37,36 @@ def many_tensors(count):
     return torch.nn.Sequential(*(small_tensors(100) for _ in range(count // 100)))
 
 
-def trained(net, device, *callbacks, **options):
-    quiet = dict.fromkeys(
-        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
-    )
-    trainer = pl.Trainer(
-        accelerator=device.type, devices=1, max_steps=2, callbacks=list(callbacks), **quiet, **options
-    )
-    trainer.fit(Holder(net), iter([torch.zeros(1)] * 2))
-    trainer.lightning_module.to(device)  # as during a fit
-    return trainer
+def within_fits(job, device, *runs, **options):
+    """Call `job(*trainers)` at the second step of a fit of each run, which is a network and its callbacks."""
+    results = []
+
+    def fit(trainers):
+        def at_step(trainer, *_):
+            if trainer.global_step == 2:
+                fit([*trainers, trainer])
+
+        if len(trainers) == len(runs):
+            results.append(job(*trainers))
+            return
+        net, *callbacks = runs[len(trainers)]
+        quiet = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
+        pl.Trainer(
+            accelerator=device.type,
+            devices=1,
+            max_steps=2,
+            callbacks=[*callbacks, LambdaCallback(on_train_batch_end=at_step)],
+            **dict.fromkeys(quiet, False),
+            **{name: make() for name, make in options.items()},
+        ).fit(Holder(net), iter([torch.zeros(1)] * 2))
+
+    fit([])
+    return results[0]
+
+
+def both(build, *, ema):
+    stock, ours = ([EMAWeightAveraging()], [EMACallback()]) if ema else ([], [])
+    return (build(), *stock), (build(), TrainableOnlyCheckpoint(), *ours)
 
 
 def milliseconds(*times):
@@ -56,10 +77,7 @@ def megabytes(*sizes):
     return " / ".join(f"{size / 1e6:,.1f}" for size in sizes)
 
 
-def saves(build, device, folder, rounds, *, ema):
-    stock = trained(build(), device, *([EMAWeightAveraging()] if ema else []))
-    ours = trained(build(), device, TrainableOnlyCheckpoint(), *([EMACallback()] if ema else []))
-
+def saves(folder, rounds, stock, ours):
     def stock_and_sync():
         stock.save_checkpoint(folder / "stock.ckpt")
         with open(folder / "stock.ckpt", "rb") as file:
@@ -88,7 +106,7 @@ def loads(build, device, folder, rounds, *, same_file):
     return (
         *milliseconds(*times.values()),
         f"{times['kit'] / times['stock']:.2f}x",
-        megabytes(*map(peak_memory, jobs.values())),
+        megabytes(*map(peak_own_memory, jobs.values())),
     )
 
 
@@ -103,14 +121,9 @@ def inspection(path):
     return milliseconds(*seconds(jobs, 3).values())
 
 
-def asynchronous(device, folder):
+def asynchronous(folder, stock, ours):
     """How long training waits. The writer's thread finishes between the timed jobs."""
-    trainers = {
-        "stock": trained(gpt2(), device, EMAWeightAveraging(), plugins=[AsyncCheckpointIO()]),
-        "kit": trained(
-            gpt2(), device, TrainableOnlyCheckpoint(), EMACallback(), plugins=[AsyncCheckpointIO()]
-        ),
-    }
+    trainers, device = {"stock": stock, "kit": ours}, ours.strategy.root_device
     trainers["kit"].save_checkpoint(folder / "kit.ckpt")
     trainers["kit"].strategy.checkpoint_io.teardown()
     state = copy_tensors(torch.load(folder / "kit.ckpt", weights_only=True), device)
@@ -141,10 +154,13 @@ def main():
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         folder = Path(scratch)
         for name, (build, ema, rounds) in cases.items():
-            saved.append((name, *saves(build, device, folder, rounds, ema=ema)))
+            saved.append((name, *within_fits(partial(saves, folder, rounds), device, *both(build, ema=ema))))
+            gc.collect()
             loaded.append((name, *loads(build, device, folder, rounds, same_file="LoRA" not in name)))
             inspected.append((name, *inspection(folder / "kit.ckpt")))
-        waited = asynchronous(device, folder)
+        waited = within_fits(
+            partial(asynchronous, folder), device, *both(gpt2, ema=True), plugins=AsyncCheckpointIO
+        )
     memory = "Extra host MB, stock / kit"
     table(["Save", "Stock and fsync", "Kit", "Faster by", "File MB, stock / kit", memory], saved)
     table(["Save with `AsyncCheckpointIO`", "One copy", "Stock", "Kit", "Of one copy"], [waited])

@@ -5,6 +5,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import torch
@@ -56,6 +57,17 @@ def peak_memory(job: Callable[[], object]) -> int:
     before = resident_memory()
     job()
     return resident_memory("VmHWM") - before
+
+
+def peak_own_memory(job: Callable[[], object]) -> int:
+    """As `peak_memory`, without the pages of mapped files, which are the page cache's. It is sampled."""
+    before = peak = resident_memory("RssAnon")
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(job)
+        while not wait([running], timeout=0.002).done:
+            peak = max(peak, resident_memory("RssAnon"))
+    running.result()
+    return peak - before
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

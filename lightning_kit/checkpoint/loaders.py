@@ -9,7 +9,13 @@ import torch
 from torch import nn
 
 from lightning_kit.checkpoint.init_arguments import init_arguments, restored_values
-from lightning_kit.checkpoint.model_state import backend_to_load, load_state, ungathered_state, write_together
+from lightning_kit.checkpoint.model_state import (
+    backend_to_load,
+    load_state,
+    only_copies,
+    ungathered_state,
+    write_together,
+)
 from lightning_kit.checkpoint.nonfinite import describe_mark
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.restore_averages import bring_averages
@@ -17,6 +23,7 @@ from lightning_kit.checkpoint.sections import Checkpoint, is_unmerged
 from lightning_kit.checkpoint.weight_sets import SavedWeightSets
 from lightning_kit.core.arguments import choice, flag
 from lightning_kit.core.attached import attached
+from lightning_kit.core.collector import without_collections
 from lightning_kit.core.content import address
 from lightning_kit.core.messages import warn
 from lightning_kit.core.names import unwrap_model
@@ -87,8 +94,15 @@ def load_weights(
     """
     choice("on_base_mismatch", on_base_mismatch, ("error", "warn"))
     load = _load_with_averages if flag("averages", averages) else _load
-    with backend_to_load(module).parts_as_state(module):
-        load(unwrap_model(module), _open(path, trusted=trusted), weights, submodule, on_base_mismatch)
+    with without_collections(), backend_to_load(module).parts_as_state(module):
+        module = unwrap_model(module)
+        load(
+            module,
+            _open(path, trusted=trusted, lazy=only_copies(module)),
+            weights,
+            submodule,
+            on_base_mismatch,
+        )
 
 
 def load_from_checkpoint(
@@ -127,7 +141,7 @@ def load_from_checkpoint(
 def temporarily_loaded(module: nn.Module, path: PathLike) -> Iterator[Checkpoint]:
     """Inside the block the module holds the evaluated weights of a checkpoint that this run wrote."""
     # The module's hyperparameters may be pickled in it, and it is no stranger's file.
-    reader = CheckpointReader(path, trusted=True)
+    reader = CheckpointReader(path, trusted=True, lazy=only_copies(module))
     with attached(module, Averages).suspended(), unmerged(module):
         state = _hooked(module, reader, reader.state(module=module), None)
         state, own = fitted_to(module, state), module.state_dict()
@@ -141,8 +155,8 @@ def temporarily_loaded(module: nn.Module, path: PathLike) -> Iterator[Checkpoint
             module.load_state_dict({**module.state_dict(), **backup}, strict=False)
 
 
-def _open(path: PathLike, *, trusted: bool) -> CheckpointReader:
-    reader = CheckpointReader(path, trusted=trusted)
+def _open(path: PathLike, *, trusted: bool, lazy: bool = False) -> CheckpointReader:
+    reader = CheckpointReader(path, trusted=trusted, lazy=lazy)
     if mark := reader.sections.nonfinite:
         warn(f"{path} is marked: it has {describe_mark(mark)}. Load {mark.last_finite or 'an earlier file'}.")
     return reader

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, distributed, nn
 
 from lightning_kit.core.content import is_dtensor
-from lightning_kit.core.internals import loads_its_own_way
+from lightning_kit.core.internals import all_modules, loads_its_own_way
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.names import clean_key, named_modules, named_parameters, named_tensors, unwrap_model
 from lightning_kit.core.nested import leaves, map_leaves
@@ -123,6 +123,18 @@ def load_state(module: nn.Module, state: State, source: str, *, strict: bool) ->
         backend.write(tensor, parts[key])
     if hidden:
         backend.publish(module, [tensor for key, tensor in split.items() if key in hidden])
+
+
+def only_copies(module: nn.Module) -> bool:
+    """Whether the module has no code of its own that sees a load, and so could keep a tensor of the file."""
+    hooks = (getattr(module, name, None) for name in ("load_state_dict", "on_load_checkpoint"))
+    homes = (str(getattr(hook, "__module__", None)) for hook in hooks if hook)
+    return all(
+        home.startswith(("torch.nn.", "pytorch_lightning.", "lightning.")) for home in homes
+    ) and not any(
+        loads_its_own_way(part) or type(part).set_extra_state is not nn.Module.set_extra_state
+        for part in all_modules(module)
+    )
 
 
 def _split_keys(module: nn.Module, backend: Backend) -> set[str]:

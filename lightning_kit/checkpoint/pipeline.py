@@ -29,6 +29,7 @@ from lightning_kit.checkpoint.slots import Slots
 from lightning_kit.checkpoint.trainer_io import read_checkpoint, write_checkpoint
 from lightning_kit.core.arguments import invalid
 from lightning_kit.core.attached import attached
+from lightning_kit.core.collector import without_collections
 from lightning_kit.core.messages import warn
 from lightning_kit.core.versions import takes_weights_only, unpickles_checkpoints
 from lightning_kit.ema.averages import TRAINING, Averages
@@ -245,6 +246,7 @@ class Pipeline:
             for name in own - own.intersection(*from_each_rank(self.trainer, own)):
                 averages.drop(name)
 
+    @without_collections()
     def _save(self, original: Original, filepath: PathLike, *args: Any, **kwargs: Any) -> None:
         """Every hook that `Trainer.save_checkpoint` calls finds the evaluated weights in the module."""
         if self._guard.allows_save(filepath):

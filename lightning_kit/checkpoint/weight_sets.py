@@ -71,7 +71,7 @@ def _link(state: State, placed: dict[str, Tensor], backend: Backend, model: nn.M
 
 def holds(value: Any, tensor: Tensor) -> bool:
     """Whether the value equals the tensor, once that is cast to the value's dtype."""
-    if address(value) == address(tensor):
+    if value is tensor or address(value) == address(tensor):
         return True
     return is_dense(value) and value.shape == tensor.shape and torch.equal(value, tensor.detach().to(value))
 

@@ -8,16 +8,19 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+_PLAIN = (Tensor, nn.Parameter)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
-def is_dense(value: object) -> bool:
+def is_dense(value: Any) -> bool:
     """Whether the value is an ordinary tensor, whose dtype, shape and bytes say everything about it."""
-    return (
+    is_plain = type(value) in _PLAIN or (
         isinstance(value, Tensor)
-        and not hasattr(value, "__tensor_flatten__")
-        and not nn.parameter.is_lazy(value)
-        and value.layout == torch.strided
+        and not (hasattr(value, "__tensor_flatten__") or nn.parameter.is_lazy(value))
+    )
+    return (
+        is_plain
+        and value.layout is torch.strided
         and not (value.is_quantized or value.is_nested or value.is_meta)
     )
 
@@ -58,7 +61,7 @@ def content_size(value: Any) -> int:
 
 def dense_parts(value: Any) -> list[Tensor]:
     """The ordinary tensors that an entry consists of."""
-    return [part for part in _parts(value) if isinstance(part, Tensor)]
+    return [value] if is_dense(value) else [part for part in _parts(value) if isinstance(part, Tensor)]
 
 
 def digest(value: Any) -> str:

@@ -4,12 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
+from itertools import filterfalse
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_kit.core.content import address, dense_parts
+from lightning_kit.core.norms import SMALL, stacks
 
 K = TypeVar("K")
 
@@ -18,17 +20,23 @@ K = TypeVar("K")
 def nonfinite_values(entries: Mapping[K, Any]) -> dict[K, set[str]]:
     """Which of "nan", "inf" and "-inf" each entry holds, if any. A NaN hides the infinities beside it."""
     places = {key: address(value) for key, value in entries.items() if isinstance(value, Tensor)}
-    by_device: dict[torch.device, list[tuple[Hashable, Tensor]]] = defaultdict(list)
+    small: list[tuple[Hashable, Tensor]] = []
+    by_device: dict[torch.device, list[tuple[list[Hashable], Tensor]]] = defaultdict(list)
+    # Unlike a sum or a norm, the extremes never overflow.
     for place, key in {place: key for key, place in places.items()}.items():
         with suppress(NotImplementedError):  # A dtype of packed codes, which torch cannot compute with.
-            # Unlike a sum or a norm, the extremes never overflow.
             for part in _real_parts(entries[key]):
-                by_device[part.device] += [(place, extreme) for extreme in torch.aminmax(part)]
+                if part.numel() <= SMALL:
+                    small.append((place, part))
+                else:
+                    by_device[part.device].append(([place], torch.stack(torch.aminmax(part))[None]))
+    for owners, matrix in stacks(small):
+        by_device[matrix.device].append((owners, torch.stack([matrix.amin(1), matrix.amax(1)], 1)))
     found = defaultdict(set)
     for pairs in by_device.values():
-        numbers = torch.stack([extreme for _, extreme in pairs]).tolist()
-        for (place, _), number in zip(pairs, numbers, strict=True):
-            if not math.isfinite(number):
+        rows = torch.cat([extremes for _, extremes in pairs]).tolist()
+        for place, row in zip((place for owners, _ in pairs for place in owners), rows, strict=True):
+            for number in filterfalse(math.isfinite, row):
                 found[place].add(str(number))
     return {key: found[place] for key, place in places.items() if place in found}
 

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -32,6 +33,8 @@ def unwrap_model(model: nn.Module) -> nn.Module:
     if type(model).__name__ == "_FabricModule":  # Each of Lightning's two namespaces has its own class.
         return unwrap_model(model.get_submodule("_original_module"))
     children = registries(model)[0]
+    if not children:
+        return model
     name = next(
         (name for name in (("module",) if is_parallel(model) else _WRAPPED) if name in children), None
     )
@@ -40,6 +43,8 @@ def unwrap_model(model: nn.Module) -> nn.Module:
 
 def clean_key(key: str) -> str:
     """Remove `_orig_mod.` from a state-dict key, at any depth."""
+    if "_mod" not in key:  # All of those names have it.
+        return key
     return ".".join(part for part in key.split(".") if part not in _UNNAMED)
 
 
@@ -61,18 +66,20 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     """Yield each parameter under each of its clean names, so a tied one comes several times."""
-    for prefix, module in named_modules(model):
-        for leaf, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            yield join(prefix, leaf), parameter
+    return _members(named_modules(model), 1)
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Map every clean name of a parameter or a buffer to its tensor."""
-    tensors: dict[str, Tensor] = dict(named_parameters(model))
-    for prefix, module in named_modules(model):
-        for leaf, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            tensors[join(prefix, leaf)] = buffer
-    return tensors
+    modules = list(named_modules(model))
+    return dict(chain(_members(modules, 1), _members(modules, 2)))
+
+
+def _members(modules: Iterable[tuple[str, nn.Module]], registry: int) -> Iterator[tuple[str, Any]]:
+    for prefix, module in modules:
+        for leaf, tensor in registries(module)[registry].items():
+            if tensor is not None:
+                yield join(prefix, leaf), tensor
 
 
 def untied(tensors: Mapping[str, T]) -> dict[str, T]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_kit.core.extremes import nonfinite_values
 from lightning_kit.core.names import named_tensors
 from lightning_kit.ema.kernels import Pairs
 from lightning_kit.ema.schedule import Progress, Schedule
@@ -101,7 +102,8 @@ class Average:
             else:
                 shadow[name] = weight.to(device, dtype, copy=True)
         is_own = self.selection.is_own
-        self._pairs = Pairs((shadow[name], master(t)) for name, t in scan.tensors.items() if not is_own(t))
+        updated = [(shadow[name], master(t)) for name, t in scan.tensors.items() if not is_own(t)]
+        self._pairs = Pairs(updated, packs=type(scan.backend) is Backend)  # Engines free weights' memory.
         self._shadow, self._tensors, self._scan = shadow, scan.tensors, scan
         self.backend = scan.backend
 
@@ -219,9 +221,8 @@ class Average:
 @torch.inference_mode()
 def _repair_infinities(shadow: dict[str, Tensor], tensors: dict[str, Tensor], backend: Backend) -> None:
     """`lerp_` turns a constant infinity, such as a mask's, into NaN. A repair on reads keeps updates fast."""
-    sums = [average.sum().abs() for average in shadow.values()]
-    totals = torch.stack([total.to(sums[0].device) for total in sums]).tolist() if sums else []
-    for (name, average), total in zip(shadow.items(), totals, strict=True):
-        if math.isnan(total):
+    for name, values in nonfinite_values(shadow).items():
+        if "nan" in values:
+            average = shadow[name]
             weight = backend.local(tensors[name]).to(average)
             average.copy_(torch.where(average.isnan() & weight.isinf(), weight, average))

@@ -1,5 +1,6 @@
 """Arithmetic on lists of tensors, at the memory's speed and with no temporary larger than one block."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -7,17 +8,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_kit.core.content import is_dense, raw_bytes
+from lightning_kit.core.norms import SMALL
+
 # Elements in a block: few enough to stay in cache, and on a GPU enough to hide the kernel launches.
 _CPU_BLOCK, _DEVICE_BLOCK = 2**19, 2**22
+# A cast goes through the cache, and no reported size tells which block suits a CPU. So updates try each.
+_CPU_TRIALS = (2**21, 2**20, 2**19, 2**18, 2**17) * 2
+
+_Pair = tuple[Tensor, Tensor]
 
 
 def _block_size(first: Tensor, second: Tensor) -> int:
     return _CPU_BLOCK if first.is_cpu and second.is_cpu else _DEVICE_BLOCK
 
 
-def _blocks(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _blocks(first: Tensor, second: Tensor, size: int) -> Iterator[_Pair]:
     """Cut two tensors of one shape into matching views."""
-    size = _block_size(first, second)
     if first.numel() <= size:
         return iter([(first, second)])
     if first.is_contiguous() and second.is_contiguous():
@@ -26,71 +33,12 @@ def _blocks(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     return zip(first.split(rows), second.split(rows), strict=True)
 
 
-def exchange(first: Tensor, second: Tensor) -> None:
-    """Swap the contents of two tensors."""
-    for one, other in _blocks(first, second):
-        spare = one.clone()
-        one.copy_(other)
-        other.copy_(spare)
-
-
-class _Batch(NamedTuple):
-    averages: list[Tensor]
-    weights: list[Tensor]
-    staged: list[Tensor] | None  # where the weights go first, if their dtype or device differs
-
-
-class Pairs:
-    """(average, weight) pairs, sorted once into batches for multi-tensor kernels."""
-
-    def __init__(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-        groups = defaultdict(list)
-        for average, weight in pairs:
-            kind = (average.device, average.dtype), (weight.device, weight.dtype)
-            groups[kind].append((average.detach(), weight.detach()))
-        self._batches: list[_Batch] = []
-        for (average_kind, weight_kind), group in groups.items():
-            if average_kind == weight_kind:
-                self._batches.append(_Batch([a for a, _ in group], [w for _, w in group], None))
-            else:
-                self._batches.extend(_staged_batches(group))
-
-    def lerp(self, share: float | Tensor) -> None:
-        """Move each average this share of the way to its weight."""
-        for averages, weights in self._ready():
-            if isinstance(share, Tensor):
-                torch._foreach_lerp_(averages, weights, [share.to(averages[0].device)] * len(averages))
-            else:
-                torch._foreach_lerp_(averages, weights, share)
-
-    def squared_norms(self) -> Tensor:
-        """The sums of (average - weight)^2 and of weight^2, as two float64 numbers on the CPU."""
-        sums = defaultdict(list)
-        for batch in self._ready():
-            blocks = [block for pair in zip(*batch, strict=True) for block in _blocks(*pair)]
-            for run in _runs(blocks):
-                averages, weights = [a for a, _ in run], [w for _, w in run]
-                norms = torch._foreach_norm([*torch._foreach_sub(averages, weights), *weights])
-                sums[norms[0].device].append(torch.stack(norms).view(2, -1))
-        on_host = [torch.cat(parts, dim=1).cpu().double() for parts in sums.values()]
-        return torch.cat([torch.zeros(2, 0, dtype=torch.float64), *on_host], dim=1).square().sum(dim=1)
-
-    def _ready(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        for averages, weights, staged in self._batches:
-            if staged is not None:
-                # Only CUDA gains from one wait for the whole batch, and MPS has no stream to wait for.
-                torch._foreach_copy_(staged, weights, non_blocking=weights[0].is_cuda)
-                if staged[0].is_cpu and weights[0].is_cuda:
-                    torch.cuda.current_stream(weights[0].device).synchronize()
-            yield averages, staged or weights
-
-
-def _runs(blocks: list[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """Gather small blocks into runs that fill one block."""
-    run: list[tuple[Tensor, Tensor]] = []
+def _runs(pairs: list[_Pair], size: int) -> Iterator[list[_Pair]]:
+    """Cut large pairs and gather small ones, into runs that fill one block."""
+    run: list[_Pair] = []
     filled = 0
-    for block in blocks:
-        if run and filled + block[0].numel() > _block_size(*block):
+    for block in (block for pair in pairs for block in _blocks(*pair, size)):
+        if run and filled + block[0].numel() > size:
             yield run
             run, filled = [], 0
         run.append(block)
@@ -98,12 +46,149 @@ def _runs(blocks: list[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, Te
     yield run
 
 
-def _staged_batches(group: list[tuple[Tensor, Tensor]]) -> Iterator[_Batch]:
-    runs = list(_runs([block for pair in group for block in _blocks(*pair)]))
-    sizes = [[average.numel() for average, _ in run] for run in runs]
-    average, weight = group[0]
-    scratch = average.new_empty(max(map(sum, sizes)), pin_memory=average.is_cpu and weight.is_cuda)
-    for run, counts in zip(runs, sizes, strict=True):
-        parts = scratch[: sum(counts)].split(counts)
-        staged = [part.view(average.shape) for part, (average, _) in zip(parts, run, strict=True)]
-        yield _Batch([a for a, _ in run], [w for _, w in run], staged)
+def exchange(first: Tensor, second: Tensor) -> None:
+    """Swap the contents of two tensors."""
+    for one, other in _blocks(first, second, _block_size(first, second)):
+        spare = one.clone()
+        one.copy_(other)
+        other.copy_(spare)
+
+
+class _Group:
+    """Pairs whose averages and weights are of one dtype and on one device."""
+
+    def __init__(self, pairs: list[_Pair]) -> None:
+        self._pairs = [(average.detach(), weight.detach()) for average, weight in pairs]
+        self._batch = [a for a, _ in self._pairs], [w for _, w in self._pairs]
+
+    def batches(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """Averages, and their weights in the same form. These are valid until the next batch."""
+        yield self._batch
+
+    def lerp(self, share: float | Tensor) -> None:
+        for averages, weights in self.batches():
+            if isinstance(share, Tensor):
+                torch._foreach_lerp_(averages, weights, [share.to(averages[0].device)] * len(averages))
+            else:
+                torch._foreach_lerp_(averages, weights, share)
+
+
+class _Run(NamedTuple):
+    averages: list[Tensor]
+    weights: list[Tensor]
+    staged: list[Tensor]  # where the weights go first
+
+
+class _Staged(_Group):
+    """Weights of another dtype or device than their averages go through one block of scratch memory."""
+
+    def __init__(self, pairs: list[_Pair]) -> None:
+        super().__init__(pairs)
+        room = sum(average.numel() for average, _ in pairs) // 32 if all(t.is_cpu for t in pairs[0]) else 0
+        self._trials = [size for size in _CPU_TRIALS if size <= room]
+        self._timed: list[tuple[float, int]] = []
+        self._cut(self._trials[0] if self._trials else _block_size(*pairs[0]))
+
+    def _cut(self, size: int) -> None:
+        runs, (average, weight) = list(_runs(self._pairs, size)), self._pairs[0]
+        sizes = [[average.numel() for average, _ in run] for run in runs]
+        scratch = average.new_empty(max(map(sum, sizes)), pin_memory=average.is_cpu and weight.is_cuda)
+        self._runs = []
+        for run, counts in zip(runs, sizes, strict=True):
+            parts = scratch[: sum(counts)].split(counts)
+            staged = [part.view(average.shape) for part, (average, _) in zip(parts, run, strict=True)]
+            self._runs.append(_Run([a for a, _ in run], [w for _, w in run], staged))
+
+    def batches(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        for averages, weights, staged in self._runs:
+            # Only CUDA gains from one wait for the whole batch, and MPS has no stream to wait for.
+            torch._foreach_copy_(staged, weights, non_blocking=weights[0].is_cuda)
+            if staged[0].is_cpu and weights[0].is_cuda:
+                torch.cuda.current_stream(weights[0].device).synchronize()
+            yield averages, staged
+
+    def lerp(self, share: float | Tensor) -> None:
+        start = time.perf_counter()
+        super().lerp(share)
+        if self._trials:
+            self._timed.append((time.perf_counter() - start, self._trials.pop(0)))
+            with torch.inference_mode(False):
+                self._cut(self._trials[0] if self._trials else min(self._timed)[1])
+
+
+class _Packed(_Group):
+    """A CPU has no multi-tensor kernel. So small averages share a buffer, and the weights are joined."""
+
+    def __init__(self, pairs: list[_Pair]) -> None:
+        self._averages = [average for average, _ in pairs]
+        self._weights = [weight.detach() for _, weight in pairs]
+        self._weight_bytes = list(map(raw_bytes, self._weights))  # They join 20 times faster than with `cat`.
+        self._pack()
+
+    @torch.inference_mode(False)
+    def _pack(self) -> None:
+        self._flat = _joined(self._averages)
+        memory, start = self._flat.untyped_storage(), 0
+        for average in self._averages:
+            # A storage of its own: a view would be saved, copied and pickled with the whole buffer.
+            part = memory[start : (start := start + average.nbytes)]
+            average.data = self._flat.new_empty(0).set_(part).view(average.shape)
+        self._addresses = list(map(Tensor.data_ptr, self._averages))
+
+    def batches(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        yield [_joined(self._averages)], [_joined(self._weights).to(self._flat.dtype)]
+
+    def lerp(self, share: float | Tensor) -> None:
+        # A tensor's memory moves when it is sent to another process.
+        if self._addresses != list(map(Tensor.data_ptr, self._averages)):
+            self._pack()
+        weights = torch.frombuffer(bytearray().join(self._weight_bytes), dtype=self._weights[0].dtype)
+        self._flat.lerp_(weights.to(self._flat.dtype), share.cpu() if isinstance(share, Tensor) else share)
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.view(-1) for tensor in tensors])
+
+
+def _is_packed(average: Tensor, weight: Tensor) -> bool:
+    is_plain = all(is_dense(each) and each.is_cpu and each.is_contiguous() for each in (average, weight))
+    return is_plain and not (weight.is_conj() or weight.is_neg()) and 0 < average.numel() <= SMALL
+
+
+class Pairs:
+    """(average, weight) pairs, sorted once into batches for multi-tensor kernels."""
+
+    def __init__(self, pairs: Iterable[_Pair], *, packs: bool = False) -> None:
+        """With `packs`, small averages on the CPU move to other memory, and weights are read by address.
+
+        The caller must then own the averages, and see before each `lerp` that no weight has moved.
+        """
+        kinds = defaultdict(list)
+        for average, weight in pairs:
+            is_packed = packs and _is_packed(average, weight)
+            kinds[is_packed, (average.device, average.dtype), (weight.device, weight.dtype)].append(
+                (average, weight)
+            )
+        self._groups: list[_Group] = []
+        for (is_packed, average_kind, weight_kind), group in kinds.items():
+            if is_packed:
+                self._groups += map(_Packed, _runs(group, _CPU_BLOCK))
+            else:
+                self._groups.append((_Group if average_kind == weight_kind else _Staged)(group))
+
+    def lerp(self, share: float | Tensor) -> None:
+        """Move each average this share of the way to its weight."""
+        for group in self._groups:
+            group.lerp(share)
+
+    def squared_norms(self) -> Tensor:
+        """The sums of (average - weight)^2 and of weight^2, as two float64 numbers on the CPU."""
+        sums = defaultdict(list)
+        for batch in (batch for group in self._groups for batch in group.batches()):
+            pairs = list(zip(*batch, strict=True))
+            for run in _runs(pairs, _block_size(*pairs[0])):
+                averages, weights = [a for a, _ in run], [w for _, w in run]
+                norms = torch._foreach_norm([*torch._foreach_sub(averages, weights), *weights])
+                sums[norms[0].device].append(torch.stack(norms).view(2, -1))
+        on_host = [torch.cat(parts, dim=1).cpu().double() for parts in sums.values()]
+        return torch.cat([torch.zeros(2, 0, dtype=torch.float64), *on_host], dim=1).square().sum(dim=1)

@@ -82,7 +82,7 @@ def _holding_file(trainer: pl.Trainer, path: str) -> Iterator[Checkpoint]:
 
     with attached(module, Averages).suspended(), unmerged(module):
         with failing_together(trainer):
-            reader = CheckpointReader(path, trusted=True)
+            reader = CheckpointReader(path, trusted=True, lazy=True)
             state, tensors = renamed(reader.state(module=module), clean_key), named_tensors(module)
             if odd := state.keys() ^ (tensors.keys() & map(clean_key, backend.state_dict(module))):
                 raise CheckpointError(

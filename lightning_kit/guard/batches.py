@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_kit.core.content import is_dense
+from lightning_kit.core.extremes import nonfinite_values
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.nested import children, leaves
 
@@ -67,14 +68,8 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 def nonfinite_kind(tensor: Any) -> str | None:
     """The first that it has of "NaN", "inf" and "-inf"."""
-    if not (is_dense(tensor) and (tensor.is_floating_point() or tensor.is_complex())):
-        return None
-    values = tensor.detach().float() if tensor.element_size() == 1 else tensor.detach()
-    if values.isfinite().all():
-        return None
-    return (
-        "NaN" if values.isnan().any() else "inf" if values.is_complex() or values.isposinf().any() else "-inf"
-    )
+    found = nonfinite_values({"": tensor}).get("", ()) if is_dense(tensor) else ()
+    return next((kind for kind in ("NaN", "inf", "-inf") if kind.lower() in found), None)
 
 
 def nonfinite_fields(batch: Any) -> dict[tuple[str, str], str]:

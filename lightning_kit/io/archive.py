@@ -2,9 +2,11 @@
 
 import io
 import pickle
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +19,7 @@ from lightning_kit.io.formats import IF_TRUSTED, NON_TENSOR_LIMIT, USE_ANOTHER, 
 from lightning_kit.io.storage import PathLike, atomic_write
 
 OLD_FORMAT = b"\x80\x02\x8a\x0a"  # How a file of torch's from before 1.6 starts. It has no CRCs.
+_CHUNK = 2**20
 # What zipfile raises for a damaged directory, which can claim any offset, name or compression.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, OverflowError)
 
@@ -46,9 +49,9 @@ def verify_archive(
         with open_archive(local_path) as archive:
             others = (r for r in archive.infolist() if not r.filename.partition("/")[2].startswith("data/"))
             check_size(sum(record.file_size for record in others), shown_name, trusted=trusted)
-            contents = contents and _has_crcs(archive)
-            records = progress(archive.infolist(), "Verifying")
-            damaged = next((r.filename for r in records if not _is_sound(archive, r, contents)), None)
+            # torch's own reader skips a record that has the folder bit, and would load uninitialised memory.
+            damaged = next((r.filename for r in archive.infolist() if r.external_attr & 0x10), None)
+            damaged = damaged or (_first_damaged(archive) if contents and _has_crcs(archive) else None)
     except (PermissionError, CheckpointError):
         raise
     except _ZIP_ERRORS as error:
@@ -72,16 +75,47 @@ def has_checksums(local_path: Path) -> bool:
         return _has_crcs(archive)
 
 
-def _is_sound(archive: zipfile.ZipFile, record: zipfile.ZipInfo, contents: bool) -> bool:
+def _first_damaged(archive: zipfile.ZipFile) -> str | None:
+    # All are opened before any thread reads: some Pythons' `open` seeks from where the last reader left off.
+    streams = {}
+    for record in archive.infolist():
+        if record.file_size <= _CHUNK and _is_stored_soundly(archive.fp, record):
+            continue
+        try:
+            stream = archive.open(record)
+        except zipfile.BadZipFile:
+            return record.filename
+        if record.file_size > _CHUNK:
+            streams[record] = stream
+        elif not _is_sound(stream):
+            return record.filename
+    threads = ThreadPoolExecutor(min(torch.get_num_threads(), 8))
     try:
-        if contents:
-            with archive.open(record) as stream:
-                while stream.read(2**20):
-                    pass
+        checks = {record: threads.submit(_is_sound, stream) for record, stream in streams.items()}
+        return next((r.filename for r in progress(checks, "Verifying") if not checks[r].result()), None)
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def _is_stored_soundly(file: Any, record: zipfile.ZipInfo) -> bool:
+    """A shortcut for a small record, five times as fast as zipfile's reader, which judges all the others."""
+    file.seek(record.header_offset)
+    if len(header := file.read(30)) < 30 or not header.startswith(b"PK\x03\x04") or record.compress_type:
+        return False
+    name_size, extra_size = struct.unpack("<HH", header[26:])
+    rest = file.read(name_size + extra_size + record.file_size)
+    is_named = rest[:name_size] == record.filename.encode() and record.compress_size == record.file_size
+    return is_named and zlib.crc32(rest[name_size + extra_size :]) == record.CRC
+
+
+def _is_sound(stream: IO[bytes]) -> bool:
+    try:
+        with stream:
+            while stream.read(_CHUNK):
+                pass
     except zipfile.BadZipFile:
         return False
-    # torch's own reader skips a record that has the folder bit, and would load uninitialised memory.
-    return not record.external_attr & 0x10
+    return True
 
 
 def _why_unreadable(source: Path | IO[bytes]) -> str:

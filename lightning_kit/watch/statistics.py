@@ -5,8 +5,7 @@ tensor, which is reduced over the ranks and fetched as a whole.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.linalg import vector_norm
 
-from lightning_kit.core.norms import squared_norm
+from lightning_kit.core.norms import block_size, squared_norm, stacks
 from lightning_kit.core.quantized import dequantized
 from lightning_kit.trainer.backends import Backend, Layout
 
@@ -111,7 +110,7 @@ def measure(tensor: Tensor) -> list[Tensor]:
     """The norm, the largest magnitude and the count of nonzeros of each block, left on the device."""
     tensor = tensor.contiguous().values() if tensor.is_nested else tensor
     flat = _values(tensor.abs() if tensor.is_complex() else tensor).reshape(-1)
-    blocks = (block.double() for block in flat.split(_block_size(flat))) if len(flat) else [flat.new_zeros(1)]
+    blocks = (block.double() for block in flat.split(block_size(flat))) if len(flat) else [flat.new_zeros(1)]
     return [
         torch.stack([vector_norm(block), torch.stack(block.aminmax()).abs().amax(), block.count_nonzero()])
         for block in blocks
@@ -163,7 +162,7 @@ def _tabulate(
     if shared:
         distributed.all_reduce(extremes, distributed.ReduceOp.MAX)
     if histograms:
-        for owners, matrix in _stacks((row, _sample(tensor, backend)) for row, tensor in own):
+        for owners, matrix in stacks((row, _sample(tensor, backend)) for row, tensor in own):
             rows = torch.tensor(owners, device=device)
             sums[rows, 2:] = _count(matrix, extremes[rows].to(matrix.device)).to(device)
     if shared:
@@ -198,12 +197,13 @@ def _reduce(parts: _Rows) -> Iterator[tuple[list[int], Tensor]]:
         end = len(flat) - len(flat) % _RUN
         if end < len(flat):
             small.append((row, flat[end:].clone()))
-        blocks = map(_widen, flat[:end].view(-1, _RUN).split(_block_size(flat) // _RUN))
+        blocks = map(_widen, flat[:end].view(-1, _RUN).split(block_size(flat) // _RUN))
         lows, highs, norms = zip(*((*b.aminmax(), vector_norm(b, dim=1)) for b in blocks), strict=True)
         low, high = torch.stack(lows + highs).double().aminmax()
         norm = vector_norm(torch.cat(norms), dtype=torch.float64)
         yield [row], torch.stack([low, high, norm, torch.zeros_like(norm)])[:, None]
-    for rows, matrix in _stacks(small):
+    for rows, matrix in stacks(small):
+        matrix = _widen(matrix)
         norm = matrix.square().sum(1).double().sqrt()
         yield rows, torch.stack([matrix.amin(1), matrix.amax(1), norm, torch.zeros_like(norm)])
 
@@ -211,7 +211,7 @@ def _reduce(parts: _Rows) -> Iterator[tuple[list[int], Tensor]]:
 def _reduce_carefully(parts: _Rows) -> Iterator[tuple[list[int], Tensor]]:
     """As `_reduce`, but in float64, with the extremes of the finite elements and a count of the others."""
     for row, part in parts:
-        for block in part.reshape(-1).split(_block_size(part)) if part.numel() else ():
+        for block in part.reshape(-1).split(block_size(part)) if part.numel() else ():
             wide = block.double()
             low = wide.nan_to_num(math.inf, math.inf, math.inf).amin()
             high = wide.nan_to_num(-math.inf, -math.inf, -math.inf).amax()
@@ -227,24 +227,6 @@ def _count(matrix: Tensor, extremes: Tensor) -> Tensor:
     bins = places.nan_to_num_(-1, -1, -1).clamp_(-1, BINS - 1).long().add_(1)
     counts = places.new_zeros(len(matrix), BINS + 1)
     return counts.scatter_add_(1, bins, places.new_ones(()).expand_as(bins))[:, 1:]
-
-
-def _stacks(parts: Iterable[tuple[int, Tensor]]) -> Iterator[tuple[list[int], Tensor]]:
-    """Copy like tensors into matrices of bounded size, and yield each with the table rows of its own rows."""
-    groups: dict[object, _Rows] = defaultdict(list)
-    for row, part in parts:
-        if part.numel():
-            groups[part.shape, part.dtype, part.device].append((row, part))
-    for group in groups.values():
-        height = _block_size(group[0][1]) // group[0][1].numel()
-        for start in range(0, len(group), height):
-            rows, tensors = zip(*group[start : start + height], strict=True)
-            yield list(rows), _widen(torch.stack(tensors).reshape(len(rows), -1))
-
-
-def _block_size(tensor: Tensor) -> int:
-    """A block fits a CPU's cache. On an accelerator it keeps launches few, and scratch memory bounded."""
-    return 2**18 if tensor.is_cpu else 2**23
 
 
 def _widen(tensor: Tensor) -> Tensor:

@@ -217,3 +217,46 @@ def test_load_hook_that_resizes_a_placeholder_gets_the_tensor_from_the_base_file
 
     fit(model := Bank(), TrainableOnlyCheckpoint()).save_checkpoint("one.ckpt")
     assert_identical(load_from_checkpoint(Bank, "one.ckpt").bank, model.bank)
+
+
+class KeepsExtraState(nn.Linear):
+    def get_extra_state(self):
+        return torch.arange(5.0)
+
+    def set_extra_state(self, state):
+        self.kept = state
+
+
+class KeepsByHook(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.register_load_state_dict_pre_hook(lambda _, state, *__: setattr(self, "kept", state["weight"]))
+
+
+class KeepsByMethod(nn.Linear):
+    def load_state_dict(self, state, strict=True):
+        self.kept = state["weight"]
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, KeepsExtraState, KeepsByHook, KeepsByMethod])
+def test_what_a_module_keeps_of_a_file_outlasts_the_file(kind, tmp_path):
+    save_model_checkpoint(kind(4, 4), path := tmp_path / "model.pt")
+    load_weights(module := kind(4, 4), path)
+    kept = getattr(module, "kept", module.weight)
+    before = kept.clone()
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert kept.equal(before)
+
+
+@pytest.mark.parametrize("size", [8, 2**19])
+def test_one_flipped_bit_is_found_in_a_small_record_and_in_a_large_one(size, tmp_path):
+    def model():
+        return nn.ParameterList(torch.full([size], n + 0.123) for n in range(3))
+
+    save_model_checkpoint(model(), path := tmp_path / "model.pt")
+    data = bytearray(path.read_bytes())
+    data[data.rindex(model()[1][:2].detach().numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(CheckpointError, match="data/1 fails its checksum"):
+        load_weights(model(), path)

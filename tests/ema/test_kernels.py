@@ -1,7 +1,10 @@
+import pytest
 import torch
+from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
+from lightning_kit import EMA
 from lightning_kit.ema.kernels import Pairs
 
 
@@ -21,3 +24,63 @@ def test_a_copy_from_mps_blocks_and_asks_for_no_stream():
     with FakeTensorMode(), Copies() as copies:
         Pairs([(torch.empty(4), torch.empty_like(torch.empty(4), device="mps"))]).lerp(0.5)
     assert copies.are_blocking == [True]
+
+
+def float64_average(model, steps, decay=0.9):
+    """Move the model at random, and yield what its average should then become."""
+    expected = {name: p.detach().double().clone() for name, p in model.named_parameters()}
+    for _ in range(steps):
+        for name, p in model.named_parameters():
+            p.data.add_(torch.randn_like(p))
+            expected[name] = expected[name].lerp(p.detach().double(), 1 - decay)
+        yield expected
+
+
+def small_layers(dtype=torch.float32):
+    model = nn.Sequential(*(nn.Linear(3 + n, 5) for n in range(4)), nn.Conv2d(3, 4, 2)).to(dtype)
+    model[4].to(memory_format=torch.channels_last)
+    model.scalar = nn.Parameter(torch.ones((), dtype=dtype))
+    return model
+
+
+def move_averages(ema, model):
+    for tensor in ema.shadow.values():
+        tensor.share_memory_()
+
+
+def swap_in_and_out(ema, model):
+    ema.apply_shadow()
+    ema.restore()
+
+
+DISTURBANCES = {
+    "nothing": lambda ema, model: None,
+    "averages move": move_averages,
+    "weights move": lambda ema, model: model.share_memory(),
+    "a weight is replaced": lambda ema, model: setattr(model[1].weight, "data", model[1].weight.data + 0),
+    "a swap": swap_in_and_out,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("disturb", DISTURBANCES.values(), ids=DISTURBANCES)
+def test_small_tensors_in_one_buffer_follow_the_weights(dtype, disturb):
+    ema = EMA(model := small_layers(dtype), 0.9, warmup="none")
+    for expected in float64_average(model, 4):
+        ema.update()
+        torch.testing.assert_close(ema.shadow, expected, check_dtype=False, atol=1e-6, rtol=1e-6)
+        disturb(ema, model)
+
+
+def test_a_small_average_is_saved_without_its_neighbours():
+    (ema := EMA(small_layers(), 0.9)).update()
+    assert all(each.untyped_storage().nbytes() == each.nbytes for each in ema.shadow.values())
+
+
+def test_the_block_sizes_that_updates_try_change_no_bit():
+    weight = torch.randn(2**24 + 12_345, generator=torch.Generator().manual_seed(0)).bfloat16()
+    average, expected = torch.ones(len(weight)), torch.ones(len(weight))
+    pairs = Pairs([(average, weight)])
+    for share in [0.3, 0.7] * 4:
+        pairs.lerp(share)
+        assert average.equal(expected.lerp_(weight.float(), share))

@@ -1,13 +1,12 @@
 """The checkpoints beneath a folder, read as outlines."""
 
-import gc
 import math
 import os
 import posixpath
 import re
 from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -20,6 +19,7 @@ from lightning_kit.checkpoint.runs.scores import Score, scores_in
 from lightning_kit.checkpoint.runs.settings import Settings
 from lightning_kit.checkpoint.sections import is_lightnings, sections_of
 from lightning_kit.core.arguments import suggest
+from lightning_kit.core.collector import without_collections
 from lightning_kit.core.messages import progress
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
@@ -73,7 +73,7 @@ class Listing:
         self._size_of = cache(_size_of)
         for path, size in progress([each for f in folders for each in self._find(str(f))], "Reading"):
             try:
-                with _without_collections():
+                with without_collections():
                     self.entries.extend(self._read(path, size))
             except (CheckpointError, OSError) as error:
                 if not isinstance(error, OtherFormat) or _CHECKPOINT.search(path):
@@ -190,18 +190,6 @@ class Listing:
         found = [size for size in sizes.values() if size is not None]
         needed = sum({each.digest: each.size for each in base.tensors.values() if each.dtype}.values())
         return "missing" if not found else "present" if max(found) > needed else "damaged"
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Python's collector would walk an outline's many short-lived objects, for a third of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _contents(folder: str) -> dict[str, int | None]:
