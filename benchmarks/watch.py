@@ -7,6 +7,7 @@ import logging
 import os
 import tempfile
 import warnings
+from unittest import mock
 
 import pytorch_lightning as pl
 import torch
@@ -84,12 +85,19 @@ def beside_wandb(net, log, device, folder):
                     hook(parameter.grad)
             wandb.log({})
 
-        return seconds({"ours": steps(ours, module), "theirs": theirs}, rounds=5)
+        gradients, logger = [each.grad for each in net.parameters()], module.logger
+        with mock.patch.object(logger, "log_metrics", wraps=logger.log_metrics) as log_metrics:
+            steps(ours, module)()
+        row = log_metrics.call_args.args[0]
+        jobs = {"ours": steps(ours, module), "theirs": theirs, "row": lambda: logger.log_metrics(row)}
+        return seconds({**jobs, "read": lambda: [each.sum() for each in gradients]}, rounds=7)
 
     times = within_fit(net, measure, [ours], WandbLogger(save_dir=folder, offline=True), device)
     wandb.finish()
     return (
         f"{times['ours'] * 1e3:.0f} ms",
+        f"{times['row'] * 1e3:.0f} ms",
+        f"{times['ours'] / times['read']:.1f}x",
         f"{times['theirs'] * 1e3:.0f} ms",
         f"{times['theirs'] / times['ours']:.1f}x",
     )
@@ -114,17 +122,18 @@ def main():
     os.environ.update(WANDB_SILENT="true", WANDB_ERROR_REPORTING="false")
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    models = {"GPT-2": (gpt2, "10x"), "2,000 small tensors": (small_tensors, "2x")}
+    models = {"GPT-2": gpt2, "2,000 small tensors": small_tensors}
     with tempfile.TemporaryDirectory() as folder:
         rows = [
-            (name, log, *beside_wandb(build(), log, device, folder), target)
-            for name, (build, target) in models.items()
+            (name, log, *beside_wandb(build(), log, device, folder))
+            for name, build in models.items()
             for log in ("gradients", "all")
         ]
-        table(("Watched step", "log", "WatchCallback", "wandb.watch", "Cheaper by", "Target"), rows)
+        ours = ("WatchCallback", "Of it in W&B's `log`", "Of one read of the gradients")
+        table(("Watched step", "log", *ours, "wandb.watch", "Cheaper by"), rows)
         rows = [
             (name, f"{unwatched(build(), device, folder) * 1e6:,.0f} µs", "50 µs")
-            for name, (build, _) in models.items()
+            for name, build in models.items()
         ]
         table(("Unwatched step", "Cost", "Target"), rows)
 

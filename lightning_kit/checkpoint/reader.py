@@ -1,6 +1,6 @@
 """A checkpoint opened outside a Trainer: ours or another's, a sharded folder, or safetensors."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -23,21 +23,10 @@ from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.frozen.base import Omitted
 from lightning_kit.frozen.base_file import places
 from lightning_kit.frozen.restore import restore_frozen
-from lightning_kit.io.archive import first_bytes, is_safetensors, load_file
+from lightning_kit.io.archive import first_bytes, load_file
+from lightning_kit.io.formats import SIBLING, is_safetensors, sibling_of, state_key_of
 from lightning_kit.io.storage import PathLike, exists, is_same, local_copy
 from lightning_kit.io.tensor_file import load_tensors
-
-_SIBLING = "-EMA.ckpt"  # How NeMo's file with the average ends.
-
-
-def sibling_of(path: PathLike) -> str:
-    return str(path).removesuffix(".ckpt") + _SIBLING
-
-
-def state_key_of(entries: Checkpoint) -> str:
-    """Where the weights stand, or "". A Lightning export of a file with "model" has them under both keys."""
-    key = next((key for key in ("state_dict", "model") if isinstance(entries.get(key), Mapping)), "")
-    return "model" if key and entries[key] is entries.get("model") and "loops" not in entries else key
 
 
 class CheckpointReader:
@@ -90,7 +79,7 @@ class CheckpointReader:
     def foreign_within(self) -> dict[str, Foreign]:
         if self.sections.averages:
             return {}
-        return find_averages(self.checkpoint, self.state_key, is_sibling=str(self.path).endswith(_SIBLING))
+        return find_averages(self.checkpoint, self.state_key, is_sibling=str(self.path).endswith(SIBLING))
 
     @property
     def evaluated(self) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+import lightning_kit
 from lightning_kit.cli.terminal import for_json, json_option, print_lines, trusted_option
 from lightning_kit.core.messages import first_names, format_size
 
@@ -17,16 +18,15 @@ from lightning_kit.core.messages import first_names, format_size
 def inspect(path: str, as_json: bool, trusted: bool) -> None:
     """Describe a checkpoint, safetensors or an executable."""
     from lightning_kit.checkpoint.runs.scores import scores_of
-    from lightning_kit.core.plain import to_plain
-    from lightning_kit.export.metadata import read_metadata
+    from lightning_kit.checkpoint.summary import quick_summary
 
-    facts = read_metadata(path, trusted=trusted)
+    facts = quick_summary(path) or lightning_kit.read_metadata(path, trusted=trusted)
     facts.pop("rng", None)
     if "sizes" in facts:
         scores = for_json([*map(asdict, scores_of(path))])
         facts["scores"] = scores if as_json else {s["monitor"]: f"{float(s['value']):.6g}" for s in scores}
     if as_json:
-        click.echo(json.dumps(facts, indent=2, default=to_plain))
+        click.echo(json.dumps(facts, indent=2, default=_to_plain))
         return
     if "sizes" in facts:
         omitted = facts["omitted"]
@@ -44,6 +44,12 @@ def inspect(path: str, as_json: bool, trusted: bool) -> None:
         first += ["evaluated", "averages", "layout"]
         facts = {**dict.fromkeys(first), **facts, "config": facts.pop("config")}
     _print_tree({key: value for key, value in facts.items() if value not in (None, {}, [])})
+
+
+def _to_plain(value: Any) -> Any:
+    from lightning_kit.core.plain import to_plain
+
+    return to_plain(value)
 
 
 def _print_tree(tree: dict[Any, Any], indent: str = "") -> None:

@@ -43,10 +43,15 @@ def masked(settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def for_json(value: Any) -> Any:
     """JSON has no NaN and no infinities, so they become the texts "NaN", "Infinity" and "-Infinity"."""
-    from lightning_kit.core.nested import map_leaves
+    return _without_passwords(json.loads(json.dumps(value), parse_constant=str))
 
-    plain = json.loads(json.dumps(value), parse_constant=str)
-    return map_leaves(plain, str, lambda _, text: without_passwords(text))
+
+def _without_passwords(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_passwords(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_passwords, value))
+    return without_passwords(value) if isinstance(value, str) else value
 
 
 def print_json(value: Any) -> None:

@@ -29,7 +29,7 @@ def stacks(parts: Iterable[tuple[K, Tensor]]) -> Iterator[tuple[list[K], Tensor]
 
 def block_size(tensor: Tensor) -> int:
     """A block fits a CPU's cache. On an accelerator it keeps launches few, and scratch memory bounded."""
-    return 2**18 if tensor.is_cpu else 2**23
+    return 2**19 if tensor.is_cpu else 2**23
 
 
 @torch.no_grad()

@@ -7,12 +7,12 @@ from typing import Any
 from lightning_kit.checkpoint.nonfinite import mark_of
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import NonfiniteSection
+from lightning_kit.checkpoint.summary import parts_of, summary
 from lightning_kit.core.content import address, content_size
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.export.load import read_record
 from lightning_kit.export.record import Record
 from lightning_kit.io.archive import has_checksums, verify_archive
-from lightning_kit.io.formats import KEY
 from lightning_kit.io.outline import contents_file
 from lightning_kit.io.storage import PathLike, local_copy
 
@@ -26,21 +26,9 @@ def read_metadata(path: PathLike, *, trusted: bool = False) -> dict[str, Any]:
         reader = _open(local_path, path, trusted=trusted, check_bytes=False)
     if isinstance(reader, Record):
         return reader.to_dict()
-    checkpoint, base = reader.checkpoint, reader.sections.base
-    ours = checkpoint.get(KEY, {})
     return {
-        "versions": {"lightning": checkpoint.get("pytorch-lightning_version")},
-        **ours.get("metadata", {}),
-        "step": checkpoint.get("global_step"),
-        "epoch": checkpoint.get("epoch"),
-        "config": ours.get("config", {}).get("config"),
-        "evaluated": reader.evaluated,
-        "averages": reader.updates,
+        **summary(reader.checkpoint, reader.evaluated, reader.updates, _sizes(parts_of(reader.checkpoint))),
         "layout": ", ".join(dict.fromkeys(each.layout for each in reader.foreign.values())) or None,
-        "sizes": _sizes({**checkpoint, KEY: None, **ours}),
-        "omitted": {key: record.size for key, record in base.tensors.items()},
-        "base_size": sum({record.digest: record.size for record in base.tensors.values()}.values()),
-        "base_file": base.file,
         "nonfinite": mark.summary() if (mark := reader.sections.nonfinite) else None,
     }
 
@@ -76,5 +64,5 @@ def _sizes(sections: dict[str, Any]) -> dict[str, int]:
     sizes = {}
     for name, section in sections.items():
         distinct = {address(tensor): tensor for tensor in tensors_in(section).values()}
-        sizes[str(name)] = sum(t.nbytes if t.is_meta else content_size(t) for t in distinct.values())
-    return {name: size for name, size in sizes.items() if size}
+        sizes[name] = sum(t.nbytes if t.is_meta else content_size(t) for t in distinct.values())
+    return sizes

@@ -15,10 +15,16 @@ import torch
 
 from lightning_kit.core.messages import first_names, progress
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import IF_TRUSTED, NON_TENSOR_LIMIT, USE_ANOTHER, check_size
+from lightning_kit.io.formats import (
+    IF_TRUSTED,
+    NON_TENSOR_LIMIT,
+    OLD_FORMAT,
+    USE_ANOTHER,
+    check_size,
+    is_safetensors,
+)
 from lightning_kit.io.storage import PathLike, atomic_write
 
-OLD_FORMAT = b"\x80\x02\x8a\x0a"  # How a file of torch's from before 1.6 starts. It has no CRCs.
 _CHUNK = 2**20
 # What zipfile raises for a damaged directory, which can claim any offset, name or compression.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, OverflowError)
@@ -132,11 +138,6 @@ def _why_unreadable(source: Path | IO[bytes]) -> str:
 def first_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(9)
-
-
-def is_safetensors(start: bytes) -> bool:
-    """Such a file starts with the length of its header in eight bytes, and then the header's JSON."""
-    return start[4:9] == b"\0\0\0\0{"
 
 
 @contextmanager

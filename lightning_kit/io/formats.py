@@ -1,5 +1,6 @@
-"""The kit's entry in a file, and the number of its format. docs/formats.md defines them."""
+"""Telling files apart, and the kit's entry with its format number, which docs/formats.md defines."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -11,12 +12,29 @@ M = TypeVar("M", bound=BaseModel)
 KEY = "lightning_kit"
 FORMAT = 1
 META_FILE = "meta.pt"  # What makes a folder a sharded checkpoint. It is written last.
+OLD_FORMAT = b"\x80\x02\x8a\x0a"  # How a file of torch's from before 1.6 starts. It has no CRCs.
+SIBLING = "-EMA.ckpt"  # How NeMo's file with the average ends.
 NON_TENSOR_LIMIT = 2**30
 USE_ANOTHER = "Use an earlier file, or copy this one again from where it was written."
 IF_TRUSTED = (
     "If you trust its source, pass trusted=True (to a Trainer: weights_only=False; on the command line: "
     "--trusted)."
 )
+
+
+def is_safetensors(start: bytes) -> bool:
+    """Such a file starts with the length of its header in eight bytes, and then the header's JSON."""
+    return start[4:9] == b"\0\0\0\0{"
+
+
+def sibling_of(path: object) -> str:
+    return str(path).removesuffix(".ckpt") + SIBLING
+
+
+def state_key_of(entries: dict[str, Any]) -> str:
+    """Where the weights stand, or "". A Lightning export of a file with "model" has them under both keys."""
+    key = next((key for key in ("state_dict", "model") if isinstance(entries.get(key), Mapping)), "")
+    return "model" if key and entries[key] is entries.get("model") and "loops" not in entries else key
 
 
 def check_size(size: int, path: object, *, trusted: bool = False) -> None:

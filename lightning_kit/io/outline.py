@@ -1,37 +1,47 @@
 """What a file holds, but for its tensors' elements. It runs no code, and fetches only the bytes that it uses.
 
 `torch.load` takes a hundred times as long, needs a local file, and refuses one with pickled objects.
+Nothing here imports torch.
 """
 
 import io
 import json
 import pickle
+import struct
+import sys
+import zipfile
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from operator import itemgetter
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self
 
-import torch
-
-from lightning_kit.core.names import dotted_name
-from lightning_kit.core.plain import Converter
 from lightning_kit.core.versions import record_size
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.archive import OLD_FORMAT, is_safetensors
-from lightning_kit.io.formats import META_FILE, check_size
+from lightning_kit.io.formats import META_FILE, OLD_FORMAT, check_size, is_safetensors
 from lightning_kit.io.storage import PathLike, kind_of, locate
 
 _BLOCK = 2**16
 _DEEPSPEED_FILES = [f"checkpoint/{rank}mp_rank_00_model_states.pt" for rank in ("", "zero_pp_rank_0_")]
+
+
+class Dtype(NamedTuple):
+    name: str
+    size: int
+    code: str  # struct's, for a number that ends with an element's bytes
+
+
 _DTYPES = {
-    "FloatStorage": torch.float32,
-    "DoubleStorage": torch.float64,
-    "HalfStorage": torch.float16,
-    "BFloat16Storage": torch.bfloat16,
-    "LongStorage": torch.int64,
-    "IntStorage": torch.int32,
+    "FloatStorage": Dtype("float32", 4, "f"),
+    "DoubleStorage": Dtype("float64", 8, "d"),
+    "HalfStorage": Dtype("float16", 2, "e"),
+    "BFloat16Storage": Dtype("bfloat16", 2, "f"),
+    "LongStorage": Dtype("int64", 8, "q"),
+    "IntStorage": Dtype("int32", 4, "i"),
+    "CharStorage": Dtype("int8", 1, "b"),
+    "ByteStorage": Dtype("uint8", 1, "B"),
+    "BoolStorage": Dtype("bool", 1, "?"),
 }
 
 
@@ -43,7 +53,11 @@ class Unread(tuple[Any, ...]):
     """In place of a tensor: what it would have been built from. A tuple is the fastest to make."""
 
     __slots__ = ()
-    storage, offset, shape = (property(itemgetter(index)) for index in range(3))
+    storage, offset, shape, stride = (property(itemgetter(index)) for index in range(4))
+
+    @property
+    def dtype(self) -> Dtype | None:
+        return _DTYPES.get(self.storage[1].__name__) if self.storage else None
 
 
 class Unbuilt(dict[Any, Any]):
@@ -80,6 +94,27 @@ class _Unpickler(pickle.Unpickler):
         return type(name, (Unbuilt,), {"__module__": module})
 
 
+class _Archive:
+    """What `Outline` asks of torch's reader. It takes ten times as long, and spares the import of torch."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._zip = zipfile.ZipFile(file)
+        self._records = {record.filename.partition("/")[2]: record for record in self._zip.infolist()}
+
+    def has_record(self, name: str) -> bool:
+        return name in self._records
+
+    def get_record_size(self, name: str) -> int:
+        return self._records[name].file_size
+
+    def get_record(self, name: str) -> bytes:
+        record = self._records[name]
+        if record.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise zipfile.BadZipFile("it is compressed in a way that torch cannot read")
+        with self._zip.open(record) as stream:
+            return stream.read(record.file_size)  # It checks the CRC.
+
+
 class Outline:
     """`contents` has an `Unread` for each tensor, and an `Unbuilt` for each object."""
 
@@ -98,8 +133,9 @@ class Outline:
             raise OtherFormat(f"{path} is {'not a checkpoint' if start else 'empty'}.")
 
     def _from_archive(self, file: IO[bytes], path: PathLike, *, is_torchs: bool) -> Any:
-        with suppress(RuntimeError):
-            self._archive = torch.PyTorchFileReader(file)  # zipfile takes ten times as long.
+        torch = sys.modules.get("torch")
+        with suppress(RuntimeError, zipfile.BadZipFile):
+            self._archive = torch.PyTorchFileReader(file) if torch else _Archive(file)
         if (archive := self._archive) is None or not archive.has_record("data.pkl"):
             if archive and not is_torchs:
                 return None  # An executable.
@@ -107,23 +143,30 @@ class Outline:
             raise error(f"{path} is truncated, or its directory is damaged.")
         check_size(record_size(archive, file, "data.pkl"), path)
         data = archive.get_record("data.pkl")
-        # torch writes each record's checksum after it, unless told to write none, and never reads one.
-        file.seek(archive.get_record_offset("data.pkl") + len(data))
-        if file.read(4) == b"PK\x07\x08" and int.from_bytes(file.read(4), "little") not in (
-            0,
-            zlib.crc32(data),
-        ):
+        if torch and not _has_its_checksum(data, file, archive.get_record_offset("data.pkl")):
             raise CheckpointError(f"{path} is damaged: the record data.pkl fails its checksum.")
         return _Unpickler(io.BufferedReader(io.BytesIO(data), _BLOCK)).load()  # It is faster with `peek`.
+
+    @property
+    def is_archive(self) -> bool:
+        """Only an archive's outline shows that its file is not cut short."""
+        return self._archive is not None
 
     def number(self, value: Any) -> float | None:
         """Read a tensor of one element."""
         if not isinstance(value, Unread):
             return value if isinstance(value, int | float) else None
-        if self._archive is None or (dtype := _DTYPES.get(value.storage[1].__name__)) is None:
+        if self._archive is None or (dtype := value.dtype) is None:
             return None
-        data = bytearray(self._archive.get_record(f"data/{value.storage[2]}"))
-        return float(torch.frombuffer(data, dtype=dtype)[value.offset])
+        data = self._archive.get_record(f"data/{value.storage[2]}")[value.offset * dtype.size :][: dtype.size]
+        padding = bytes(struct.calcsize(code := f"<{dtype.code}") - dtype.size)
+        return float(struct.unpack(code, padding + data)[0])
+
+
+def _has_its_checksum(data: bytes, file: IO[bytes], offset: int) -> bool:
+    """torch writes each record's checksum after it, unless told to write none, and never reads one."""
+    file.seek(offset + len(data))
+    return file.read(4) != b"PK\x07\x08" or int.from_bytes(file.read(4), "little") in (0, zlib.crc32(data))
 
 
 def _from_safetensors(file: IO[bytes], path: PathLike) -> dict[str, Unread]:
@@ -155,36 +198,3 @@ def read_outline(path: PathLike) -> Iterator[Outline]:
             raise
         except Exception as error:
             raise CheckpointError(f"{path} is not a checkpoint, or is damaged ({error!r:.100}).") from error
-
-
-def with_zeros(value: Any) -> Any:
-    """An outline's contents as something that torch can save in next to no space."""
-    if isinstance(value, Unread):
-        dtype = _DTYPES.get(value.storage[1].__name__) if value.storage else None
-        return torch.zeros((), dtype=dtype).expand(tuple(value.shape))
-    if isinstance(value, dict):
-        return {key: with_zeros(part) for key, part in value.items() if isinstance(key, str | int)}
-    if isinstance(value, list | tuple):
-        return list(map(with_zeros, value))
-    return value if isinstance(value, str | int | float) else None
-
-
-class OutlineConverter(Converter):
-    """Gives the settings that pickled configs, namespaces, partials and paths would hold."""
-
-    def convert(self, value: Any, path: str = "") -> Any:
-        if isinstance(value, Unread):
-            value = f"<Tensor of shape {list(value.shape)}>"
-        return super().convert(_settings_in(value) if isinstance(value, Unbuilt) else value, path)
-
-
-def _settings_in(value: Unbuilt) -> Any:
-    name, state = dotted_name(type(value)), value.state
-    if name.startswith("omegaconf.") and isinstance(state, dict):
-        inner = state.get("_content", state.get("_val"))
-        return _settings_in(inner) if isinstance(inner, Unbuilt) else inner
-    if name.startswith("pathlib."):
-        return "/".join(value.arguments).replace("\\/", "/", 1).replace("//", "/", 1)
-    if name.lower().endswith("partial") and isinstance(state, tuple):
-        return {"_target_": state[0], **state[2]}
-    return state if name.endswith("Namespace") else dict(value) or f"<{name}>"

@@ -5,7 +5,7 @@ tensor, which is reduced over the ranks and fetched as a whole.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -149,22 +149,27 @@ def _tabulate(
     shared = backend.reduction_device(tensors)
     device = shared or tensors[0].device
     own = [(row, tensor) for row, tensor in enumerate(tensors) if not shared or backend.owns(tensor)]
-    parts = [(row, backend.local(tensor)) for row, tensor in own]
-    parts += [(row, tensors[row].new_zeros(1)) for row, count in enumerate(zeros) if count]
+    samples: _Rows = []
+
+    def parts() -> Iterator[tuple[int, Tensor]]:
+        for row, tensor in own:
+            yield row, backend.local(tensor)
+            if histograms:  # It has just been read, and is still in the cache.
+                samples.append((row, _sample(tensor, backend)))
+        yield from ((row, tensors[row].new_zeros(1)) for row, count in enumerate(zeros) if count)
 
     extremes = torch.full((len(tensors), 2), -math.inf, dtype=torch.float64, device=device)
     sums = torch.zeros((len(tensors), 2 + BINS * histograms), dtype=torch.float64, device=device)
-    if pieces := list(_reduce_carefully(parts) if careful else _reduce(parts)):
+    if pieces := list(_reduce_carefully(parts()) if careful else _reduce(parts())):
         rows = torch.tensor([row for owners, _ in pieces for row in owners], device=device)
         low, high, norm, nonfinite = torch.cat([result.to(device) for _, result in pieces], dim=1)
         extremes.scatter_reduce_(0, rows[:, None].expand(-1, 2), torch.stack([-low, high], 1), "amax")
         sums[:, :2].index_add_(0, rows, torch.stack([norm.square(), nonfinite], 1))
     if shared:
         distributed.all_reduce(extremes, distributed.ReduceOp.MAX)
-    if histograms:
-        for owners, matrix in stacks((row, _sample(tensor, backend)) for row, tensor in own):
-            rows = torch.tensor(owners, device=device)
-            sums[rows, 2:] = _count(matrix, extremes[rows].to(matrix.device)).to(device)
+    for owners, matrix in stacks(samples):
+        rows = torch.tensor(owners, device=device)
+        sums[rows, 2:] = _count(matrix, extremes[rows].to(matrix.device)).to(device)
     if shared:
         distributed.all_reduce(sums)
     return torch.cat([extremes, sums], dim=1).cpu().numpy()
@@ -186,7 +191,7 @@ def _positions(shape: torch.Size, device: torch.device, layout: Layout | None) -
     return torch.from_numpy(layout.local_positions(shape, positions) if layout else positions).to(device)
 
 
-def _reduce(parts: _Rows) -> Iterator[tuple[list[int], Tensor]]:
+def _reduce(parts: Iterable[tuple[int, Tensor]]) -> Iterator[tuple[list[int], Tensor]]:
     """Yield table rows, each with a column of minimum, maximum, norm and zero for a piece of its tensor."""
     small = []
     for row, part in parts:
@@ -208,7 +213,7 @@ def _reduce(parts: _Rows) -> Iterator[tuple[list[int], Tensor]]:
         yield rows, torch.stack([matrix.amin(1), matrix.amax(1), norm, torch.zeros_like(norm)])
 
 
-def _reduce_carefully(parts: _Rows) -> Iterator[tuple[list[int], Tensor]]:
+def _reduce_carefully(parts: Iterable[tuple[int, Tensor]]) -> Iterator[tuple[list[int], Tensor]]:
     """As `_reduce`, but in float64, with the extremes of the finite elements and a count of the others."""
     for row, part in parts:
         for block in part.reshape(-1).split(block_size(part)) if part.numel() else ():

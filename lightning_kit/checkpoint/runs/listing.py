@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from lightning_kit.checkpoint.reader import CheckpointReader, sibling_of, state_key_of
+from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.runs.scores import Score, scores_in
 from lightning_kit.checkpoint.runs.settings import Settings
 from lightning_kit.checkpoint.sections import is_lightnings, sections_of
@@ -25,8 +25,8 @@ from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
 from lightning_kit.frozen.base import BaseSection
 from lightning_kit.frozen.base_file import places
-from lightning_kit.io.formats import FORMAT, KEY, META_FILE
-from lightning_kit.io.outline import OtherFormat, contents_file, read_outline, with_zeros
+from lightning_kit.io.formats import FORMAT, KEY, META_FILE, sibling_of, state_key_of
+from lightning_kit.io.outline import OtherFormat, Unread, contents_file, read_outline
 from lightning_kit.io.storage import PathLike, is_local, kind_of, locate, not_found, real_path, scratch_folder
 
 AVERAGED_FROM = "averaged_from"  # The section that marks a result of `average`.
@@ -215,6 +215,18 @@ def _others_averages(checkpoint: dict[str, Any]) -> list[str]:
     """Show the reader a file with the same keys and shapes, which spares a download."""
     with scratch_folder() as folder, suppress(LightningKitError):
         blank = folder / "blank"
-        torch.save(with_zeros({key: value for key, value in checkpoint.items() if key != KEY}), blank)
+        torch.save(_with_zeros({key: value for key, value in checkpoint.items() if key != KEY}), blank)
         return [*CheckpointReader(blank, trusted=False, read_tensors=False).updates]
     return []
+
+
+def _with_zeros(value: Any) -> Any:
+    """An outline's contents as something that torch can save in next to no space."""
+    if isinstance(value, Unread):
+        dtype = getattr(torch, value.dtype.name) if value.dtype else None
+        return torch.zeros((), dtype=dtype).expand(tuple(value.shape))
+    if isinstance(value, dict):
+        return {key: _with_zeros(part) for key, part in value.items() if isinstance(key, str | int)}
+    if isinstance(value, list | tuple):
+        return list(map(_with_zeros, value))
+    return value if isinstance(value, str | int | float) else None

@@ -11,8 +11,7 @@ from typing import Any, Literal
 
 from pydantic.dataclasses import dataclass
 
-from lightning_kit.checkpoint.runs.settings import path_parts, shared_length
-from lightning_kit.checkpoint.sections import Checkpoint
+from lightning_kit.core.paths import path_parts, shared_length
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.formats import KEY
 from lightning_kit.io.outline import Outline, contents_file, read_outline
@@ -40,7 +39,7 @@ def describe_scores(trainer: Any, path: PathLike) -> list[dict[str, Any]]:
     return described
 
 
-def without_scores(checkpoint: Checkpoint) -> Checkpoint:
+def without_scores(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """For a copy with other weights than those that were scored. ModelCheckpoint never reads this back."""
     result = dict(checkpoint)
     if isinstance(callbacks := checkpoint.get("callbacks"), dict):

@@ -2,17 +2,18 @@
 
 import operator
 import posixpath
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from typing import Any, Self
 
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.stand_ins import HYPERPARAMETERS, unguarded
-from lightning_kit.core.plain import flatten
+from lightning_kit.core.names import dotted_name
+from lightning_kit.core.paths import path_parts, shared_length
+from lightning_kit.core.plain import Converter, flatten
 from lightning_kit.io.formats import KEY
-from lightning_kit.io.outline import OutlineConverter
+from lightning_kit.io.outline import Unbuilt, Unread
 from lightning_kit.io.storage import real_path
 
 
@@ -34,12 +35,33 @@ class Settings:
         checkpoint = unguarded(checkpoint, ours.get("stored_values", {}).get("moved", {}))
         hyperparameters: dict[str, Any] = {}
         for key, prefix in HYPERPARAMETERS.items():
-            hyperparameters |= _flat(OutlineConverter().convert(checkpoint.get(key)), prefix.rstrip("_"))
+            hyperparameters |= _flat(_OutlineConverter().convert(checkpoint.get(key)), prefix.rstrip("_"))
         states = callbacks.values() if isinstance(callbacks, dict) else ()
         written = [state.get("dirpath") for state in states if isinstance(state, dict)]
         written += [value for key, value in config.items() if key.endswith(("dirpath", "default_root_dir"))]
         folders = {posixpath.dirname(path), posixpath.dirname(real_path(path)), *filter(None, written)}
         return cls(config, hyperparameters, set(map(str, folders)))
+
+
+class _OutlineConverter(Converter):
+    """Gives the settings that pickled configs, namespaces, partials and paths would hold."""
+
+    def convert(self, value: Any, path: str = "") -> Any:
+        if isinstance(value, Unread):
+            value = f"<Tensor of shape {list(value.shape)}>"
+        return super().convert(_settings_in(value) if isinstance(value, Unbuilt) else value, path)
+
+
+def _settings_in(value: Unbuilt) -> Any:
+    name, state = dotted_name(type(value)), value.state
+    if name.startswith("omegaconf.") and isinstance(state, dict):
+        inner = state.get("_content", state.get("_val"))
+        return _settings_in(inner) if isinstance(inner, Unbuilt) else inner
+    if name.startswith("pathlib."):
+        return "/".join(value.arguments).replace("\\/", "/", 1).replace("//", "/", 1)
+    if name.lower().endswith("partial") and isinstance(state, tuple):
+        return {"_target_": state[0], **state[2]}
+    return state if name.endswith("Namespace") else dict(value) or f"<{name}>"
 
 
 def _flat(plain: Any, prefix: str) -> dict[str, Any]:
@@ -83,12 +105,3 @@ def _seen_from(value: Any, folders: set[str]) -> set[tuple[Any, ...]]:
             if shared > 1:  # One name alone may be a model's or a data set's as well.
                 ways.add((len(folder) - start - shared, *parts[shared:]))
     return ways
-
-
-def path_parts(path: str) -> list[str]:
-    return [part for part in re.split(r"[/\\]", path) if part not in ("", ".")]
-
-
-def shared_length(a: list[str], b: list[str]) -> int:
-    """How many parts two paths start with alike."""
-    return sum(takewhile(bool, map(operator.eq, a, b)))
