@@ -27,8 +27,12 @@ if __name__ == "__main__":
         "resume",
         "sharding",
         "job",
+        "job --full",
         *(["step"] if device.type == "cuda" else []),
     ]
     for name in names:
-        print(f"## benchmarks/{name}.py\n", flush=True)
-        subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py"), *sys.argv[1:]], check=True)
+        script, *flags = name.split()
+        print(f"## benchmarks/{script}.py", *flags, end="\n\n", flush=True)
+        subprocess.run(
+            [sys.executable, Path(__file__).with_name(f"{script}.py"), *flags, *sys.argv[1:]], check=True
+        )

@@ -4,6 +4,9 @@ Each way has a process of its own, and the same model, data, validation and logg
 The kit and the stock stack also average, watch and save at the same steps. "Fit" is `trainer.fit` and the
 closing of the loggers; "whole" adds the imports and the loading of the model and the text. The second run
 with no callbacks shows the noise that is left.
+
+With `--full` every weight trains, the kit has its guard too, and the runs without callbacks keep Lightning's
+`ModelCheckpoint`, as files of that size take their time whoever writes them.
 """
 
 import argparse
@@ -30,15 +33,17 @@ from lightning_kit import build_trainer, close_loggers
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 WAYS = ("No callbacks", "No callbacks again", "The kit", "Stock stack")
 TURN_SECONDS = 0.5
+FULL = ("optimizer.lr=5e-5", "+callbacks.guard={_target_:lightning_kit.DivergenceGuard}")
 
 
 def trainer_for(way, config, model):
     if way == "The kit":
         return build_trainer(config)
-    sections = {"trainer": config.trainer, "logger": config.logger}
+    sections, ours = {"trainer": config.trainer, "logger": config.logger}, config.callbacks
     if way.startswith("No callbacks"):
+        if config.full:
+            return build_trainer({**sections, "callbacks": [ours.best, ours.last]})
         return build_trainer({**sections, "trainer": {**config.trainer, "enable_checkpointing": False}})
-    ours = config.callbacks
     trainer = build_trainer(
         {**sections, "callbacks": [EMAWeightAveraging(decay=ours.ema.decay), ours.best, ours.last]}
     )
@@ -54,6 +59,8 @@ def run_one_way(config):
     data = instantiate(config.data)
     training = {"optimizer": config.optimizer, "scheduler": config.scheduler}
     model = instantiate(config.model, **training, _recursive_=False, _convert_="all")
+    if config.full:
+        model.net = model.net.unload().requires_grad_(True)
     start = time.monotonic()
     trainer = trainer_for(config.way, config, model)
     trainer.fit(model, data)
@@ -119,10 +126,12 @@ def compare():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", type=torch.device)
     parser.add_argument("--random-weights", action="store_true", help="distilgpt2's shapes, with no download")
+    parser.add_argument("--full", action="store_true", help="train every weight, in place of LoRA")
     parser.add_argument("overrides", nargs="*", help="for the experiment, such as trainer.max_steps=700")
     options = parser.parse_args()
     device = options.device
     overrides = [f"trainer.accelerator={device.type}", "+trainer.enable_progress_bar=false"]
+    overrides += [f"+full={options.full}", *(FULL if options.full else ())]
     if device.index is not None:
         overrides.append(f"trainer.devices=[{device.index}]")
 
@@ -152,7 +161,8 @@ def compare():
         (way, *(cell(each, key) for key in compared), f"{each['saved'] / 1e6:,.1f} MB", f"{each['loss']:.3f}")
         for way, each in results.items()
     ]
-    table(["LoRA on distilgpt2", *compared.values(), "Checkpoints", "Validation loss"], rows)
+    title = "All of distilgpt2" if options.full else "LoRA on distilgpt2"
+    table([title, *compared.values(), "Checkpoints", "Validation loss"], rows)
 
 
 if __name__ == "__main__":
