@@ -20,14 +20,14 @@ from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, is_un
 from lightning_kit.checkpoint.sharded_folder import sharded_key
 from lightning_kit.checkpoint.sharded_io import write_folder
 from lightning_kit.checkpoint.weight_sets import SavedWeightSets
-from lightning_kit.checkpoint.zero_folder import LATEST_FILE, ZeroFolder
+from lightning_kit.checkpoint.zero_folder import ZeroFolder
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import address
 from lightning_kit.core.names import clean_key, named_parameters, named_tensors
 from lightning_kit.core.state import State, fitted_to, renamed
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.formats import KEY, LATEST_FILE
 from lightning_kit.io.storage import PathLike, is_local
 from lightning_kit.trainer.backends import Backend, backend_of, trainer_backend
 from lightning_kit.trainer.interrupts import uninterrupted

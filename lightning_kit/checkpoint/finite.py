@@ -23,11 +23,10 @@ from lightning_kit.checkpoint.nonfinite import describe_mark, entries_of, mark_o
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, NonfiniteSection, sections_of
 from lightning_kit.checkpoint.trainer_io import base_folder_of
-from lightning_kit.checkpoint.zero_folder import LATEST_FILE
 from lightning_kit.core.attached import attached
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import KEY, META_FILE
+from lightning_kit.io.formats import KEY, LATEST_FILE, META_FILE
 from lightning_kit.io.storage import (
     PathLike,
     absolute,

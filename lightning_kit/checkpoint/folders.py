@@ -7,11 +7,11 @@ import torch
 from lightning_kit.checkpoint.parts import PartFiles
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.sharded_folder import Folder, sharded_key
-from lightning_kit.checkpoint.zero_folder import LATEST_FILE, ZeroFolder
+from lightning_kit.checkpoint.zero_folder import ZeroFolder
 from lightning_kit.core.names import clean_key
 from lightning_kit.core.state import renamed
 from lightning_kit.ema.averages import TRAINING
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.formats import KEY, LATEST_FILE
 from lightning_kit.io.storage import PathLike
 
 

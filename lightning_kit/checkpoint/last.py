@@ -15,9 +15,8 @@ from typing import Any
 import pytorch_lightning as pl
 
 from lightning_kit.checkpoint.finite import COPY_NAME
-from lightning_kit.checkpoint.zero_folder import LATEST_FILE
 from lightning_kit.errors import ConfigError
-from lightning_kit.io.formats import META_FILE
+from lightning_kit.io.formats import LATEST_FILE, META_FILE
 from lightning_kit.io.storage import exists, is_local, kind_of, locate, names_in, old_name
 from lightning_kit.trainer.lightning import among, callbacks_of, private
 from lightning_kit.trainer.wrapping import Original, around, wrapping

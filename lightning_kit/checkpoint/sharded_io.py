@@ -20,12 +20,11 @@ from torch import Tensor
 
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.sharded_folder import INDEX_FILE, INDEX_KEY, Folder, read_index, sharded_key
-from lightning_kit.checkpoint.zero_folder import LATEST_FILE
 from lightning_kit.core.names import clean_key, named_tensors
 from lightning_kit.core.state import renamed
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.archive import load_file
-from lightning_kit.io.formats import KEY, META_FILE
+from lightning_kit.io.formats import KEY, LATEST_FILE, META_FILE
 from lightning_kit.io.storage import (
     PathLike,
     is_local,

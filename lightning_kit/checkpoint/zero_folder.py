@@ -15,10 +15,9 @@ from lightning_kit.core.names import clean_key
 from lightning_kit.core.state import renamed
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.archive import load_file, verify_archive
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.formats import KEY, LATEST_FILE
 from lightning_kit.io.storage import PathLike
 
-LATEST_FILE = "latest"  # It names the subfolder that has the files.
 # What DeepSpeed adds to Lightning's entries, and what of it holds weights.
 _ENGINES_OWN = re.compile(r"module|optimizer|lr_scheduler|(frozen_)?param_(shapes|fragments)|ds_config")
 

@@ -12,6 +12,8 @@ M = TypeVar("M", bound=BaseModel)
 KEY = "lightning_kit"
 FORMAT = 1
 META_FILE = "meta.pt"  # What makes a folder a sharded checkpoint. It is written last.
+LATEST_FILE = "latest"  # The same for DeepSpeed. It names the subfolder that has the files.
+ZERO_SUBFOLDER = "checkpoint"  # as Lightning calls it
 OLD_FORMAT = b"\x80\x02\x8a\x0a"  # How a file of torch's from before 1.6 starts. It has no CRCs.
 SIBLING = "-EMA.ckpt"  # How NeMo's file with the average ends.
 NON_TENSOR_LIMIT = 2**30

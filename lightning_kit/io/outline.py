@@ -19,11 +19,11 @@ from typing import IO, Any, NamedTuple, Self
 
 from lightning_kit.core.versions import record_size
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import META_FILE, OLD_FORMAT, check_size, is_safetensors
+from lightning_kit.io.formats import META_FILE, OLD_FORMAT, ZERO_SUBFOLDER, check_size, is_safetensors
 from lightning_kit.io.storage import PathLike, kind_of, locate
 
 _BLOCK = 2**16
-_DEEPSPEED_FILES = [f"checkpoint/{rank}mp_rank_00_model_states.pt" for rank in ("", "zero_pp_rank_0_")]
+_DEEPSPEED_FILES = [f"{ZERO_SUBFOLDER}/{rank}mp_rank_00_model_states.pt" for rank in ("", "zero_pp_rank_0_")]
 
 
 class Dtype(NamedTuple):

@@ -23,7 +23,7 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_kit.errors import ConfigError, without_passwords
-from lightning_kit.io.formats import META_FILE
+from lightning_kit.io.formats import LATEST_FILE, META_FILE, ZERO_SUBFOLDER
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -153,12 +153,21 @@ def local_copy(path: PathLike) -> Iterator[Path]:
         copy = folder / "download"
         if filesystem.info(source)["type"] == "directory":
             copy.mkdir()
-            names = names_in(path)
-            for name in names if META_FILE in names else ():  # Another folder may hold anything.
+            for name in _files_of_checkpoint(path):
+                (copy / name).parent.mkdir(exist_ok=True)
                 filesystem.get_file(f"{source}/{name}", str(copy / name))
         else:
             filesystem.get_file(source, str(copy))
         yield copy
+
+
+def _files_of_checkpoint(folder: PathLike) -> list[str]:
+    """Those of a sharded folder or of DeepSpeed's. Another folder may hold anything, so it has none."""
+    names = names_in(folder)
+    if {LATEST_FILE, ZERO_SUBFOLDER} <= set(names):
+        inner = names_in(f"{str(folder).rstrip('/')}/{ZERO_SUBFOLDER}")
+        return [*(set(names) - {ZERO_SUBFOLDER}), *(f"{ZERO_SUBFOLDER}/{name}" for name in inner)]
+    return names if META_FILE in names else []
 
 
 def upload(source: Path, url: PathLike) -> None:

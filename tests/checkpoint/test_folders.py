@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -23,6 +24,14 @@ def test_each_set_of_weights_comes_out_whole(name, weights, expected):
     for key, tensor in load_file(FOLDER / f"{name}-{expected}.safetensors").items():
         assert_close(model.state_dict()[key], tensor)
     assert read_metadata(FOLDER / f"{name}.ckpt")["averages"] == {"ema": 6}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_folder_that_was_uploaded_loads_from_its_url(name):
+    fsspec.filesystem("memory").put(str(FOLDER / f"{name}.ckpt"), f"uploaded/{name}.ckpt", recursive=True)
+    load_weights(model := Tiny(), f"memory://uploaded/{name}.ckpt")
+    for key, tensor in load_file(FOLDER / f"{name}-ema.safetensors").items():
+        assert_close(model.state_dict()[key], tensor)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -25,7 +25,7 @@ from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
 from lightning_kit.frozen.base import BaseSection
 from lightning_kit.frozen.base_file import places
-from lightning_kit.io.formats import FORMAT, KEY, META_FILE, sibling_of, state_key_of
+from lightning_kit.io.formats import FORMAT, KEY, META_FILE, ZERO_SUBFOLDER, sibling_of, state_key_of
 from lightning_kit.io.outline import OtherFormat, Unread, contents_file, read_outline
 from lightning_kit.io.storage import PathLike, is_local, kind_of, locate, not_found, real_path, scratch_folder
 
@@ -133,7 +133,7 @@ class Listing:
             except OSError as error:
                 self.entries.append(Entry(folder, problem=str(error)))
                 continue
-            is_deepspeeds = found.get("checkpoint", 0) is None and kind_of(contents_file(folder))
+            is_deepspeeds = found.get(ZERO_SUBFOLDER, 0) is None and kind_of(contents_file(folder))
             if is_deepspeeds or any(name.endswith(".distcp") for name in found):
                 filesystem, inner = locate(folder)
                 yield folder, filesystem.du(inner)
