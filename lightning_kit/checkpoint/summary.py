@@ -14,6 +14,7 @@ from lightning_kit.io.storage import PathLike, exists
 
 # Each of the other libraries' layouts has such a key. A false alarm only costs time.
 _HINTS_AT_AN_AVERAGE = re.compile(r"(?i)(?<![a-z])ema(?![a-z])|num_updates|shadow_params|n_averaged")
+_SHOWN = ("global_step", "epoch", "pytorch-lightning_version", "metadata", "config")
 
 
 class _NeedsTorch(LightningKitError):
@@ -53,20 +54,18 @@ def quick_summary(path: PathLike) -> dict[str, Any] | None:
     with suppress(LightningKitError, OSError), read_outline(path) as outline:
         checkpoint = outline.contents
         ours = checkpoint.get(KEY, {"format": FORMAT})
-        if (
-            not (outline.is_archive and state_key_of(checkpoint))
-            or ours["format"] != FORMAT
-            or "nonfinite" in ours
-        ):
+        if not state_key_of(checkpoint) or ours["format"] != FORMAT or "nonfinite" in ours:
             return None
         if not (averages := ours.get("averages")) and (
             str(path).endswith(SIBLING) or exists(sibling_of(path))
         ):
             return None
-        sizes = {
-            name: sum(dict(_tensors(name, part, may_hide_average=not averages)).values())
-            for name, part in parts_of(checkpoint).items()
-        }
+        parts = parts_of(checkpoint).items()
+        tensors = {name: dict(_tensors(name, part, may_hide_average=not averages)) for name, part in parts}
+        storages = {place[0] for each in tensors.values() for place in each}
+        if any(map(tensors.get, _SHOWN)) or not outline.has_elements(storages):
+            return None
+        sizes = {name: sum(each.values()) for name, each in tensors.items()}
         progress = averages["progress"] if averages else {}
         updates = {name: each["num_updates"] for name, each in progress.items()}
         return summary(checkpoint, averages["evaluated"] if averages else "training", updates, sizes)

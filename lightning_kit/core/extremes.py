@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from lightning_kit.core.content import address, dense_parts
-from lightning_kit.core.norms import SMALL, stacks
+from lightning_kit.core.norms import SMALL, reading, stacks
 
 K = TypeVar("K")
 
 
-@torch.no_grad()
+@reading()
 def nonfinite_values(entries: Mapping[K, Any]) -> dict[K, set[str]]:
     """Which of "nan", "inf" and "-inf" each entry holds, if any. A NaN hides the infinities beside it."""
     places = {key: address(value) for key, value in entries.items() if isinstance(value, Tensor)}

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,13 @@ K = TypeVar("K")
 
 # Up to this many elements, a call costs more than a copy. So tensors of one shape are stacked.
 SMALL = 4096
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """A CPU's autocast would refuse to join tensors of the other 16-bit dtype."""
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield
 
 
 def stacks(parts: Iterable[tuple[K, Tensor]]) -> Iterator[tuple[list[K], Tensor]]:
@@ -32,7 +40,7 @@ def block_size(tensor: Tensor) -> int:
     return 2**19 if tensor.is_cpu else 2**23
 
 
-@torch.no_grad()
+@reading()
 def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     """The sum of all squares, as a float32 scalar on `device`, without waiting for it.
 

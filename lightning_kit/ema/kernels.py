@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -116,65 +116,75 @@ class _Staged(_Group):
                 self._cut(self._trials[0] if self._trials else min(self._timed)[1])
 
 
-class _Packed(_Group):
-    """A CPU has no multi-tensor kernel. So small averages share a buffer, and the weights are joined."""
+class Pack:
+    """Small averages, moved into one buffer. A CPU has no multi-tensor kernel, and takes this at once."""
 
-    def __init__(self, pairs: list[_Pair]) -> None:
-        self._averages = [average for average, _ in pairs]
-        self._weights = [weight.detach() for _, weight in pairs]
-        self._weight_bytes = list(map(raw_bytes, self._weights))  # They join 20 times faster than with `cat`.
-        self._pack()
-
-    @torch.inference_mode(False)
-    def _pack(self) -> None:
-        self._flat = _joined(self._averages)
-        memory, start = self._flat.untyped_storage(), 0
-        for average in self._averages:
+    def __init__(self, averages: list[Tensor]) -> None:
+        self.flat = averages[0].new_empty(sum(average.numel() for average in averages))
+        memory, start = self.flat.untyped_storage(), 0
+        for average in averages:
             # A storage of its own: a view would be saved, copied and pickled with the whole buffer.
-            part = memory[start : (start := start + average.nbytes)]
-            average.data = self._flat.new_empty(0).set_(part).view(average.shape)
-        self._addresses = list(map(Tensor.data_ptr, self._averages))
+            part = self.flat.new_empty(0).set_(memory[start : (start := start + average.nbytes)])
+            average.data = part.view(average.shape).copy_(average)
+        self.addresses = list(map(Tensor.data_ptr, averages))
+
+
+def pack(pairs: Iterable[_Pair]) -> list[Pack]:
+    """The averages get other memory, so nobody else may have them yet."""
+    kinds = defaultdict(list)
+    for average, weight in pairs:
+        if _is_packable(average) and _is_packable(weight):
+            kinds[average.dtype, weight.dtype].append((average, weight))
+    return [Pack([a for a, _ in run]) for group in kinds.values() for run in _runs(group, _CPU_BLOCK)]
+
+
+def _is_packable(tensor: Tensor) -> bool:
+    is_plain = is_dense(tensor) and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return is_plain and tensor.is_cpu and 0 < tensor.numel() <= SMALL
+
+
+class _Packed(_Group):
+    def __init__(self, pairs: list[_Pair], pack: Pack) -> None:
+        super().__init__(pairs)
+        self._pack, self._dtype = pack, pairs[0][1].dtype
+        self._weight_bytes = [
+            raw_bytes(weight) for _, weight in pairs
+        ]  # They join 20 times faster than `cat`.
 
     def batches(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        yield [_joined(self._averages)], [_joined(self._weights).to(self._flat.dtype)]
+        yield self._batch[0], [weight.to(self._pack.flat.dtype) for weight in self._batch[1]]
 
     def lerp(self, share: float | Tensor) -> None:
-        # A tensor's memory moves when it is sent to another process.
-        if self._addresses != list(map(Tensor.data_ptr, self._averages)):
-            self._pack()
-        weights = torch.frombuffer(bytearray().join(self._weight_bytes), dtype=self._weights[0].dtype)
-        self._flat.lerp_(weights.to(self._flat.dtype), share.cpu() if isinstance(share, Tensor) else share)
-
-
-def _joined(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.view(-1) for tensor in tensors])
-
-
-def _is_packed(average: Tensor, weight: Tensor) -> bool:
-    is_plain = all(is_dense(each) and each.is_cpu and each.is_contiguous() for each in (average, weight))
-    return is_plain and not (weight.is_conj() or weight.is_neg()) and 0 < average.numel() <= SMALL
+        if self._pack.addresses != list(map(Tensor.data_ptr, self._batch[0])):
+            super().lerp(share)  # A tensor's memory moves when it is shared with another process.
+            return
+        weights = torch.frombuffer(bytearray().join(self._weight_bytes), dtype=self._dtype)
+        self._pack.flat.lerp_(
+            weights.to(self._pack.flat.dtype), share.cpu() if isinstance(share, Tensor) else share
+        )
 
 
 class Pairs:
     """(average, weight) pairs, sorted once into batches for multi-tensor kernels."""
 
-    def __init__(self, pairs: Iterable[_Pair], *, packs: bool = False) -> None:
-        """With `packs`, small averages on the CPU move to other memory, and weights are read by address.
-
-        The caller must then own the averages, and see before each `lerp` that no weight has moved.
-        """
-        kinds = defaultdict(list)
-        for average, weight in pairs:
-            is_packed = packs and _is_packed(average, weight)
-            kinds[is_packed, (average.device, average.dtype), (weight.device, weight.dtype)].append(
-                (average, weight)
-            )
+    def __init__(self, pairs: Iterable[_Pair], packs: Sequence[Pack] = ()) -> None:
+        """The weights of a pack are read by address, so see before each `lerp` that none has moved."""
         self._groups: list[_Group] = []
-        for (is_packed, average_kind, weight_kind), group in kinds.items():
-            if is_packed:
-                self._groups += map(_Packed, _runs(group, _CPU_BLOCK))
-            else:
-                self._groups.append((_Group if average_kind == weight_kind else _Staged)(group))
+        self.packs = []  # those that are still whole
+        rest = dict(enumerate(pairs))
+        places = {
+            a.data_ptr(): place for place, (a, w) in rest.items() if packs and _is_packable(w) and a.is_cpu
+        }
+        for each in packs:
+            found = [places[address] for address in each.addresses if address in places]
+            if len(found) == len(each.addresses) and len({rest[place][1].dtype for place in found}) == 1:
+                self._groups.append(_Packed([rest.pop(place) for place in found], each))
+                self.packs.append(each)
+        kinds = defaultdict(list)
+        for average, weight in rest.values():
+            kinds[(average.device, average.dtype), (weight.device, weight.dtype)].append((average, weight))
+        for (average_kind, weight_kind), group in kinds.items():
+            self._groups.append((_Group if average_kind == weight_kind else _Staged)(group))
 
     def lerp(self, share: float | Tensor) -> None:
         """Move each average this share of the way to its weight."""

@@ -3,6 +3,7 @@
 import io
 import pickle
 import struct
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -49,12 +50,16 @@ def open_archive(source: Path | IO[bytes]) -> Iterator[zipfile.ZipFile]:
 
 def verify_archive(
     local_path: Path | IO[bytes], shown_name: PathLike, *, contents: bool = True, trusted: bool = False
-) -> None:
-    """Check a zip's directory and, with `contents`, every record against the CRC that torch wrote."""
+) -> bool:
+    """Check a zip's directory and, with `contents`, every record against the CRC that torch wrote.
+
+    Returns whether it can be mapped. torch would take a compressed record's bytes for the tensor's.
+    """
     try:
         with open_archive(local_path) as archive:
             others = (r for r in archive.infolist() if not r.filename.partition("/")[2].startswith("data/"))
             check_size(sum(record.file_size for record in others), shown_name, trusted=trusted)
+            is_mappable = not any(record.compress_type for record in archive.infolist())
             # torch's own reader skips a record that has the folder bit, and would load uninitialised memory.
             damaged = next((r.filename for r in archive.infolist() if r.external_attr & 0x10), None)
             damaged = damaged or (_first_damaged(archive) if contents and _has_crcs(archive) else None)
@@ -66,6 +71,7 @@ def verify_archive(
         raise CheckpointError(
             f"{shown_name} is damaged: the record {damaged} fails its checksum. {USE_ANOTHER}"
         )
+    return is_mappable
 
 
 def _has_crcs(archive: zipfile.ZipFile) -> bool:
@@ -95,12 +101,14 @@ def _first_damaged(archive: zipfile.ZipFile) -> str | None:
             streams[record] = stream
         elif not _is_sound(stream):
             return record.filename
-    threads = ThreadPoolExecutor(min(torch.get_num_threads(), 8))
-    try:
-        checks = {record: threads.submit(_is_sound, stream) for record, stream in streams.items()}
-        return next((r.filename for r in progress(checks, "Verifying") if not checks[r].result()), None)
-    finally:
-        threads.shutdown(cancel_futures=True)
+    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as threads:
+        # A pool takes no work once the main thread has ended, as in `atexit`.
+        checks = (threads.map if threading.main_thread().is_alive() else map)(_is_sound, streams.values())
+        records = zip(progress(streams, "Verifying"), checks, strict=True)
+        try:
+            return next((record.filename for record, is_sound in records if not is_sound), None)
+        finally:
+            threads.shutdown(cancel_futures=True)
 
 
 def _is_stored_soundly(file: Any, record: zipfile.ZipInfo) -> bool:
@@ -143,13 +151,12 @@ def first_bytes(path: Path) -> bytes:
 @contextmanager
 def verified(
     local_path: Path, path: PathLike, *, contents: bool = True, trusted: bool = False
-) -> Iterator[None]:
-    """Verify a file that the block then loads with torch, and turn torch's errors into clear ones."""
+) -> Iterator[bool]:
+    """Verify a file for the block to load, and make torch's errors clear. Yields whether it is mappable."""
     is_zip = not first_bytes(local_path).startswith(OLD_FORMAT)
-    if is_zip:
-        verify_archive(local_path, path, contents=contents, trusted=trusted)
+    is_mappable = is_zip and verify_archive(local_path, path, contents=contents, trusted=trusted)
     try:
-        yield
+        yield is_mappable
     except pickle.UnpicklingError as error:
         found = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(local_path)) if is_zip else []
         raise CheckpointError(
@@ -169,8 +176,8 @@ def verified(
 
 def load_file(local_path: Path, path: PathLike, *, trusted: bool, verify: bool, mapped: bool = False) -> Any:
     """Load a file onto the CPU. With `mapped` or without `verify`, a tensor takes no memory until used."""
-    with verified(local_path, path, contents=verify, trusted=trusted):
-        mmap = (mapped or not verify) and zipfile.is_zipfile(local_path)
+    with verified(local_path, path, contents=verify, trusted=trusted) as is_mappable:
+        mmap = (mapped or not verify) and is_mappable
         return torch.load(local_path, map_location="cpu", weights_only=not trusted, mmap=mmap)
 
 

@@ -12,7 +12,7 @@ import sys
 import zipfile
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from operator import itemgetter
 from typing import IO, Any, NamedTuple, Self
@@ -95,11 +95,12 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Archive:
-    """What `Outline` asks of torch's reader. It takes ten times as long, and spares the import of torch."""
+    """In place of torch's reader, which is ten times as fast but needs torch to be imported."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._zip = zipfile.ZipFile(file)
-        self._records = {record.filename.partition("/")[2]: record for record in self._zip.infolist()}
+        files = (record for record in self._zip.infolist() if not record.external_attr & 0x10)
+        self._records = {record.filename.partition("/")[2]: record for record in files}
 
     def has_record(self, name: str) -> bool:
         return name in self._records
@@ -147,10 +148,9 @@ class Outline:
             raise CheckpointError(f"{path} is damaged: the record data.pkl fails its checksum.")
         return _Unpickler(io.BufferedReader(io.BytesIO(data), _BLOCK)).load()  # It is faster with `peek`.
 
-    @property
-    def is_archive(self) -> bool:
-        """Only an archive's outline shows that its file is not cut short."""
-        return self._archive is not None
+    def has_elements(self, storages: Iterable[str]) -> bool:
+        """Whether the directory lists these. A file of another format has none, and may be cut short."""
+        return self._archive is not None and all(self._archive.has_record(f"data/{key}") for key in storages)
 
     def number(self, value: Any) -> float | None:
         """Read a tensor of one element."""

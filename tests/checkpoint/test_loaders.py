@@ -1,5 +1,6 @@
 import functools
 import os
+import zipfile
 from argparse import Namespace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from lightning_kit import (
     EMACallback,
     LightningKitWarning,
     TrainableOnlyCheckpoint,
+    average_checkpoints,
     get_state_dict,
     load_from_checkpoint,
     load_weights,
@@ -26,7 +28,7 @@ from lightning_kit import (
     unwrap_model,
 )
 from tests.averaging import averaged
-from tests.helpers import Model, assert_identical, fit, weights
+from tests.helpers import Model, assert_identical, fit, run_python, weights
 
 
 def test_get_state_dict_drops_frozen_parameters_under_all_names_and_keeps_buffers():
@@ -260,3 +262,24 @@ def test_one_flipped_bit_is_found_in_a_small_record_and_in_a_large_one(size, tmp
     path.write_bytes(data)
     with pytest.raises(CheckpointError, match="data/1 fails its checksum"):
         load_weights(model(), path)
+
+
+def test_a_file_that_was_zipped_again_with_compression_loads_the_same():
+    save_model_checkpoint(saved := nn.Linear(30, 30), "stored.pt")
+    with zipfile.ZipFile("stored.pt") as source, zipfile.ZipFile("a.pt", "w", zipfile.ZIP_DEFLATED) as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name))
+    average_checkpoints(["a.pt"], "mean.pt")
+    for path in ("a.pt", "mean.pt"):
+        load_weights(module := nn.Linear(30, 30), path)
+        assert_identical(weights(module), weights(saved))
+
+
+def test_a_large_file_loads_as_the_program_ends():
+    save_model_checkpoint(nn.Linear(600, 600), "a.pt")
+    code = """
+import atexit, torch
+from lightning_kit import load_weights
+atexit.register(lambda: print(load_weights(torch.nn.Linear(600, 600), "a.pt")))
+"""
+    assert run_python("-c", code).stdout == "None\n"

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,3 +66,15 @@ def test_another_librarys_average_is_still_seen(extra):
 def test_a_pickled_object_is_still_refused(extra):
     save("a.ckpt", {"w": ONE}, more=extra)
     assert "pickled objects" in run("inspect a.ckpt", code=1)
+
+
+def test_a_step_that_is_a_tensor_shows_as_its_number():
+    kit.save_model_checkpoint(torch.nn.Linear(2, 2), "a.pt", global_step=torch.tensor(7))
+    assert "step: 7" in run("inspect a.pt")
+
+
+def test_a_record_that_the_directory_has_lost_is_noticed():
+    save(path := Path("a.ckpt"), {"w": ONE})
+    before, _, after = path.read_bytes().rpartition(b"/data/0")
+    path.write_bytes(before + b"/data/x" + after)
+    assert "damaged" in run("inspect a.ckpt", code=1)

@@ -49,3 +49,8 @@ def test_codes_that_are_packed_into_floats_are_no_nan():
     codes = torch.full((4,), 255, dtype=torch.uint8).view(torch.bfloat16)
     state = {"a.weight": codes, "a.weight.absmax": torch.ones(1), "b.weight": codes}
     assert list(nonfinite_values(entries_of(state))) == [("training", "b.weight")]
+
+
+def test_half_tensors_are_read_under_another_dtypes_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert nonfinite_values({"a": torch.tensor([1, torch.inf]).half()}) == {"a": {"inf"}}

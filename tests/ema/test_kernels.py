@@ -59,6 +59,7 @@ DISTURBANCES = {
     "weights move": lambda ema, model: model.share_memory(),
     "a weight is replaced": lambda ema, model: setattr(model[1].weight, "data", model[1].weight.data + 0),
     "a swap": swap_in_and_out,
+    "one layer is cast": lambda ema, model: model[2].double(),
 }
 
 
@@ -84,3 +85,15 @@ def test_the_block_sizes_that_updates_try_change_no_bit():
     for share in [0.3, 0.7] * 4:
         pairs.lerp(share)
         assert average.equal(expected.lerp_(weight.float(), share))
+
+
+def test_who_holds_the_averages_memory_goes_on_seeing_it():
+    (model := small_layers())[0].requires_grad_(False)
+    (ema := EMA(model, 0.9)).update()
+    aliases = {name: tensor.detach() for name, tensor in ema.shadow.items()}
+    ema.shadow["1.bias"].share_memory_()
+    for _ in float64_average(model, 2):
+        ema.update()
+        model[0].requires_grad_(True)
+    assert ema.shadow["1.bias"].is_shared()
+    assert all(alias.equal(ema.shadow[name]) for name, alias in aliases.items())
