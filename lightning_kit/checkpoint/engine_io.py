@@ -83,8 +83,9 @@ def _write_both(
     sets = {which: {n: t.to("cpu", copy=True) for n, t in each.items()} for which, each in sets.items()}
 
     def part(name: str, values: Tensor) -> Part:
-        start = getattr(backend.layout(tensors[name]), "start", 0)
-        return Part(list(backend.shape(tensors[name])), start, values.reshape(-1))
+        layout: Any = backend.layout(tensors[name])
+        start, order = (layout.start, layout.order) if layout else (0, None)
+        return Part(list(backend.shape(tensors[name])), start, values.reshape(-1), order)
 
     with _holding(separate, sets.get(section["evaluated"], {}), sets[TRAINING]):
         original(folder)
@@ -138,7 +139,7 @@ def read(trainer: pl.Trainer, load: Callable[[Path], Checkpoint], folder: Path, 
                     f"{[*backend.shape(tensors[name])]}. Build the model as it was when the file was saved."
                 )
             elif layout := backend.layout(tensors[name]):
-                entries[name] = files.read(which, name, layout.start, layout.stop)  # type: ignore[attr-defined]
+                entries[name] = files.own(which, name, layout)
             else:
                 entries[name] = files.whole(which, name)
     return checkpoint

@@ -1,7 +1,6 @@
 """Saves on an exception: none waits for a rank that has gone, and none replaces the file being resumed."""
 
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch.distributed as dist
 
 from lightning_kit.checkpoint.finite import before_training
 from lightning_kit.trainer.backends import trainer_backend
-from lightning_kit.trainer.failures import all_ranks_failed
+from lightning_kit.trainer.failures import all_ranks_failed, current_failure
 from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.wrapping import Original, around
 
@@ -49,7 +48,7 @@ class ExceptionGuard:
             # The module may be half loaded, and the path is often that of the very file being resumed.
             log.info(f"{path} is not saved: the run failed before it took a step beyond its checkpoint.")
             return False
-        exception = sys.exception()
+        exception = current_failure()
         if (
             exception
             and self._skips_collectives()

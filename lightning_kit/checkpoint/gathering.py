@@ -18,6 +18,7 @@ from lightning_kit.core.names import clean_key, named_tensors
 from lightning_kit.core.state import State, renamed
 from lightning_kit.frozen.base import large_entries
 from lightning_kit.trainer.backends import Backend, trainer_backend
+from lightning_kit.trainer.backends.flat import FlatShard
 from lightning_kit.trainer.lightning import callbacks_of
 from lightning_kit.trainer.ranks import over_ranks
 from lightning_kit.trainer.wrapping import Original, around, wrapping
@@ -101,7 +102,9 @@ def _optimizer_state(
     def whole(index: int, name: str, dtype: torch.dtype) -> Tensor:
         part = saved["state"].get(index, {}).get(name)
         part = torch.zeros_like(backend.local(parameters[index]), dtype=dtype) if part is None else part
-        return backend.gathered(backend.as_dtensor(part, parameters[index]))
+        layout: Any = backend.layout(parameters[index])
+        # FSDP saves and loads the state of a channels_last weight as if that were row-major.
+        return backend.gathered(FlatShard(part, layout._replace(order=None)))
 
     state = {
         numbers[id(parameters[index])]: {

@@ -1,5 +1,6 @@
 """The files in which each rank keeps its parts of the averages, inside a folder of FSDP's or DeepSpeed's."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,16 +12,18 @@ from lightning_kit.errors import CheckpointError
 from lightning_kit.io.archive import load_file, verify_archive, write_file
 from lightning_kit.io.formats import FORMAT, KEY
 from lightning_kit.io.storage import PathLike
+from lightning_kit.trainer.backends.flat import shaped
 
 _NAME = "averages-{}.pt"
 
 
 class Part(NamedTuple):
-    """The elements of a tensor of this shape from `start` on, in row-major order."""
+    """The elements of a tensor of this shape from `start` on, with its dimensions in `order`."""
 
     shape: list[int]
     start: int
     values: Tensor
+    order: tuple[int, ...] | None = None  # None for row-major
 
 
 def write_parts(folder: Path, rank: int, parts: Mapping[str, Mapping[str, Part]]) -> None:
@@ -38,13 +41,26 @@ class PartFiles:
         self._opened: dict[Path, Any] = {}
 
     def shape(self, which: str, name: str) -> torch.Size:
+        return torch.Size(self._first(which, name).shape)
+
+    def own(self, which: str, name: str, layout: Any) -> Tensor:
+        """A rank's part, however the ranks that wrote the tensor had split it."""
+        if self._first(which, name).order == layout.order:
+            return self._read(which, name, layout.start, layout.stop)
+        part: Tensor = layout.cut(self.whole(which, name))
+        return part.clone()
+
+    def whole(self, which: str, name: str) -> Tensor:
+        shape, _, _, order = self._first(which, name)
+        return shaped(self._read(which, name, 0, math.prod(shape)), shape, order)
+
+    def _first(self, which: str, name: str) -> Part:
         for path in self._paths:
             if part := self._part(path, which, name):
-                return torch.Size(part.shape)
+                return part
         raise self._incomplete(name)
 
-    def read(self, which: str, name: str, start: int, stop: int) -> Tensor:
-        """The elements from `start` to `stop`, however the ranks that wrote them had split the tensor."""
+    def _read(self, which: str, name: str, start: int, stop: int) -> Tensor:
         pieces: dict[int, Tensor] = {}
         for path in self._paths:
             if (part := self._part(path, which, name)) is None:
@@ -56,10 +72,6 @@ class PartFiles:
             if sum(map(len, pieces.values())) == stop - start:
                 return torch.cat([pieces[at] for at in sorted(pieces)])
         raise self._incomplete(name)
-
-    def whole(self, which: str, name: str) -> Tensor:
-        shape = self.shape(which, name)
-        return self.read(which, name, 0, shape.numel()).view(shape)
 
     def _part(self, path: Path, which: str, name: str) -> Part | None:
         if path not in self._opened:

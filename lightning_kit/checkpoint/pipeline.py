@@ -40,6 +40,7 @@ from lightning_kit.frozen.base import Base
 from lightning_kit.frozen.omit import FrozenFilter
 from lightning_kit.io.formats import KEY
 from lightning_kit.io.storage import PathLike
+from lightning_kit.trainer import failures
 from lightning_kit.trainer.backends import refuse_unsupported, trainer_backend
 from lightning_kit.trainer.callback import Callback
 from lightning_kit.trainer.lightning import callbacks_of, namespace, private
@@ -183,6 +184,7 @@ class Pipeline:
             self._wrappers[id(owner), name] = Wrapper(owner, name, function)
 
     def _start_run(self, module: pl.LightningModule) -> None:
+        failures.start_run()
         self._guard.start_run()
         self.finite.has_started = False
         self._refuse_another_engines_averages(module)

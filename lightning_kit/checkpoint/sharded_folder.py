@@ -84,7 +84,10 @@ class Folder:
         for where, piece in self.index.storage_data.items():
             if read_tensors and values[where.fqn] is not None:
                 part = self._load(piece)
-                if not read_optimizers and self.index.planner_data[where.fqn][0] != "state_dict":
+                if not read_optimizers and self.index.planner_data[where.fqn][0] not in (
+                    "state_dict",
+                    "model",
+                ):
                     values[where.fqn] = torch.empty_like(values[where.fqn], device="meta")
                     continue
                 region = tuple(

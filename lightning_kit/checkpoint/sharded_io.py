@@ -6,6 +6,7 @@ done here, and the backend loads afterwards, as with any other strategy.
 
 import os
 import pickle
+import re
 import shutil
 import tempfile
 import uuid
@@ -39,6 +40,8 @@ from lightning_kit.io.storage import (
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.ranks import failing_together, on_rank_zero
 from lightning_kit.trainer.wrapping import overridden
+
+_SAVED = re.compile(r".*\.(distcp|metadata)|averages-\d+\.pt|meta\.pt|latest|checkpoint|zero_to_fp32\.py")
 
 
 def write(
@@ -84,11 +87,19 @@ def write_folder(trainer: pl.Trainer, target: Path, original: Callable[[PathLike
                 raise CheckpointError(
                     f"{target} is a folder with other files in it. The checkpoint is in {new}."
                 )
-            shutil.rmtree(old, ignore_errors=True)
+            _remove_old(old, target)
             shutil.move(target, old)  # It copies on a mount that renames no folders.
         target.unlink(missing_ok=True)
         shutil.move(new, target)
-        shutil.rmtree(old, ignore_errors=True)
+        _remove_old(old, target)
+
+
+def _remove_old(old: Path, target: Path) -> None:
+    """What the user has put beside the shards, such as a tokenizer, stays."""
+    for entry in old.iterdir() if old.is_dir() else ():
+        if not (_SAVED.fullmatch(entry.name) or (target / entry.name).exists()):
+            shutil.move(entry, target / entry.name)
+    shutil.rmtree(old, ignore_errors=True)
 
 
 def _upload_folder(

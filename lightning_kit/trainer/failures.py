@@ -1,5 +1,6 @@
 """Whether a rank that has an exception can still count on the others."""
 
+import sys
 import time
 from contextlib import suppress
 
@@ -8,6 +9,18 @@ import torch.distributed as dist
 from lightning_kit.trainer.lightning import private
 
 _SECONDS_FOR_ALL_TO_FAIL = 5
+_IS_HANDLED = "_lightning_kit_is_handled"
+
+
+def start_run() -> None:
+    """A run may start in an `except` block, as after a failed resume. That exception is not the run's."""
+    if (exception := sys.exception()) is not None:
+        vars(exception)[_IS_HANDLED] = True
+
+
+def current_failure() -> BaseException | None:
+    exception = sys.exception()
+    return None if hasattr(exception, _IS_HANDLED) else exception
 
 
 def all_ranks_failed() -> bool:

@@ -4,6 +4,7 @@ import itertools
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
@@ -657,3 +658,61 @@ def check_a_file_with_objects_resumes_as_it_does_without_the_kit(make_trainer, e
     fit(make_trainer, engine, model, EMACallback(), max_epochs=1).save_checkpoint(path)
     fit(make_trainer, engine, Net(), ema := EMACallback(), ckpt_path=path)
     assert ema.num_updates == 8
+
+
+class Convolutions(Net):
+    """FSDP flattens a channels_last weight in the order of its memory."""
+
+    def __init__(self, seed=0, memory_format=torch.channels_last):
+        super().__init__(seed)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            self.convolutions = nn.Sequential(nn.Conv2d(32, 131, 2), nn.Conv2d(131, 128, 3, padding=1))
+        self.convolutions.to(memory_format=memory_format)[0].requires_grad_(False)
+
+    def forward(self, x):
+        return super().forward(self.convolutions(x.view(-1, 32, 2, 2)).flatten(1))
+
+
+@under("fsdp", "fsdp-sharded-hybrid")  # DeepSpeed refuses such weights, and so do FSDP's other folders.
+def check_channels_last_weights_keep_their_order(make_trainer, engine):
+    def run(model, *callbacks, **options):
+        kit = [EMACallback(DECAY), *([] if engine.writes_folders else [TrainableOnlyCheckpoint()])]
+        trainer = fit(make_trainer, engine, model, *kit, *callbacks, **options)
+        return parameters(engine.masters(trainer)), parameters(averaged(engine, trainer))
+
+    folder, steps = new_folder(), Steps(engine)
+    expected = run(Convolutions(), steps, ModelCheckpoint(folder, "{epoch}", save_top_k=-1))
+    assert_rounded(expected[1], steps.average())
+    for weights, state in zip(("training", "ema"), expected, strict=True):
+        load_weights(loaded := Convolutions(seed=1), folder / "epoch=1.ckpt", weights=weights)
+        assert_rounded(parameters(loaded.state_dict()), state)
+    if not engine.writes_folders:  # From a folder, FSDP alone does not resume them exactly either.
+        assert_identical(run(Convolutions(), ckpt_path=folder / "epoch=0.ckpt"), expected)
+    row_major = Convolutions(memory_format=torch.contiguous_format)
+    trainer = make_trainer(EMACallback(DECAY), **engine.options())
+    trainer.test(row_major, same_batch(), ckpt_path=folder / "epoch=1.ckpt", verbose=False)
+    assert_rounded(parameters(averaged(engine, trainer)), expected[1])
+
+
+@under("fsdp-sharded", "zero2")
+def check_a_users_file_in_the_folder_outlasts_the_next_save(make_trainer, engine):
+    trainer = fit(make_trainer, engine, Net(), EMACallback(DECAY), max_epochs=1)
+    trainer.save_checkpoint(folder := new_folder())
+    if trainer.is_global_zero:
+        (folder / "tokenizer.json").write_text("{}")
+        (folder / "averages-7.pt").touch()  # from a run on more ranks
+    trainer.save_checkpoint(folder)
+    assert (folder / "tokenizer.json").read_text() == "{}"
+    assert not (folder / "averages-7.pt").exists()
+
+
+@under("zero2")
+def check_a_run_in_an_except_block_has_not_failed(make_trainer, engine):
+    """The vote is as if one rank had come late."""
+    with mock.patch("lightning_kit.trainer.backends.zero.all_ranks_failed", return_value=False):
+        try:
+            raise FileNotFoundError
+        except FileNotFoundError:
+            fit(make_trainer, engine, Net(), ema := EMACallback(DECAY), max_epochs=1)
+    assert ema.num_updates == 4

@@ -104,3 +104,20 @@ def check_shards_that_a_fit_left_on_the_host_are_gathered_on_the_meshs_device(ma
         mock.patch.object(DTensor, "full_tensor", lambda tensor: tensor.to_local().device.type),
     ):
         assert backend.full_tensor(weight) == "meta"
+
+
+class LastLayerFirst(Split):
+    def configure_optimizers(self):
+        trained = [each for each in self.parameters() if each.requires_grad]
+        return torch.optim.Adam(reversed(trained), lr=0.05, foreach=False)
+
+
+@under("fsdp2", "fsdp2-file")
+def check_an_optimizer_in_another_order_than_the_module_gets_its_own_state(make_trainer, engine):
+    def run(*callbacks, **options):
+        model = LastLayerFirst(engine)
+        fit(make_trainer, model, EMACallback(DECAY), *callbacks, folders="file" not in engine, **options)
+        return whole(model)
+
+    expected = run(ModelCheckpoint(folder := new_folder(), "{epoch}", save_top_k=-1))
+    assert_identical(run(ckpt_path=folder / "epoch=0.ckpt"), expected)

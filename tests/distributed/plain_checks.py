@@ -313,6 +313,8 @@ def check_what_cannot_be_right_is_refused(make_trainer, engine):
     loop = Loop(engine, Layers())
     if "fsdp" in engine:
         refused(loop.module, "Pass that wrapper", EMA, get_state_dict, save, load)
+        with FullyShardedDataParallel.summon_full_params(loop.forward._forward_module):
+            refused(loop.model, "summon_full_params", EMA, get_state_dict, save, load)
         flat = Loop(engine, Layers(), use_orig_params=False)
         refused(flat.model, "use_orig_params=True", EMA, get_state_dict, save, load)
     else:
@@ -324,3 +326,11 @@ def check_what_cannot_be_right_is_refused(make_trainer, engine):
     if engine.stage != 2:
         loop.module.first.register_state_dict_post_hook(lambda m, state, *_: state.update(twice=m.bias * 2))
         refused(loop.model, "makes twice from", get_state_dict, save)
+
+
+@under("zero3-single")
+def check_one_rank_has_split_weights_too(make_trainer, engine):
+    loop = Loop(engine, Layers())
+    assert list(EMA(loop.module).shadow) == TRAINED
+    save_model_checkpoint(loop.module, path := shared_folder() / "one.pt")
+    assert_identical(torch.load(path)["model"], loop.weights("computed_with"))

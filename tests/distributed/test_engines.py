@@ -22,7 +22,8 @@ ACCELERATORS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 def launch_of(accelerator, case):
     """Cases that agree in this share their processes."""
     is_slow = "[zero" in case or (case.startswith("engine_feature") and not case.endswith(QUICK))
-    return accelerator, 4 if "hybrid]" in case or "[tp-fsdp2]" in case else 2, is_slow
+    ranks = 4 if "hybrid]" in case or "[tp-fsdp2]" in case else 1 if "single]" in case else 2
+    return accelerator, ranks, is_slow
 
 
 @pytest.fixture(scope="module")

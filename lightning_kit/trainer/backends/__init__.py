@@ -71,15 +71,14 @@ def _backend(modules: Sequence[nn.Module], strategy: object) -> Backend:
     parts = [part for module in modules for part in all_modules(module)]
     tensors = [tensor for part in parts for each in registries(part)[1:] for tensor in each.values()]
     kinds = {type(each): each for each in (*parts, *tensors)}.values()
-    # Marks on the parameters show an engine even where it cannot be found. On one rank it splits nothing.
-    has_others = (
-        distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
-    )
-    marks = set().union(*(vars(each) for each in tensors if has_others and isinstance(each, nn.Parameter)))
+    # Marks on the parameters show an engine even where it cannot be found. FSDP on one rank splits nothing.
+    ranks = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 0
+    may_be_split = ranks > 1 or "deepspeed" in sys.modules
+    marks = set().union(*(vars(each) for each in tensors if may_be_split and isinstance(each, nn.Parameter)))
     is_fsdp, is_zero = is_a(strategy, "FSDPStrategy"), is_a(strategy, "DeepSpeedStrategy")
     engines = _engines(modules, parts, DEEPSPEED, "DeepSpeedStrategy") if "deepspeed" in sys.modules else []
     backend: Backend
-    if is_fsdp or "_fsdp_flattened" in marks or _of_class(kinds, _FSDP):
+    if is_fsdp or ("_fsdp_flattened" in marks and ranks > 1) or _of_class(kinds, _FSDP):
         backend = FSDPBackend(strategy if is_fsdp else None, _engines(modules, parts, _FSDP, "FSDPStrategy"))
     elif is_zero or engines or "ds_tensor" in marks:
         backend = ZeroBackend(strategy if is_zero else None, next(iter(engines), None))

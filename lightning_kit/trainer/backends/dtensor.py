@@ -140,6 +140,7 @@ class ModelParallelBackend(DTensorBackend):
         if trainer.state.fn != "fit":
             return
         for optimizer, saved in zip(trainer.optimizers, checkpoint.get("optimizer_states", ()), strict=False):
+            _sort_as(optimizer, saved["param_groups"], module)
             keys = [key for group in saved["param_groups"] for key in group["params"]]
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             for key, parameter in zip(keys, parameters, strict=False):
@@ -148,3 +149,12 @@ class ModelParallelBackend(DTensorBackend):
                         part = self.own_part(value, parameter).clone()
                         saved["state"][key][name] = self.as_dtensor(part, parameter)
             optimizer.load_state_dict(saved)
+
+
+def _sort_as(optimizer: Any, saved_groups: list[dict[str, Any]], module: nn.Module) -> None:
+    """The strategy's file numbers parameters in the module's order, but a load pairs them by position."""
+    numbers = {id(parameter): number for number, parameter in enumerate(module.parameters())}
+    groups = [[numbers.get(id(each), -1) for each in group["params"]] for group in optimizer.param_groups]
+    if list(map(sorted, groups)) == [group["params"] for group in saved_groups]:
+        for saved, group in zip(saved_groups, groups, strict=True):
+            saved["params"] = group

@@ -1,8 +1,9 @@
 """What FSDP's first version and DeepSpeed share: a rank's part is one stretch of a tensor's elements."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 
@@ -19,20 +20,32 @@ class FlatLayout(NamedTuple):
     start: int
     stop: int
     group: Any
+    order: tuple[int, ...] | None = None  # of the dimensions in memory, as channels_last has it, or row-major
 
     def local_positions(self, shape: torch.Size, positions: Any) -> Any:
+        if self.order:
+            indices = np.unravel_index(positions, shape)
+            positions = np.ravel_multi_index([indices[d] for d in self.order], [shape[d] for d in self.order])
         return positions[(positions >= self.start) & (positions < self.stop)] - self.start
 
     def cut(self, tensor: Tensor) -> Tensor:
         check_shape(tensor, self.shape)
-        return tensor.detach().reshape(-1)[self.start : self.stop]
+        tensor = tensor.detach().permute(self.order) if self.order else tensor.detach()
+        return tensor.reshape(-1)[self.start : self.stop]
 
     def gather(self, part: Tensor) -> Tensor:
         full = torch.zeros(self.shape.numel(), dtype=part.dtype, device=_device_of(self.group))
         full[self.start : self.stop] = part
         # A sum needs no table of the others' stretches. One of bytes is exact, even for -0.0 and NaN.
         distributed.all_reduce(full.view(torch.uint8), group=self.group)
-        return full.view(self.shape)
+        return shaped(full, self.shape, self.order)
+
+
+def shaped(flat: Tensor, shape: Sequence[int], order: Sequence[int] | None) -> Tensor:
+    """The row-major tensor whose elements lie in `flat` with the dimensions in this order."""
+    if not order:
+        return flat.view(tuple(shape))
+    return flat.view([shape[d] for d in order]).permute(np.argsort(order).tolist()).contiguous()
 
 
 class FlatShard(Tensor):

@@ -1,6 +1,5 @@
 """`FullyShardedDataParallel` with `use_orig_params`. Each unit keeps its parameters in one flat buffer."""
 
-import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +13,7 @@ from lightning_kit.core.names import clean_key
 from lightning_kit.core.state import State, loadable, renamed
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.trainer.backends.flat import FlatBackend, FlatLayout
+from lightning_kit.trainer.failures import current_failure
 from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.wrapping import Original, overridden
 
@@ -45,9 +45,11 @@ class FSDPBackend(FlatBackend):
 
     def _add(self, handle: Any) -> None:
         flat = handle.flat_param
-        for parameter, shape, info in zip(flat._params, flat._shapes, flat._shard_param_infos, strict=True):
+        tables = flat._params, flat._shapes, flat._strides, flat._contiguities, flat._shard_param_infos
+        for parameter, shape, strides, is_contiguous, info in zip(*tables, strict=True):
             start = info.intra_param_start_idx or 0
-            layout = FlatLayout(shape, start, start + (info.numel_in_shard or 0), handle.process_group)
+            order = None if is_contiguous else tuple(sorted(range(len(shape)), key=lambda d: -strides[d]))
+            layout = FlatLayout(shape, start, start + (info.numel_in_shard or 0), handle.process_group, order)
             is_split = handle.uses_sharded_strategy
             self._places[id(parameter)] = flat, info.offset_in_shard or 0, layout if is_split else None
 
@@ -73,14 +75,20 @@ class FSDPBackend(FlatBackend):
         return any(handle._training_state.name == "FORWARD" for handle in self._handles)
 
     def reshard(self, module: nn.Module) -> None:
-        if self.is_in_forward and not sys.exception():
+        states = set() if current_failure() else {handle._training_state.name for handle in self._handles}
+        if "SUMMON_FULL_PARAMS" in states:
+            raise ConfigError(
+                "FSDP has gathered the weights for summon_full_params, and will write them back. Leave that "
+                "block first: lightning_kit gathers what it needs."
+            )
+        if "FORWARD" in states:
             raise ConfigError(
                 "FSDP is computing with gathered copies of the weights, as it does throughout training_step "
                 "and validation_step, so they cannot be swapped now. Call use_weights from another hook, or "
                 "wrap every layer in a unit of its own, so that the outermost unit has no parameters."
             )
         for handle in self._handles:
-            if handle._training_state.name == "FORWARD":  # The exception ended it.
+            if handle._training_state.name in ("FORWARD", "SUMMON_FULL_PARAMS"):  # The exception ended it.
                 handle._training_state = type(handle._training_state).IDLE
             # After a forward without a backward, a unit may keep its gathered copy and use it again.
             if hasattr(handle.flat_param, "_local_shard"):

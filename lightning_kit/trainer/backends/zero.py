@@ -3,7 +3,6 @@
 In stages 1 and 2 each rank has those copies whole. In stage 3 they are split too, and gathered for each use.
 """
 
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ from lightning_kit.core.content import is_dense
 from lightning_kit.core.state import State
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.backends.flat import FlatBackend, FlatLayout
-from lightning_kit.trainer.failures import all_ranks_failed
+from lightning_kit.trainer.failures import all_ranks_failed, current_failure
 from lightning_kit.trainer.wrapping import overridden
 
 # What each class of optimizer calls the module's parameters.
@@ -112,7 +111,7 @@ class ZeroBackend(FlatBackend):
             self.master(model_tensor).copy_(part)
 
     def publish(self, module: nn.Module, written: Iterable[Any]) -> None:
-        if (exception := sys.exception()) and not all_ranks_failed():
+        if (exception := current_failure()) and not all_ranks_failed():
             exception.add_note("The module's weights are a mixture: other ranks hold parts, and went on.")
             raise exception
         for tensor in written:
