@@ -108,3 +108,8 @@ def sftp(root):
 
 
 SERVERS = [memory, s3, ftp, strict_ftp, sftp]
+
+
+def shown(url):
+    """As the kit prints it."""
+    return str(url).replace(":dummy@", ":***@")

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from lightning_kit.cli import main
 from tests.helpers import Model, weights
+from tests.servers import shown
 
 KEY = "lightning_kit"
 
@@ -42,7 +43,7 @@ def run_json(command):
 
 def rows(folder=".", options=""):
     found = run_json(f"ls {folder} {options}")["checkpoints"]
-    return {row["path"].removeprefix(f"{folder}/"): row for row in found}
+    return {row["path"].removeprefix(f"{shown(folder)}/"): row for row in found}
 
 
 def scores(folder="."):

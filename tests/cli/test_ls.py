@@ -16,7 +16,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from lightning_kit import EMACallback, ExactResume, HparamLogger, TrainableOnlyCheckpoint
 from tests.cli.folders import Scripted, mark_nonfinite, rows, run, run_json, save, scores
 from tests.helpers import ROOT, fit
-from tests.servers import SERVERS
+from tests.servers import SERVERS, shown
 from tests.versions import WeightAveraging
 
 FIXTURES = ROOT / "tests/fixtures/format1"
@@ -265,7 +265,7 @@ def test_a_url_gives_what_the_folder_gives(server, moved, tmp_path_factory):
             place = f"{inner}/{path.relative_to(moved).as_posix()}"
             filesystem.makedirs(place.rpartition("/")[0], exist_ok=True)
             filesystem.put_file(str(path), place)
-        assert json.dumps(rows(url)).replace(url, "moved") == json.dumps(rows("moved"))
+        assert json.dumps(rows(url)).replace(shown(url), "moved") == json.dumps(rows("moved"))
         filesystem.rm_file(f"{inner}/cut.ckpt")
         run(f"average {url} --best 2 --out {root}/out/mean.ckpt")
         assert run_json(f"verify {root}/out/mean.ckpt")["base"] == "verified"
