@@ -5,8 +5,8 @@ The kit and the stock stack also average, watch and save at the same steps. "Fit
 closing of the loggers; "whole" adds the imports and the loading of the model and the text. The second run
 with no callbacks shows the noise that is left.
 
-With `--full` every weight trains, the kit has its guard too, and the runs without callbacks keep Lightning's
-`ModelCheckpoint`, as files of that size take their time whoever writes them.
+With `--full` every weight trains, the kit has its guard in place of `ExactResume`, and the runs without
+callbacks keep Lightning's `ModelCheckpoint`, as files of that size take their time whoever writes them.
 """
 
 import argparse
@@ -33,7 +33,11 @@ from lightning_kit import build_trainer, close_loggers
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 WAYS = ("No callbacks", "No callbacks again", "The kit", "Stock stack")
 TURN_SECONDS = 0.5
-FULL = ("optimizer.lr=5e-5", "+callbacks.guard={_target_:lightning_kit.DivergenceGuard}")
+FULL = (
+    "optimizer.lr=5e-5",
+    "~callbacks.exact_resume",
+    "+callbacks.guard={_target_:lightning_kit.DivergenceGuard}",
+)
 
 
 def trainer_for(way, config, model):
