@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_kit.core.collector import without_collections
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.errors import LightningKitError
 from lightning_kit.trainer.lightning import among, logger_step
@@ -194,6 +195,7 @@ class Watcher:
         self.nonfinite.warn_of("gradients", broken)
         return overflowed
 
+    @without_collections()
     def _collect(self, optimizer: Optimizer) -> None:
         parameters = self.parameters_in(optimizer)
         updated = {name: each for name, each in parameters.items() if self.backend.has_gradient(each)}
@@ -215,6 +217,7 @@ class Watcher:
             unused = [name for name in unused if name not in stepped]
             self._name_once(unused, "got no gradient", "Use them in the loss, or freeze them.")
 
+    @without_collections()
     def _finish_step(self) -> None:
         for collector in self.collectors.values():
             collector.after_step()
@@ -225,6 +228,7 @@ class Watcher:
         self._late, self._tries = list(self.trainer.optimizers), 0
         self._counter.restart()
 
+    @without_collections()
     def _send(self) -> None:
         collectors = self.collectors.values()
         scalars = {key: value for each in collectors for key, value in each.scalars().items()}
