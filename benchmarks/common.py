@@ -33,11 +33,13 @@ def small_tensors(count: int = 2000) -> nn.Module:
     return nn.Sequential(*(nn.Linear(16, 16) for _ in range(count // 2)))
 
 
-def seconds(jobs: dict[str, Callable[[], object]], rounds: int = 15) -> dict[str, float]:
+def seconds(jobs: dict[str, Callable[[], object]], rounds: int = 15, pause: float = 0) -> dict[str, float]:
     """Median time of each job. The jobs take turns, so that a busy moment costs all of them alike."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds + 1):
         for name, job in jobs.items():
+            if pause:
+                time.sleep(pause)
             start = time.perf_counter()
             job()
             if torch.cuda.is_initialized():

@@ -90,7 +90,8 @@ def beside_wandb(net, log, device, folder):
             steps(ours, module)()
         row = log_metrics.call_args.args[0]
         jobs = {"ours": steps(ours, module), "theirs": theirs, "row": lambda: logger.log_metrics(row)}
-        return seconds({**jobs, "read": lambda: [each.sum() for each in gradients]}, rounds=7)
+        # W&B's own process goes on with a row after `log` returns, and would slow down the next job.
+        return seconds({**jobs, "read": lambda: [each.sum() for each in gradients]}, rounds=7, pause=1)
 
     times = within_fit(net, measure, [ours], WandbLogger(save_dir=folder, offline=True), device)
     wandb.finish()
