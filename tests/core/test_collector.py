@@ -6,11 +6,15 @@ from lightning_kit.core.collector import without_collections
 
 
 def test_collector_comes_back_after_an_error_in_a_nested_pause():
-    with pytest.raises(KeyError), without_collections():
+    @without_collections()
+    def fail():
         with without_collections():
             assert not gc.isenabled()
         assert not gc.isenabled()
         raise KeyError
+
+    with pytest.raises(KeyError):
+        fail()
     assert gc.isenabled()
 
 
