@@ -11,7 +11,7 @@ from tests.examples.script import QUICK, example, run_here
 
 def test_a_multirun_names_its_folders_and_ends_with_the_table(capsys):
     settings = ["optimizer.lr=1e-5,1e-2", "+api_key=hunter2", "+notes=a/b", "run_name=sweep", "logger=csv"]
-    losses = run_here("--multirun", *settings, *QUICK, "~callbacks.watch", "~callbacks.executable")
+    losses = run_here("--multirun", *settings, *QUICK, "callbacks.watch=null", "callbacks.executable=null")
     jobs = sorted(path.name for path in Path("outputs/sweep").glob("[0-9]-*"))
     assert [job.partition("+logger")[0] for job in jobs] == [
         "0-optimizer.lr_1e-05+api_key+notes_b",
@@ -28,7 +28,7 @@ def test_the_best_two_of_a_lora_sweep_are_averaged_and_loaded_by_from_pretrained
     example("random_gpt2").save_random_gpt2("gpt2", vocab_size=257, n_embd=64, n_layer=1, n_head=2)
     Path("notes.txt").write_text("A sweep is a heap of files.\n" * 40)
     settings = ["experiment=lora", "model.name=gpt2", "data.path=notes.txt", "run_name=sweep", "logger=csv"]
-    settings += ["trainer.max_steps=4", "trainer.val_check_interval=4", "report=null", "~callbacks.watch"]
+    settings += ["trainer.max_steps=4", "trainer.val_check_interval=4", "report=null", "callbacks.watch=null"]
     losses = run_here("--multirun", "optimizer.lr=3e-2,1e-4,1e-2", *settings)
     jobs = sorted(Path("outputs/sweep").glob("[0-9]-*/checkpoints/best.ckpt"))
     ranked = [path for _, path in sorted(zip(losses, jobs, strict=True))]
