@@ -45,17 +45,14 @@ def main():
         'WatchCallback(on_nonfinite="raise")': lambda: WatchCallback(None, on_nonfinite="raise"),
     }
     rows = []
-    for name, build, target in (
-        ("GPT-2", gpt2, "1.3x one read"),
-        ("2,000 small tensors", small_tensors, "4 ms"),
-    ):
+    for name, build in (("GPT-2", gpt2), ("2,000 small tensors", small_tensors)):
         idle = cost(build(), pl.Callback(), device)["step"]
         for label, make in checks.items():
             times = cost(build(), make(), device)
             own = times["step"] - idle
             ratios = (f"{own / times[peer]:.2f}x" for peer in ("read", "torch"))
-            rows.append((name, f"`{label}`", f"{own * 1e3:.1f} ms", *ratios, target))
-    table(("Checked step", "Callback", "Cost", "Of one read", "Of `get_total_norm`", "Target"), rows)
+            rows.append((name, f"`{label}`", f"{own * 1e3:.1f} ms", *ratios))
+    table(("Checked step", "Callback", "Cost", "Of one read", "Of `get_total_norm`"), rows)
 
 
 if __name__ == "__main__":

@@ -133,10 +133,9 @@ def main():
         ours = ("WatchCallback", "Of it in W&B's `log`", "Of one read of the gradients")
         table(("Watched step", "log", *ours, "wandb.watch", "Cheaper by"), rows)
         rows = [
-            (name, f"{unwatched(build(), device, folder) * 1e6:,.0f} µs", "50 µs")
-            for name, build in models.items()
+            (name, f"{unwatched(build(), device, folder) * 1e6:,.0f} µs") for name, build in models.items()
         ]
-        table(("Unwatched step", "Cost", "Target"), rows)
+        table(("Unwatched step", "Cost"), rows)
 
 
 if __name__ == "__main__":
