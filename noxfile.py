@@ -66,6 +66,13 @@ def downstream(session):
 
 
 @nox.session
+def real(session):
+    """A pretrained ResNet-18 and distilgpt2 under four strategies, and tensors of 2 GiB. It downloads both."""
+    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, "real"))
+    session.run("pytest", "-rP", "tests/real/models.py", "tests/real/large.py", *session.posargs)
+
+
+@nox.session
 def lowest(session):
     """The tests on the lowest version of each dependency that pyproject.toml allows."""
     extras = PROJECT["project"]["optional-dependencies"].values()

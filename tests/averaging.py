@@ -46,7 +46,16 @@ def assert_close(actual, expected):
 
 
 def assert_debiased(module, states, decay, name="ema"):
-    average = averaged(module, name)
+    average, last = averaged(module, name), training(module)
     for key, parameter in module.named_parameters():
         assert_close(average[key], debiased(states, key, decay))
-        assert not parameter.requires_grad or not torch.equal(average[key], parameter)
+        assert not parameter.requires_grad or not torch.equal(average[key], last[key])
+
+
+def training(module):
+    return averaged(module, "training")
+
+
+def ratio(n):
+    """The default schedule."""
+    return min(0.999, (1 + n) / (10 + n))

@@ -210,7 +210,7 @@ def test_subclasses_may_pickle_in_their_own_way():
     assert (list(mixed.settings), list(slotted.settings), slotted.note) == (["a"], ["b"], "kept")
     for kind in (OwnGet, OwnSet):
         model = pickles.Small().net
-        model.ema = kind(model, 0.6, exclude="0")
+        model.ema = kind(model, 0.6, warmup="debias", exclude="0")
         for number in range(3):
             pickles.step(model := copy.deepcopy(model), number)
         assert_identical(model.ema.shadow, pickles.averaged_model().ema.shadow)

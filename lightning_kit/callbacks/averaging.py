@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import pytorch_lightning as pl
 from torch.optim import Optimizer
@@ -11,7 +11,7 @@ from lightning_kit.checkpoint.pipeline import Averager
 from lightning_kit.core.attached import attached
 from lightning_kit.core.messages import warn
 from lightning_kit.ema.accumulate import Average
-from lightning_kit.ema.averages import TRAINING, Averages
+from lightning_kit.ema.averages import Averages
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.formats import KEY
 from lightning_kit.trainer.backends import refuse_unsupported
@@ -24,7 +24,7 @@ from lightning_kit.trainer.steps import StepCounter
 class AveragingCallback(PlainPickle, Averager):
     """The averages live with the module. The callback holds only their settings."""
 
-    _not_pickled = ("settings", "_step_counter", "_module")
+    _not_pickled: ClassVar[tuple[str, ...]] = ("settings", "_step_counter", "_module")
     _module: pl.LightningModule | None = None
     _is_prepared = False
 
@@ -54,8 +54,10 @@ class AveragingCallback(PlainPickle, Averager):
         self._module, averages = pl_module, attached(pl_module, Averages)
         for name, settings in self.settings.items():
             averages.by_name.setdefault(name, Average(pl_module, *settings))
-        if stage == "fit":
-            averages.set_default(TRAINING)
+        stays = any(each.stays_in_module for each in callbacks_of(trainer, Averager))
+        # Take back what an earlier run has left, so that Lightning's eval() meets what it would without us.
+        if stays or not averages.is_default_chosen:
+            averages.hold_training_weights()
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         wrapped = [getattr(each, "optimizer", None) for each in trainer.optimizers]  # As DeepSpeed's has.
@@ -135,9 +137,12 @@ class AveragingCallback(PlainPickle, Averager):
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: Any) -> None:
         self._note_pending_step(trainer)
-        self.teardown(trainer, pl_module, str(trainer.state.fn))
+        self._end_run(pl_module)
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._end_run(pl_module)
+
+    def _end_run(self, pl_module: pl.LightningModule) -> None:
         self._step_counter.close()
         averages = attached(pl_module, Averages)
         for name in self.settings.keys() & averages.by_name.keys():

@@ -7,31 +7,32 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_kit.callbacks.averaging import AveragingCallback
 from lightning_kit.core.arguments import checked, flag, invalid
 from lightning_kit.core.attached import attached
-from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.state import loadable
 from lightning_kit.ema.averages import TRAINING, Averages, use_weights
+from lightning_kit.ema.evaluation import Evaluation
 from lightning_kit.ema.schedule import Schedule, Warmup
 from lightning_kit.ema.selection import Selection
+from lightning_kit.ema.traces import LeftAttributes
 from lightning_kit.errors import ConfigError, LightningKitError
 from lightning_kit.trainer.backends import backend_of
-from lightning_kit.trainer.lightning import logger_step
+from lightning_kit.trainer.lightning import is_last_evaluation_batch, logger_step
 from lightning_kit.trainer.modes import reloading, unmerged
-from lightning_kit.trainer.own_methods import methods_past_the_trainer
 
 
 class EMACallback(AveragingCallback):
     """Averages the trainable weights after each optimizer step. Validation, test and predict use the average.
 
     Args:
-        decay: The share of the average that a step keeps, from 0 up to but excluding 1. It also caps a
-            function given as `warmup`, and may then be 1, for no cap.
-        warmup: A warm-up's name, such as "debias" (no trace of the initial weights), "none", "ratio" or
-            "inverse_power"; or a function from the step's number (1, 2, ...) to its decay.
+        decay: The most that a step keeps of the average, from 0 up to but excluding 1. By default 0.999, and
+            no cap on a function given as `warmup`.
+        warmup: A warm-up's name, such as "ratio" for (1 + n) / (10 + n), "debias", "none" or "inverse_power";
+            or a function from the step's number (1, 2, ...) to its decay.
         inv_gamma: With `power`, shapes "inverse_power": 1 - (1 + n / inv_gamma) ** -power.
         power: See `inv_gamma`.
         start_step: Steps to wait before averaging. Until then, evaluation sees the training weights.
@@ -42,19 +43,21 @@ class EMACallback(AveragingCallback):
             normalisation layers. With "own" these follow the average's own forward passes, as a teacher's do.
         device: Where to keep the average, such as "cpu". By default, beside the weights.
         evaluate: Whether evaluation, and so a checkpoint's `state_dict`, uses this average.
-        apply_on_fit_end: Leave the average in the module after `fit`, for a library that saves it or
-            predicts with it in a way of its own.
+        apply_on_fit_end: Leave the evaluated average in the module after `fit`, `validate`, `test` and
+            `predict`. False leaves the training weights. Saves and later fits get those in either case.
         name: The average's name in `use_weights`, in checkpoints and in logs.
     """
 
-    _has_warned = False
+    _not_pickled = (*AveragingCallback._not_pickled, "_evaluation")
+    _evaluation: Evaluation | None = None
+    _syncs_buffers_next = True
 
     @checked
     def __init__(
         self,
-        decay: float = 0.999,
+        decay: float | None = None,
         *,
-        warmup: Warmup = "debias",
+        warmup: Warmup = "ratio",
         inv_gamma: float = 1.0,
         power: float = 2 / 3,
         start_step: int = 0,
@@ -64,7 +67,7 @@ class EMACallback(AveragingCallback):
         buffers: str | Iterable[str] | None = None,
         device: str | torch.device | None = None,
         evaluate: bool = True,
-        apply_on_fit_end: bool = False,
+        apply_on_fit_end: bool = True,
         name: str = "ema",
     ) -> None:
         super().__init__()
@@ -75,11 +78,14 @@ class EMACallback(AveragingCallback):
         self.evaluated = name if flag("evaluate", evaluate) else None
         self.name = name
         self._apply_on_fit_end = flag("apply_on_fit_end", apply_on_fit_end)
-        self._is_evaluating = False
 
     @cached_property
     def settings(self) -> dict[str, tuple[Schedule, Selection]]:
         return {self.name: (Schedule(**self._schedule), Selection(**self._selection))}
+
+    @property
+    def stays_in_module(self) -> bool:
+        return self._apply_on_fit_end and self.evaluated is not None
 
     @property
     def num_updates(self) -> int:
@@ -97,7 +103,7 @@ class EMACallback(AveragingCallback):
             )
         averages, module = attached(self._module, Averages), unwrap_model(module)
         if module is self._module:
-            averages.set_default(self.name)
+            averages.set_default(self.name, is_chosen=True)
             return
         trained = {id(parameter) for parameter in self._module.parameters() if parameter.requires_grad}
         if any(id(parameter) in trained for parameter in module.parameters()):
@@ -115,17 +121,9 @@ class EMACallback(AveragingCallback):
         if average.selection.own_statistics:
             average.prepare()  # Before the first batch moves the module's statistics.
 
-    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        super().on_fit_start(trainer, pl_module)
-        if not self.evaluated or self._apply_on_fit_end or self._has_warned:
-            return
-        if methods := methods_past_the_trainer(pl_module):
-            self._has_warned = True  # A cross-validation fits many times.
-            warn(
-                f"{type(pl_module).__name__} saves itself or builds its own Trainer (in "
-                f"{first_names(methods)}). After this fit, that may use the training weights instead of the "
-                "average. Pass EMACallback(apply_on_fit_end=True), which leaves training as it is."
-            )
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
+        attached(pl_module, LeftAttributes).undo()
+        super().on_train_batch_start(trainer, pl_module)
 
     def after_step(self, trainer: pl.Trainer) -> None:
         step, (average,) = logger_step(trainer), self._averages()
@@ -141,23 +139,57 @@ class EMACallback(AveragingCallback):
     def _begin_evaluation(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         averages = attached(pl_module, Averages)
         if self.evaluated and not averages.requests:  # A use_weights block around the run has the last word.
-            self._is_evaluating = True
-            averages.drop_stale()
-            averages.push(self.evaluated)
+            self._evaluation = Evaluation(averages, self.evaluated, is_in_fit=trainer.state.fn == "fit")
+            if isinstance(model := trainer.strategy.model, DistributedDataParallel):
+                self._syncs_buffers_next = model.require_forward_param_sync
+
+    def _begin_batch(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        if self._evaluation:
+            self._evaluation.start_steps()
+
+    def _end_batch(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        # Not only at the epoch's end, where the callbacks before this one have had their turn.
+        if self._evaluation and is_last_evaluation_batch(trainer):
+            self._evaluation.end_steps()
+
+    def _end_steps(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._evaluation:
+            self._evaluation.end_steps()
 
     def _end_evaluation(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._is_evaluating:
-            attached(pl_module, Averages).unwind(0)
-            self._is_evaluating = False
+        if self._evaluation is None:
+            return
+        self._evaluation.end()
+        self._evaluation = None
+        if trainer.state.fn != "fit":
+            self._hand_over(pl_module)  # For the module's own hook, which comes next.
+        elif isinstance(model := trainer.strategy.model, DistributedDataParallel):
+            # DDP's broadcast of the buffers went to the average, so training must still get its own.
+            model.require_forward_param_sync = self._syncs_buffers_next
 
     # Not the epoch hooks: a callback's runs before the module's, which must still see the average.
     on_validation_start = on_test_start = on_predict_start = _begin_evaluation
     on_validation_end = on_test_end = on_predict_end = _end_evaluation
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
+    on_validation_batch_end = on_test_batch_end = _end_batch
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_steps
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: Any) -> None:
-        self._end_evaluation(trainer, pl_module)
+        if self._evaluation:
+            self._evaluation.abandon()
+            self._evaluation = None
         super().on_exception(trainer, pl_module, exception)
+        if trainer.state.fn != "fit" and trainer.world_size == 1:  # Other ranks may have gone on.
+            self._hand_over(pl_module)
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._apply_on_fit_end:
+        self._hand_over(pl_module)
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
+        if stage != "fit":  # Once more, so that both sets follow the module off its device.
+            self._hand_over(pl_module)
+
+    def _hand_over(self, pl_module: pl.LightningModule) -> None:
+        if self.stays_in_module:
             attached(pl_module, Averages).set_default(self.name)

@@ -26,6 +26,9 @@ from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.options import options_to_compare
 
+# seed_everything and NumPy take 32 bits. A program that sets no seed gets one of 53 or 64 bits from torch.
+_LEAST_DRAWN_SEED = 2**32
+
 
 class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
     """Records what each checkpoint was made with, compares that on load, and exports the trained model.
@@ -37,7 +40,8 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
         export_best: Export the weights of `ModelCheckpoint`'s best file, instead of the last ones.
         dynamic_shapes: The sizes that may vary besides the batch, such as `{"input_ids": {1: "length"}}`.
         on_mismatch: "warn", "error" or "ignore", for a checkpoint from other versions or Trainer options.
-        restore_rng: When a fit resumes, give each rank the random state that it had at the save.
+        restore_rng: When a fit resumes, give each rank the random state that it had at the save, unless
+            the program has set another seed since.
     """
 
     section = "metadata"
@@ -88,6 +92,8 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
         if stage == "fit" or id(pl_module) != self._module_id:
             self._module_id, self._inputs, self._example = id(pl_module), None, None
             self._seed = int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed()))
+        if stage == "fit":  # Ranks may have seeds of their own, and the record has rank zero's.
+            self._seed = trainer.strategy.broadcast(self._seed)
         self._may_resume, self._fit_ended, self._rng = stage == "fit", False, None
 
     def describe(self, trainer: pl.Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -105,7 +111,8 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
             return
         record = parse_record(saved, path)
         compare(record, path, self.on_mismatch, versions(trainer), options_to_compare(trainer))
-        if self._may_resume and self.restore_rng:
+        is_reseeded = self._seed != record.seed and self._seed < _LEAST_DRAWN_SEED
+        if self._may_resume and self.restore_rng and not is_reseeded:
             self._seed, self._rng = record.seed, rng_of_this_rank(trainer, record, path)
             self._restore_rng(trainer)  # For the loaders, which are seeded before training starts.
 

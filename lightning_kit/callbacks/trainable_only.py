@@ -27,8 +27,8 @@ class TrainableOnlyCheckpoint(PlainPickle, FrozenFilterCallback):
             a sweep shares one copy. False writes none, which suits a pretrained base.
         on_base_mismatch: When the base can be had neither from the module nor from a base file: "error", or
             "warn" to go on with the module's own frozen weights.
-        pickle_hyperparameters: Store hyperparameters as Lightning does, so that its own loader gets objects
-            back. The file then needs `weights_only=False`, and a captured network brings its base along.
+        pickle_hyperparameters: Store even a hyperparameter that holds omitted tensors, such as a captured
+            network, as Lightning does. It then brings its base into every checkpoint.
     """
 
     _not_pickled = ("frozen_filter",)

@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_kit.checkpoint.pipeline import check_resume_without_pipeline
 from lightning_kit.core.arguments import (
     checked,
     choice,
@@ -17,7 +18,9 @@ from lightning_kit.core.arguments import (
     patterns,
     whole_number,
 )
+from lightning_kit.core.attached import attached
 from lightning_kit.core.messages import warn
+from lightning_kit.ema.averages import Averages
 from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import Callback, PlainPickle
 from lightning_kit.trainer.lightning import among
@@ -91,6 +94,12 @@ class WatchCallback(PlainPickle, Callback):
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
             refuse_unsupported(trainer, type(self).__name__)
+            attached(pl_module, Averages).hold_training_weights()
+
+    def on_load_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        check_resume_without_pipeline(trainer, checkpoint)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._stopped:

@@ -5,7 +5,8 @@ from importlib.metadata import version
 from typing import Any
 
 from lightning_kit.checkpoint.adapters import adapter_keys, choose_model, write_adapters
-from lightning_kit.checkpoint.init_arguments import lightnings_hyperparameters
+from lightning_kit.checkpoint.hyperparameters.init_arguments import lightnings_hyperparameters
+from lightning_kit.checkpoint.hyperparameters.stand_ins import OPTIMIZATION
 from lightning_kit.checkpoint.nonfinite import check_export
 from lightning_kit.checkpoint.pretrained.folder import PretrainedPart
 from lightning_kit.checkpoint.reader import CheckpointReader
@@ -43,6 +44,7 @@ def export_weights(
         submodule: Write only the part with this dotted name, with the prefix stripped.
         format: "safetensors", "peft" for an adapter, "pretrained" for the `from_pretrained` of transformers
             or diffusers, with adapters merged in, or "lightning" for a full, ordinary checkpoint.
+            That of an average has no optimizer's state.
         trusted: Allow a file with pickled objects, which can run code as they load.
         allow_nonfinite: Export weights that went to NaN or inf, too.
     """
@@ -102,9 +104,11 @@ def _ordinary_checkpoint(reader: CheckpointReader, weights: str | None) -> dict[
         checkpoint = without_scores(checkpoint)
     if held != TRAINING:  # A file with no label is taken to hold the training weights.
         checkpoint[KEY] = {"format": FORMAT, "averages": label_of(held).model_dump(), "parallel": parallel}
+        for key in OPTIMIZATION:  # Their state belongs to the training weights.
+            checkpoint.pop(key, None)
     if is_unmerged(reader.checkpoint):  # Or a module in eval mode would take the adapters for merged.
         checkpoint.setdefault(KEY, {"format": FORMAT, "parallel": parallel})["unmerged"] = True
-    checkpoint.update(lightnings_hyperparameters(reader))
+    checkpoint.update(lightnings_hyperparameters(reader, with_optimizers=held == TRAINING))
     if "callbacks" in checkpoint:  # Lightning would ask for our callbacks by the state that they left.
         checkpoint["callbacks"] = {
             key: state for key, state in checkpoint["callbacks"].items() if KEY not in state

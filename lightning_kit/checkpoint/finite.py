@@ -21,6 +21,7 @@ import xxhash
 from lightning_kit.checkpoint.finite_check import FiniteCheck, entries_in_parts
 from lightning_kit.checkpoint.nonfinite import describe_mark, entries_of, mark_of
 from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.checkpoint.resumable import refuse_nonfinite
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, NonfiniteSection, sections_of
 from lightning_kit.checkpoint.trainer_io import base_folder_of
 from lightning_kit.core.attached import attached
@@ -106,17 +107,18 @@ class LastFinite:
             warn(f"{resumed} has NaN in {first_names(dead)}. Resume from an earlier checkpoint.")
 
     def review(self, checkpoint: Checkpoint, path: str) -> None:
-        """Note the file that the Trainer loads, and warn if it is marked."""
+        """Note the file that the Trainer loads, and warn if it is marked. A fit refuses it."""
         mark = sections_of(checkpoint, path).nonfinite
-        good = _named_by(mark, path) if mark else _resolved(path)
+        good = named_by(mark, path) if mark else None
+        if mark and self._trainer.state.fn == "fit":
+            refuse_nonfinite(mark, path, good)
         if not trainer_backend(self._trainer).obstacle:
             self._check.before_load(self._trainer, mark)
         if self._trainer.state.fn == "fit":
             own = _describe(checkpoint)
             self._files = {other: file for other, file in self._files.items() if file.step <= own.step}
-            if good:
-                self._files[good] = own._replace(step=mark.last_finite_step or 0) if mark else own
-            self._mark, self._resumed = mark, None if mark else good
+            self._files[_resolved(path)] = own
+            self._mark, self._resumed = None, _resolved(path)
         if mark:
             warn(f"{path} is marked: it has {describe_mark(mark)}. {_advice(good)}")
 
@@ -238,7 +240,7 @@ def _finite_step(path: str) -> int:
     return -1
 
 
-def _named_by(mark: NonfiniteSection, path: str) -> str | None:
+def named_by(mark: NonfiniteSection, path: str) -> str | None:
     """The good file of a marked one. A later run may have given it a version number, and taken its name."""
     if not mark.last_finite:
         return None

@@ -8,7 +8,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from lightning_kit.checkpoint.init_arguments import init_arguments, restored_values
+from lightning_kit.checkpoint.hyperparameters.entries import opened_entries
+from lightning_kit.checkpoint.hyperparameters.init_arguments import init_arguments, restored_values
 from lightning_kit.checkpoint.model_state import (
     backend_to_load,
     load_state,
@@ -90,7 +91,7 @@ def load_weights(
         submodule: Load only the part with this dotted name, with the prefix stripped.
         on_base_mismatch: "error", or "warn" to go on with the module's own frozen weights.
         averages: Bring the file's averages and training weights along, for `use_weights` and a new fit.
-        trusted: Allow a file with pickled objects, which can run code as they load.
+        trusted: Open the file's pickled objects, which can run code as they load. The weights need none.
     """
     choice("on_base_mismatch", on_base_mismatch, ("error", "warn"))
     load = _load_with_averages if flag("averages", averages) else _load
@@ -118,15 +119,15 @@ def load_from_checkpoint(
     """Build a module from a checkpoint's hyperparameters, load its weights, and move it to `map_location`.
 
     `init_args` overrides hyperparameters, and supplies those that could not be stored.
-    `trusted` opens pickled ones. `cls` may also be a LightningDataModule, which gets its saved state.
-    `weights` and `averages` are those of `load_weights`.
+    `trusted` opens those that are no plain values. `cls` may also be a LightningDataModule, which gets its
+    saved state. `weights` and `averages` are those of `load_weights`.
     """
     load = _load_with_averages if flag("averages", averages) else _load
     reader = _open(path, trusted=trusted)
     module: Any = cls(**init_arguments(cls, reader, init_args or {}))
     if not isinstance(module, nn.Module):
-        if cls.__qualname__ in reader.checkpoint:
-            module.load_state_dict(reader.checkpoint[cls.__qualname__])
+        if (key := cls.__qualname__) in reader.checkpoint:
+            module.load_state_dict(opened_entries({key: reader.checkpoint[key]}, path, needed=[key])[key])
         return cast(M, module)
     if callable(configure_model := getattr(module, "configure_model", None)):
         configure_model()
@@ -182,7 +183,7 @@ def _load_with_averages(
         saved = SavedWeightSets(section, state, module)
         _put(module, reader, _hooked(module, reader, state, submodule))
         bring_averages(saved, str(reader.path))
-    averages.set_default(reader.name_of(weights))
+    averages.set_default(reader.name_of(weights), is_chosen=True)
 
 
 @contextmanager
@@ -200,7 +201,8 @@ def _hooked(module: nn.Module, reader: CheckpointReader, state: State, submodule
         hyperparameters = restored_values(reader, with_weights=False).hyperparameters()
         # An engine's wrappers are in no key that a hook expects.
         state = state if backend_of(module).hides_weights else fitted_to(module, state)
-        checkpoint = {**reader.checkpoint, **hyperparameters, "state_dict": state}
+        entries = opened_entries({**reader.checkpoint, **hyperparameters}, reader.path, needed=())
+        checkpoint = {**entries, "state_dict": state}
         hook(checkpoint)
         state = checkpoint["state_dict"]
     return state

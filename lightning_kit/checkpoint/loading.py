@@ -9,7 +9,9 @@ import pytorch_lightning as pl
 from lightning_kit.checkpoint.engine_io import SavedParts
 from lightning_kit.checkpoint.fitting import fit_together
 from lightning_kit.checkpoint.foreign.section import lightnings_own_average
-from lightning_kit.checkpoint.hyperparameters import restore_hyperparameters
+from lightning_kit.checkpoint.hyperparameters.entries import opened_entries
+from lightning_kit.checkpoint.hyperparameters.restored_values import RestoredValues
+from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS, OPTIMIZATION
 from lightning_kit.checkpoint.restore_averages import restore_averages
 from lightning_kit.checkpoint.sections import (
     AveragesSection,
@@ -29,6 +31,7 @@ from lightning_kit.frozen.base import Base
 from lightning_kit.frozen.restore import restore_frozen
 from lightning_kit.io.formats import KEY
 from lightning_kit.trainer.backends import Backend, trainer_backend
+from lightning_kit.trainer.lightning import namespace, private
 from lightning_kit.trainer.modes import reloading, unmerged
 from lightning_kit.trainer.ranks import failing_together
 
@@ -43,8 +46,11 @@ class Loading:
         trainer, module, path = self._trainer, self._trainer.lightning_module, self._path
         with failing_together(trainer):
             sections = sections_of(checkpoint, path)
-            resuming = trainer.state.fn == "fit"
-            restore_hyperparameters(checkpoint, sections, path, trusted=trusted, resuming=resuming)
+            values = RestoredValues(checkpoint, sections, path, trusted=trusted)
+            checkpoint.update(values.hyperparameters())
+            if trainer.state.fn == "fit":
+                checkpoint.update(values.optimization())
+            checkpoint.update(opened_entries(checkpoint, path, needed=self._needed(checkpoint)))
             for each in self._slots.sections:
                 each.review(trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
         backend = trainer_backend(trainer)
@@ -87,6 +93,24 @@ class Loading:
                 fitted = {**checkpoint, "state_dict": state}
                 backend.load(trainer, partial(original, fitted), fitted, strict=strict)
             restore_averages(trainer, self._slots.averages, self._saved, checkpoint, self._path)
+
+    def _needed(self, checkpoint: Checkpoint) -> set[str]:
+        """The entries in which no object may stay unopened. A fit can do without none that it restores."""
+        trainer = self._trainer
+        if trainer.state.fn != "fit":
+            return {"state_dict"}
+        stock = namespace(trainer).LightningModule.on_load_checkpoint
+        if type(trainer.lightning_module).on_load_checkpoint is not stock:
+            return checkpoint.keys() - HYPERPARAMETERS.keys()
+        owners = private(trainer, "datamodule"), trainer.precision_plugin
+        return {
+            "state_dict",
+            "loops",
+            "callbacks",
+            KEY,
+            *OPTIMIZATION,
+            *(type(o).__qualname__ for o in owners),
+        }
 
     @staticmethod
     def _is_the_engines(checkpoint: Checkpoint, backend: Backend) -> bool:

@@ -16,14 +16,17 @@ from torch import nn
 from lightning_kit.checkpoint import last, spawn
 from lightning_kit.checkpoint.base_uploads import BaseUploads
 from lightning_kit.checkpoint.exception_guard import ExceptionGuard
-from lightning_kit.checkpoint.finite import LastFinite, before_training
+from lightning_kit.checkpoint.finite import LastFinite, before_training, named_by
 from lightning_kit.checkpoint.gathering import base_in_place
+from lightning_kit.checkpoint.hyperparameters.entries import opened_entries
 from lightning_kit.checkpoint.loading import Loading
+from lightning_kit.checkpoint.resumable import refuse_forgotten_averages, refuse_nonfinite
 from lightning_kit.checkpoint.saving import add_weights, describe
 from lightning_kit.checkpoint.sections import (
     RESERVED,
     Checkpoint,
     is_lightnings,
+    sections_of,
 )
 from lightning_kit.checkpoint.slots import Slots
 from lightning_kit.checkpoint.trainer_io import read_checkpoint, write_checkpoint
@@ -60,6 +63,8 @@ class PipelineCallback(Callback):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         Pipeline.install(trainer, pl_module)
+        if stage == "fit":
+            attached(pl_module, Averages).hold_training_weights()
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         before_training(trainer)
@@ -70,13 +75,18 @@ class Averager(PipelineCallback):
 
     evaluated: str | None = None
 
+    @property
+    def stays_in_module(self) -> bool:
+        """Whether a run leaves the `evaluated` average in the module."""
+        return False
+
     @cached_property
     def settings(self) -> dict[str, tuple[Schedule, Selection]]:
         raise NotImplementedError
 
 
 class FrozenFilterCallback(PipelineCallback):
-    """Decides how the file is written: without the base, and loadable with `weights_only=True`."""
+    """Decides how the file is written: without the base."""
 
     pickle_hyperparameters = False
 
@@ -144,8 +154,19 @@ def _using_evaluated(trainer: pl.Trainer) -> AbstractContextManager[None]:
     return averages.using(name if name in averages.updated() else TRAINING)
 
 
+def check_resume_without_pipeline(trainer: pl.Trainer, checkpoint: Checkpoint) -> None:
+    """For a callback that wraps nothing, and may be the only one of ours."""
+    if trainer.state.fn != "fit" or callbacks_of(trainer, PipelineCallback):
+        return
+    path = str(trainer.ckpt_path)
+    sections = sections_of(checkpoint, path)
+    if sections.nonfinite:
+        refuse_nonfinite(sections.nonfinite, path, named_by(sections.nonfinite, path))
+    refuse_forgotten_averages(sections, (), path)
+
+
 def _set_up_parent(trainer: pl.Trainer) -> None:
-    """The parent of a spawned fit runs no `setup`, and must yet save the right weights."""
+    """The parent of a spawned run runs no `setup`, and must yet save the right weights."""
     for callback in (*callbacks_of(trainer, Averager), *callbacks_of(trainer, FrozenFilterCallback)):
         callback.setup(trainer, trainer.lightning_module, "fit")
 
@@ -305,14 +326,18 @@ class Pipeline:
         with failing_together(self.trainer):
             checkpoint = read_checkpoint(self.trainer, read, path, trusted=trusted)
         if is_lightnings(checkpoint):
-            self._loading = Loading(self.trainer, self._slots, path)
-            self._loading.prepare(checkpoint, trusted=trusted)
             if is_for_the_trainer:
                 self.finite.review(checkpoint, path)
+                if self.trainer.state.fn == "fit":
+                    refuse_forgotten_averages(sections_of(checkpoint, path), self._slots.averages, path)
+            self._loading = Loading(self.trainer, self._slots, path)
+            self._loading.prepare(checkpoint, trusted=trusted)
         elif is_for_the_trainer:
             raise CheckpointError(
                 f"{path} is not a checkpoint of Lightning's. Weights alone load with load_weights."
             )
+        else:  # Somebody's own file, read through the strategy.
+            return opened_entries({"contents": checkpoint}, path, needed=["contents"])["contents"]
         return checkpoint
 
     def _load(self, original: Original, checkpoint: Checkpoint, *args: Any, **kwargs: Any) -> None:

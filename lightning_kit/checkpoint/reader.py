@@ -11,6 +11,8 @@ from lightning_kit.checkpoint.fitting import beneath, fit_together, for_submodul
 from lightning_kit.checkpoint.folders import read_folder
 from lightning_kit.checkpoint.foreign.names import ForeignWeights, add_tied, entries_of, is_inexact
 from lightning_kit.checkpoint.foreign.section import as_section, lightnings_own_average
+from lightning_kit.checkpoint.hyperparameters.entries import opened_entries
+from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, sections_of
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.messages import first_names, warn
@@ -24,9 +26,10 @@ from lightning_kit.frozen.base import Omitted
 from lightning_kit.frozen.base_file import places
 from lightning_kit.frozen.restore import restore_frozen
 from lightning_kit.io.archive import first_bytes, load_file
-from lightning_kit.io.formats import SIBLING, is_safetensors, sibling_of, state_key_of
+from lightning_kit.io.formats import IF_TRUSTED, SIBLING, is_safetensors, sibling_of, state_key_of
 from lightning_kit.io.storage import PathLike, exists, is_same, local_copy
 from lightning_kit.io.tensor_file import load_tensors
+from lightning_kit.io.unbuilt import holds_unbuilt
 
 
 class CheckpointReader:
@@ -59,6 +62,8 @@ class CheckpointReader:
                 "A bare state dict loads with module.load_state_dict(torch.load(path))."
             )
         self.path, self.checkpoint, self.trusted = path, entries, trusted
+        state = {self.state_key: entries[self.state_key]}
+        self.checkpoint = self.with_state(opened_entries(state, path, needed=state)[self.state_key])
         self._open = partial(CheckpointReader, trusted=trusted, read_tensors=read_tensors, lazy=lazy)
         self.sections = sections_of(entries, path)
         self.averages = self.sections.averages or lightnings_own_average(entries, "ema")
@@ -88,6 +93,12 @@ class CheckpointReader:
             return self.averages.evaluated
         swapped = (name for name, each in self.foreign_within.items() if each.training is not None)
         return next(swapped, None if self.is_safetensors and not self.foreign_within else TRAINING)
+
+    @property
+    def unopened_advice(self) -> str:
+        """For an error about an average that was not found."""
+        others = [value for key, value in self.checkpoint.items() if key not in HYPERPARAMETERS]
+        return f" Its pickled objects may hold one. {IF_TRUSTED}" if holds_unbuilt(others) else ""
 
     def name_of(self, weights: str | None) -> str:
         return weights or self.evaluated or TRAINING
@@ -246,6 +257,7 @@ class CheckpointReader:
             )
         if weights not in names:
             why = " A weights-only file keeps no others." if averages and len(names) == 1 else ""
+            why = why or self.unopened_advice
             raise ConfigError(
                 f"{self.path} has no weights called {weights!r}. It has: {', '.join(names)}.{why}"
             )

@@ -37,11 +37,6 @@ def restore_averages(
         averages.default = TRAINING
     if not is_fitting:
         return
-    if left_behind := [name for name in (saved.section.progress if saved else ()) if name not in wanted]:
-        warn(
-            f"{path} holds the average {first_names(left_behind)}, which no callback of this Trainer keeps. "
-            "Training goes on from the training weights; later checkpoints will lack it."
-        )
     steps = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.state_dict", {})
     for name in wanted:
         if name not in restored:

@@ -10,7 +10,7 @@ import pytorch_lightning as pl
 from lightning_kit.checkpoint.adapters import adapter_keys, describe_adapters
 from lightning_kit.checkpoint.engine_io import parts_section
 from lightning_kit.checkpoint.gathering import gather_rest
-from lightning_kit.checkpoint.hyperparameters import store_hyperparameters
+from lightning_kit.checkpoint.hyperparameters.storing import describe_unpicklable, store_hyperparameters
 from lightning_kit.checkpoint.pretrained.record import describe_pretrained
 from lightning_kit.checkpoint.runs.mean import describe_buffers
 from lightning_kit.checkpoint.runs.scores import describe_scores
@@ -58,6 +58,7 @@ def add_weights(
         "parallel": parallel_parts(module),
         "checkpoint_scores": describe_scores(trainer, path),
         "unaveraged_buffers": describe_buffers(module),
+        "unpicklable_hyperparameters": describe_unpicklable(module, checkpoint),
     }
     ours.update({name: value for name, value in layout.items() if value})
     averages = attached(module, Averages)
@@ -70,8 +71,10 @@ def add_weights(
             section = label_of(averages.active)
         ours["averages"] = section.model_dump(by_alias=True)
     if slots.frozen_filter:
-        store_hyperparameters(checkpoint, module, as_lightning_does=slots.pickle_hyperparameters)
-        _omit(trainer, backend, slots.frozen_filter, checkpoint, path, on_base)
+        whole = dict(checkpoint.get("state_dict", {}))
+        base = _omit(trainer, backend, slots.frozen_filter, checkpoint, path, on_base)
+        if base and base.tensors and not slots.pickle_hyperparameters:
+            store_hyperparameters(checkpoint, module, whole, base)
         gather_rest(checkpoint.get("state_dict", {}), backend)
     # A plugin of the user's may keep the tensors, whose memory is about to be swapped back.
     may_keep = averages.active != TRAINING and not default_io(trainer)
@@ -86,10 +89,10 @@ def _omit(
     checkpoint: Checkpoint,
     path: PathLike,
     on_base: OnBase,
-) -> None:
+) -> BaseSection | None:
     # The Tuner reloads its file at once and deletes it, which would orphan a base file.
     if "state_dict" not in checkpoint or Path(path).name.startswith(_TUNER_FILES):
-        return
+        return None
     state = checkpoint["state_dict"] = renamed(checkpoint["state_dict"], clean_key)
     folder = base_folder_of(trainer, path)
     exported = adapter_keys(*checkpoint[KEY].get("adapters", {}).values())
@@ -99,6 +102,7 @@ def _omit(
     elif trainer.is_global_zero:
         section = omit()
     else:
-        return
+        return None
     on_base(section, frozen_filter.folder or folder)
     checkpoint[KEY]["base"] = section.model_dump()
+    return section

@@ -15,7 +15,7 @@ RESERVED = (
     *("format", "averages", "base", "hyperparameters", "stored_values"),
     *("adapters", "module_versions", "parallel", "pretrained_models", "unmerged"),
     *("nonfinite", "constant_nan", "checkpoint_scores", "unaveraged_buffers", "averaged_from"),
-    "excluded",
+    *("excluded", "unpicklable_hyperparameters"),
 )
 
 Checkpoint = dict[str, Any]
@@ -68,6 +68,7 @@ class Sections(BaseModel):
     averages: AveragesSection | None = None
     hyperparameters: list[tuple[Where, str]] = []
     stored_values: StoredValues = StoredValues()
+    unpicklable_hyperparameters: list[str] = []  # Lightning has left them out.
     parallel: list[str] = []  # the DataParallel and DDP parts, whose keys have `module.`
     nonfinite: NonfiniteSection | None = None
     excluded: list[str] = []  # the keys that DeepSpeed's exclude_frozen_parameters left out

@@ -11,6 +11,7 @@ import torch
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.archive import load_file, verify_archive
+from lightning_kit.io.around_objects import load_around_objects
 from lightning_kit.io.formats import IF_TRUSTED, KEY, META_FILE, check_size
 from lightning_kit.io.storage import PathLike
 
@@ -143,6 +144,6 @@ class Folder:
 
     def _load(self, piece: Any) -> Any:
         try:
-            return torch.load(self._read(piece), map_location="cpu", weights_only=not self.trusted)
+            return load_around_objects(self._read(piece), trusted=self.trusted)
         except pickle.UnpicklingError as error:
             raise CheckpointError(f"{self.shown} holds pickled objects. {IF_TRUSTED}") from error

@@ -1,9 +1,11 @@
-"""Bringing a module's averages and base, and the guard's counts, back from a spawned or forked fit.
+"""Bringing a module's averages and base, and the guard's counts, back from a spawned or forked run.
 
-The parent runs no hook, and gets only the weights back. So they travel with the launcher's extra results.
+The parent runs no hook, and gets only a fit's weights back. So ours go into a file, whose path travels with
+the launcher's extra results. Those pass a pipe of 64 KiB that is read only once the workers have ended.
 """
 
-import io
+import os
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +14,8 @@ import pytorch_lightning as pl
 import torch
 
 from lightning_kit.core.attached import attached
+from lightning_kit.core.content import is_dense
+from lightning_kit.core.names import named_tensors
 from lightning_kit.ema.averages import Averages
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.frozen.base import Base
@@ -34,24 +38,30 @@ def extra_results(
 ) -> Any:
     """Wraps the launcher's `get_extra_results`, in the spawned process."""
     extra = original(trainer, *args, **kwargs)
-    if trainer.state.fn != "fit":
+    module, is_fit = trainer.lightning_module, trainer.state.fn == "fit"
+    averages, base = attached(module, Averages), attached(module, Base)
+    if not (is_fit or averages.by_name):
         return extra
-    averages, base = attached(trainer.lightning_module, Averages), attached(trainer.lightning_module, Base)
     kept = {name: averages.by_name[name] for name in averages.fingerprints}
     contents = {
         "averages": {name: (each.shadow, each.progress.to_dict()) for name, each in kept.items()},
         "backup": averages.swap.backup,
-        "default": averages.default,
+        "default": (averages.default, averages.is_default_chosen),
         "fingerprints": averages.fingerprints,
         "base": (base.digests, base.files),
-        "callbacks": {each.state_key: each.state_dict() for each in _returning(trainer)},
+        "callbacks": {each.state_key: each.state_dict() for each in _returning(trainer) if is_fit},
+        "weights": _weights(module) if trainer.ckpt_path and not is_fit else {},
     }
-    # As bytes: tensors would travel as shared memory, which ends with this process.
-    buffer = io.BytesIO()
-    torch.save(contents, buffer)
+    with tempfile.NamedTemporaryFile(prefix="lightning_kit-", suffix=".pt", delete=False) as file:
+        torch.save(contents, file)
     private(trainer.strategy.launcher, _RECEIVER)
     receiver = next(each for each in type(trainer.strategy.launcher).__mro__ if _RECEIVER in vars(each))
-    return {**extra, KEY: _Results(receiver, partial(_restore, buffer.getvalue(), set_up_parent))}
+    return {**extra, KEY: _Results(receiver, partial(_restore, file.name, set_up_parent))}
+
+
+def _weights(module: pl.LightningModule) -> dict[str, torch.Tensor]:
+    """Those of a checkpoint that was evaluated. Lightning sends none, and the averages belong to them."""
+    return {name: tensor.detach() for name, tensor in named_tensors(module).items() if is_dense(tensor)}
 
 
 def _returning(trainer: pl.Trainer) -> list[pl.Callback]:
@@ -82,17 +92,21 @@ def _receive(launcher_class: type, restore: SetUp) -> SetUp:
     return restore
 
 
-def _restore(data: bytes, set_up_parent: SetUp, trainer: pl.Trainer) -> None:
-    """Runs in the parent, just before the launcher loads the weights."""
+def _restore(path: str, set_up_parent: SetUp, trainer: pl.Trainer) -> None:
+    """Runs in the parent, just before the launcher loads a fit's weights."""
+    try:
+        contents = torch.load(path, map_location="cpu", weights_only=True)
+    finally:
+        os.unlink(path)
     set_up_parent(trainer)
-    contents = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     averages, base = attached(trainer.lightning_module, Averages), attached(trainer.lightning_module, Base)
     base.digests, base.files = contents["base"]
     averages.clear()
     for name, (shadow, progress) in contents["averages"].items():
         averages.by_name[name].reset(shadow, Progress.from_dict(progress))
-    averages.set_training_weights(contents["backup"])
-    averages.set_default(contents["default"])
+    averages.set_training_weights({**contents["weights"], **contents["backup"]})
+    default, is_chosen = contents["default"]
+    averages.set_default(default, is_chosen=is_chosen)
     averages.fingerprints = contents["fingerprints"]
     for callback in _returning(trainer):
         if state := contents["callbacks"].get(callback.state_key):  # `configure_callbacks` may replace it.

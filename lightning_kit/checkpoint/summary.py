@@ -9,8 +9,9 @@ from typing import Any
 from lightning_kit.core.collector import without_collections
 from lightning_kit.errors import LightningKitError
 from lightning_kit.io.formats import FORMAT, KEY, SIBLING, sibling_of, state_key_of
-from lightning_kit.io.outline import Unbuilt, Unread, read_outline
+from lightning_kit.io.outline import Unread, read_outline
 from lightning_kit.io.storage import PathLike, exists
+from lightning_kit.io.unbuilt import Unbuilt
 
 # Each of the other libraries' layouts has such a key. A false alarm only costs time.
 _HINTS_AT_AN_AVERAGE = re.compile(r"(?i)(?<![a-z])ema(?![a-z])|num_updates|shadow_params|n_averaged")

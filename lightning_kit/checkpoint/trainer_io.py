@@ -1,6 +1,8 @@
 """Where and how a Trainer reads and writes its checkpoints."""
 
+import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +13,30 @@ from lightning_kit.checkpoint.folders import read_folder
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.core.versions import copies_before_async_write
 from lightning_kit.io.archive import verified, write_file
+from lightning_kit.io.around_objects import has_objects, load_around_objects
 from lightning_kit.io.storage import PathLike, absolute, folder_of, is_local, local_copy, make_folder
 from lightning_kit.trainer.backends import Backend, trainer_backend
 from lightning_kit.trainer.lightning import is_a, namespace
 from lightning_kit.trainer.wrapping import Original, Wrapper
 
 
-def default_io(trainer: pl.Trainer) -> Any:
-    """The TorchCheckpointIO, also from inside the asynchronous wrapper. None for a user's own plugin."""
+def _inner_io(trainer: pl.Trainer) -> Any:
+    """The plugin, also from inside the asynchronous wrapper."""
     plugin: Any = trainer.strategy.checkpoint_io
     while is_a(plugin, "_WrappingCheckpointIO") and hasattr(plugin, "checkpoint_io"):
         plugin = plugin.checkpoint_io
+    return plugin
+
+
+def default_io(trainer: pl.Trainer) -> Any:
+    """The TorchCheckpointIO. None for a user's own plugin."""
+    plugin = _inner_io(trainer)
     return plugin if type(plugin) is namespace(trainer).plugins.TorchCheckpointIO else None
+
+
+def _reads_plain_files(trainer: pl.Trainer) -> bool:
+    stock = namespace(trainer).plugins.TorchCheckpointIO.load_checkpoint
+    return getattr(_inner_io(trainer).load_checkpoint, "__func__", None) is stock
 
 
 def writes_live_tensors_later(trainer: pl.Trainer) -> bool:
@@ -42,13 +56,19 @@ def read_checkpoint(
     if backend.uses_distributed_checkpoint and backend.loads_files:
         # FSDPStrategy's own read unpickles whatever a file holds, and Lightning passes on no `weights_only`.
         return sharded_io.read(trainer, path, trusted=trusted or backend.hides_weights)
-    if backend.hides_weights or not default_io(trainer) or path.startswith(("http://", "https://")):
+    if backend.hides_weights or not _reads_plain_files(trainer):
         return read(path)
+    if not default_io(trainer) or path.startswith(("http://", "https://")):
+        with suppress(pickle.UnpicklingError):  # It has objects, and is read around them below.
+            return read(path)
     with local_copy(path) as local_path:
         if local_path.is_dir():
             return read_folder(local_path, path, trusted=trusted)
         with verified(local_path, path, trusted=trusted):
-            return read(local_path)
+            if trusted or not has_objects(local_path):
+                return read(local_path)
+            checkpoint: Checkpoint = load_around_objects(local_path, trusted=False)
+            return checkpoint
 
 
 def write_checkpoint(

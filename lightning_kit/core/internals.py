@@ -1,10 +1,10 @@
-"""The private parts of `torch.nn.Module` and autograd that have no public equal. Each is pinned by a test."""
+"""The private parts of `torch.nn.Module`, autograd and `torch.load` that have no public equal."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
-from torch import Tensor, nn
+from torch import Tensor, _weights_only_unpickler, nn
 
 from lightning_kit.core.versions import preserving_versions
 
@@ -54,6 +54,21 @@ def loaded_entries(module: nn.Module) -> dict[str, Tensor | None]:
     return entries
 
 
+def forward_pre_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def pruned_name(method: Any) -> str:
+    """The name of the tensor that one of torch's pruning hooks computes."""
+    return str(method._tensor_name)
+
+
 def removed_children(module: nn.Module) -> list[str]:
     """The children that were set to None. A load skips their entries."""
     return [name for name, child in module._modules.items() if child is None]
+
+
+def globals_that_torch_loads() -> dict[str, Any]:
+    """By dotted name, what `weights_only=True` allows: torch's own list, and what the user has added."""
+    added = _weights_only_unpickler._get_user_allowed_globals()
+    return {**added, **_weights_only_unpickler._get_allowed_globals()}

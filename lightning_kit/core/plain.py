@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import Container, DictConfig, OmegaConf
+from omegaconf import Container, DictConfig
 
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import dotted_name
@@ -128,13 +128,6 @@ def config_items(config: Any, choose: Callable[[str, Any], Any]) -> Iterator[tup
             with suppress(Exception):  # A resolver may raise anything.
                 child = choose(child, config[key])
         yield key, child
-
-
-def resolved_config(config: Any) -> Any:
-    """Resolve leaf by leaf, to be stored without the config's parent. The environment's values stay out."""
-    items = config_items(config, lambda written, resolved: written if "${oc.env:" in written else resolved)
-    plain = {key: resolved_config(value) if OmegaConf.is_config(value) else value for key, value in items}
-    return plain if OmegaConf.is_dict(config) else list(plain.values())
 
 
 def _items(container: Any, choose: Callable[[str, Any], Any]) -> Iterable[tuple[Any, Any]]:

@@ -32,6 +32,7 @@ class Average:
         self._unconfirmed: Unconfirmed | None = None
         self.is_active = False  # whether it stands in the model, in place of the training weights
         self._shadow = shadow or {}
+        self._until_step: set[str] = set()
         self._is_repaired = False
         self._tensors: dict[str, Tensor] = {}
         self._scan: Scan | None = None
@@ -104,7 +105,7 @@ class Average:
         is_own = self.selection.is_own
         updated = [(shadow[name], master(t)) for name, t in scan.tensors.items() if not is_own(t)]
         packs = []
-        if type(scan.backend) is Backend:  # An engine may free the weights' memory.
+        if scan.backend.holds_whole_tensors:  # An engine may free the weights' memory.
             packs = self._pairs.packs if self._tensors else pack(updated)
         self._pairs = Pairs(updated, packs)
         self._shadow, self._tensors, self._scan = shadow, scan.tensors, scan
@@ -149,8 +150,18 @@ class Average:
     def prepare(self) -> None:
         """Call before an optimizer step, so that a newly trained tensor joins at its value before it."""
         self.refuse_if_active()
+        while self._until_step:
+            name, self._scan = self._until_step.pop(), None
+            self._shadow.pop(name, None)
+            self._tensors.pop(name, None)
         if self.has_started:
             self.model_tensors()
+
+    def keep_until_step(self, buffers: dict[str, Tensor]) -> None:
+        """Hold values of its own for buffers that are not averaged. The next step outdates them."""
+        self._shadow.update(buffers)
+        self._until_step.update(buffers)
+        self._scan = None
 
     def refuse_if_active(self) -> None:
         if self.is_active:

@@ -1,7 +1,7 @@
 """A module's named averages, and which set of weights it holds at the moment."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 from torch import Tensor, nn
 
@@ -35,7 +35,9 @@ class Averages:
         self._copies: dict[str, Average] = {}
         self.requests: list[str] = []
         self.default = TRAINING
+        self.is_default_chosen = False  # by the user, and not merely left by a run
         self.fingerprints: dict[str, Fingerprint] = {}
+        self.around_swaps: Callable[[], AbstractContextManager[None]] = nullcontext  # An evaluation sets it.
 
     def push(self, weights: str) -> None:
         """Call `drop_stale` first."""
@@ -57,7 +59,7 @@ class Averages:
 
     @contextmanager
     def using(self, weights: str) -> Iterator[None]:
-        with versions_preserved([*self.model.parameters(), *self.model.buffers()]):
+        with self.around_swaps(), versions_preserved([*self.model.parameters(), *self.model.buffers()]):
             depth = len(self.requests)
             try:
                 self.push(weights)
@@ -88,20 +90,26 @@ class Averages:
         if self.swap.average:
             self.swap.average.refuse_if_active()
 
-    def set_default(self, weights: str) -> None:
+    def set_default(self, weights: str, *, is_chosen: bool = False) -> None:
         """Make these the weights that the module holds when nothing asks for others."""
         self.drop_stale()
         with self.suspended():
-            self.default = weights
+            self.default, self.is_default_chosen = weights, is_chosen
+
+    def hold_training_weights(self) -> None:
+        """A fit goes on from these, whatever an earlier run has left in the module."""
+        if self.default != TRAINING:
+            self.set_default(TRAINING)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """The module holds its training weights inside the block, free to be loaded, moved or cast."""
-        self._activate(TRAINING)
-        try:
-            yield
-        finally:
-            self._activate(self.requests[-1] if self.requests else self.default)
+        with self.around_swaps():
+            self._activate(TRAINING)
+            try:
+                yield
+            finally:
+                self._activate(self.requests[-1] if self.requests else self.default)
 
     def _activate(self, weights: str) -> None:
         wanted = self.updated().get(weights) or self._copies.get(weights)
@@ -129,6 +137,11 @@ class Averages:
         if (average := self.by_name[name]).has_content:
             self.fingerprints[name] = self._fingerprint(average)
 
+    def renew_fingerprints(self) -> None:
+        """The training weights have changed, and the averages are still theirs."""
+        for name in list(self.fingerprints):
+            self.record_fingerprint(name)
+
     def _fingerprint(self, average: Average) -> Fingerprint:
         with unmerged(self.model):
             return self._of_parameters(self.training_weights(average).__getitem__, average)
@@ -155,9 +168,14 @@ class Averages:
         if self.requests or not self.fingerprints:
             return  # The outermost request has looked already.
         if (active := self.swap.average) and active.backend.on_any_rank(self._was_overwritten(active)):
-            self.swap.discard()
-            self.default = TRAINING
+            self.adopt_module()
         self._drop_changed(self.fingerprints)
+
+    def adopt_module(self) -> None:
+        """Somebody has written over the average in the module. What it holds are now the training weights."""
+        self.swap.discard()
+        self.default = TRAINING
+        self.requests.clear()
 
     def _drop_changed(self, fingerprints: dict[str, Fingerprint]) -> None:
         for name, before in list(fingerprints.items()):
@@ -216,8 +234,7 @@ class Averages:
                 for average in self.by_name.values():
                     stack.enter_context(average.following())
                 yield
-            for name in list(self.fingerprints):
-                self.record_fingerprint(name)
+            self.renew_fingerprints()
 
 
 @contextmanager

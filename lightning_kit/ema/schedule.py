@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from pydantic import Field, TypeAdapter
 
 from lightning_kit.core.arguments import choice, number, whole_number
-from lightning_kit.core.messages import warn
 
 Warmup = str | Callable[[int], float]
+
+DEFAULT_DECAY = 0.999
 
 
 @dataclass
@@ -25,7 +26,6 @@ class Progress:
     pending: bool = False  # the optimizer has stepped, and the average has not yet been told
     run: str = ""  # for post-hoc EMA: the run's id, and the snapshots that led up to this state
     snapshots: tuple[str, ...] = ()
-    has_warned: Annotated[bool, Field(exclude=True)] = field(default=False, compare=False)  # of the cap
 
     def to_dict(self) -> dict[str, Any]:
         """The fields under the keys that files have."""
@@ -67,6 +67,8 @@ class Schedule:
     def parse(
         cls, decay: Any, warmup: Any, start_step: Any, every_n_steps: Any, inv_gamma: Any, power: Any
     ) -> Self:
+        if decay is None:  # A function is followed, unless the user has set a cap.
+            decay = 1.0 if callable(warmup) else DEFAULT_DECAY
         limits = "from 0 to 1" if callable(warmup) else "at least 0 and less than 1"
         return cls(
             number("decay", decay, limits, lambda x: 0 <= x < 1 or (x == 1 and callable(warmup))),
@@ -88,23 +90,16 @@ class Schedule:
         progress.averaged_steps += 1
         if (progress.averaged_steps - is_ema_pytorch) % self.every_n_steps:
             return None
-        decay = self._decay_of_step(progress) ** (1 if is_ema_pytorch else self.every_n_steps)
+        decay = self._decay_of_step(progress.averaged_steps) ** (1 if is_ema_pytorch else self.every_n_steps)
         progress.num_updates += 1
         progress.bias_correction = (
             decay * progress.bias_correction + (1 - decay) if self.warmup == "debias" else 1.0
         )
         return 1 - (1 - decay) / progress.bias_correction
 
-    def _decay_of_step(self, progress: Progress) -> float:
-        n = progress.averaged_steps
+    def _decay_of_step(self, n: int) -> float:
         if callable(self.warmup):
             ramp = number(f"warmup({n})", float(self.warmup(n)), "from 0 to 1", lambda x: 0 <= x <= 1)
-            if ramp > self.decay and not progress.has_warned:
-                progress.has_warned = True
-                warn(
-                    f"decay={self.decay} caps the warmup function, which asks for {ramp:.7g} at step {n}. "
-                    "To follow the function, pass decay=1. To keep the cap, put it into the function."
-                )
         else:
             ramp = WARMUPS[self.warmup](self, n)
         return min(ramp, self.decay)

@@ -62,7 +62,7 @@ class Selection:
         names = {name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
         named_buffers = matching(self.buffers or (), tensors.keys() - names)
         if self.buffers is None:
-            norms = [prefix for prefix, module in named_modules(model) if _is_normalisation(module)]
+            norms = [prefix for prefix, module in named_modules(model) if is_normalisation(module)]
             leaves = ["running_mean", "running_var", *(["num_batches_tracked"] * self.own_statistics)]
             names |= {join(prefix, leaf) for prefix in norms for leaf in leaves}
         if self.include is not None:
@@ -72,7 +72,7 @@ class Selection:
         return {name: tensor for name, tensor in untied(tensors).items() if id(tensor) in chosen}
 
 
-def _is_normalisation(module: nn.Module) -> bool:
+def is_normalisation(module: nn.Module) -> bool:
     return any("norm" in base.__name__.lower() for base in type(module).__mro__)
 
 
@@ -103,11 +103,17 @@ class Scan:
         if sparse:
             warn(f"Sparse tensors are not averaged: {first_names(sparse)}. Name them in `exclude`.")
 
+        averaged = set(map(id, self.tensors.values()))
+
+        def may_gain_or_lose_one(module: nn.Module) -> bool:
+            has_one = not averaged.isdisjoint(id(each) for _, each in registries(module)[2].items())
+            return has_one or bool(selection.buffers) or is_normalisation(module)
+
         self._registries = [
             registry
             for module in model.modules()
             # Other buffers may be replaced at each step, which must not cost a new scan.
-            for registry in registries(module, buffers=bool(selection.buffers) or _is_normalisation(module))
+            for registry in registries(module, buffers=may_gain_or_lose_one(module))
             if isinstance(registry, dict)  # A scripted module has others, and never changes.
         ]
         self._members = self._current_members()

@@ -32,9 +32,9 @@ class EMA:
     def __init__(
         self,
         model: nn.Module,
-        decay: float = 0.999,
+        decay: float | None = None,
         *,
-        warmup: Warmup = "debias",
+        warmup: Warmup = "ratio",
         inv_gamma: float = 1.0,
         power: float = 2 / 3,
         start_step: int = 0,

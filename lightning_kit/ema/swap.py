@@ -4,13 +4,14 @@ Only what the module computes with is swapped. An engine's fp32 masters stay as 
 """
 
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightning_kit.core.content import address
 from lightning_kit.ema.accumulate import Average
+from lightning_kit.ema.cached_weights import CachedWeights
 from lightning_kit.ema.kernels import exchange
 from lightning_kit.trainer.changes import Changes
 from lightning_kit.trainer.interrupts import uninterrupted
@@ -24,14 +25,21 @@ class _ModeChanges(NamedTuple):
     to_train: Changes
     back: Changes
 
+    def present_values(self) -> list[Any]:
+        return [*self.to_train.present_values(), *self.back.present_values()]
+
 
 class Swap:
     """The average that a model holds, if any, and the `backup` of the training weights that it replaced."""
 
     def __init__(self, average: Average | None = None, backup: dict[str, Tensor] | None = None) -> None:
         self.average, self.backup = average, backup or {}
-        self._is_copy = False
+        self._cached: CachedWeights | None = None
         self._modes: _ModeChanges | None = None
+        self._left: list[Any] | None = None  # of a copy: what the changes of mode left
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.average, self.backup)  # The rest is known by identity.
 
     def apply(self, average: Average, *, in_place: bool) -> None:
         """Put the average into a model that holds its training weights.
@@ -46,25 +54,33 @@ class Swap:
                 self._apply(average, in_place=in_place)
             finally:
                 back = modes.back()
-            # A copy may stay for long, and the user may load other frozen weights meanwhile.
-            self._modes = _ModeChanges(modes, to_train, back) if in_place else None
+            self._modes = _ModeChanges(modes, to_train, back) if in_place or modes.layers else None
+            self._left = None if in_place or not self._modes else self._modes.present_values()
 
     def restore(self) -> None:
         """Bring back the training weights."""
         if self.average is None:
             return
-        model, before = self.average.model, self._modes
         with uninterrupted():
-            modes = Modes(model) if before is None or before.modes.layers else before.modes
-            modes.to_train()
-            if before:
-                before.back.undo()
-            self._restore(self.average)
-            back = modes.back()
-            if before and before.modes.flags == modes.flags:
-                back.undo_tensors()  # Not its attributes: it may have emptied a cache of the average's.
-                before.back.undo_attributes()
-                before.to_train.undo()
+            if self._modes is None or self._left is None:
+                self._restore_through_modes(self.average, self._modes)
+            elif self._left == self._modes.present_values():
+                with self._modes.modes.as_flagged():
+                    self._restore_through_modes(self.average, self._modes)
+            else:  # A copy stays for long, and the user has moved the model or loaded other frozen weights.
+                self._restore_through_modes(self.average, None)
+
+    def _restore_through_modes(self, active: Average, before: _ModeChanges | None) -> None:
+        modes = Modes(active.model) if before is None or before.modes.layers else before.modes
+        modes.to_train()
+        if before:
+            before.back.undo()
+        self._restore(active)
+        back = modes.back()
+        if before and all(before.modes.flags.get(part, flag) == flag for part, flag in modes.flags.items()):
+            back.undo_tensors()  # Not its attributes: it may have emptied a cache of the average's.
+            before.back.undo_attributes()
+            before.to_train.undo()
 
     def _apply(self, average: Average, *, in_place: bool) -> None:
         tensors, shadow = average.read()
@@ -95,22 +111,22 @@ class Swap:
                     shadow[name].data = weight
                 elif not is_the_masters:
                     weight.copy_(shadow[name])
-            self.average, self.backup, self._is_copy = average, backup, not in_place
+            self.average, self.backup = average, backup
             average.is_active = True
         average.backend.publish(average.model, tensors.values())
+        if average.backend.holds_whole_tensors:
+            self._cached = CachedWeights(average.model)
         torch.clear_autocast_cache()
 
     def _restore(self, active: Average) -> None:
         tensors, shadow = active.read()
         active.backend.reshard(active.model)
-        local, own_statistics = active.backend.local, active.selection.own_statistics
+        local, cached = active.backend.local, self._cached
         with torch.inference_mode():
             for name, tensor in tensors.items():
                 weight, average, backup = local(tensor).detach(), shadow[name], self.backup[name]
-                # Statistics that `update_bn` recomputed for an average left in the model are the average's.
-                is_kept = (self._is_copy or own_statistics) and not isinstance(tensor, nn.Parameter)
-                if is_kept and weight.shape == average.shape and not weight.equal(average.to(weight)):
-                    average.copy_(weight)
+                if not isinstance(tensor, nn.Parameter) and weight.shape == average.shape:
+                    _keep_statistics(average, weight)
                 # If the model was moved or cast meanwhile, the average has simply kept the old memory.
                 if address(weight) == address(average):
                     exchange(weight, backup)
@@ -119,10 +135,20 @@ class Swap:
                     weight.copy_(backup)
             self.discard()
         active.backend.publish(active.model, tensors.values())
+        if cached:
+            cached.restore()
         torch.clear_autocast_cache()
 
     def discard(self) -> None:
         """Forget the backup, and leave the model as it is."""
         if self.average is not None:
             self.average.is_active = False
-        self.average, self.backup, self._modes = None, {}, None
+        self.average, self.backup = None, {}
+        self._modes = self._left = self._cached = None
+
+
+def _keep_statistics(average: Tensor, buffer: Tensor) -> None:
+    """What forward passes on the average made of a buffer is the average's, unless a bad batch spoiled it."""
+    # Compared in the buffer's dtype, which may be coarser. No branch, so that a GPU is not waited for.
+    is_new = buffer.isfinite() & (buffer != average.to(buffer))
+    average.copy_(torch.where(is_new.to(average.device), buffer.to(average), average))

@@ -14,8 +14,9 @@ from typing import IO, Any
 
 import torch
 
-from lightning_kit.core.messages import first_names, progress
+from lightning_kit.core.messages import progress
 from lightning_kit.errors import CheckpointError
+from lightning_kit.io.around_objects import PICKLE_MODULE, load_around_objects
 from lightning_kit.io.formats import (
     IF_TRUSTED,
     NON_TENSOR_LIMIT,
@@ -25,6 +26,7 @@ from lightning_kit.io.formats import (
     is_safetensors,
 )
 from lightning_kit.io.storage import PathLike, atomic_write
+from lightning_kit.io.unbuilt import holds_unbuilt
 
 _CHUNK = 2**20
 # What zipfile raises for a damaged directory, which can claim any offset, name or compression.
@@ -158,10 +160,9 @@ def verified(
     try:
         yield is_mappable
     except pickle.UnpicklingError as error:
-        found = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(local_path)) if is_zip else []
         raise CheckpointError(
-            f"{path} holds pickled objects ({first_names(found) or 'of unknown kinds'}), which can run "
-            f"code as they load. {IF_TRUSTED}"
+            f"{path} is damaged, or holds pickled objects that cannot be stepped over, and can run code as "
+            f"they load. {IF_TRUSTED}"
         ) from error
     except (AttributeError, ImportError) as error:
         raise CheckpointError(
@@ -175,16 +176,19 @@ def verified(
 
 
 def load_file(local_path: Path, path: PathLike, *, trusted: bool, verify: bool, mapped: bool = False) -> Any:
-    """Load a file onto the CPU. With `mapped` or without `verify`, a tensor takes no memory until used."""
+    """Load a file onto the CPU. Unless it is `trusted`, its pickled objects stay `Unbuilt`.
+
+    With `mapped` or without `verify`, a tensor takes no memory until used.
+    """
     with verified(local_path, path, contents=verify, trusted=trusted) as is_mappable:
-        mmap = (mapped or not verify) and is_mappable
-        return torch.load(local_path, map_location="cpu", weights_only=not trusted, mmap=mmap)
+        return load_around_objects(local_path, trusted=trusted, mmap=(mapped or not verify) and is_mappable)
 
 
 def write_file(contents: dict[str, Any], path: PathLike) -> None:
+    """Objects that were left `Unbuilt` are written as they were read."""
     with atomic_write(path) as file:
         try:
-            torch.save(contents, file)
+            torch.save(contents, file, PICKLE_MODULE if holds_unbuilt(contents) else pickle)
         except RuntimeError as error:
             # torch hides a full disk behind its own complaint about the archive.
             if isinstance(error.__context__, OSError):

@@ -1,26 +1,25 @@
 """What a file holds, but for its tensors' elements. It runs no code, and fetches only the bytes that it uses.
 
-`torch.load` takes a hundred times as long, needs a local file, and refuses one with pickled objects.
+`torch.load` takes a hundred times as long, and needs a local file.
 Nothing here imports torch.
 """
 
 import io
 import json
-import pickle
 import struct
 import sys
 import zipfile
 import zlib
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from operator import itemgetter
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple
 
 from lightning_kit.core.versions import record_size
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.formats import META_FILE, OLD_FORMAT, ZERO_SUBFOLDER, check_size, is_safetensors
 from lightning_kit.io.storage import PathLike, kind_of, locate
+from lightning_kit.io.unbuilt import InertUnpickler
 
 _BLOCK = 2**16
 _DEEPSPEED_FILES = [f"{ZERO_SUBFOLDER}/{rank}mp_rank_00_model_states.pt" for rank in ("", "zero_pp_rank_0_")]
@@ -60,38 +59,13 @@ class Unread(tuple[Any, ...]):
         return _DTYPES.get(self.storage[1].__name__) if self.storage else None
 
 
-class Unbuilt(dict[Any, Any]):
-    """In place of a pickled object: it only collects what the object would have been built from."""
-
-    __hash__ = object.__hash__  # type: ignore[assignment]
-    arguments: tuple[Any, ...]
-    state: Any = None
-
-    def __new__(cls, *arguments: Any, **_: Any) -> Self:
-        (self := super().__new__(cls)).arguments = arguments
-        return self
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __call__(self, *_: Any) -> Self:
-        return self
-
-    append = extend = add = __call__
-
-
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(InertUnpickler):
     persistent_load = tuple
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("collections", "OrderedDict"):
-            return OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
             return lambda *arguments: Unread(arguments)  # A pickle could set attributes on the class itself.
-        return type(name, (Unbuilt,), {"__module__": module})
+        return super().find_class(module, name)
 
 
 class _Archive:

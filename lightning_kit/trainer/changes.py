@@ -55,6 +55,12 @@ class Changes:
     def places(self) -> set[tuple[int, Any]]:
         return {(id(mapping), key) for mapping, key, _ in (*self.tensors, *self.entries)}
 
+    def present_values(self) -> list[Any]:
+        """What stands at the changed places now. Two results are equal if nobody has touched them between."""
+        parts = [self.local(registry[name]) for registry, name, _ in self.tensors if name in registry]
+        entries = [id(mapping.get(key, _ABSENT)) for mapping, key, _ in self.entries if key != "training"]
+        return [*entries, *((part.device, digest(part)) for part in parts)]
+
     def at(self, places: set[tuple[int, Any]]) -> "Changes":
         tensors, entries = (
             [c for c in each if (id(c[0]), c[1]) in places] for each in (self.tensors, self.entries)

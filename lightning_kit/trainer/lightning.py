@@ -61,3 +61,8 @@ def private(owner: object, path: str) -> Any:
 def logger_step(trainer: "pl.Trainer") -> int:
     """The x-axis value that `self.log` uses in the current batch. It is not `global_step`."""
     return int(private(trainer, "fit_loop.epoch_loop._batches_that_stepped"))
+
+
+def is_last_evaluation_batch(trainer: "pl.Trainer") -> bool:
+    """Of all the loaders of a validation or a test. A loader that ends before its length never has one."""
+    return bool(private(trainer, "_evaluation_loop.batch_progress.is_last_batch"))

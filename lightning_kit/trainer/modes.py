@@ -71,6 +71,18 @@ class Modes:
         changes.at(self.random_places).undo()
         return changes
 
+    @contextmanager
+    def as_flagged(self) -> Iterator[None]:
+        """Lightning ends an evaluation by setting `training` without a call. The block does not see that."""
+        reset = [module for module, training in self.flags.items() if module.training and not training]
+        for module in reset:
+            module.training = False
+        try:
+            yield
+        finally:
+            for module in reset:
+                module.training = True
+
     def owners(self, places: set[tuple[int, Any]]) -> set[nn.Module]:
         """The modules that have a tensor or a child at one of these places."""
         mappings = {mapping for mapping, _ in places}

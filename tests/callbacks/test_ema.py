@@ -11,7 +11,7 @@ from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 
 from lightning_kit import ConfigError, EMACallback, LightningKitError, LightningKitWarning, use_weights
-from tests.averaging import Trajectory, assert_close, assert_debiased, averaged, debiased
+from tests.averaging import Trajectory, assert_close, assert_debiased, averaged, debiased, training
 from tests.helpers import Model, assert_identical, fit, loader, make_trainer, weights
 from tests.versions import EMAWeightAveraging
 
@@ -81,7 +81,7 @@ class WithLBFGS(NoDeadBias):
     ],
 )
 def test_one_update_a_step(build, options, steps):
-    model, ema, trajectory = build(), EMACallback(DECAY), Trajectory()
+    model, ema, trajectory = build(), EMACallback(DECAY, warmup="debias"), Trajectory()
     fit(model, ema, trajectory, **options)
     assert ema.num_updates == steps
     assert_debiased(model, trajectory.states, DECAY)
@@ -96,7 +96,7 @@ def test_no_update_for_a_step_that_the_scaler_skipped(fused):
         def configure_optimizers(self):
             return torch.optim.Adam(self.head.parameters(), lr=0.01, fused=fused)
 
-    model, ema, trajectory = Overflowing(), EMACallback(DECAY), Trajectory()
+    model, ema, trajectory = Overflowing(), EMACallback(DECAY, warmup="debias"), Trajectory()
     precision = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=16))
     trainer = fit(model, ema, trajectory, plugins=[precision])
     assert (trainer.global_step, ema.num_updates) == (8, 6)
@@ -114,14 +114,14 @@ def test_every_evaluation_hook_sees_the_average_and_training_never_does():
         validation_step = test_step = predict_step = look
 
     model, trajectory = Looking(), Trajectory()
-    trainer = fit(model, EMACallback(DECAY), trajectory, max_epochs=1)
+    trainer = fit(model, EMACallback(DECAY, warmup="debias"), trajectory, max_epochs=1)
     for run in (trainer.validate, trainer.test, trainer.predict):
         run(model, loader(1))
     assert len(seen) == 4
     for tensors in seen.values():
         for tensor in tensors:
             assert_close(tensor, debiased(trajectory.states, "head.3.weight", DECAY))
-    assert_identical(weights(model), trajectory.states[-1])
+    assert_identical(training(model), trajectory.states[-1])
 
 
 @pytest.mark.parametrize("options", [{"start_step": 100}, {"every_n_steps": 100}, {"evaluate": False}])
@@ -131,7 +131,11 @@ def test_evaluation_sees_training_weights_until_there_is_an_average_to_score(opt
 
 
 def test_start_step_and_every_n_steps():
-    model, ema, trajectory = NoDeadBias(), EMACallback(DECAY, start_step=2, every_n_steps=2), Trajectory()
+    model, ema, trajectory = (
+        NoDeadBias(),
+        EMACallback(DECAY, warmup="debias", start_step=2, every_n_steps=2),
+        Trajectory(),
+    )
     fit(model, ema, trajectory)
     assert ema.num_updates == 3
     assert_debiased(model, trajectory.states[2::2], DECAY**2)
@@ -154,7 +158,7 @@ def test_only_normalisation_statistics_are_averaged_among_buffers():
             self.threshold += 1
 
     model, trajectory = Spectral(), Trajectory()
-    trainer = fit(model, EMACallback(DECAY), trajectory)
+    trainer = fit(model, EMACallback(DECAY, warmup="debias"), trajectory)
     assert (model.queue.tolist(), model.threshold.item()) == ([8, 8, 8], 2)
     oracle = Spectral().eval()
     names = [*dict(model.named_parameters()), "head.1.running_mean", "head.1.running_var"]
@@ -176,7 +180,9 @@ def test_late_lazy_and_compiled_layers_are_averaged_without_a_deep_copy(hook):
     setattr(Late, "setup" if hook in ("lazy", "compile") else hook, Late.build)
     model, states = Late(), [None]
     fit(
-        model, EMACallback(DECAY), LambdaCallback(on_train_batch_end=lambda *_: states.append(weights(model)))
+        model,
+        EMACallback(DECAY, warmup="debias"),
+        LambdaCallback(on_train_batch_end=lambda *_: states.append(weights(model))),
     )
     assert_debiased(model, states, DECAY)
 
@@ -190,7 +196,7 @@ def test_layers_unfrozen_and_frozen_mid_run_have_the_average_of_their_whole_traj
                 self.head[3].requires_grad_(False)
 
     model, trajectory = Changing(), Trajectory()
-    fit(model, EMACallback(DECAY), trajectory)
+    fit(model, EMACallback(DECAY, warmup="debias"), trajectory)
     assert_debiased(model, trajectory.states, DECAY)
 
 
@@ -207,14 +213,14 @@ def test_interrupt_during_validation_keeps_training_weights(error):
     assert_identical(weights(model), trajectory.states[-1])
     loaded = Model()
     make_trainer(EMACallback()).test(loaded, loader(1), ckpt_path="failed.ckpt")
-    assert_identical(weights(loaded), trajectory.states[-1])
+    assert_identical(training(loaded), trajectory.states[-1])
     assert_identical(averaged(loaded), averaged(model))
 
 
 @pytest.mark.parametrize("how", ["apply_on_fit_end", "copy_to"])
 def test_applied_average_keeps_the_training_weights_for_saves_and_further_fits(how):
     model, trajectory = Model(), Trajectory()
-    ema = EMACallback(DECAY, apply_on_fit_end=how == "apply_on_fit_end")
+    ema = EMACallback(DECAY, warmup="debias", apply_on_fit_end=how == "apply_on_fit_end")
     trainer = fit(model, ema, trajectory, max_epochs=1)
     if how == "copy_to":
         ema.copy_to(model)
@@ -226,13 +232,13 @@ def test_applied_average_keeps_the_training_weights_for_saves_and_further_fits(h
     trainer.save_checkpoint("applied.ckpt")
     loaded = Model()
     make_trainer(EMACallback()).test(loaded, loader(1), ckpt_path="applied.ckpt")
-    assert_identical(weights(loaded), trajectory.states[-1])
+    assert_identical(training(loaded), trajectory.states[-1])
 
     twin = Model()
-    fit(twin, EMACallback(DECAY), max_epochs=1)
+    fit(twin, EMACallback(DECAY, warmup="debias"), max_epochs=1)
     for each in (model, twin):
-        fit(each, EMACallback(DECAY), max_epochs=1)
-    assert_identical((weights(model), averaged(model)), (weights(twin), averaged(twin)))
+        fit(each, EMACallback(DECAY, warmup="debias"), max_epochs=1)
+    assert_identical((training(model), averaged(model)), (training(twin), averaged(twin)))
 
 
 def test_copy_to_fills_another_module_completely():
@@ -265,9 +271,9 @@ def test_each_module_has_its_own_average():
     fit(second, ema)
     fit(alone := Model(seed=1), EMACallback(DECAY))
     assert_identical(averaged(second), averaged(alone))
-    assert (
-        make_trainer(EMACallback()).test(first, loader(1)) == score != make_trainer().test(first, loader(1))
-    )
+    assert make_trainer(EMACallback()).test(first, loader(1)) == score
+    with use_weights(first, "training"):
+        assert make_trainer().test(first, loader(1)) != score
 
 
 def test_average_survives_new_callback_instances_a_cast_and_a_stray_forward_pass():
@@ -309,7 +315,7 @@ def test_use_weights_nests_and_works_inside_autocast():
     model = Both()
     fit(model, EMACallback(DECAY), precision="bf16-mixed")
     expected = []
-    for state in (averaged(model), weights(model)):
+    for state in (averaged(model), training(model)):
         (oracle := Model().eval()).load_state_dict(state)
         with torch.autocast("cpu"), torch.no_grad():
             expected.append(oracle(next(iter(loader(1)))[0]))
@@ -326,9 +332,9 @@ def test_teacher_between_forward_and_backward_leaves_training_alone():
             return loss
 
     model, plain = Teacher(), Model()
-    fit(model, EMACallback(DECAY))
+    fit(model, EMACallback(DECAY, apply_on_fit_end=False))
     fit(plain)
-    assert_identical(weights(model), weights(plain))
+    assert_identical(training(model), weights(plain))
     with use_weights(model, "ema"):
         through_the_average = model(torch.randn(4, 128)).sum()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -340,15 +346,20 @@ def test_use_weights_around_a_run_decides_what_is_scored_and_refuses_training():
     trainer = fit(model, EMACallback(DECAY))
     with use_weights(model, "training"):
         assert trainer.test(model, loader(1)) == make_trainer().test(model, loader(1))
-    before = weights(model)
+    before = training(model)
     with use_weights(model, "ema"), pytest.raises(LightningKitError, match="holds the averaged weights"):
         fit(model, EMACallback(DECAY))
-    assert_identical(weights(model)["head.3.weight"], before["head.3.weight"])
+    assert_identical(training(model)["head.3.weight"], before["head.3.weight"])
 
 
 def test_several_named_averages():
     model, trajectory = NoDeadBias(), Trajectory()
-    fit(model, EMACallback(0.5, name="fast", evaluate=False), EMACallback(DECAY, device="cpu"), trajectory)
+    fit(
+        model,
+        EMACallback(0.5, warmup="debias", name="fast", evaluate=False),
+        EMACallback(DECAY, warmup="debias", device="cpu"),
+        trajectory,
+    )
     assert_debiased(model, trajectory.states, 0.5, "fast")
     assert_debiased(model, trajectory.states, DECAY)
 
@@ -356,7 +367,11 @@ def test_several_named_averages():
 def test_decay_and_distance_are_logged_at_the_logging_interval():
     model, trajectory = Model(), Trajectory()
     trainer = fit(
-        model, EMACallback(DECAY, buffers=[]), trajectory, logger=CSVLogger("."), log_every_n_steps=4
+        model,
+        EMACallback(DECAY, warmup="debias", buffers=[]),
+        trajectory,
+        logger=CSVLogger("."),
+        log_every_n_steps=4,
     )
     with open(f"{trainer.log_dir}/metrics.csv") as file:
         rows = [row for row in csv.DictReader(file) if row["ema/decay"]]
@@ -442,6 +457,6 @@ def test_use_weights_with_a_lazy_layer_that_is_not_built_yet():
     model = Model()
     model.spare = nn.LazyLinear(2)
     fit(model, EMACallback(DECAY))
-    training = model.head[0].weight.detach().clone()
-    with use_weights(model, "ema"):
-        assert not torch.equal(model.head[0].weight, training)
+    average = model.head[0].weight.detach().clone()
+    with use_weights(model, "training"):
+        assert not torch.equal(model.head[0].weight, average)

@@ -507,9 +507,11 @@ def test_learning_rate_search_does_not_move_the_run():
 @pytest.mark.parametrize("order", [1, -1])
 def test_with_the_average_and_restored_generators_in_either_order(order):
     def averaged(*savers, path=None):
-        callbacks = [ExactResume(), EMACallback(0.9), ExecutableMetadataCallback(on_mismatch="ignore")][
-            ::order
-        ]
+        callbacks = [
+            ExactResume(),
+            EMACallback(0.9, apply_on_fit_end=False),
+            ExecutableMetadataCallback(on_mismatch="ignore"),
+        ][::order]
         trainer = run(*callbacks, *savers, exact=False, path=path, val_check_interval=2)
         with use_weights(trainer.lightning_module, "ema"):
             average = weights(trainer.lightning_module)

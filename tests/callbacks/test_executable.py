@@ -1,5 +1,6 @@
 import copy
 import json
+import os
 import pickle
 import random
 import socket
@@ -29,6 +30,7 @@ from lightning_kit import (
     read_metadata,
     use_weights,
 )
+from tests.averaging import training
 from tests.helpers import Model, Steps, assert_identical, fit, loader, make_trainer, weights
 
 X = torch.randn(5, 128, generator=torch.Generator().manual_seed(2))
@@ -213,12 +215,33 @@ def test_a_resume_goes_on_with_the_saved_random_state(restore):
     pl.seed_everything(7)
     save(Noisy())
     expected, drawn = draw(), []
-    pl.seed_everything(8)
+    pl.seed_everything(7)
     probe = LambdaCallback(on_train_start=lambda *_: drawn.extend(draw()))
-    trainer = fit(Noisy(), ExecutableMetadataCallback(restore_rng=restore), probe, ckpt_path="a.ckpt")
+    fit(Noisy(), ExecutableMetadataCallback(restore_rng=restore), probe, ckpt_path="a.ckpt")
     assert [a == b for a, b in zip(drawn, expected, strict=True)] == [restore] * 3
-    trainer.save_checkpoint("b.ckpt")
-    assert read_metadata("b.ckpt")["seed"] == (7 if restore else 8)
+
+
+@pytest.mark.parametrize(
+    ("seeding", "is_new"),
+    [(lambda: pl.seed_everything(8), True), (lambda: torch.manual_seed(8), True), (torch.seed, False)],
+)
+def test_the_saved_random_state_yields_to_a_seed_that_the_user_has_changed(seeding, is_new):
+    """`torch.seed` draws one, as a process does that sets none."""
+
+    def first_draw(*callbacks):
+        os.environ.pop("PL_GLOBAL_SEED", None)
+        seeding()
+        drawn = []
+        probe = LambdaCallback(on_train_start=lambda *_: drawn.append(torch.rand(())))
+        fit(Noisy(), *callbacks, probe, ckpt_path="a.ckpt").save_checkpoint("b.ckpt")
+        return drawn[0]
+
+    pl.seed_everything(7)
+    save(Noisy())
+    saved = torch.rand(())
+    expected = first_draw() if is_new else saved
+    assert first_draw(ExecutableMetadataCallback()) == expected
+    assert read_metadata("b.ckpt")["seed"] == (8 if is_new else 7)
 
 
 def test_a_resumed_epoch_does_not_repeat_the_first_epochs_order():
@@ -265,10 +288,10 @@ def test_the_export_holds_the_average_in_either_order(lightning, order):
     model = type("Model", (Steps, lightning.LightningModule), {})()
     callback = pickle.loads(pickle.dumps(exporting()))
     fit(model, *[EMACallback(decay=0.9), callback][::order], lightning=lightning)
-    with use_weights(model, "ema"):
-        assert_exported(model)
-        assert_exported(model, X[:1])
-    assert not torch.allclose(load_executable("out/model.pt2")(X), model(X))
+    assert_exported(model)
+    assert_exported(model, X[:1])
+    with use_weights(model, "training"):
+        assert not torch.allclose(load_executable("out/model.pt2")(X), model(X))
     record = read_metadata("out/model.pt2")
     assert (record["purpose"], record["step"], record["machine"]) == ("inference", 8, {})
     assert record["inputs"]["x"]["shape"] == ["batch", 128]
@@ -284,7 +307,7 @@ def test_export_best_takes_the_best_checkpoint_and_leaves_the_module_alone():
     tracker = ModelCheckpoint(monitor="val_loss")
     fit(model, exporting(export_best=True), EMACallback(decay=0.9), TrainableOnlyCheckpoint(), tracker)
     fit(twin)
-    assert_identical(weights(model), weights(twin))
+    assert_identical(training(model), weights(twin))
     load_weights(best, tracker.best_model_path)
     assert_exported(best)
     assert read_metadata("out/model.pt2")["step"] == 4

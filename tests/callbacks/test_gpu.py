@@ -25,7 +25,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true", "bf16-mixed"])
 def test_average_and_resume(precision, device):
     def run(model, *others, **options):
-        callbacks = EMACallback(0.8, device=device), TrainableOnlyCheckpoint(), *others
+        callbacks = EMACallback(0.8, warmup="debias", device=device), TrainableOnlyCheckpoint(), *others
         return fit(model, *callbacks, accelerator="cuda", precision=precision, **options)
 
     whole, resumed, trajectory = Model(), Model(seed=1), Trajectory()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import lightning_kit as kit
-from tests.averaging import Trajectory, assert_close, averaged, recursive
+from tests.averaging import Trajectory, assert_close, averaged, recursive, training
 from tests.helpers import Model, assert_identical, fit, make_trainer, weights
 from tests.test_docs import reader
 from tests.test_docs_recipes import recipe
@@ -45,7 +45,7 @@ def test_student_and_teacher_are_those_of_a_run_by_hand(accumulate):
     run = follow(lambda text: text.replace("Trainer(", f"Trainer(accumulate_grad_batches={accumulate}, "))
     torch.manual_seed(0)
     teacher = by_hand(student := run["BYOL"](), run["views"], accumulate)
-    torch.testing.assert_close(weights(run["model"]), weights(student))
+    torch.testing.assert_close(training(run["model"]), weights(student))
     torch.testing.assert_close(safetensors.torch.load_file("teacher.safetensors"), weights(teacher))
     assert not torch.allclose(teacher[1].running_mean, student.encoder[1].running_mean, atol=1e-3)
 
@@ -78,13 +78,11 @@ def test_the_statistics_start_as_the_models_and_survive_validation_and_a_resume(
     assert_identical(averaged(model)["head.1.running_var"], copy.head[1].running_var)
 
 
-def test_decay_caps_a_function_with_one_warning():
+def test_decay_caps_a_function():
     def rising(n):
         return 0.5 + n / 20
 
-    with pytest.warns(kit.LightningKitWarning, match=r"decay=0.62 caps .* 0.65 at step 3") as warned:
-        fit(model := Model(), trajectory := Trajectory(), kit.EMACallback(0.62, warmup=rising))
-    assert sum("caps" in str(each.message) for each in warned) == 1
+    fit(model := Model(), trajectory := Trajectory(), kit.EMACallback(0.62, warmup=rising))
     expected = recursive(trajectory.states, "head.0.weight", lambda n: min(rising(n), 0.62))
     assert_close(averaged(model)["head.0.weight"], expected)
     with pytest.raises(kit.ConfigError, match="less than 1"):

@@ -108,8 +108,10 @@ def test_resume_ignores_an_abandoned_future_and_other_widths_are_refused():
     assert_identical(reconstruct_ema("resumed", 0.07), reconstruct_ema("memory://whole", 0.07))
 
     before = sorted(Path("resumed").iterdir())
-    with pytest.raises(ConfigError, match="sigma_rels has changed"), pytest.warns(LightningKitWarning):
+    with pytest.raises(ConfigError, match=r"holds the average posthoc-0\.1,"):
         fit(Model(), callback(widths=(0.05, 0.2)), ckpt_path="epoch=0.ckpt")
+    with pytest.raises(ConfigError, match="sigma_rels has changed"), pytest.warns(LightningKitWarning):
+        fit(Model(), callback(widths=(0.05, 0.1, 0.2)), ckpt_path="epoch=0.ckpt")
     assert sorted(Path("resumed").iterdir()) == before
 
 

@@ -18,7 +18,7 @@ from lightning_kit import (
     load_weights,
     read_metadata,
 )
-from tests.averaging import averaged
+from tests.averaging import averaged, training
 from tests.frozen.helpers import BASE_SIZE, base_files, loaded, omitted, saved, widened
 from tests.helpers import Model, assert_identical, fit, loader, make_trainer, weights
 
@@ -117,7 +117,7 @@ def test_gradual_unfreezing():
     fit(widened(), Unfreeze(), ModelCheckpoint("stock", "one"))
     fit(stock := widened(), Unfreeze(), ckpt_path="stock/one.ckpt", max_epochs=3)
     fit(resumed := widened(), *callbacks(), ckpt_path="run/epoch=1.ckpt", max_epochs=3)
-    assert_identical(weights(resumed), weights(stock))
+    assert_identical(training(resumed), weights(stock))
 
     trained_on = copy.deepcopy(whole)
     trainer.test(whole, loader(1), ckpt_path="run/epoch=0.ckpt")

@@ -340,12 +340,12 @@ def test_a_sharded_folder_with_a_file():
     assert model.hparams.folder == Path("data")
 
 
-def test_pickled_files_need_trust():
+@pytest.mark.parametrize("trusted", [False, True])
+def test_pickled_hyperparameters_come_along(trusted):
     paths = [save(f"{i}.ckpt", {"w": torch.tensor(i / 1)}, hyper_parameters={"p": Path("x")}) for i in (1, 3)]
-    with pytest.raises(CheckpointError, match="trusted=True"):
-        average_checkpoints(paths, "mean.ckpt")
-    average_checkpoints(paths, "mean.ckpt", trusted=True)
-    assert torch.load("mean.ckpt", weights_only=False)["state_dict"]["w"] == 2
+    average_checkpoints(paths, "mean.ckpt", trusted=trusted)
+    mean = torch.load("mean.ckpt", weights_only=False)
+    assert (mean["state_dict"]["w"], mean["hyper_parameters"]) == (2, {"p": Path("x")})
 
 
 def test_a_lora_sweep_gives_an_adapter_unless_its_scaling_differs():

@@ -13,7 +13,7 @@ from lightning_kit import (
     export_weights,
     load_weights,
 )
-from tests.averaging import Trajectory, assert_close, averaged, recursive
+from tests.averaging import Trajectory, assert_close, averaged, recursive, training
 from tests.helpers import Model, assert_identical, fit, loader, make_trainer, weights
 from tests.versions import EMAWeightAveraging, resumes_after_its_batch
 
@@ -81,7 +81,7 @@ def test_no_tensor_is_stored_twice_and_weights_only_files_hold_one_set():
     trainer.save_checkpoint("weights.ckpt", weights_only=True)
     sets = torch.load("full.ckpt")["lightning_kit"]["averages"]["weights"]
     assert all(isinstance(entry, str) for entry in sets["ema"].values())
-    assert_identical(sets["training"]["base.weight"], model.base.weight.detach())
+    assert_identical(sets["training"]["base.weight"], training(model)["base.weight"])
     assert torch.load("weights.ckpt")["lightning_kit"]["averages"]["weights"] == {}
     with pytest.raises(ConfigError, match="weights-only"):
         load_weights(Model(), "weights.ckpt", weights="training")
@@ -95,24 +95,19 @@ def test_checkpoint_without_an_average_starts_one():
     assert ema.num_updates == 3
 
 
-def test_resume_without_the_callback_warns():
+def test_lightning_warns_of_a_resume_without_the_kit():
     saved_after_one_epoch(Model(), EMACallback(DECAY))
     with pytest.warns(UserWarning, match="EMACallback"):
         fit(Model(), ckpt_path="one.ckpt")
-    resumed, whole = Model(), Model()
-    with pytest.warns(LightningKitWarning, match="no callback of this Trainer keeps"):
-        fit(resumed, TrainableOnlyCheckpoint(), ckpt_path="one.ckpt")
-    fit(whole)
-    assert_identical(weights(resumed), weights(whole))
 
 
 def test_lightnings_own_average_is_taken_over():
     saver = ModelCheckpoint(".", "one")
     fit(Model(), EMAWeightAveraging(decay=DECAY), saver, max_epochs=1)
     resumed, whole, trajectory = Model(), Model(), Trajectory()
-    fit(resumed, EMACallback(DECAY), ckpt_path="one.ckpt")
+    fit(resumed, EMACallback(DECAY, warmup="none"), ckpt_path="one.ckpt")
     fit(whole, trajectory)
-    assert_identical(weights(resumed), weights(whole))
+    assert_identical(training(resumed), weights(whole))
     expected = recursive(trajectory.states[1:], "head.3.weight", lambda n: DECAY)
     assert_close(averaged(resumed)["head.3.weight"], expected)
 
@@ -224,7 +219,7 @@ def test_migration_that_cannot_reach_every_copy_is_refused_with_a_remedy_that_wo
     export_weights("one.ckpt", "plain.ckpt", weights="training", format="lightning")
     with pytest.warns(LightningKitWarning, match="a new one starts"):
         fit(resumed := migrating(), EMACallback(DECAY), ckpt_path="plain.ckpt", max_epochs=1)
-    assert_identical(resumed.head[3].weight, 2 * first.head[3].weight)
+    assert_identical(resumed.head[3].weight, 2 * training(first)["head.3.weight"])
 
 
 class ReadsItself(Model):

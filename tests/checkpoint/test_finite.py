@@ -207,8 +207,8 @@ def test_the_copy_of_another_run_makes_way_and_each_marked_file_finds_its_own():
     assert_holds_step(GOOD, 4, seed=1)
     assert_holds_step("run/last-finite-v1.ckpt", 4, seed=0)
     for marked, good in (("last.ckpt", "last-finite-v1.ckpt"), ("last-v1.ckpt", "last-finite.ckpt")):
-        _, (warning,) = run(Model(), section(), ckpt_path=f"run/{marked}")
-        assert warning.endswith(f"run/{good}.")
+        with pytest.raises(kit.CheckpointError, match=rf"Resume from \S*run/{good},"):
+            run(Model(), section(), ckpt_path=f"run/{marked}")
 
 
 def test_a_model_that_recovers_and_fails_again():
@@ -241,10 +241,8 @@ def test_a_good_file_that_cannot_be_copied_is_neither_replaced_nor_removed(monke
 def test_last_is_the_marked_file_and_its_resume_names_the_good_one():
     run(Spoiled(5), section(), saver())
     os.utime(GOOD, (2e9, 2e9))  # As after a copy of the folder.
-    trainer, (warning,) = run(Model(), section(), saver(), ckpt_path="last", max_epochs=3)
-    assert "last.ckpt is marked" in warning
-    assert warning.endswith(f"{GOOD}.")
-    assert (mark()["step"], finite.last_finite(trainer)) == (6, absolute(GOOD))
+    with pytest.raises(kit.CheckpointError, match=rf"last.ckpt is marked.* by step 6 .*{absolute(GOOD)},"):
+        run(Model(), section(), saver(), ckpt_path="last", max_epochs=3)
     assert sorted(os.listdir("run")) == ["last-finite.ckpt", "last.ckpt"]
 
     os.remove("run/last.ckpt")
@@ -265,8 +263,8 @@ def test_the_other_namespace():
 
     run(Other(5), section(), saving(), lightning=lightning.pytorch)
     os.utime(GOOD, (2e9, 2e9))
-    trainer, _ = run(Other(), section(), saving(), lightning=lightning.pytorch, ckpt_path="last")
-    assert trainer.ckpt_path.endswith("last.ckpt")
+    with pytest.raises(kit.CheckpointError, match=r"last\.ckpt is marked"):
+        run(Other(), section(), saving(), lightning=lightning.pytorch, ckpt_path="last")
 
 
 def test_a_bad_file_of_lightning_alone_is_never_taken_for_a_good_one():
@@ -435,5 +433,5 @@ def test_released_files_keep_their_mark_and_their_constants():
     assert [command("verify", path).exit_code for path in ("run/last.ckpt", GOOD)] == [4, 0]
     torch.manual_seed(0)
     (model := Fixture(CONFIG)).register_buffer("unset", torch.tensor(0.0))
-    with pytest.warns(kit.LightningKitWarning, match=f"{GOOD}.$"):
+    with pytest.raises(kit.CheckpointError, match=f"{GOOD},"):
         train(model, kit.TrainableOnlyCheckpoint(), ckpt_path="run/last.ckpt")

@@ -44,9 +44,9 @@ def test_every_file_of_the_other_rank_is_missed(name):
             load_weights(Tiny(), copy)
 
 
-def test_only_deepspeeds_own_classes_are_passed_over_in_its_pickles():
+def test_objects_are_passed_over_in_deepspeeds_pickles():
     (path,) = Path(shutil.copytree(FOLDER / "zero1.ckpt", "copy")).rglob("*model_states.pt")
     torch.save({**torch.load(path), "other": os.getcwd}, path)
-    with pytest.raises(CheckpointError, match="holds pickled objects"):
-        load_weights(Tiny(), "copy")
-    load_weights(Tiny(), "copy", trusted=True)
+    load_weights(untrusted := Tiny(), "copy")
+    load_weights(trusted := Tiny(), "copy", trusted=True)
+    torch.testing.assert_close(untrusted.state_dict(), trusted.state_dict(), rtol=0, atol=0)

@@ -4,6 +4,7 @@ import copy
 import datetime as dt
 import enum
 import functools
+import importlib
 import ipaddress
 import os
 import pickle
@@ -22,6 +23,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
+from click.testing import CliRunner
 from omegaconf import OmegaConf
 from pytorch_lightning.utilities import AttributeDict
 from torch import nn
@@ -30,11 +32,12 @@ from lightning_kit import (
     CheckpointError,
     ConfigError,
     EMACallback,
-    LightningKitWarning,
     TrainableOnlyCheckpoint,
     export_weights,
     load_from_checkpoint,
 )
+from lightning_kit.cli import main
+from tests.averaging import training
 from tests.helpers import (
     ROOT,
     Model,
@@ -58,6 +61,7 @@ class Level(enum.IntEnum):
 
 
 Pair = collections.namedtuple("Pair", "x y")
+RELEASED = ROOT / "tests/fixtures/stand_ins1"
 NORMAL = statistics.NormalDist(3, 2)
 
 
@@ -76,17 +80,19 @@ def save(model, *callbacks, path="one.ckpt", **arguments):
     return trainer
 
 
-def warns_of(names):
-    return pytest.warns(LightningKitWarning, match=f"stand-ins for objects.*{names}")
-
-
-def plain_values():
+def plain_values(fold=0):
+    """A pickle of torch's has no room for a time's `fold`."""
     zones = [dt.UTC, dt.timezone(dt.timedelta(hours=2), "here")]
     zones += map(zoneinfo.ZoneInfo, {"Europe/Paris"} & zoneinfo.available_timezones())
     return [
         *(Head.MEAN, Level.LOW, re.I | re.M, Pair(1, Head.SUM), AttributeDict(a=Path("b")), ...),
-        *(dt.timedelta(1, 2, 3), dt.date(2026, 1, 2), dt.time(1, 2, 3, 4, fold=1), dt.datetime(2026, 1, 2)),
-        *(dt.datetime(2026, 10, 25, 2, 30, tzinfo=zone, fold=1) for zone in zones),
+        *(
+            dt.timedelta(1, 2, 3),
+            dt.date(2026, 1, 2),
+            dt.time(1, 2, 3, 4, fold=fold),
+            dt.datetime(2026, 1, 2),
+        ),
+        *(dt.datetime(2026, 10, 25, 2, 30, tzinfo=zone, fold=fold) for zone in zones),
         *(Decimal("1.10"), Fraction(1, 3), uuid.UUID(int=7), 1j, -(2**3000), b"", b"\xff", bytearray()),
         *(range(1, 9, 2), slice(None, 3), frozenset({1}), {Head.SUM}, {(1, 2): 3}, {Head.SUM: (b"", [1])}),
         *(Path("a"), PureWindowsPath("c:/a"), re.compile("a+", re.I), ipaddress.ip_network("192.0.2.0/24")),
@@ -105,14 +111,28 @@ def plain_values():
     ]
 
 
-def test_plain_values_come_back_as_they_went_in():
-    save(Configured(plain_values()))
-    torch.load("one.ckpt", weights_only=True)
+def described(values):
+    return [(type(each), repr(each)) for each in values]
+
+
+@pytest.mark.parametrize("callbacks", [[], [TrainableOnlyCheckpoint()]], ids=["stock", "ours"])
+def test_plain_values_come_back_as_they_went_in_without_trust(callbacks):
+    fit(Configured(plain_values()), *callbacks, max_epochs=1).save_checkpoint("one.ckpt")
     loaded = load_from_checkpoint(Configured, "one.ckpt")
     fit(resumed := Configured(), TrainableOnlyCheckpoint(), ckpt_path="one.ckpt")
     for got in (loaded.hparams, loaded.hook_saw, resumed.hook_saw):
         assert list(got) == ["value", "other"]
-        assert [(type(x), repr(x)) for x in got["value"]] == [(type(x), repr(x)) for x in plain_values()]
+        assert described(got["value"]) == described(plain_values())
+
+
+def test_released_stand_ins_for_plain_values_open():
+    path = RELEASED / "values.ckpt"
+    with pytest.raises(ConfigError, match=r"cannot supply other .*trusted=True"):
+        load_from_checkpoint(Configured, path)
+    got = load_from_checkpoint(Configured, path, init_args={"other": None}).hparams
+    assert described(got.value) == described(plain_values(fold=1))
+    assert load_from_checkpoint(Configured, path, trusted=True).hparams.other == NORMAL
+    assert load_from_checkpoint(Sole, RELEASED / "sole.ckpt").hparams == {"head": Head.MEAN}
 
 
 def test_released_file_with_stand_ins_opens():
@@ -140,20 +160,33 @@ class Sole(Model):
 
 @pytest.mark.parametrize(
     ("cls", "value"),
-    [(Configured, [Head.MEAN]), (Configured, Namespace(a=1)), (Sole, OmegaConf.create({"head": Head.MEAN}))],
+    [
+        (Configured, [Head.MEAN, NORMAL]),
+        (Configured, Namespace(a=1)),
+        (Sole, OmegaConf.create({"head": Head.MEAN, "same": "${head}"})),
+    ],
 )
-def test_lightnings_loader_refuses_a_stand_in_and_reads_the_export(cls, value):
-    save(model := cls(value), keep="base")
-    with lightnings_refusal(r"stand-ins for .* lightning_kit's load_from_checkpoint"):
-        cls.load_from_checkpoint("one.ckpt")
-    assert load_from_checkpoint(cls, "one.ckpt").hparams == model.hparams
+def test_they_are_stored_as_lightning_stores_them(cls, value):
+    save(model := cls(value))
+    fit(cls(value), max_epochs=1).save_checkpoint("stock.ckpt")
     export_weights("one.ckpt", "full.ckpt", format="lightning")
+    stock, *ours = (torch.load(f"{name}.ckpt", weights_only=False) for name in ("stock", "one", "full"))
+    for checkpoint in ours:
+        for key in ("hyper_parameters", "hparams_name", "hparams_type"):
+            assert repr(checkpoint.get(key)) == repr(stock.get(key))
     assert cls.load_from_checkpoint("full.ckpt", **weights_only(False)).hparams == model.hparams
+    assert load_from_checkpoint(cls, "one.ckpt", trusted=True).hparams == model.hparams
 
 
-def test_lightnings_loader_reads_a_file_without_stand_ins():
-    save(Configured(OmegaConf.create([1, 2]), np.float64(0.5)), keep="base")
-    assert dict(Configured.load_from_checkpoint("one.ckpt").hparams) == {"value": [1, 2], "other": 0.5}
+@pytest.mark.parametrize("cls", [Configured, Sole])
+def test_interpolations_stay_live_and_reach_the_rest_of_their_config(cls):
+    root = {"width": 4, "model": {"a": "${width}", "b": "${.a}", "url": "${..width}:80"}, "run": "${now:%H}"}
+    save(cls(OmegaConf.create(root).model))
+    got = load_from_checkpoint(cls, "one.ckpt").hparams
+    config = got.get("value", got)
+    assert (config.b, config.url) == (4, "4:80")
+    config.a = 8
+    assert config.b == 8
 
 
 class Runs:
@@ -161,45 +194,58 @@ class Runs:
         return os.mkdir, ("ran",)
 
 
-def test_an_object_is_opened_only_when_trusted_and_warned_of_once():
-    with warns_of(r"value\.a\.0 \(pickled\).*pickle_hyperparameters=True") as caught:
-        save(Configured({"a": [NORMAL]}, Runs())).save_checkpoint("one.ckpt")
-    assert [each.category for each in caught].count(LightningKitWarning) == 1
+def test_an_object_is_opened_only_when_trusted():
+    save(model := Configured({"a": [NORMAL]}, Runs()))
     Path("ran").rmdir()  # Lightning made a deep copy.
     with pytest.raises(ConfigError, match=r"value .*NormalDist.*trusted=True"):
         load_from_checkpoint(Configured, "one.ckpt")
-    load_from_checkpoint(Configured, "one.ckpt", init_args={"value": 1, "other": 2})
+    loaded = load_from_checkpoint(Configured, "one.ckpt", init_args={"value": 1, "other": 2})
+    assert_identical(weights(loaded), weights(model))
+    with pytest.raises(CheckpointError, match=r"NormalDist is a pickled object.*trusted=True"):
+        loaded.hook_saw["value"]["a"][0].mean  # noqa: B018
     fit(Configured(), TrainableOnlyCheckpoint(), ckpt_path="one.ckpt")
-    with pytest.warns(LightningKitWarning, match="export has only stand-ins"):
-        export_weights("one.ckpt", "full.ckpt", format="lightning")
-    with lightnings_refusal("stand-ins for"):
-        Configured.load_from_checkpoint("full.ckpt")
+    export_weights("one.ckpt", "full.ckpt", format="lightning")
     assert not Path("ran").exists()
-    assert load_from_checkpoint(Configured, "one.ckpt", trusted=True).hparams.value == {"a": [NORMAL]}
+    assert load_from_checkpoint(Configured, "full.ckpt", trusted=True).hparams.value == {"a": [NORMAL]}
     assert Path("ran").exists()
 
 
-def test_an_untrusted_file_imports_and_calls_nothing_that_it_names(monkeypatch):
+def test_an_untrusted_file_imports_no_class(monkeypatch):
     Path("late.py").write_text("import enum\nHead = enum.Enum('Head', 'MEAN')")
     monkeypatch.syspath_prepend(".")
-    OmegaConf.register_new_resolver("make", os.mkdir, replace=True)
-    save(Configured(Head.MEAN, OmegaConf.create({"a": 1})))
-    checkpoint = torch.load("one.ckpt")
-    (entry,) = checkpoint["lightning_kit"]["stored_values"]["values"]
-    for plain in (("named", "os:mkdir", "ran"), ("class", "os.mkdir"), ("named", "late:Head", "MEAN")):
-        entry["plain"] = plain
-        torch.save(checkpoint, "edited.ckpt")
-        with pytest.raises(ConfigError, match="cannot supply value"):
-            load_from_checkpoint(Configured, "edited.ckpt")
+    save(Configured(importlib.import_module("late").Head.MEAN))
+    del sys.modules["late"]
+    with pytest.raises(ConfigError, match=r"cannot supply value <late\.Head"):
+        load_from_checkpoint(Configured, "one.ckpt")
     assert "late" not in sys.modules
-    value = load_from_checkpoint(Configured, "edited.ckpt", trusted=True).hparams.value
+    value = load_from_checkpoint(Configured, "one.ckpt", trusted=True).hparams.value
     assert value is sys.modules.pop("late").Head.MEAN
 
-    checkpoint["hyper_parameters"]["other"]["a"] = "${make:ran}"
-    torch.save(checkpoint, "edited.ckpt")
-    with pytest.raises(ConfigError, match=r"cannot supply other .*resolver"):
-        load_from_checkpoint(Configured, "edited.ckpt", init_args={"value": None})
-    OmegaConf.clear_resolver("make")
+
+@pytest.mark.parametrize("text", ["${make:ran}", "${calls}", "${${name}:ran}", "${oc.env:UNSET,${make:ran}}"])
+def test_an_untrusted_file_calls_no_resolver(text):
+    root = OmegaConf.create({"calls": "${make:ran}", "name": "make", "model": {"a": [text]}})
+    save(Configured(root.model))
+    OmegaConf.register_new_resolver("make", os.mkdir, replace=True)
+    try:
+        with pytest.raises(ConfigError, match=r"cannot supply value .*resolver.*trusted=True"):
+            load_from_checkpoint(Configured, "one.ckpt")
+        assert CliRunner().invoke(main, "diff one.ckpt one.ckpt").exit_code == 0
+        assert CliRunner().invoke(main, "ls .").exit_code == 0
+    finally:
+        OmegaConf.clear_resolver("make")
+    assert not Path("ran").exists()
+
+
+def test_a_released_file_calls_nothing_that_it_names():
+    checkpoint = torch.load(RELEASED / "sole.ckpt")
+    (entry,) = checkpoint["lightning_kit"]["stored_values"]["values"]
+    for plain in (("named", "os:mkdir", "ran"), ("class", "os.mkdir"), ("named", "this:s", "a")):
+        entry["plain"] = plain
+        torch.save(checkpoint, "edited.ckpt")
+        with pytest.raises(ConfigError, match="cannot supply cfg"):
+            load_from_checkpoint(Sole, "edited.ckpt")
+    assert "this" not in sys.modules
     assert not Path("ran").exists()
 
 
@@ -218,13 +264,16 @@ def test_captured_networks_come_back_whole_without_a_second_copy_of_their_tensor
     twin.weight = source.head[0].weight
     loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0]))
     model = Parts(nn.Sequential(source.base, source.head), twin, loss, Model(seed=4).base)
-    with warns_of("net .*twin .*loss .*teacher"):
-        save(model, EMACallback(0.5))
+    save(model, EMACallback(0.5))
     assert Path("one.ckpt").stat().st_size < source.base.weight.nbytes
-    stored = torch.load("one.ckpt", weights_only=True)
+    stored = torch.load("one.ckpt", weights_only=False)
+    replaced = [name for name, value in stored["hyper_parameters"].items() if "not stored" in str(value)]
+    assert replaced == ["net", "twin", "teacher"]  # The twin is tied to the net.
+    with lightnings_refusal("stand-ins for net, twin, teacher"):
+        Parts.load_from_checkpoint("one.ckpt", strict=False, **weights_only(False))
 
     loaded = load_from_checkpoint(Parts, "one.ckpt", trusted=True, weights="training")
-    assert_identical(weights(loaded), weights(model))
+    assert_identical(weights(loaded), training(model))
     assert_identical(loaded.found["0.weight"], source.base.weight)
     assert_identical(loaded.hparams.loss.weight, loss.weight)
     assert loaded.twin.weight is loaded.head[0].weight
@@ -250,20 +299,27 @@ def test_captured_vectors_come_back_from_the_base_file(convert):
         load_from_checkpoint(Embedded, "one.ckpt")
 
 
-class Drops(Configured):
-    def on_save_checkpoint(self, checkpoint):
-        del checkpoint["state_dict"]["base.weight"]
-
-
-def test_what_cannot_be_pickled_is_named_and_asked_for():
-    model = Drops(lambda x: x, NORMAL)
-    trainer = fit(model, TrainableOnlyCheckpoint(), max_epochs=1)
-    model.hparams.update(method=functools.partial(model.forward), net=model.base)
-    with warns_of(r"other \(pickled.*method \(not stored.*net \(not stored.*value \(not stored"):
-        trainer.save_checkpoint("one.ckpt")
+def test_a_config_that_holds_the_base_comes_back_too():
+    model = Sole(OmegaConf.create({"lr": 1, "rate": "${lr}", "at": {"a": 1}}, flags={"allow_objects": True}))
+    model.hparams.net = model.base
+    save(model)
     assert Path("one.ckpt").stat().st_size < model.base.weight.nbytes / 2
-    with pytest.raises(ConfigError, match=r"init_args=\{'value': \.\.\.\}"):
+    with pytest.raises(ConfigError, match="cannot supply cfg"):
+        load_from_checkpoint(Sole, "one.ckpt")
+    got = load_from_checkpoint(Sole, "one.ckpt", trusted=True).hparams
+    assert (got.rate, got.at.a) == (1, 1)
+    assert_identical(got.net.weight, model.base.weight)
+
+
+def test_what_cannot_be_stored_is_asked_for():
+    model = Configured(lambda x: x, NORMAL)
+    trainer = fit(model, TrainableOnlyCheckpoint(), max_epochs=1)
+    model.hparams.other = functools.partial(model.forward)
+    trainer.save_checkpoint("one.ckpt")
+    assert Path("one.ckpt").stat().st_size < model.base.weight.nbytes / 2
+    with pytest.raises(ConfigError, match=r"init_args=\{'other': \.\.\., 'value': \.\.\.\}"):
         load_from_checkpoint(Configured, "one.ckpt", trusted=True)
+    assert load_from_checkpoint(Configured, "one.ckpt", init_args={"value": 1, "other": 2}).hparams.value == 1
 
 
 def test_a_default_that_cannot_be_pickled_needs_no_stand_in():
@@ -276,10 +332,10 @@ def test_a_default_that_cannot_be_pickled_needs_no_stand_in():
     assert load_from_checkpoint(Activated, "one.ckpt").hparams.act(2) == 4
 
 
-def test_pickle_hyperparameters_stores_them_as_lightning_does():
-    save(Configured(NORMAL, Head.MEAN), keep="base", pickle_hyperparameters=True)
-    loaded = Configured.load_from_checkpoint("one.ckpt", **weights_only(False))
-    assert dict(loaded.hparams) == {"value": NORMAL, "other": Head.MEAN}
+def test_pickle_hyperparameters_stores_a_captured_base_too():
+    save(Configured(base := Model().base), pickle_hyperparameters=True)
+    loaded = Configured.load_from_checkpoint("one.ckpt", strict=False, **weights_only(False))
+    assert_identical(loaded.hparams.value.weight, base.weight)
     assert pickle.loads(
         pickle.dumps(TrainableOnlyCheckpoint(pickle_hyperparameters=True))
     ).pickle_hyperparameters
@@ -303,11 +359,11 @@ class Data(pl.LightningDataModule):
 def test_a_datamodules_hyperparameters_come_back_too():
     trainer = make_trainer(TrainableOnlyCheckpoint(keep="base"), max_epochs=1, limit_val_batches=0)
     trainer.fit(Configured(1), data := Data(dt.timedelta(5), NORMAL))
-    with warns_of(r"datamodule_hyper_parameters\.scaler"):
-        trainer.save_checkpoint("one.ckpt")
-    with lightnings_refusal("stand-ins for"):
-        Data.load_from_checkpoint("one.ckpt")
-    assert Configured.load_from_checkpoint("one.ckpt").hparams.value == 1
+    trainer.save_checkpoint("one.ckpt")
+    assert Data.load_from_checkpoint("one.ckpt", **weights_only(False)).hparams == data.hparams
+    assert load_from_checkpoint(Data, "one.ckpt", init_args={"scaler": None}).hparams.window == dt.timedelta(
+        5
+    )
     loaded = load_from_checkpoint(Data, "one.ckpt", trusted=True)
     assert (loaded.hparams, loaded.seen) == (data.hparams, 3)
 
@@ -346,26 +402,58 @@ class Scheduled(Model):
         return [optimizer], [Decay(optimizer)]
 
 
-def test_plain_values_in_optimizers_and_schedulers_resume_exactly():
+@pytest.mark.parametrize("path", ["one.ckpt", RELEASED / "scheduled.ckpt"], ids=["today's", "released"])
+def test_plain_values_in_optimizers_and_schedulers_resume_exactly(path):
     fit(whole := Scheduled(), max_epochs=3)
-    trainer = save(Scheduled(), keep="base")
+    trainer = save(Scheduled())
     assert all(state["counter"].steps == 4 for state in trainer.optimizers[0].state.values())
-    fit(resumed := Scheduled(), TrainableOnlyCheckpoint(), ckpt_path="one.ckpt", max_epochs=3)
-    assert_identical(weights(resumed), weights(whole))
-    with pytest.raises(KeyError, match="scheduler state"):
-        fit(Scheduled(), ckpt_path="one.ckpt")
-    export_weights("one.ckpt", "full.ckpt", format="lightning")
-    assert torch.load("full.ckpt", weights_only=False)["lr_schedulers"][0]["head"] is Head.MEAN
+    fit(resumed := Scheduled(), TrainableOnlyCheckpoint(), ckpt_path=path, max_epochs=3)
+    assert_continued(resumed, whole, path)
 
 
-def test_objects_in_an_optimizer_resume_only_when_trusted(monkeypatch):
+def assert_continued(resumed, whole, path):
+    """A released file was computed on another machine, whose rounding may differ."""
+    if path == "one.ckpt":
+        assert_identical(weights(resumed), weights(whole))
+    else:
+        torch.testing.assert_close(weights(resumed), weights(whole))
+
+
+@pytest.mark.parametrize("path", ["one.ckpt", RELEASED / "counting.ckpt"], ids=["today's", "released"])
+def test_objects_in_an_optimizer_resume_only_when_trusted(path, monkeypatch):
     monkeypatch.setattr(Scheduled, "kind", Counter)
     fit(whole := Scheduled())
-    with warns_of(r"optimizer_states\.0\.state\.0\.counter"):
-        save(Scheduled())
-    make_trainer(TrainableOnlyCheckpoint()).validate(Scheduled(), loader(1), ckpt_path="one.ckpt")
-    with pytest.raises(CheckpointError, match=r"optimizers' state.*weights_only=False"):
-        fit(Scheduled(), TrainableOnlyCheckpoint(), ckpt_path="one.ckpt")
+    save(Scheduled())
+    make_trainer(TrainableOnlyCheckpoint()).validate(Scheduled(), loader(1), ckpt_path=path)
+    with pytest.raises(CheckpointError, match=r"optimizer.*weights_only=False"):
+        fit(Scheduled(), TrainableOnlyCheckpoint(), ckpt_path=path)
     trainer, resumed = make_trainer(TrainableOnlyCheckpoint()), Scheduled()
-    trainer.fit(resumed, loader(), loader(1), ckpt_path="one.ckpt", **weights_only(False))
-    assert_identical(weights(resumed), weights(whole))
+    trainer.fit(resumed, loader(), loader(1), ckpt_path=path, **weights_only(False))
+    assert_continued(resumed, whole, path)
+
+
+class Adds(Model):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["scaler"] = NORMAL
+
+
+def test_an_object_that_a_hook_added_stops_only_a_fit_that_could_read_it():
+    class Reads(Adds):
+        def on_load_checkpoint(self, checkpoint):
+            self.scaler = checkpoint["scaler"]
+
+    save(Adds())
+    assert fit(Adds(), TrainableOnlyCheckpoint(), ckpt_path="one.ckpt").global_step == 8
+    with pytest.raises(CheckpointError, match=r"NormalDist\) in its scaler.*weights_only=False"):
+        fit(Reads(), TrainableOnlyCheckpoint(), ckpt_path="one.ckpt")
+
+
+def test_a_plugin_that_reads_as_lightnings_does_is_read_around_too():
+    class Counts(pl.plugins.TorchCheckpointIO):
+        def remove_checkpoint(self, path):
+            raise AssertionError
+
+    save(Configured(NORMAL))
+    assert (
+        fit(Configured(), TrainableOnlyCheckpoint(), ckpt_path="one.ckpt", plugins=Counts()).global_step == 8
+    )

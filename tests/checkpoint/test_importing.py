@@ -19,6 +19,7 @@ from lightning_kit import (
     import_checkpoint,
     load_weights,
     read_metadata,
+    use_weights,
 )
 from lightning_kit.cli import main
 from tests.averaging import averaged
@@ -35,7 +36,8 @@ def go_on(capsys):
         import_checkpoint(path, "ours.ckpt", model=model)
         new, text = new or Plain(), capsys.readouterr().out
         train(new, *printed_callbacks(text, **settings), ckpt_path="ours.ckpt")
-        assert_identical(weights(new.net), weights(old))
+        with use_weights(new, "training"):
+            assert_identical(weights(new.net), weights(old))
         average = {k.removeprefix("net."): t for k, t in averaged(new).items() if k.startswith("net.")}
         torch.testing.assert_close(floats(average), floats(expected), rtol=1e-5, atol=1e-6)
         assert any(not torch.allclose(average[name], p, atol=1e-3) for name, p in old.named_parameters())
@@ -57,7 +59,8 @@ def test_a_run_with_ema_pytorch_goes_on_as_if_it_had_never_left():
     assert "does not store these settings" in result.output
     resumed = train(new := Plain(), *printed_callbacks(result.output, **SETTINGS), ckpt_path="ours.ckpt")
     assert resumed.global_step == trainer.global_step
-    assert_identical(weights(new.net), weights(old.net))
+    with use_weights(new, "training"):
+        assert_identical(weights(new.net), weights(old.net))
     assert_identical(*(each.optimizers[0].state_dict()["state"] for each in (resumed, trainer)))
     expected = {f"net.{key}": tensor for key, tensor in floats(old.ema.ema_model.state_dict()).items()}
     torch.testing.assert_close(floats(averaged(new)), expected, rtol=1e-5, atol=1e-6)

@@ -17,7 +17,6 @@ from lightning_kit import (
     CheckpointError,
     ConfigError,
     EMACallback,
-    LightningKitWarning,
     TrainableOnlyCheckpoint,
     average_checkpoints,
     get_state_dict,
@@ -27,7 +26,7 @@ from lightning_kit import (
     save_model_checkpoint,
     unwrap_model,
 )
-from tests.averaging import averaged
+from tests.averaging import averaged, training
 from tests.helpers import Model, assert_identical, fit, run_python, weights
 
 
@@ -99,7 +98,7 @@ def test_each_set_of_weights_and_each_submodule():
     other = Model(seed=1)
     load_weights(other.head, "one.ckpt", weights="training", submodule="head")
     load_weights(other.base, "one.ckpt", submodule="base")
-    assert_identical(weights(other), weights(model))
+    assert_identical(weights(other), training(model))
     with pytest.raises(ConfigError, match=r"no weights called 'slow'.*training, ema, fast"):
         load_weights(other, "one.ckpt", weights="slow")
     with pytest.raises(ConfigError, match=r"no submodule 'haed'.*'head'"):
@@ -126,7 +125,7 @@ class Captures(Model):
         return self.hparams.optimizer(self.head.parameters())
 
 
-def test_captured_objects_load_with_weights_only_and_are_rebuilt_or_asked_for():
+def test_captured_objects_are_rebuilt_or_asked_for():
     os.environ["TOKEN"] = "hunter2"
     root = OmegaConf.create(
         {"width": 3, "model": {"width": "${width}", "token": "${oc.env:TOKEN}", "todo": "???"}}
@@ -135,10 +134,9 @@ def test_captured_objects_load_with_weights_only_and_are_rebuilt_or_asked_for():
     model = Captures(
         Model().base, optimizer, root.model, (Path("a b"),), Namespace(out=Path("c")), np.float32(2)
     )
-    with pytest.warns(LightningKitWarning, match="stand-ins for objects"):
-        fit(model, TrainableOnlyCheckpoint()).save_checkpoint("one.ckpt")
+    fit(model, TrainableOnlyCheckpoint()).save_checkpoint("one.ckpt")
 
-    stored = torch.load("one.ckpt", weights_only=True)["hyper_parameters"]
+    stored = torch.load("one.ckpt", weights_only=False)["hyper_parameters"]
     assert stored["net"] == "<not stored by lightning_kit: torch.nn.modules.linear.Linear>"
     assert Path("one.ckpt").stat().st_size < model.base.weight.nbytes / 2
     assert b"hunter2" not in Path("one.ckpt").read_bytes()
@@ -174,9 +172,9 @@ def test_pickled_file_runs_nothing_unless_trusted():
             return os.mkdir, ("ran",)
 
     save_model_checkpoint(Model(), "pickled.pt", extra=Runs())
-    for read in (lambda: load_weights(Model(), "pickled.pt"), lambda: read_metadata("pickled.pt")):
-        with pytest.raises(CheckpointError, match=r"pickled objects.*trusted=True"):
-            read()
+    load_weights(loaded := Model(seed=1), "pickled.pt")
+    assert_identical(weights(loaded), weights(Model()))
+    assert read_metadata("pickled.pt")["evaluated"] == "training"
     assert not Path("ran").exists()
     load_weights(Model(), "pickled.pt", trusted=True)
     Path("ran").rmdir()
@@ -184,14 +182,15 @@ def test_pickled_file_runs_nothing_unless_trusted():
     assert Path("ran").exists()
 
 
-def test_numpy_learning_rate_loads_with_weights_only():
+def test_numpy_learning_rate_resumes_without_trust():
     class Swept(Model):
         def __init__(self, lr):
             super().__init__(lr=lr)
             self.save_hyperparameters()
 
     fit(Swept(np.float64(0.01)), TrainableOnlyCheckpoint()).save_checkpoint("one.ckpt")
-    assert torch.load("one.ckpt", weights_only=True)["optimizer_states"][0]["param_groups"][0]["lr"] == 0.01
+    trainer = fit(Swept(1.0), TrainableOnlyCheckpoint(), ckpt_path="one.ckpt")
+    assert repr(trainer.optimizers[0].param_groups[0]["lr"]) == repr(np.float64(0.01))
 
 
 def test_captured_tensor_does_not_smuggle_the_base_back_in():

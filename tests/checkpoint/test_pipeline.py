@@ -47,7 +47,10 @@ def other_zip(_):
         (lambda path: torch.save([1], "bad.ckpt"), "is not a checkpoint"),
         (lambda path: torch.save({"weight": torch.ones(1)}, "bad.ckpt"), "is not a checkpoint"),
         (lambda path: Path("bad.ckpt").mkdir(), "is a folder"),
-        (lambda path: rewritten(path, note=Path("pickled")), "pickled objects"),
+        (
+            lambda path: torch.save({**torch.load(path), "state_dict": {"a": print}}, "bad.ckpt"),
+            "pickled objects",
+        ),
         (lambda path: rewritten(path, format=2), "format 2.*Upgrade"),
         (lambda path: rewritten(path, base={"tensors": 3}), "base.tensors is not valid"),
     ],

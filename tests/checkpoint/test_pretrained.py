@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 import lightning_kit as kit
-from lightning_kit import ConfigError, export_weights
+from lightning_kit import ConfigError, export_weights, use_weights
 from lightning_kit.cli import main
 from lightning_kit.core.versions import is_at_least
 from tests.helpers import ROOT, assert_identical, make_trainer
@@ -174,7 +174,8 @@ def test_the_weights_are_those_of_pefts_own_merge(dtype):
     with torch.autocast("cpu"):
         export_weights("one.ckpt", "out", weights="training", format="pretrained")
     assert torch.equal(torch.get_rng_state(), state)
-    theirs = deepcopy(model.net).float().merge_and_unload().to(dtype)
+    with use_weights(model, "training"):
+        theirs = deepcopy(model.net).float().merge_and_unload().to(dtype)
     torch.testing.assert_close(
         hf.AutoModelForCausalLM.from_pretrained("out").state_dict(), theirs.state_dict()
     )

@@ -54,7 +54,8 @@ def test_todays_checkpoint_has_the_keys_of_the_released_one():
     make.train(make.Fixture(make.CONFIG), *make.callbacks()).save_checkpoint("full.ckpt")
     make.without_this_machine("full.ckpt")
     today, released = (
-        torch.load(folder / "full.ckpt") for folder in (Path(), ROOT / "tests/fixtures/format1")
+        torch.load(folder / "full.ckpt", weights_only=False)
+        for folder in (Path(), ROOT / "tests/fixtures/format1")
     )
     for name in ("averages", "base", "resume", "metadata"):
         assert keys_of(today["lightning_kit"][name]) == keys_of(released["lightning_kit"][name])

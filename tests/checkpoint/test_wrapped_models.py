@@ -78,10 +78,10 @@ def test_exports_of_a_model_with_parallel_parts():
     assert not kit.read_metadata("one.ckpt")["omitted"]
     kit.export_weights("one.ckpt", "all.safetensors", weights="training")
     (plain := Model(seed=1)).load_state_dict(safetensors.torch.load_file("all.safetensors"))
-    assert_identical(values(plain), values(model))
+    assert_identical(values(plain), last := values(model, "training"))
     for name in ("head", "head.module"):
         kit.load_weights(head := Model(seed=1).head, "one.ckpt", submodule=name, weights="training")
-        assert_identical(values(head), values(model.head))
+        assert_identical(values(head), last[2:])
     kit.export_weights("one.ckpt", "plain.ckpt", format="lightning")
     for path in ("one.ckpt", "plain.ckpt"):  # Lightning's own loader needs the module's spelling.
         (other := parallel(seed=1)).load_state_dict(torch.load(path)["state_dict"])
@@ -138,6 +138,5 @@ def test_a_captured_network_in_data_parallel_is_built_again():
     )
     trainer = make_trainer(kit.TrainableOnlyCheckpoint())
     trainer.fit(task, batches())
-    with pytest.warns(kit.LightningKitWarning, match="stand-ins"):
-        trainer.save_checkpoint("one.ckpt")
+    trainer.save_checkpoint("one.ckpt")
     assert_identical(weights(kit.load_from_checkpoint(Captures, "one.ckpt", trusted=True)), weights(task))

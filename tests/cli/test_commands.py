@@ -16,6 +16,7 @@ import lightning_kit
 from lightning_kit import HparamLogger, PostHocEMACallback, reconstruct_ema
 from lightning_kit.cli import main
 from lightning_kit.core.versions import require
+from tests.averaging import training
 from tests.contracts.kit import kit
 from tests.helpers import ROOT, Model, assert_identical, fit, run_python, weights
 
@@ -79,7 +80,8 @@ def test_verify_and_its_exit_codes():
 
 def test_export_posthoc_and_plot(trained):
     run("export last.ckpt head.safetensors --weights training --submodule head")
-    assert_identical(safetensors.torch.load_file("head.safetensors"), weights(trained[1].head))
+    head = {key[5:]: each for key, each in training(trained[1]).items() if key.startswith("head.")}
+    assert_identical(safetensors.torch.load_file("head.safetensors"), head)
     assert "no weights called 'slow'" in run("export last.ckpt out --weights slow", code=2)
     run("posthoc posthoc wide.safetensors --sigma-rel 0.08")
     assert_identical(safetensors.torch.load_file("wide.safetensors"), reconstruct_ema("posthoc", 0.08))

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from lightning_kit import EMACallback, HparamLogger, TrainableOnlyCheckpoint
+from tests.averaging import training
 from tests.cli.folders import Scripted, run, run_json, save
-from tests.helpers import fit, weights
+from tests.helpers import fit
 
 
 def test_settings_and_the_layers_that_moved_most():
@@ -15,7 +16,7 @@ def test_settings_and_the_layers_that_moved_most():
         config = {"model": {"lr": lr}, "trainer": {"default_root_dir": f"runs/{name}"}}
         model, callbacks = Scripted(lr=lr), [HparamLogger(config), EMACallback(), TrainableOnlyCheckpoint()]
         fit(model, *callbacks, max_epochs=1).save_checkpoint(f"{name}.ckpt")
-        states.append(weights(model))
+        states.append(training(model))
     next(Path().glob("base-*")).unlink()  # Equal digests say that it has not moved.
 
     def flat(state, layer):

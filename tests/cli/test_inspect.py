@@ -63,9 +63,9 @@ def test_another_librarys_average_is_still_seen(extra):
 
 
 @pytest.mark.parametrize("extra", [{"value": range(3)}, {range(3): 1}, {"value": [int]}])
-def test_a_pickled_object_is_still_refused(extra):
+def test_a_pickled_object_is_stepped_over(extra):
     save("a.ckpt", {"w": ONE}, more=extra)
-    assert "pickled objects" in run("inspect a.ckpt", code=1)
+    assert "state_dict: 8 B" in run("inspect a.ckpt")
 
 
 def test_a_step_that_is_a_tensor_shows_as_its_number():

@@ -20,7 +20,7 @@ from lightning_kit import (
     read_metadata,
     reconstruct_ema,
 )
-from tests.averaging import averaged
+from tests.averaging import averaged, training
 from tests.contracts.kit import BUILDERS, Sensitive, kit, seed
 from tests.helpers import Model, Steps, assert_identical, fit, loader, make_trainer, weights
 from tests.versions import has
@@ -82,7 +82,7 @@ def test_every_subset_in_a_shuffled_order(subset, alone):
     names = random.Random(f"{subset}{namespace.__name__}").sample(subset, len(subset))
     build, expected = MODELS[namespace][1], alone["resume" in names]
     trainer = run(namespace, model := build(), "run", kit("run", names))
-    assert_identical(weights(model), expected["training"])
+    assert_identical(training(model), expected["training"])
     for name in SETS.keys() & names:
         assert_identical(averaged(model, SETS[name]), expected[SETS[name]])
 
@@ -93,7 +93,8 @@ def test_every_subset_in_a_shuffled_order(subset, alone):
     other_base = build(seed=1)
     new_trainer = make_trainer(*kit("test", reversed(names)), lightning=namespace)
     assert new_trainer.test(other_base, loader(1), ckpt_path="run/epoch=1.ckpt") == score
-    assert_identical(weights(other_base), expected["training"])
+    assert_identical(training(other_base), expected["training"])
+    assert_identical([weights(model), weights(other_base)], [weights(scored)] * 2)
 
     assert bool(read_metadata("run/epoch=1.ckpt")["omitted"]) == ("small" in names)
     if "small" not in names:

@@ -18,7 +18,7 @@ from torch import nn
 import lightning_kit as kit
 from tests.helpers import make_trainer
 
-DECAY, RATE = 0.7, 0.25
+DECAY, RATE = 0.35, 0.25
 LAYERS = ("base", "body")  # Just large enough to be left out of a file.
 PARAMETERS, STATISTIC = (*LAYERS, "head"), "norm.running_mean"
 
@@ -104,13 +104,12 @@ class Weights:
         for name in trainable:
             self.average.setdefault(name, self.training[name])
             self.training[name] = self.training[name] - RATE * (self.training[name] - target)
-        self.average.setdefault(STATISTIC, self.training[STATISTIC])
         self.owes_update = True
 
     def update(self):
         if self.owes_update:
             self.updates, self.owes_update = self.updates + 1, False
-            decay = DECAY * (1 - DECAY ** (self.updates - 1)) / (1 - DECAY**self.updates)
+            decay = min(DECAY, (1 + self.updates) / (10 + self.updates))
             for name, average in self.average.items():
                 value = self.training[name]
                 self.average[name] = decay * average + (1 - decay) * value
@@ -190,9 +189,11 @@ class Sequences(RuleBasedStateMachine):
                 break
             self.trainable ^= {batch.toggle} - {None}
             weights.thawed |= self.trainable
+            before = weights.training[STATISTIC]
             weights.training[STATISTIC] = 0.9 * weights.training[STATISTIC] + 0.1 * batch.target
             if batch.stop == "before the step":
                 break
+            weights.average.setdefault(STATISTIC, before)
             weights.step(batch.target, self.trainable)
             if batch.stop == "after the step":
                 break
@@ -238,21 +239,23 @@ class Sequences(RuleBasedStateMachine):
             assert layer in self.weights.thawed
             self.weights = Weights(self.weights.training)
 
-    @rule()
-    def validate(self):
-        self.new_trainer().validate(self.module, [0], verbose=False)
+    @rule(apply=st.booleans())
+    def validate(self, apply):
+        self.new_trainer(apply).validate(self.module, [0], verbose=False)
+        self.default = "ema" if apply else "training"
         self.assert_scored(self.weights.named("ema"))
 
     @precondition(lambda self: self.trainer)
     @rule(names=st.lists(sets, min_size=1, max_size=3), validate=st.booleans())
     def use_weights(self, names, validate):
         with ExitStack() as blocks:
-            for outer, name in itertools.pairwise([self.default, *names]):
-                blocks.callback(self.assert_holds, outer)
+            for outer, name in itertools.pairwise([None, *names]):
+                blocks.callback(lambda outer=outer: self.assert_holds(outer or self.default))
                 blocks.enter_context(kit.use_weights(self.module, name))
                 self.assert_holds(name)
             if validate:
-                self.new_trainer().validate(self.module, [0], verbose=False)
+                self.new_trainer(apply=True).validate(self.module, [0], verbose=False)
+                self.default = "ema"
                 self.assert_scored(self.weights.named(names[-1]))
 
     @precondition(lambda self: self.trainer)
@@ -284,12 +287,12 @@ class Sequences(RuleBasedStateMachine):
         self.weights.training, self.default = loaded, "training"
         self.take_base_of(file)
 
-    @precondition(lambda self: self.default == "training")
-    @rule(age=ages, seed=seeds)
-    def validate_a_file(self, age, seed):
+    @rule(age=ages, seed=seeds, apply=st.booleans())
+    def validate_a_file(self, age, seed, apply):
         self.build(seed)
         file = self.file(age)
-        self.new_trainer().validate(self.module, [0], ckpt_path=file.path, verbose=False)
+        self.new_trainer(apply).validate(self.module, [0], ckpt_path=file.path, verbose=False)
+        self.default = "ema" if apply else "training"
         self.weights = copy.deepcopy(file.weights)
         self.take_base_of(file)
         self.assert_scored(self.weights.named("ema"))
@@ -324,5 +327,5 @@ def test_layer_that_is_thawed_and_then_overwritten_is_not_scored_with_its_old_va
     run.module_holds_its_default_weights()
     run.use_weights(["ema"], validate=False)
     run.overwrite_a_layer_that_has_not_trained()
-    run.validate()
+    run.validate(apply=False)
     run.teardown()

@@ -239,15 +239,17 @@ def test_the_kit_changes_no_result(name):
     build = ZOO[name]
     expected = state_of(run(build, "alone.ckpt"))
     task = run(build, "whole.ckpt", everything("whole"))
-    assert_identical(state_of(task), expected)
-    with use_weights(task, "ema"):
-        assert any(not torch.equal(value, expected[key]) for key, value in state_of(task).items())
+    with use_weights(task, "training"):
+        assert_identical(state_of(task), expected)
+    assert any(not torch.equal(value, expected[key]) for key, value in state_of(task).items())
 
     if not name.startswith(SAVED_MERGED_BY_LIGHTNING):
         run(build, "alone.ckpt", epochs=1)
         expected = state_of(run(build, "alone.ckpt", ckpt_path="alone.ckpt"))
     run(build, "half.ckpt", everything("half"), epochs=1)
-    assert_identical(state_of(run(build, "half.ckpt", everything("half"), ckpt_path="half.ckpt")), expected)
+    resumed = run(build, "half.ckpt", everything("half"), ckpt_path="half.ckpt")
+    with use_weights(resumed, "training"):
+        assert_identical(state_of(resumed), expected)
 
     make_trainer(*everything("test")).test(fresh := build(), batches(1), ckpt_path="whole.ckpt")
     torch.testing.assert_close(fresh.scored, task.scored)

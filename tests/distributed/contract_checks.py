@@ -15,11 +15,12 @@ from lightning_kit import (
     load_weights,
     read_metadata,
     reconstruct_ema,
+    use_weights,
 )
 from lightning_kit.core.versions import require
-from tests.averaging import assert_close, debiased
+from tests.averaging import assert_close, ratio, recursive
 from tests.contracts.kit import UNDISTURBING, kit, seed
-from tests.distributed.models import NoisyUneven, Record, Uneven, whole
+from tests.distributed.models import Centred, NoisyUneven, Record, Uneven, local, reshard, whole
 from tests.guard.runs import batches, run
 from tests.helpers import assert_identical, loader
 
@@ -47,7 +48,7 @@ def check_all_against_an_oracle_and_a_run_without_them(make_trainer, shard):
         "pytorch_lightning."
     )
 
-    oracle.load_state_dict({name: debiased(states, name, 0.8) for name in states[-1]})
+    oracle.load_state_dict({name: recursive(states, name, ratio) for name in states[-1]})
     (batch,) = loader(1)
     (score,) = same_data(make_trainer, EMACallback()).test(model, loader(1), verbose=False)
     assert score["test_loss"] == pytest.approx(oracle.loss(batch).item(), rel=1e-5)
@@ -78,6 +79,43 @@ def check_exact_resume_in_the_other_order(make_trainer, shard):
     assert_identical(fit(NoisyUneven(shard, seed=1), -1, ckpt_path="resume/step=3.ckpt"), uninterrupted)
     for name, tensor in reconstruct_ema("resume/posthoc", 0.1).items():
         assert_close(tensor, uninterrupted[2][name])
+
+
+def plain_weights(model):
+    """What `torch.save(model.state_dict())` would get."""
+    reshard(model)
+    return {key: local(each).clone() for key, each in model.state_dict().items()}
+
+
+def check_an_average_on_both_sides_of_a_pipes_size_comes_back(make_trainer, shard):
+    """A pipe holds 64 KiB. The base is trained too, for 680 KiB."""
+    for trains_base in (False, True):
+        (model := Uneven(shard)).base.requires_grad_(trains_base)
+        trainer = make_trainer(
+            EMACallback(), ModelCheckpoint("pipe", f"{trains_base}"), reference=not trains_base
+        )
+        trainer.fit(model, loader(), loader(2))
+        with use_weights(model, "ema"):
+            scored = plain_weights(model)
+        assert_identical(plain_weights(model), scored)
+        for name in ("ema", "training"):
+            load_weights(loaded := Uneven(seed=1), f"pipe/{trains_base}.ckpt", weights=name)
+            assert_identical(whole(model, name), whole(loaded))
+
+    make_trainer(EMACallback(), reference=True).test(
+        other := Uneven(shard, seed=1), loader(2), "pipe/True.ckpt"
+    )
+    assert_identical(plain_weights(other), scored)
+    assert_identical(whole(other), whole(model))
+
+
+def check_buffers_that_differ_by_rank_are_broadcast_as_without_the_kit(make_trainer, shard):
+    def fit(*callbacks):
+        model = Centred(shard)
+        make_trainer(*callbacks, reference=True).fit(model, loader(8), loader(2))
+        return {key: each for key, each in whole(model).items() if not key.endswith("centre")}
+
+    assert_identical(fit(EMACallback()), fit())
 
 
 def check_the_guards_count_reaches_the_parent(make_trainer, shard):

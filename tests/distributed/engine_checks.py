@@ -203,15 +203,17 @@ def check_the_average_follows_the_masters_and_leaves_training_alone(make_trainer
     count = 8 // plain.accumulate_grad_batches - 2 * len(overflows)
     assert len(steps.states) == count + 1
 
-    logger, ema = Recorder(), EMACallback(DECAY)
+    logger, ema = Recorder(), EMACallback(DECAY, warmup="debias")
     callbacks = (
         *(ema, HparamLogger(), ModelCheckpoint(folder, "last")),
         PostHocEMACallback(0.1, snapshot_every_n_steps=3, dirpath=folder / "posthoc"),
     )
     options = {"logger": dist.get_rank() == 0 and logger, "log_every_n_steps": 1, "num_sanity_val_steps": 1}
     trainer = fit(make_trainer, engine, model := Net(overflows=overflows), *callbacks, **options)
-    assert_identical(engine.masters(trainer), steps.states[-1])
-    assert_identical(engine.computed_with(trainer), plain_weights)
+    assert_rounded(engine.computed_with(trainer), expected)
+    with use_weights(model, "training"):
+        assert_identical(engine.masters(trainer), steps.states[-1])
+        assert_identical(engine.computed_with(trainer), plain_weights)
     assert ema.num_updates == count
     assert_rounded(averaged(engine, trainer), expected)
     ema.copy_to(copy := Net(seed=1))
@@ -246,7 +248,10 @@ def check_the_average_follows_the_masters_and_leaves_training_alone(make_trainer
 @under("fsdp", "fsdp-sharded", "fsdp-bf16", *ZERO, "zero2-fp16-accumulate", "zero3")
 def check_a_resumed_run_equals_an_uninterrupted_one(make_trainer, engine):
     def run(model, *callbacks, **options):
-        kit = [EMACallback(DECAY), EMACallback(0.5, name="fast", evaluate=False, include="head")]
+        kit = [
+            EMACallback(DECAY, warmup="debias"),
+            EMACallback(0.5, name="fast", evaluate=False, include="head"),
+        ]
         kit += [] if engine.writes_folders else [TrainableOnlyCheckpoint()]
         trainer = fit(make_trainer, engine, model, *kit, *callbacks, **options)
         shadows = {name: each.shadow for name, each in attached(model, Averages).by_name.items()}
@@ -269,7 +274,7 @@ def check_a_resumed_run_equals_an_uninterrupted_one(make_trainer, engine):
 @under(*FSDP, *ZERO)
 def check_a_checkpoint_is_tested_on_its_average(make_trainer, engine):
     folder, steps = new_folder(), Steps(engine)
-    trainer = fit(make_trainer, engine, Net(), EMACallback(DECAY), steps, max_epochs=1)
+    trainer = fit(make_trainer, engine, Net(), EMACallback(DECAY, warmup="debias"), steps, max_epochs=1)
     trainer.save_checkpoint(path := folder / "full.ckpt")
     trainer.save_checkpoint(folder / "weights.ckpt", weights_only=True)
     assert_identical(engine.masters(trainer), steps.states[-1])
@@ -277,10 +282,20 @@ def check_a_checkpoint_is_tested_on_its_average(make_trainer, engine):
     on_average = one_process_loss(Net, steps.average(), engine)
     on_training = one_process_loss(Net, steps.states[-1], engine)
 
-    scores = [tested(make_trainer, engine, model := Net(seed=1), EMACallback(DECAY), ckpt_path=path)]
+    scores = [
+        tested(
+            make_trainer, engine, model := Net(seed=1), EMACallback(DECAY, warmup="debias"), ckpt_path=path
+        )
+    ]
     assert attached(model, Averages).by_name["ema"].shadow["head.0.weight"].numel() < 7 * 131
     scores.append(
-        tested(make_trainer, engine, Net(seed=1), EMACallback(DECAY), ckpt_path=folder / "weights.ckpt")
+        tested(
+            make_trainer,
+            engine,
+            Net(seed=1),
+            EMACallback(DECAY, warmup="debias"),
+            ckpt_path=folder / "weights.ckpt",
+        )
     )
     scores.append(tested(make_trainer, engine, Net(seed=1), EMACallback(evaluate=False), ckpt_path=path))
     if dist.get_rank() == 0:
@@ -296,15 +311,20 @@ def check_a_checkpoint_is_tested_on_its_average(make_trainer, engine):
 @under("fsdp", "zero2-bf16", "zero3-bf16", "zero3")
 def check_the_average_follows_the_module_from_run_to_run(make_trainer, engine):
     steps, model = Steps(engine), InUnits()
-    trainer = fit(make_trainer, engine, model, EMACallback(DECAY, apply_on_fit_end=True), steps, max_epochs=1)
+    trainer = fit(make_trainer, engine, model, EMACallback(DECAY, warmup="debias"), steps, max_epochs=1)
     assert_rounded(engine.computed_with(trainer), steps.average())
     expected = one_process_loss(InUnits, steps.average(), engine)
-    assert tested(make_trainer, engine, model, EMACallback(DECAY)) == expected
+    assert tested(make_trainer, engine, model, EMACallback(DECAY, warmup="debias")) == expected
 
     if "fsdp" not in engine:
         model.head[0].bias.requires_grad_(False)  # The optimizer's stretches now begin elsewhere.
     trainer = fit(
-        make_trainer, engine, model, ema := EMACallback(DECAY), later := Steps(engine), max_epochs=1
+        make_trainer,
+        engine,
+        model,
+        ema := EMACallback(DECAY, warmup="debias"),
+        later := Steps(engine),
+        max_epochs=1,
     )
     assert_rounded(parameters(later.states[0]), {n: t.to(engine.dtype) for n, t in steps.states[-1].items()})
     steps.states += later.states[1:]
@@ -314,12 +334,12 @@ def check_the_average_follows_the_module_from_run_to_run(make_trainer, engine):
     assert_rounded(found, steps.average())
 
     with pytest.raises(ConfigError, match="an earlier run"):
-        helpers.make_trainer(EMACallback(DECAY)).test(model, same_batch())
+        helpers.make_trainer(EMACallback(DECAY, warmup="debias")).test(model, same_batch())
 
 
 @under("fsdp", "zero2-bf16")
 def check_an_average_that_is_stale_on_one_rank_is_dropped_on_all(make_trainer, engine):
-    trainer = fit(make_trainer, engine, model := Net(), EMACallback(DECAY), max_epochs=1)
+    trainer = fit(make_trainer, engine, model := Net(), EMACallback(DECAY, warmup="debias"), max_epochs=1)
     model.head[2].bias.detach().zero_()  # One rank holds its only element.
     changed = engine.computed_with(trainer)
     with pytest.warns(LightningKitWarning, match="dropped") if dist.get_rank() == 0 else nullcontext():
@@ -343,9 +363,11 @@ def check_the_average_as_a_teacher_within_a_step(make_trainer, engine):
     given = [each.to(engine.dtype) for each in same_batch().dataset[0]]
     if "fsdp" in engine:
         with pytest.raises(ConfigError, match="FSDP is computing with gathered copies"):
-            fit(make_trainer, engine, taught(Net), EMACallback(DECAY))
+            fit(make_trainer, engine, taught(Net), EMACallback(DECAY, warmup="debias"))
     fit(make_trainer, engine, InUnits(), steps := Steps(engine), max_epochs=1)
-    trainer = fit(make_trainer, engine, model := taught(InUnits), EMACallback(DECAY), max_epochs=1)
+    trainer = fit(
+        make_trainer, engine, model := taught(InUnits), EMACallback(DECAY, warmup="debias"), max_epochs=1
+    )
     assert_identical(engine.masters(trainer), steps.states.pop())
     assert model.seen == one_process_loss(InUnits, steps.average(), engine)
 
@@ -354,7 +376,7 @@ def check_the_average_as_a_teacher_within_a_step(make_trainer, engine):
 def check_a_swap_keeps_what_the_module_wrote_beside_its_masters(make_trainer, engine):
     clamp = LambdaCallback(on_train_batch_end=lambda _, m, *__: m.first.weight.detach().clamp_(-0.1, 0.1))
     plain = fit(make_trainer, engine, Net(), clamp)
-    trainer = fit(make_trainer, engine, Net(), clamp, EMACallback(DECAY))
+    trainer = fit(make_trainer, engine, Net(), clamp, EMACallback(DECAY, warmup="debias"))
     assert_identical(engine.masters(trainer), engine.masters(plain))
 
 
@@ -390,7 +412,7 @@ def check_an_exception_in_validation_keeps_the_training_weights(make_trainer, en
         LambdaCallback(on_validation_epoch_end=fail),
         ModelCheckpoint(folder, "one", save_on_exception=True),
     )
-    trainer = make_trainer(EMACallback(DECAY), steps, *callbacks, **engine.options())
+    trainer = make_trainer(EMACallback(DECAY, warmup="debias"), steps, *callbacks, **engine.options())
     with pytest.raises(RuntimeError, match="on all ranks"):
         trainer.fit(Net(), loader(8), same_batch())
     assert_rounded(engine.computed_with(trainer), steps.states[-1])
@@ -401,7 +423,7 @@ def check_an_exception_in_validation_keeps_the_training_weights(make_trainer, en
 @under("fsdp-sharded", "zero2-bf16")
 def check_a_lost_or_damaged_part_fails_on_every_rank(make_trainer, engine):
     path = new_folder() / "one.ckpt"
-    trainer = fit(make_trainer, engine, Net(), EMACallback(DECAY), max_epochs=1)
+    trainer = fit(make_trainer, engine, Net(), EMACallback(DECAY, warmup="debias"), max_epochs=1)
     trainer.save_checkpoint(path)
     trainer.save_checkpoint(path)  # It replaces the folder.
     part = path / "averages-1.pt"
@@ -413,13 +435,16 @@ def check_a_lost_or_damaged_part_fails_on_every_rank(make_trainer, engine):
             harm()
         dist.barrier()
         with pytest.raises(CheckpointError, match=message):
-            fit(make_trainer, engine, Net(), EMACallback(DECAY), ckpt_path=path)
+            fit(make_trainer, engine, Net(), EMACallback(DECAY, warmup="debias"), ckpt_path=path)
         dist.barrier()
 
 
 @under("fsdp")
 def check_a_full_checkpoint_is_checked_before_it_is_loaded(make_trainer, engine):
-    path, kit = new_folder() / "one.ckpt", (EMACallback(DECAY), TrainableOnlyCheckpoint(save_base=False))
+    path, kit = (
+        new_folder() / "one.ckpt",
+        (EMACallback(DECAY, warmup="debias"), TrainableOnlyCheckpoint(save_base=False)),
+    )
     fit(make_trainer, engine, Net(), *kit, max_epochs=1).save_checkpoint(path)
     with pytest.raises(BaseMismatchError, match="2 of 2 tensors differ"):
         fit(make_trainer, engine, Net(seed=1), *kit, ckpt_path=path)
@@ -433,7 +458,7 @@ def check_a_full_checkpoint_is_checked_before_it_is_loaded(make_trainer, engine)
 
 
 @under("fsdp-sharded", "zero2-bf16")
-def check_runs_with_and_without_averages_resume_each_other(make_trainer, engine):
+def check_a_resume_may_gain_an_average_and_lose_none(make_trainer, engine):
     def warns(text):
         return pytest.warns(LightningKitWarning, match=text) if dist.get_rank() == 0 else nullcontext()
 
@@ -445,9 +470,8 @@ def check_runs_with_and_without_averages_resume_each_other(make_trainer, engine)
     assert_identical(parameters(engine.masters(trainer)), expected)
 
     fit(make_trainer, engine, Net(), EMACallback(), max_epochs=1).save_checkpoint(folder / "ema.ckpt")
-    with warns("which no callback of this Trainer keeps"):
-        trainer = fit(make_trainer, engine, Net(), *others, ckpt_path=folder / "ema.ckpt", logger=Recorder())
-    assert_identical(parameters(engine.masters(trainer)), expected)
+    with pytest.raises(ConfigError, match="which no callback of this Trainer keeps"):
+        fit(make_trainer, engine, Net(), *others, ckpt_path=folder / "ema.ckpt", logger=Recorder())
 
 
 @under("fsdp", "zero3")
@@ -479,12 +503,24 @@ def check_what_is_not_supported_is_refused_before_the_first_step(make_trainer, e
 @under("fsdp-sharded")
 def check_a_folder_resumes_with_other_units_and_in_one_process(make_trainer, engine):
     path, steps = new_folder() / "one.ckpt", Steps(engine)
-    fit(make_trainer, engine, Net(), EMACallback(DECAY), steps, max_epochs=1).save_checkpoint(path)
-    alone = helpers.make_trainer(EMACallback(DECAY)).test(Net(seed=1), loader(1), path, verbose=False)
+    fit(
+        make_trainer, engine, Net(), EMACallback(DECAY, warmup="debias"), steps, max_epochs=1
+    ).save_checkpoint(path)
+    alone = helpers.make_trainer(EMACallback(DECAY, warmup="debias")).test(
+        Net(seed=1), loader(1), path, verbose=False
+    )
     assert dist.get_rank() or alone[0]["test_loss"] == one_process_loss(Net, steps.average(), engine)
 
     later, settings = Steps(engine), {"auto_wrap_policy": None}
-    trainer = fit(make_trainer, engine, Net(1), EMACallback(DECAY), later, ckpt_path=path, settings=settings)
+    trainer = fit(
+        make_trainer,
+        engine,
+        Net(1),
+        EMACallback(DECAY, warmup="debias"),
+        later,
+        ckpt_path=path,
+        settings=settings,
+    )
     assert_identical(later.states[0], steps.states[-1])
     steps.states += later.states[1:]
     assert_rounded(averaged(engine, trainer), steps.average())
@@ -505,7 +541,9 @@ def check_checkpointed_layers_and_manual_steps(make_trainer, engine):
                 self.optimizers().step()
 
     def run(model, *callbacks, **options):
-        trainer = fit(make_trainer, engine, model, ema := EMACallback(DECAY), *callbacks, **options)
+        trainer = fit(
+            make_trainer, engine, model, ema := EMACallback(DECAY, warmup="debias"), *callbacks, **options
+        )
         assert ema.num_updates == 6
         return parameters(averaged(engine, trainer))
 
@@ -529,7 +567,10 @@ def check_the_commands_get_a_lora_adapters_average_out(make_trainer, engine):
                 self.base = peft.get_peft_model(self.base, peft.LoraConfig(r=3, target_modules=["0", "1"]))
 
     path, steps = new_folder() / "one.ckpt", Steps(engine)
-    kit = [EMACallback(DECAY), *([] if engine.writes_folders else [TrainableOnlyCheckpoint()])]
+    kit = [
+        EMACallback(DECAY, warmup="debias"),
+        *([] if engine.writes_folders else [TrainableOnlyCheckpoint()]),
+    ]
     fit(make_trainer, engine, Adapted(), *kit, steps, max_epochs=1).save_checkpoint(path)
     if dist.get_rank():
         return
@@ -557,7 +598,9 @@ def check_deepspeeds_own_converter_finds_the_evaluated_weights(make_trainer, eng
             self.head[3] = nn.Linear(1, 2)  # Stage 3 splits it as it is made.
 
     folder, steps = new_folder(), Steps(engine)
-    trainer = fit(make_trainer, engine, BuiltInParts(), EMACallback(DECAY), steps, max_epochs=1)
+    trainer = fit(
+        make_trainer, engine, BuiltInParts(), EMACallback(DECAY, warmup="debias"), steps, max_epochs=1
+    )
     trainer.save_checkpoint(folder / "one.ckpt")
     assert_rounded(parameters(get_fp32_state_dict_from_zero_checkpoint(folder / "one.ckpt")), steps.average())
 
@@ -602,9 +645,11 @@ def check_a_single_file_that_deepspeed_would_load_in_part_is_refused(make_traine
 @under("fsdp", "zero2", "zero3")
 def check_an_average_that_one_process_loaded_is_split_and_goes_on(make_trainer, engine):
     path, first = new_folder() / f"{dist.get_rank()}.ckpt", Trajectory()
-    helpers.fit(Net(), EMACallback(DECAY), first, max_epochs=1).save_checkpoint(path)
+    helpers.fit(Net(), EMACallback(DECAY, warmup="debias"), first, max_epochs=1).save_checkpoint(path)
     load_weights(model := Net(seed=1), path, averages=True)
-    trainer = fit(make_trainer, engine, model, EMACallback(DECAY), steps := Steps(engine), max_epochs=1)
+    trainer = fit(
+        make_trainer, engine, model, EMACallback(DECAY, warmup="debias"), steps := Steps(engine), max_epochs=1
+    )
     steps.states[:1] = first.states
     assert_rounded(averaged(engine, trainer), steps.average())
 
@@ -631,10 +676,12 @@ def check_a_layer_that_merges_in_eval_mode_is_loaded_in_that_mode(make_trainer, 
         return model
 
     path, steps = new_folder() / "one.ckpt", Steps(engine)
-    fit(make_trainer, engine, build(), EMACallback(DECAY), steps, max_epochs=1).save_checkpoint(path)
+    fit(
+        make_trainer, engine, build(), EMACallback(DECAY, warmup="debias"), steps, max_epochs=1
+    ).save_checkpoint(path)
     (oracle := build()).load_state_dict(steps.average())
     expected = oracle.eval().loss(same_batch().dataset[0]).item()
-    score = tested(make_trainer, engine, build().eval(), EMACallback(DECAY), ckpt_path=path)
+    score = tested(make_trainer, engine, build().eval(), EMACallback(DECAY, warmup="debias"), ckpt_path=path)
     assert score == pytest.approx(expected, rel=1e-5)
 
 
@@ -677,7 +724,10 @@ class Convolutions(Net):
 @under("fsdp", "fsdp-sharded-hybrid")  # DeepSpeed refuses such weights, and so do FSDP's other folders.
 def check_channels_last_weights_keep_their_order(make_trainer, engine):
     def run(model, *callbacks, **options):
-        kit = [EMACallback(DECAY), *([] if engine.writes_folders else [TrainableOnlyCheckpoint()])]
+        kit = [
+            EMACallback(DECAY, warmup="debias"),
+            *([] if engine.writes_folders else [TrainableOnlyCheckpoint()]),
+        ]
         trainer = fit(make_trainer, engine, model, *kit, *callbacks, **options)
         return parameters(engine.masters(trainer)), parameters(averaged(engine, trainer))
 
@@ -690,14 +740,14 @@ def check_channels_last_weights_keep_their_order(make_trainer, engine):
     if not engine.writes_folders:  # From a folder, FSDP alone does not resume them exactly either.
         assert_identical(run(Convolutions(), ckpt_path=folder / "epoch=0.ckpt"), expected)
     row_major = Convolutions(memory_format=torch.contiguous_format)
-    trainer = make_trainer(EMACallback(DECAY), **engine.options())
+    trainer = make_trainer(EMACallback(DECAY, warmup="debias"), **engine.options())
     trainer.test(row_major, same_batch(), ckpt_path=folder / "epoch=1.ckpt", verbose=False)
     assert_rounded(parameters(averaged(engine, trainer)), expected[1])
 
 
 @under("fsdp-sharded", "zero2")
 def check_a_users_file_in_the_folder_outlasts_the_next_save(make_trainer, engine):
-    trainer = fit(make_trainer, engine, Net(), EMACallback(DECAY), max_epochs=1)
+    trainer = fit(make_trainer, engine, Net(), EMACallback(DECAY, warmup="debias"), max_epochs=1)
     trainer.save_checkpoint(folder := new_folder())
     if trainer.is_global_zero:
         (folder / "tokenizer.json").write_text("{}")
@@ -714,5 +764,5 @@ def check_a_run_in_an_except_block_has_not_failed(make_trainer, engine):
         try:
             raise FileNotFoundError
         except FileNotFoundError:
-            fit(make_trainer, engine, Net(), ema := EMACallback(DECAY), max_epochs=1)
+            fit(make_trainer, engine, Net(), ema := EMACallback(DECAY, warmup="debias"), max_epochs=1)
     assert ema.num_updates == 4

@@ -85,7 +85,9 @@ def resumable(make_trainer, engine, *callbacks, length=4, kind=Dropping, path=No
     """What a run ends with, and what it drew on the way."""
     pl.seed_everything(1, verbose=False)
     torch.manual_seed(1 if path is None else 2)
-    trainer = make_trainer(ExactResume(), EMACallback(DECAY), *callbacks, **engine.options(), **options)
+    trainer = make_trainer(
+        ExactResume(), EMACallback(DECAY, warmup="debias"), *callbacks, **engine.options(), **options
+    )
     data = DataLoader(loader(2 * length).dataset, 8, shuffle=True)
     trainer.fit(model := kind(), data, same_batch(), ckpt_path=path)
     return [engine.masters(trainer), averaged(engine, trainer), trainer.global_step], model.draws
@@ -144,7 +146,7 @@ def check_the_executable_holds_the_average(make_trainer, engine):
     path, steps = new_folder() / "model.pt2", Steps(engine)
     fit(make_trainer, engine, Net(), steps, max_epochs=1)
     exporter = ExecutableMetadataCallback(export_path=path)
-    trainer = fit(make_trainer, engine, Net(), EMACallback(DECAY), exporter, max_epochs=1)
+    trainer = fit(make_trainer, engine, Net(), EMACallback(DECAY, warmup="debias"), exporter, max_epochs=1)
     assert_identical(engine.masters(trainer), steps.states[-1])
     if dist.get_rank() == 0:
         (oracle := Net().eval()).load_state_dict(steps.average())
@@ -162,7 +164,10 @@ def check_the_best_files_part_is_exported_and_the_module_left_alone(make_trainer
         export_path=folder / "head.pt2", export_module="head", export_best=True
     )
     worst = ModelCheckpoint(folder, monitor="step", mode="min")
-    kit = [EMACallback(DECAY), *([] if engine.writes_folders else [TrainableOnlyCheckpoint()])]
+    kit = [
+        EMACallback(DECAY, warmup="debias"),
+        *([] if engine.writes_folders else [TrainableOnlyCheckpoint()]),
+    ]
     trainer = fit(make_trainer, engine, InUnits(), *kit, exporter, worst, steps)
     assert_identical(engine.masters(trainer), steps.states[-1])
     assert_identical(engine.computed_with(trainer), steps.states[-1])
@@ -178,7 +183,9 @@ def check_the_best_files_part_is_exported_and_the_module_left_alone(make_trainer
 def check_a_folder_without_its_frozen_parameters_exports_only_what_is_whole(make_trainer, engine):
     path, steps, settings = new_folder() / "one.ckpt", Steps(engine), {"exclude_frozen_parameters": True}
     options = {"settings": settings, "max_epochs": 1}
-    fit(make_trainer, engine, Net(), EMACallback(DECAY), steps, **options).save_checkpoint(path)
+    fit(make_trainer, engine, Net(), EMACallback(DECAY, warmup="debias"), steps, **options).save_checkpoint(
+        path
+    )
     if dist.get_rank() == 0:
         for kind in ("safetensors", "lightning"):
             with pytest.raises(CheckpointError, match=r"exclude_frozen_parameters, and lacks base.0.weight"):
@@ -286,7 +293,9 @@ def check_watching_names_a_nan_of_one_rank_on_all(make_trainer, engine):
 )
 def check_a_guarded_run_equals_one_without_the_bad_batch(make_trainer, engine):
     def ending(data, *callbacks):
-        trainer, said = on(engine, make_trainer, Net(), data, ema := EMACallback(DECAY), *callbacks)
+        trainer, said = on(
+            engine, make_trainer, Net(), data, ema := EMACallback(DECAY, warmup="debias"), *callbacks
+        )
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         scale = scaler.get_scale() if scaler else getattr(trainer.optimizers[0], "loss_scale", 1)
         return [engine.masters(trainer), averaged(engine, trainer), ema.num_updates, scale], said
@@ -348,9 +357,8 @@ def check_weights_that_go_to_nan_on_one_rank_leave_a_finite_checkpoint(make_trai
     with pytest.raises(CheckpointError, match=r"Export last-finite.ckpt instead"):
         export_weights(folder / "last.ckpt", folder / "out", weights="training")
 
-    _, said = on(engine, make_trainer, Plain(), own_batches(3), kit(), ckpt_path=folder / "last.ckpt")
-    assert "is marked" in said[0]
-    assert said[0].endswith("last-finite.ckpt.")
+    with pytest.raises(CheckpointError, match=r"is marked.*last-finite\.ckpt,"):
+        on(engine, make_trainer, Plain(), own_batches(3), kit(), ckpt_path=folder / "last.ckpt")
     options = {"ckpt_path": folder / "last-finite.ckpt"}
     trainer, said = on(engine, make_trainer, Plain(), own_batches(3)[2:] * 3, kit(), **options)
     assert_identical(engine.masters(trainer), steps.states[3])
@@ -369,7 +377,9 @@ def check_manual_steps_with_all_of_them_together(make_trainer, engine):
             self.optimizers().step()
 
     def ending(data, *callbacks, **options):
-        trainer, _ = on(engine, make_trainer, Manual(), data, EMACallback(DECAY), *callbacks, **options)
+        trainer, _ = on(
+            engine, make_trainer, Manual(), data, EMACallback(DECAY, warmup="debias"), *callbacks, **options
+        )
         return engine.masters(trainer), averaged(engine, trainer)
 
     def kit():

@@ -16,6 +16,8 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
+from lightning_kit import use_weights
+
 _set_state_dict_type = FullyShardedDataParallel.set_state_dict_type
 
 
@@ -143,8 +145,10 @@ class Engine:
             return {plain_name(n): t.detach().cpu().clone() for n, t in tensors}
 
     def masters(self, trainer):
-        """As `computed_with`, but in the precision that the optimizer keeps."""
-        state = self.computed_with(trainer)
+        """As `computed_with`, but the training weights, in the precision that the optimizer keeps."""
+        has_finished = hasattr(trainer, "state") and trainer.state.finished  # A plain loop has no Trainer.
+        with use_weights(trainer.lightning_module, "training") if has_finished else nullcontext():
+            state = self.computed_with(trainer)
         if "fsdp" not in self:
             from deepspeed.utils import safe_get_full_fp32_param
 

@@ -35,6 +35,25 @@ class NoisyUneven(Sensitive, Uneven):
     pass
 
 
+class Centring(nn.Module):
+    """Training reads its buffer, and each rank moves it by its own data."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(()))
+
+    def forward(self, x):
+        if self.training:
+            self.centre.lerp_(x.detach().mean(), 0.5)
+        return x - self.centre
+
+
+class Centred(Uneven):
+    def __init__(self, shard):
+        super().__init__(shard)
+        self.head.insert(1, Centring())
+
+
 def local(tensor):
     with torch.no_grad():
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
@@ -56,7 +75,10 @@ class Record(pl.Callback):
     """Writes the whole weights after every batch to a file, which a parent process can read too."""
 
     def __init__(self, path):
-        self.path, self.states = path, [None]
+        self.path, self.states = path, []
+
+    def on_train_start(self, trainer, module):
+        self.states = [whole(module)]
 
     def on_train_batch_end(self, trainer, module, *_):
         self.states.append(whole(module))

@@ -64,7 +64,7 @@ def check_the_average_and_its_distance_are_those_of_one_process(make_trainer, en
     fit(make_trainer, plain := Split(engine))
     logger = Recorder()
     options = {"logger": dist.get_rank() == 0 and logger, "log_every_n_steps": 4}
-    fit(make_trainer, model := Split(engine), EMACallback(DECAY), **options)
+    fit(make_trainer, model := Split(engine), EMACallback(DECAY, warmup="debias"), **options)
     assert_identical(whole(model), whole(plain))
     expected = {name: debiased(alone.states, name, DECAY) for name in alone.states[0]}
     torch.testing.assert_close(whole(model, "ema"), expected, rtol=1e-4, atol=1e-5, check_dtype=False)
@@ -78,7 +78,7 @@ def check_the_average_and_its_distance_are_those_of_one_process(make_trainer, en
 @under("tp", "tp-file", "fsdp2", "tp-fsdp2")
 def check_a_checkpoint_omits_the_base_resumes_and_opens_in_one_process(make_trainer, engine):
     def run(model, *callbacks, **options):
-        kit = EMACallback(DECAY), TrainableOnlyCheckpoint()
+        kit = EMACallback(DECAY, warmup="debias"), TrainableOnlyCheckpoint()
         fit(make_trainer, model, *kit, *callbacks, folders="file" not in engine, **options)
         return {name: whole(model, name) for name in ("training", "ema")}
 
@@ -116,7 +116,14 @@ class LastLayerFirst(Split):
 def check_an_optimizer_in_another_order_than_the_module_gets_its_own_state(make_trainer, engine):
     def run(*callbacks, **options):
         model = LastLayerFirst(engine)
-        fit(make_trainer, model, EMACallback(DECAY), *callbacks, folders="file" not in engine, **options)
+        fit(
+            make_trainer,
+            model,
+            EMACallback(DECAY, warmup="debias"),
+            *callbacks,
+            folders="file" not in engine,
+            **options,
+        )
         return whole(model)
 
     expected = run(ModelCheckpoint(folder := new_folder(), "{epoch}", save_top_k=-1))

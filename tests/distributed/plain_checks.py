@@ -177,7 +177,7 @@ def check_an_average_is_right_resumes_and_leaves_training_alone(make_trainer, en
     expected = {name: debiased(states, name, DECAY) for name in states[0]}
 
     loop = Loop(engine, Layers())
-    ema, path = EMA(loop.model, DECAY), shared_folder() / "ema.pt"
+    ema, path = EMA(loop.model, DECAY, warmup="debias"), shared_folder() / "ema.pt"
     for step, scale in enumerate(scales):
         loop.step(scale)
         ema.update()
@@ -188,7 +188,7 @@ def check_an_average_is_right_resumes_and_leaves_training_alone(make_trainer, en
             if dist.get_rank() == 0:
                 torch.save(state, path)
             dist.barrier()
-            (ema := EMA(loop.model, DECAY)).load_state_dict(torch.load(path))
+            (ema := EMA(loop.model, DECAY, warmup="debias")).load_state_dict(torch.load(path))
     assert_identical(loop.weights(), states[-1])
     assert output.numpy() == output_of(expected, engine)
     (alone := EMA(Layers())).load_state_dict(ema.state_dict())

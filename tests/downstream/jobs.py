@@ -2,16 +2,14 @@
 
 from pathlib import Path
 
-import pytest
 import torch
 
 import lightning_kit as kit
 from lightning_kit.trainer.callback import Callback
-from tests.averaging import Trajectory, debiased
+from tests.averaging import Trajectory, ratio, recursive
 from tests.helpers import assert_identical
 from tests.test_docs import blocks, read, reader
 
-DECAY = 0.8
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 
 
@@ -22,21 +20,17 @@ class Recorder(Trajectory, Callback):
         return self  # Libraries copy their callbacks, and the test reads this one.
 
 
-def callbacks(*, apply, **executable):
+def callbacks(**executable):
     """All but `ExactResume`, which draws other random numbers by intent."""
     return [
-        kit.EMACallback(DECAY, apply_on_fit_end=apply),
+        kit.EMACallback(),
         kit.PostHocEMACallback(snapshot_every_n_steps=2, dirpath=Path("snapshots")),
-        kit.TrainableOnlyCheckpoint(pickle_hyperparameters=True),
+        kit.TrainableOnlyCheckpoint(),
         kit.WatchCallback(["gradients", "parameters", "activations"], log_freq=2),
         kit.HparamLogger({"data": Path("sales.csv")}),
         kit.ExecutableMetadataCallback(**executable),
         kit.DivergenceGuard(),
     ]
-
-
-def advice(method):
-    return pytest.warns(kit.LightningKitWarning, match=rf"{method}.*apply_on_fit_end=True")
 
 
 def assert_trained_alike(module, recorder):
@@ -50,7 +44,7 @@ def give_average(module, recorder):
     state = module.state_dict(keep_vars=True)
     for name, tensor in state.items():
         if tensor.requires_grad or name.endswith(("running_mean", "running_var")):
-            tensor.copy_(debiased(recorder.states, name, DECAY))
+            tensor.copy_(recursive(recorder.states, name, ratio))
 
 
 def assert_averaged(actual, *, average, training):

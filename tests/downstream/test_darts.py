@@ -37,9 +37,8 @@ def allowing(callbacks):
     return serialization.safe_globals([type(each) for each in callbacks])
 
 
-@pytest.mark.parametrize("apply", [False, True])
-def test_training_is_undisturbed_and_the_average_predicts_before_and_after_a_save(apply):
-    stock, ours = fit(recorder := jobs.Recorder()), fit(*(callbacks := jobs.callbacks(apply=apply)))
+def test_training_is_undisturbed_and_the_average_predicts_before_and_after_a_save():
+    stock, ours = fit(recorder := jobs.Recorder()), fit(*(callbacks := jobs.callbacks()))
     jobs.assert_trained_alike(ours.model, recorder)
     training = predict(stock)
     jobs.give_average(stock.model, recorder)
@@ -53,7 +52,7 @@ def test_training_is_undisturbed_and_the_average_predicts_before_and_after_a_sav
 
 
 def test_the_safe_loader_takes_our_callbacks_only_when_the_user_allows_them():
-    fit(*jobs.callbacks(apply=True)).save("whole.pt")
+    fit(*jobs.callbacks()).save("whole.pt")
     assert not serialization.get_safe_globals()
     with pytest.raises(RuntimeError, match=r"lightning_kit.*EMACallback.*not allow-listed"):
         Model.load("whole.pt")
@@ -65,7 +64,7 @@ def test_watching_logs_to_its_tensorboard():
 
 
 def test_a_resume_from_its_checkpoint_equals_an_uninterrupted_run():
-    callbacks = [kit.ExactResume(0), *jobs.callbacks(apply=True)]
+    callbacks = [kit.ExactResume(0), *jobs.callbacks()]
     whole = fit(*callbacks, epochs=3)
     fit(*callbacks, save_checkpoints=True, model_name="stopped")
     with allowing(callbacks):
@@ -77,19 +76,19 @@ def test_a_resume_from_its_checkpoint_equals_an_uninterrupted_run():
 
 
 def test_load_best_gives_the_average_of_the_best_epoch():
-    ours = build(*jobs.callbacks(apply=False), save_checkpoints=True)
+    ours = build(*jobs.callbacks(), save_checkpoints=True)
     ours.fit(SERIES, val_series=SERIES, epochs=2, load_best=True)
     assert "epoch=1" in ours.trainer.checkpoint_callback.best_model_path
-    assert np.array_equal(predict(ours), predict(fit(kit.EMACallback(jobs.DECAY))))
+    assert np.array_equal(predict(ours), predict(fit(kit.EMACallback())))
 
 
-def test_a_trainer_that_is_given_only_to_fit_needs_the_average_applied():
+def test_a_trainer_that_is_given_only_to_fit_leaves_the_average_to_predict():
     def given(*callbacks):
         trainer = pl.Trainer(max_epochs=2, callbacks=list(callbacks), logger=False, **jobs.QUIET)
         return predict(build().fit(SERIES, val_series=SERIES, trainer=trainer))
 
-    assert np.array_equal(given(kit.EMACallback(jobs.DECAY)), given())
-    assert np.array_equal(given(*jobs.callbacks(apply=True)), predict(fit(kit.EMACallback(jobs.DECAY))))
+    assert not np.array_equal(given(kit.EMACallback()), given())
+    assert np.array_equal(given(*jobs.callbacks()), predict(fit(kit.EMACallback())))
 
 
 def test_the_docs_sample():

@@ -2,7 +2,6 @@
 
 import copy
 
-import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -86,8 +85,9 @@ def fit(*callbacks):
 @pytest.mark.parametrize("resume", [[], [kit.ExactResume(0)]], ids=["", "ExactResume"])
 def test_training_is_undisturbed_and_the_average_predicts_before_and_after_a_save(resume):
     stock, _ = fit(recorder := jobs.Recorder(), *resume)
-    ours, trainer = fit(*jobs.callbacks(apply=False, export_path="net.pt2"), *resume)
-    assert_identical(weights(ours), weights(stock))
+    ours, trainer = fit(*jobs.callbacks(export_path="net.pt2"), *resume)
+    with kit.use_weights(ours, "training"):
+        assert_identical(weights(ours), weights(stock))
     assert_identical(ours.criterion.memory_bank.bank, stock.criterion.memory_bank.bank)
 
     training, training_bank = stock.eval()(IMAGES), stock._train_features
@@ -103,7 +103,7 @@ def test_training_is_undisturbed_and_the_average_predicts_before_and_after_a_sav
     torch.testing.assert_close(kit.load_executable("net.pt2")(IMAGES), predicted)
 
 
-def test_its_embedding_class_warns_and_embeds_with_the_applied_average():
+def test_its_embedding_class_embeds_with_the_average():
     def embed(encoder):
         return encoder.embed(loader(ToTensor()))[0]
 
@@ -115,11 +115,9 @@ def test_its_embedding_class_warns_and_embeds_with_the_applied_average():
         return encoder
 
     stock = fit_encoder(recorder := jobs.Recorder())
-    with jobs.advice("train_embedding"):
-        training = embed(fit_encoder(kit.EMACallback(jobs.DECAY)))
-    assert np.array_equal(training, embed(stock))
+    training = embed(stock)
     jobs.give_average(stock, recorder)
-    ours = fit_encoder(*jobs.callbacks(apply=True))
+    ours = fit_encoder(*jobs.callbacks())
     jobs.assert_averaged(embed(ours), average=embed(stock), training=training)
 
 

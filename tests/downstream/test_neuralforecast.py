@@ -33,7 +33,7 @@ def reloaded(forecaster):
 
 
 def test_training_is_undisturbed_and_the_average_predicts_before_and_after_a_save():
-    stock, ours = fit(recorder := jobs.Recorder()), fit(*jobs.callbacks(apply=True))
+    stock, ours = fit(recorder := jobs.Recorder()), fit(*jobs.callbacks())
     jobs.assert_trained_alike(ours.models[0], recorder)
     training = predict(stock)
     jobs.give_average(stock.models[0], recorder)
@@ -42,34 +42,31 @@ def test_training_is_undisturbed_and_the_average_predicts_before_and_after_a_sav
 
 
 def test_a_second_fit_goes_on_from_the_training_weights():
-    stock, ours = fit(recorder := jobs.Recorder()), fit(*jobs.callbacks(apply=True))
+    stock, ours = fit(recorder := jobs.Recorder()), fit(*jobs.callbacks())
     for each in (stock, ours):
         predict(each)
         each.fit(SERIES, val_size=4)
     jobs.assert_trained_alike(ours.models[0], recorder)
 
 
-def test_the_default_warns_as_its_save_would_hold_the_training_weights():
-    with jobs.advice("save"):
-        ours = fit(kit.EMACallback(jobs.DECAY))
+def test_the_training_weights_are_saved_only_when_asked_for():
+    ours = fit(kit.EMACallback(apply_on_fit_end=False))
     assert np.array_equal(predict(reloaded(ours)), predict(fit()))
     assert not np.array_equal(predict(ours), predict(fit()))
 
 
-def test_a_cross_validation_warns_once_and_scores_the_average_either_way():
+def test_a_cross_validation_scores_the_average_either_way():
     def scores(*callbacks):
         return build(*callbacks).cross_validation(SERIES, n_windows=3, refit=True)["NHITS"]
 
-    with jobs.advice("save") as caught:
-        default = scores(kit.EMACallback(jobs.DECAY))
-    assert sum(each.category is kit.LightningKitWarning for each in caught) == 1
-    assert default.equals(scores(*jobs.callbacks(apply=True)))
+    default = scores(*jobs.callbacks())
+    assert default.equals(scores(kit.EMACallback(apply_on_fit_end=False)))
     assert not default.equals(scores())
 
 
 def test_exact_resume_joins_the_others():
     stock = fit(kit.ExactResume(0), recorder := jobs.Recorder())
-    ours = fit(kit.ExactResume(0), *jobs.callbacks(apply=True))
+    ours = fit(kit.ExactResume(0), *jobs.callbacks())
     jobs.assert_trained_alike(ours.models[0], recorder)
     assert np.array_equal(predict(reloaded(ours)), predict(ours))
     assert not np.array_equal(predict(stock), predict(ours))

@@ -27,7 +27,7 @@ def predict(model):
 
 
 def test_training_is_undisturbed_and_the_average_predicts_before_and_after_a_save():
-    (stock, _), (ours, path) = fit(recorder := jobs.Recorder()), fit(*jobs.callbacks(apply=True))
+    (stock, _), (ours, path) = fit(recorder := jobs.Recorder()), fit(*jobs.callbacks())
     jobs.assert_trained_alike(ours, recorder)
     training = predict(stock)
     jobs.give_average(stock, recorder)
@@ -35,15 +35,9 @@ def test_training_is_undisturbed_and_the_average_predicts_before_and_after_a_sav
     assert_identical(predict(Model.load_from_checkpoint(path)), predict(ours))
 
 
-def test_the_default_warns_as_its_predict_would_use_the_training_weights():
-    with jobs.advice("predict"):
-        ours, _ = fit(kit.EMACallback(jobs.DECAY))
-    assert_identical(predict(ours), predict(fit()[0]))
-
-
 def test_a_resume_equals_an_uninterrupted_run():
     def run(**options):
-        return fit(kit.ExactResume(0), *jobs.callbacks(apply=True), **options)
+        return fit(kit.ExactResume(0), *jobs.callbacks(), **options)
 
     (whole, _), (resumed, _) = run(), run(ckpt_path=run(epochs=1)[1])
     for name in ("ema", "training"):

@@ -33,7 +33,7 @@ def walk(model, ema, steps, seed=0):
 @given(decay=st.floats(0, 0.9999), every=st.integers(1, 3), start=st.integers(0, 3))
 def test_debiased_average_is_the_weighted_mean_of_the_sampled_steps(decay, every, start):
     model = nn.Linear(3, 2)
-    ema = EMA(model, decay, every_n_steps=every, start_step=start)
+    ema = EMA(model, decay, warmup="debias", every_n_steps=every, start_step=start)
     states = walk(model, ema, 10)
     assert_close(ema.shadow["weight"], debiased(states[start::every], "weight", decay**every))
 
@@ -151,7 +151,7 @@ def test_tied_weights_are_averaged_once_and_aliased_memory_survives_a_swap():
     model = nn.Sequential(*(nn.Linear(3, 3, bias=False) for _ in range(3)))
     model[1].weight = model[0].weight
     model[2].weight = nn.Parameter(model[0].weight.data.T)
-    ema = EMA(model, 0.5)
+    ema = EMA(model, 0.5, warmup="debias")
     states = walk(model, ema, 4)
     assert list(ema.shadow) == ["0.weight", "2.weight"]
     with ema.applied():
@@ -168,7 +168,7 @@ def test_unusual_tensors():
             "integer": nn.Parameter(torch.arange(3), requires_grad=False),
         }
     )
-    ema = EMA(model, 0.9)
+    ema = EMA(model, 0.9, warmup="debias")
     states = walk(model, ema, 5)
     with ema.applied():
         assert model["mask"][1:].tolist() == [-math.inf, math.inf]
@@ -181,7 +181,7 @@ def test_unusual_tensors():
 @pytest.mark.parametrize("how", ["parameter", "data", "layer", "assign"])
 def test_replaced_tensors_are_followed(how):
     model = nn.Sequential(nn.Linear(2, 2, bias=False))
-    ema = EMA(model, 0.5)
+    ema = EMA(model, 0.5, warmup="debias")
     states = walk(model, ema, 2)
     if how == "parameter":
         model[0].weight = nn.Parameter(model[0].weight.detach().clone())

@@ -39,6 +39,7 @@ def fit(model, batches, *callbacks, device="cpu", **options):
     ],
 )
 def test_the_average_is_that_of_the_real_steps(batches, settings, device):
+    settings = {"warmup": "debias", **settings}  # The two start from other running statistics.
     model, kept = Fused(), []
 
     def start(trainer, module, optimizer):
@@ -49,7 +50,13 @@ def test_the_average_is_that_of_the_real_steps(batches, settings, device):
             kept[0].update()
 
     by_hand = LambdaCallback(on_before_optimizer_step=start, on_train_batch_end=update)
-    fit(model, batches, callback := EMACallback(0.9, **settings), by_hand, device=device)
+    fit(
+        model,
+        batches,
+        callback := EMACallback(0.9, apply_on_fit_end=False, **settings),
+        by_hand,
+        device=device,
+    )
     assert callback.num_updates == len(set(range(batches)) - OVERFLOWS) // settings.get(
         "every_n_steps", 1
     ) - settings.get("start_step", 0)

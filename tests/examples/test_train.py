@@ -116,7 +116,7 @@ def test_overriding_dropping_and_beginning_from_another_run(caplog):
 
     caplog.set_level("INFO", "lightning_kit")
     run_here(*BRANCH, "logger=csv", "callbacks.executable.export_path=null")
-    assert "callbacks.ema.decay: 0.5 -> 0.99" in caplog.text
+    assert "callbacks.ema.decay: 0.5 -> None" in caplog.text
     resumed = Path("outputs/longer/checkpoints/last.ckpt")
     assert [(each["step"], each["averages"]["ema"]) for each in (first, read_metadata(resumed))] == [
         (18, 18),

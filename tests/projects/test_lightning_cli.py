@@ -10,14 +10,13 @@ from torch import nn
 from lightning_kit import (
     ConfigError,
     HparamLogger,
-    LightningKitWarning,
     TrainableOnlyCheckpoint,
     load_from_checkpoint,
     read_metadata,
 )
 from tests.checkpoint.test_hyperparameters import NORMAL, Head, save
-from tests.helpers import Model, lightnings_refusal, loader
-from tests.versions import needs
+from tests.helpers import Model, loader
+from tests.versions import needs, weights_only
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "limit_val_batches": 0}
 
@@ -77,7 +76,9 @@ def test_import_paths_are_followed_only_when_trusted():
 
 @needs("pytorch-lightning", "2.6")  # Its CLI builds the model from the file.
 def test_the_cli_builds_no_model_from_a_stand_in(capsys):
-    save(Typed(anything=Head.MEAN, head="SUM"))
+    model = Typed(head="SUM")
+    model.hparams.anything = model.base
+    save(model)
     with pytest.raises(SystemExit):
         run("fit", "--ckpt_path=one.ckpt")
     assert "lightning_kit" in capsys.readouterr().err.partition("error:")[2]
@@ -88,12 +89,9 @@ class Linked(LightningCLI):
         parser.link_arguments("data.scaler", "model.anything", apply_on="instantiate")
 
 
-def test_the_cli_resumes_a_model_that_got_an_object_by_a_link():
-    with pytest.warns(LightningKitWarning, match=r"anything \(pickled\)"):
-        run("fit", cli=Linked)
-    with lightnings_refusal("stand-ins for anything"):
-        Typed.load_from_checkpoint("one.ckpt")
+def test_an_object_that_came_by_a_link_is_stored_as_it_is_without_the_kit():
+    run("fit", cli=Linked)
+    assert (
+        Typed.load_from_checkpoint("one.ckpt", strict=False, **weights_only(False)).hparams.anything == NORMAL
+    )
     assert load_from_checkpoint(Typed, "one.ckpt", trusted=True).hparams.anything == NORMAL
-    with pytest.warns(LightningKitWarning, match=r"anything \(pickled\)"):
-        resumed = run("fit", "--ckpt_path=one.ckpt", "--trainer.max_epochs=2", cli=Linked)
-    assert (resumed.trainer.global_step, resumed.model.hparams.anything) == (8, NORMAL)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from pytorch_lightning.cli import LightningCLI
 
-from lightning_kit import ConfigError, LightningKitWarning, load_from_checkpoint, read_metadata
+from lightning_kit import ConfigError, load_from_checkpoint, read_metadata
 from lightning_kit.core.versions import is_at_least
 from tests.averaging import averaged
 from tests.helpers import Model, assert_identical, loader, weights
@@ -18,7 +18,6 @@ from tests.helpers import Model, assert_identical, loader, weights
 def test_project_laid_out_like_lightning_hydra_template(monkeypatch):
     # Hydra 1.4's partials cannot be pickled, so Lightning removes them from the hyperparameters.
     keeps_partials = not is_at_least("hydra-core", "1.4")
-    pickled = r"net \(pickled\)" + r", optimizer \(pickled\), scheduler" * keeps_partials
     shutil.copytree(Path(__file__).parent / "template", ".", dirs_exist_ok=True)
     monkeypatch.syspath_prepend("src")
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
@@ -26,8 +25,7 @@ def test_project_laid_out_like_lightning_hydra_template(monkeypatch):
         monkeypatch.setattr(
             sys, "argv", ["train.py", "hydra/job_logging=none", "hydra/hydra_logging=none", *overrides]
         )
-        with pytest.warns(LightningKitWarning, match=pickled):
-            runpy.run_path(str(Path("src/train.py").resolve()), run_name="__main__")
+        runpy.run_path(str(Path("src/train.py").resolve()), run_name="__main__")
 
     facts = read_metadata("run/epoch=1.ckpt")
     assert (facts["averages"], list(facts["omitted"])) == ({"ema": 8}, ["net.0.weight"])
@@ -43,7 +41,9 @@ def test_project_laid_out_like_lightning_hydra_template(monkeypatch):
         load_from_checkpoint(module.Regressor, "run/epoch=1.ckpt")
     parts = {"net": module.Net(512), "optimizer": None, "scheduler": None}
     loaded = load_from_checkpoint(module.Regressor, "run/epoch=1.ckpt", init_args=parts)
-    assert_identical(loaded.net[2].bias, torch.load("run/epoch=1.ckpt")["state_dict"]["net.2.bias"])
+    assert_identical(
+        loaded.net[2].bias, torch.load("run/epoch=1.ckpt", weights_only=False)["state_dict"]["net.2.bias"]
+    )
     assert_identical(weights(whole), weights(loaded))
     if keeps_partials:
         assert whole.hparams.optimizer.keywords["betas"] == [0.9, 0.99]

@@ -6,7 +6,7 @@ from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 
 import lightning_kit as kit
-from tests.averaging import assert_close, debiased
+from tests.averaging import assert_close, debiased, training
 from tests.helpers import assert_identical, make_trainer, weights
 from tests.zoo import (
     MODE_LAYERS,
@@ -20,6 +20,10 @@ from tests.zoo import (
 )
 
 every_layer = pytest.mark.parametrize("layer", MODE_LAYERS)
+
+
+def average(**options):
+    return kit.EMACallback(0.8, warmup="debias", **options)
 
 
 def trained(layer, *callbacks, **options):
@@ -42,9 +46,9 @@ def assert_output(actual, expected):
 @every_layer
 def test_evaluation_scores_the_average_and_training_is_undisturbed(layer):
     saver = ModelCheckpoint("run", every_n_train_steps=3)
-    task, trainer, outputs = trained(layer, kit.EMACallback(0.8), kit.TrainableOnlyCheckpoint(), saver)
+    task, trainer, outputs = trained(layer, average(), kit.TrainableOnlyCheckpoint(), saver)
     assert_output(task.scored, outputs["ema"])
-    assert_identical(weights(task), weights(trained(layer)[0]))
+    assert_identical(training(task), weights(trained(layer)[0]))
     for name in ("training", "ema", "training"):
         with kit.use_weights(task, name):
             trainer.test(task.train(), batches(1))
@@ -54,7 +58,7 @@ def test_evaluation_scores_the_average_and_training_is_undisturbed(layer):
 @every_layer
 @pytest.mark.parametrize("eval_inside", [False, True])
 def test_use_weights_in_either_order_with_eval(layer, eval_inside):
-    task, _, outputs = trained(layer, kit.EMACallback(0.8))
+    task, _, outputs = trained(layer, average(apply_on_fit_end=False))
     task.train()
     if not eval_inside:
         assert_output(task.eval()(PROBE), outputs["training"])
@@ -73,9 +77,7 @@ def test_use_weights_in_either_order_with_eval(layer, eval_inside):
 def test_files_from_within_a_validation_are_right_in_any_module(layer):
     saver = ModelCheckpoint("run", "best", monitor="val_loss", mode="min")
     exporter = kit.ExecutableMetadataCallback(export_path="model.pt2")
-    task, trainer, outputs = trained(
-        layer, kit.EMACallback(0.8), kit.TrainableOnlyCheckpoint(), saver, exporter
-    )
+    task, trainer, outputs = trained(layer, average(), kit.TrainableOnlyCheckpoint(), saver, exporter)
     assert kit.read_metadata("run/best.ckpt")["step"] == 8
     assert_output(kit.load_executable("model.pt2")(PROBE), outputs["ema"])
     for name in outputs:
@@ -88,7 +90,7 @@ def test_files_from_within_a_validation_are_right_in_any_module(layer):
 
     kit.save_model_checkpoint(task.eval(), "model.pt")
     kit.load_weights(fresh := Task(layer, seed=1), "model.pt")
-    assert_output(fresh.eval()(PROBE), outputs["training"])
+    assert_output(fresh.eval()(PROBE), outputs["ema"])
     trainer.callbacks[1].copy_to(other := Task(layer, seed=1).eval())
     assert_output(other(PROBE), outputs["ema"])
 
@@ -97,7 +99,7 @@ def test_files_from_within_a_validation_are_right_in_any_module(layer):
 def test_the_average_that_is_left_in_the_module_and_the_best_that_is_exported(layer):
     exporter = kit.ExecutableMetadataCallback(export_path="model.pt2", export_best=True)
     saver = ModelCheckpoint("run", monitor="val_loss")
-    task, _, outputs = trained(layer, kit.EMACallback(0.8, apply_on_fit_end=True), exporter, saver)
+    task, _, outputs = trained(layer, average(), exporter, saver)
     assert_output(kit.load_executable("model.pt2")(PROBE), outputs["ema"])
     assert_output(task.eval()(PROBE), outputs["ema"])
     with kit.use_weights(task, "training"):
@@ -110,7 +112,7 @@ def test_a_resume_from_within_a_validation_is_exact(layer):
         saver = ModelCheckpoint(
             "run", "{epoch}", monitor="val_loss", save_top_k=-1, save_on_train_epoch_end=False
         )
-        trainer = make_trainer(kit.EMACallback(0.8), kit.TrainableOnlyCheckpoint(), kit.ExactResume(0), saver)
+        trainer = make_trainer(average(), kit.TrainableOnlyCheckpoint(), kit.ExactResume(0), saver)
         trainer.fit(task := Task(layer), batches(), batches(1), ckpt_path=ckpt_path)
         return weights(task), task.scored
 
@@ -150,7 +152,7 @@ def test_a_layer_that_cannot_change_its_mode_is_averaged_and_saved():
         def on_train_epoch_start(self):
             pass
 
-    trainer, task = make_trainer(kit.EMACallback(0.8)), NeverValidates(lambda: Fixed(128, 128))
+    trainer, task = make_trainer(average()), NeverValidates(lambda: Fixed(128, 128))
     trainer.fit(task, batches())
     trainer.save_checkpoint("one.ckpt")
     with kit.use_weights(task, "ema"):
@@ -158,7 +160,7 @@ def test_a_layer_that_cannot_change_its_mode_is_averaged_and_saved():
 
 
 def test_a_save_holds_the_noise_that_the_module_has():
-    task, trainer, _ = trained(DrawsNoise, kit.EMACallback(0.8))
+    task, trainer, _ = trained(DrawsNoise, average())
     noise = task.net.noise.clone()
     trainer.save_checkpoint("one.ckpt")
     kit.save_model_checkpoint(task, "one.pt")
@@ -175,12 +177,12 @@ def test_sections_alone_store_the_weights_as_lightning_does():
 
 def test_a_module_that_is_built_merged_is_told_which_loaders_to_use():
     with pytest.warns(kit.LightningKitWarning, match="built in eval mode") as caught:
-        trained(lambda: MergesInPlace().eval(), kit.EMACallback(0.8), ModelCheckpoint("run"))
+        trained(lambda: MergesInPlace().eval(), average(), ModelCheckpoint("run"))
     assert sum(each.category is kit.LightningKitWarning for each in caught) == 1
 
 
 def test_a_change_to_a_parameter_that_eval_rewrites_still_drops_the_average():
-    task, _, _ = trained(FoldsIntoItsAdapter, kit.EMACallback(0.8))
+    task, _, _ = trained(FoldsIntoItsAdapter, average())
     task.net.delta.data *= 1.001
     with pytest.warns(kit.LightningKitWarning, match="dropped"), kit.use_weights(task, "ema"):
         pass
@@ -189,9 +191,26 @@ def test_a_change_to_a_parameter_that_eval_rewrites_still_drops_the_average():
 @pytest.mark.parametrize("name", ["ema", "training"])
 @pytest.mark.parametrize("training", [True, False])
 def test_an_ordinary_checkpoint_exported_from_merging_layers_loads_in_either_mode(name, training):
-    _, trainer, outputs = trained(MergesInPlace, kit.EMACallback(0.8))
+    _, trainer, outputs = trained(MergesInPlace, average())
     trainer.save_checkpoint("one.ckpt")
     kit.export_weights("one.ckpt", "ordinary.ckpt", weights=name, format="lightning")
     task = Task(MergesInPlace).train(training)
     kit.load_weights(task, "ordinary.ckpt")
     assert_output(task.eval()(PROBE), outputs[name])
+
+
+@every_layer
+def test_a_test_and_another_fit_leave_the_training_weights_as_without_the_kit(layer):
+    def run(*callbacks):
+        task, trainer, _ = trained(layer, *callbacks)
+        trainer.test(task, batches(1))
+        make_trainer(*callbacks).fit(task, batches(), batches(1))
+        return training(task)
+
+    assert_identical(run(average()), run())
+
+
+def test_frozen_weights_that_are_loaded_beside_a_merged_average_stay():
+    task, _, _ = trained(MergesInPlace, average())
+    task.net.weight.data.fill_(1)
+    assert training(task)["net.weight"].eq(1).all()

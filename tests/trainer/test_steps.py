@@ -29,7 +29,10 @@ from tests.zoo import (
 
 @pytest.mark.parametrize("kind", STEPPERS)
 def test_each_step_is_averaged_once(kind):
-    callbacks = EMACallback(0.8), EMACallback(0.5, warmup="none", name="plain", evaluate=False)
+    callbacks = (
+        EMACallback(0.8, warmup="debias"),
+        EMACallback(0.5, warmup="none", name="plain", evaluate=False),
+    )
     make_trainer(*callbacks, trajectory := Trajectory()).fit(task := kind(), batches(), batches(1))
     assert callbacks[0].num_updates == (4 if kind in (UpdatesByHand, FitsALatentToo) else 8)
     assert_debiased(task, trajectory.states, 0.8)
@@ -39,7 +42,9 @@ def test_each_step_is_averaged_once(kind):
 
 def test_a_save_in_a_batch_without_a_step_owes_no_update():
     saves = LambdaCallback(on_train_batch_end=lambda trainer, *_: trainer.save_checkpoint("one.ckpt"))
-    make_trainer(saves, EMACallback(0.8), trajectory := Trajectory()).fit(task := UpdatesByHand(), batches())
+    make_trainer(saves, EMACallback(0.8, warmup="debias"), trajectory := Trajectory()).fit(
+        task := UpdatesByHand(), batches()
+    )
     assert_debiased(task, trajectory.states, 0.8)
 
 

@@ -1,8 +1,8 @@
 # @package callbacks
 ema:
   _target_: lightning_kit.EMACallback
-  decay: 0.999
-  warmup: debias
+  decay: null  # 0.999, and no cap on a function given as warmup
+  warmup: ratio
   inv_gamma: 1.0
   power: 0.6666666666666666
   start_step: 0
@@ -12,5 +12,5 @@ ema:
   buffers: null
   device: null
   evaluate: true
-  apply_on_fit_end: false
+  apply_on_fit_end: true
   name: ema

@@ -14,8 +14,6 @@ trainer:
   log_every_n_steps: 5
 
 callbacks:
-  ema:
-    decay: 0.99  # a horizon of 100 steps, in a run of 360
   watch:
     log: all
     log_freq: 10

@@ -32,8 +32,6 @@ trainer:
   log_every_n_steps: 5
 
 callbacks:
-  ema:
-    decay: 0.9  # a horizon of 10 steps
   trainable_only:
     save_base: false  # The base can be downloaded again.
   watch:

@@ -40,7 +40,7 @@ def import_checkpoint(
     if not reader.foreign:
         raise ConfigError(
             f"{path} holds no average of another library's, so there is nothing to import. A Trainer with "
-            "EMACallback resumes from it as it is."
+            f"EMACallback resumes from it as it is.{reader.unopened_advice}"
         )
     weights = reader.foreign_weights(model, needs_training=True)
     if inside := [key for key in weights.training if key.startswith(tuple(filter(None, weights.prefixes)))]:

@@ -7,12 +7,12 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from lightning_kit.checkpoint.hyperparameters.stand_ins import OPTIMIZATION
 from lightning_kit.checkpoint.runs import scores
 from lightning_kit.checkpoint.runs.file_weights import FileWeights
 from lightning_kit.checkpoint.runs.listing import AVERAGED_FROM, Entry, Listing
 from lightning_kit.checkpoint.runs.mean import Mean, unaveraged
 from lightning_kit.checkpoint.sections import Checkpoint
-from lightning_kit.checkpoint.stand_ins import OPTIMIZATION
 from lightning_kit.checkpoint.weight_sets import label_of
 from lightning_kit.core.arguments import one_or_several
 from lightning_kit.core.content import digest

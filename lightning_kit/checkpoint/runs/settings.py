@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Self
 
+from lightning_kit.checkpoint.hyperparameters.plain_values import PlainBuilder
+from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS, unguarded
 from lightning_kit.checkpoint.sections import Checkpoint
-from lightning_kit.checkpoint.stand_ins import HYPERPARAMETERS, unguarded
-from lightning_kit.core.names import dotted_name
 from lightning_kit.core.paths import path_parts, shared_length
 from lightning_kit.core.plain import Converter, flatten
 from lightning_kit.io.formats import KEY
-from lightning_kit.io.outline import Unbuilt, Unread
+from lightning_kit.io.outline import Unread
 from lightning_kit.io.storage import real_path
+from lightning_kit.io.unbuilt import Unbuilt, name_of
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Settings:
 
 
 class _OutlineConverter(Converter):
-    """Gives the settings that pickled configs, namespaces, partials and paths would hold."""
+    """Gives the settings that pickled values, such as configs and partials, would hold."""
 
     def convert(self, value: Any, path: str = "") -> Any:
         if isinstance(value, Unread):
@@ -53,15 +54,18 @@ class _OutlineConverter(Converter):
 
 
 def _settings_in(value: Unbuilt) -> Any:
-    name, state = dotted_name(type(value)), value.state
-    if name.startswith("omegaconf.") and isinstance(state, dict):
-        inner = state.get("_content", state.get("_val"))
-        return _settings_in(inner) if isinstance(inner, Unbuilt) else inner
-    if name.startswith("pathlib."):
-        return "/".join(value.arguments).replace("\\/", "/", 1).replace("//", "/", 1)
+    name, state = name_of(value), value.state
     if name.lower().endswith("partial") and isinstance(state, tuple):
         return {"_target_": state[0], **state[2]}
-    return state if name.endswith("Namespace") else dict(value) or f"<{name}>"
+    if name.endswith("Namespace"):
+        return state
+    builder = PlainBuilder(for_display=True)
+    plain = builder.build(value)
+    if not builder.lacking:
+        return plain
+    # An enum's class is seldom imported here, and its value tells as much.
+    is_simple = len(value.arguments) == 1 and isinstance(value.arguments[0], str | int | float)
+    return value.arguments[0] if is_simple else dict(value) or f"<{name}>"
 
 
 def _flat(plain: Any, prefix: str) -> dict[str, Any]:

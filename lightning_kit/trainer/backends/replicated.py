@@ -60,6 +60,11 @@ class Backend:
         self.uses_distributed_checkpoint = self.saves_shards = self.has_own_folders = self.loads_files = False
 
     @property
+    def holds_whole_tensors(self) -> bool:
+        """Whether the module's tensors are plain ones, which can be computed with at any time."""
+        return type(self) is Backend
+
+    @property
     def is_in_forward(self) -> bool:
         """Whether other tensors stand in the module for its parameters, so that it cannot be resharded."""
         return False

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from lightning_kit.checkpoint.restored_values import NEEDS_TRUST
+from lightning_kit.checkpoint.hyperparameters.plain_values import NEEDS_TRUST
 
 _AS_IN_YAML = (
     *(types.NoneType, bool, int, float, str, list, dict, Iterable, Mapping, Sequence, os.PathLike),

@@ -4,19 +4,23 @@ import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from lightning_kit.checkpoint.cli_arguments import is_recipe, parsed
+from lightning_kit.checkpoint.hyperparameters.cli_arguments import is_recipe, parsed
+from lightning_kit.checkpoint.hyperparameters.entries import opened_entries
+from lightning_kit.checkpoint.hyperparameters.restored_values import RestoredValues
+from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS, guard, is_stand_in, place_name
 from lightning_kit.checkpoint.reader import CheckpointReader
-from lightning_kit.checkpoint.restored_values import RestoredValues
-from lightning_kit.checkpoint.stand_ins import HYPERPARAMETERS, guard, is_stand_in, place_name
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.parallel_keys import without_parallel
 from lightning_kit.errors import ConfigError
+from lightning_kit.io.unbuilt import Unbuilt
 
 _CLI_NOTES = ("_instantiator", "_class_path")  # what LightningCLI adds to the hyperparameters
 
 
-def restored_values(reader: CheckpointReader, *, with_weights: bool = True) -> RestoredValues:
+def restored_values(
+    reader: CheckpointReader, *, with_weights: bool = True, for_a_copy: bool = False
+) -> RestoredValues:
     def read_state(keys: Collection[str]) -> dict[str, Any]:
         plain = {key: without_parallel(key, reader.sections.parallel) for key in keys}
         state = reader.state(only=set(plain.values()))
@@ -28,6 +32,7 @@ def restored_values(reader: CheckpointReader, *, with_weights: bool = True) -> R
         reader.path,
         trusted=reader.trusted,
         read_state=read_state if with_weights else None,
+        for_a_copy=for_a_copy,
     )
 
 
@@ -45,6 +50,8 @@ def init_arguments(cls: type, reader: CheckpointReader, init_args: Mapping[str, 
     if sole in parameters and parameters[sole].kind is not inspect.Parameter.VAR_KEYWORD:
         found = {sole: (saved, (key,))}
     else:
+        if isinstance(saved, Unbuilt):  # A config, whose entries are the arguments.
+            saved = opened_entries({key: saved}, reader.path, needed=[key])[key]
         found = {name: (value, (key, name)) for name, value in saved.items()}
 
     arguments, lacking = {}, {}
@@ -63,6 +70,9 @@ def init_arguments(cls: type, reader: CheckpointReader, init_args: Mapping[str, 
         is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         if parameter.default is parameter.empty and not (is_variadic or name in found or name in init_args):
             lacking[name] = "<not among the saved hyperparameters>"
+    for name in reader.sections.unpicklable_hyperparameters if key == "hyper_parameters" else ():
+        if name not in init_args and (name in parameters or takes_any):
+            lacking[name] = "<not stored, as it cannot be pickled>"
     if lacking:
         raise ConfigError(
             f"{reader.path} cannot supply {', '.join(f'{name} {why}' for name, why in lacking.items())} to "
@@ -71,12 +81,12 @@ def init_arguments(cls: type, reader: CheckpointReader, init_args: Mapping[str, 
     return {**arguments, **init_args}
 
 
-def lightnings_hyperparameters(reader: CheckpointReader) -> dict[str, Any]:
+def lightnings_hyperparameters(reader: CheckpointReader, *, with_optimizers: bool) -> dict[str, Any]:
     """The entries that hold hyperparameters and optimizers' state, as Lightning would have written them."""
-    values = restored_values(reader)
+    values = restored_values(reader, for_a_copy=True)
     # A Python number is as good, and spares the file `weights_only=False`.
     values.kinds = {where: kind for where, kind in values.kinds.items() if not kind.startswith("numpy.")}
-    entries = {**values.hyperparameters(), **values.optimization()}
+    entries = {**values.hyperparameters(), **(values.optimization() if with_optimizers else {})}
     if lacking := [[*where] for where in values.lacking if where[0] in HYPERPARAMETERS]:
         guard(entries, lacking, reader.checkpoint["pytorch-lightning_version"])
         warn(

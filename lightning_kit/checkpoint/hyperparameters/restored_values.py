@@ -1,7 +1,10 @@
-"""A checkpoint's hyperparameters, and optimizers' and schedulers' state, as they were before the save."""
+"""A checkpoint's hyperparameters, and optimizers' and schedulers' state, as they were before the save.
+
+Besides today's stand-ins, it reads those of 0.2, which had one for every object, and plain data for a config,
+a path and a NumPy number.
+"""
 
 import copy
-import re
 from argparse import Namespace
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection
@@ -11,30 +14,32 @@ from typing import Any
 from omegaconf import OmegaConf
 from torch import Tensor, nn
 
-from lightning_kit.checkpoint.pickled_objects import unpickled
-from lightning_kit.checkpoint.plain_values import NUMPY_SCALARS, decode
-from lightning_kit.checkpoint.sections import Checkpoint, Sections, StoredValue
-from lightning_kit.checkpoint.stand_ins import (
+from lightning_kit.checkpoint.hyperparameters.configs import calls_a_resolver
+from lightning_kit.checkpoint.hyperparameters.encoded_values import NUMPY_SCALARS, decode
+from lightning_kit.checkpoint.hyperparameters.pickled_objects import unpickled
+from lightning_kit.checkpoint.hyperparameters.plain_values import NEEDS_TRUST, opened
+from lightning_kit.checkpoint.hyperparameters.stand_ins import (
     HYPERPARAMETERS,
     OPTIMIZATION,
     is_stand_in,
     place_name,
     unguarded,
 )
+from lightning_kit.checkpoint.sections import Checkpoint, Sections, StoredValue
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.state import State
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.formats import IF_TRUSTED
 from lightning_kit.io.storage import PathLike
+from lightning_kit.io.unbuilt import is_unbuilt
 
 Place = tuple[Any, ...]
 
-NEEDS_TRUST = "which needs trusted=True"
 _REBUILD: dict[str, Callable[[Any], Any]] = {
     "config": lambda values: OmegaConf.create(values, flags={"allow_objects": True}),
     "path": Path,
     "namespace": lambda values: Namespace(**values),
-    **{name: kind for kind, name in NUMPY_SCALARS.items()},
+    **NUMPY_SCALARS,
 }
 
 
@@ -42,6 +47,7 @@ class RestoredValues:
     """What cannot be restored stays as it is stored, and is listed in `lacking` with the reason.
 
     `read_state` gives the `state_dict` entries under some keys. Without it, what holds them is lacking.
+    `for_a_copy` leaves unbuilt objects as they are, to be written again.
     """
 
     def __init__(
@@ -52,6 +58,7 @@ class RestoredValues:
         *,
         trusted: bool,
         read_state: Callable[[Collection[str]], State] | None = None,
+        for_a_copy: bool = False,
     ) -> None:
         self.checkpoint = unguarded(checkpoint, sections.stored_values.moved)
         self._guarded = checkpoint.keys() - self.checkpoint.keys()
@@ -59,6 +66,7 @@ class RestoredValues:
         self.kinds = {tuple(where): kind for where, kind in sections.hyperparameters if kind in _REBUILD}
         self._stored = {tuple(each.where): each for each in sections.stored_values.values}
         self._path, self._trusted, self._read_state = path, trusted, read_state
+        self._for_a_copy = for_a_copy
         self._tensors: dict[int, Tensor] = {}
 
     def hyperparameters(self) -> Checkpoint:
@@ -79,7 +87,7 @@ class RestoredValues:
         """The entries that hold optimizers' and schedulers' state. A resume can do without no part of it."""
         entries = {key: self.checkpoint[key] for key in OPTIMIZATION if key in self.checkpoint}
         for key in entries.keys() & {where[0] for where in (*self.kinds, *self._stored)}:
-            entries[key] = self.restore(entries[key], (key,))
+            entries[key] = self._rebuilt(entries[key], (key,))
         if lacking := [f"{place_name([*at])} {why}" for at, why in self.lacking.items() if at[0] in entries]:
             raise CheckpointError(
                 f"{self._path} cannot give back its optimizers' state: {first_names(lacking)}. Pickled "
@@ -87,7 +95,21 @@ class RestoredValues:
             )
         return entries
 
-    def restore(self, value: Any, where: Place, *, in_config: bool = False) -> Any:
+    def restore(self, value: Any, where: Place) -> Any:
+        value = self._rebuilt(value, where)
+        if self._for_a_copy:
+            return value
+        value, lacking = opened(value)
+        if lacking:
+            self.lacking[where] = f"<{lacking[0]}> (pickled, {NEEDS_TRUST})"
+        return value
+
+    def _rebuilt(
+        self, value: Any, where: Place, parents: frozenset[int] = frozenset(), *, in_config: bool = False
+    ) -> Any:
+        if id(value) in parents:
+            return value
+        parents |= {id(value)}
         kind = self.kinds.get(where)
         in_config, known = in_config or kind == "config", len(self.lacking)
         if is_stand_in(value):
@@ -100,18 +122,20 @@ class RestoredValues:
         if type(value) in (dict, OrderedDict, Counter):
             value = copy.copy(value)
             for key, item in value.items():
-                value[key] = self.restore(item, (*where, key), in_config=in_config)
+                value[key] = self._rebuilt(item, (*where, key), parents, in_config=in_config)
         elif type(value) in (list, tuple):
             value = type(value)(
-                self.restore(x, (*where, i), in_config=in_config) for i, x in enumerate(value)
+                self._rebuilt(x, (*where, i), parents, in_config=in_config) for i, x in enumerate(value)
             )
-        elif in_config and not self._trusted and _calls_a_resolver(value):
+        elif in_config and is_unbuilt(value):
+            return self._lack(value, where, f"pickled, {NEEDS_TRUST}")
+        elif in_config and not self._trusted and calls_a_resolver(str(value)):
             return self._lack(value, where, f"a resolver's call, {NEEDS_TRUST}")
         if kind == "config" and type(value) not in (dict, list):
             return value  # OmegaConf would read a text as YAML.
         return _REBUILD[kind](value) if kind and len(self.lacking) == known else value
 
-    def _lack(self, value: str, where: Place, why: str = "") -> str:
+    def _lack(self, value: Any, where: Place, why: str = "") -> Any:
         self.lacking[where] = f"{value} ({why})" if why else value
         return value
 
@@ -137,8 +161,3 @@ class RestoredValues:
         if self._read_state is None:
             raise LookupError("it holds the model's weights")
         return self._read_state(keys)
-
-
-def _calls_a_resolver(value: Any) -> bool:
-    """The save resolves all but the environment's, and a registered resolver may be `eval`."""
-    return bool(re.search(r"(?s)\$\{.*:", str(value).replace("${oc.env:", "")))

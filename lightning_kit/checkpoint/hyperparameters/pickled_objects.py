@@ -2,17 +2,15 @@
 
 import io
 import pickle
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cache, cached_property
 from typing import Any
 
-from omegaconf import OmegaConf
+import torch
 from torch import Tensor, nn
 
-from lightning_kit.checkpoint.plain_values import as_stream, as_tensor
 from lightning_kit.core.content import address, content_size, digest, is_dense, is_dtensor
 from lightning_kit.core.names import clean_key
-from lightning_kit.core.plain import resolved_config
 from lightning_kit.frozen.base import SMALLEST_OMITTED
 
 Source = Tensor | str  # a tensor, or the key of an equal `state_dict` entry
@@ -21,8 +19,8 @@ Source = Tensor | str  # a tensor, or the key of an equal `state_dict` entry
 class ModelTensors:
     """Finds a tensor among the entries of the `state_dict` that is being saved."""
 
-    def __init__(self, module: nn.Module, state: Mapping[str, Any], base: Collection[str]) -> None:
-        self.module, self.base = module, base
+    def __init__(self, module: nn.Module, state: Mapping[str, Any]) -> None:
+        self.module = module
         self._state = {clean_key(key): value for key, value in state.items() if isinstance(value, Tensor)}
         self._digest = cache(lambda key: digest(self._state[key]))
 
@@ -39,27 +37,20 @@ class ModelTensors:
         for key, value in self._state.items():
             if value.shape == tensor.shape and not is_dtensor(value) and self._digest(key) == content:
                 return key
-        # A hook dropped it, or it was cast or packed since. To store it would put the base in each file.
-        if tensor.is_quantized or any(
-            address(own) == address(tensor)
-            or (content in self.base and not own.requires_grad and own.shape == tensor.shape)
-            for own in self.module.parameters()
-        ):
+        # A hook dropped it, or it was packed since. To store it would put the base in each file.
+        if tensor.is_quantized or any(address(own) == address(tensor) for own in self.module.parameters()):
             raise pickle.PicklingError("it holds weights that are not in the state dict")
         return None
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, model: ModelTensors | None, met: dict[int, Any]) -> None:
+    def __init__(self, file: io.BytesIO, model: ModelTensors, met: dict[int, Any]) -> None:
         super().__init__(file, protocol=5)
         self.sources: dict[int, Source] = {}
         self._model, self._met = model, met
-        self._run = (model.module, vars(model.module).get("_trainer") or model.module) if model else ()
+        self._run = (model.module, vars(model.module).get("_trainer") or model.module)
 
     def reducer_override(self, value: Any) -> Any:
-        # A part of a config would take the whole along, with its secrets.
-        if OmegaConf.is_config(value):
-            return OmegaConf.create, (resolved_config(value), None, {"allow_objects": True})
         if any(value is part for part in self._run):
             raise pickle.PicklingError("it refers to the module or the Trainer")
         return NotImplemented
@@ -69,11 +60,11 @@ class _Pickler(pickle.Pickler):
             return None
         if type(value) not in (Tensor, nn.Parameter):
             is_large = not is_dense(value) and content_size(value) >= SMALLEST_OMITTED
-            if is_dtensor(value) or (self._model and is_large):
+            if is_dtensor(value) or is_large:
                 raise pickle.PicklingError("it holds sharded or packed weights")
             return None
         number, _ = self._met.setdefault(id(value), (len(self._met), value))  # Kept, or its id is used again.
-        key = self._model.key_of(value) if self._model else None
+        key = self._model.key_of(value)
         self.sources[number] = key or _compact(value.detach())
         return number, type(value) is nn.Parameter, value.requires_grad, vars(value)
 
@@ -85,11 +76,12 @@ def _compact(tensor: Tensor) -> Tensor:
     )
 
 
-def pickled(value: Any, model: ModelTensors | None, met: dict[int, Any]) -> tuple[Tensor, dict[int, Source]]:
+def pickled(value: Any, model: ModelTensors, met: dict[int, Any]) -> tuple[Tensor, dict[int, Source]]:
     """The bytes and the numbered tensors. Objects that are pickled with one `met` keep their tied weights."""
     pickler = _Pickler(file := io.BytesIO(), model, met)
     pickler.dump(value)
-    return as_tensor(file), pickler.sources
+    # Bytes in the checkpoint's own pickle would grow by half.
+    return torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8), pickler.sources
 
 
 def unpickled(data: Tensor, tensors: Mapping[int, Tensor], built: dict[int, Tensor]) -> Any:
@@ -103,4 +95,4 @@ def unpickled(data: Tensor, tensors: Mapping[int, Tensor], built: dict[int, Tens
                 vars(built[number].requires_grad_(requires_grad)).update(attributes)
             return built[number]
 
-    return Unpickler(as_stream(data)).load()
+    return Unpickler(io.BytesIO(data.cpu().numpy().data)).load()

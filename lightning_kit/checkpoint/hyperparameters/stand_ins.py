@@ -46,8 +46,6 @@ def guard(checkpoint: Checkpoint, places: Collection[Where], lightning_version: 
         checkpoint[key] = {**saved, **guards}
         if not knows_instantiator(lightning_version):
             checkpoint[f"{prefix}hparams_type"] = [message]  # Its loader calls this, and fails.
-    if any(where[0] in OPTIMIZATION for where in places) and "lr_schedulers" in checkpoint:
-        moved["lr_schedulers"] = checkpoint.pop("lr_schedulers")  # Lightning resumes no file without it.
     return moved
 
 
