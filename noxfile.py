@@ -67,7 +67,7 @@ def downstream(session):
 
 @nox.session
 def real(session):
-    """A pretrained ResNet-18 and distilgpt2 under four strategies, and tensors of 2 GiB. It downloads both."""
+    """ResNet-18 and distilgpt2, both downloaded, under four strategies; and tensors of 2 GiB."""
     session.install("-e", ".", *nox.project.dependency_groups(PROJECT, "real"))
     session.run("pytest", "-rP", "tests/real/models.py", "tests/real/large.py", *session.posargs)
 

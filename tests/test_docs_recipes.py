@@ -16,6 +16,7 @@ import lightning_kit as kit
 from tests import servers
 from tests.helpers import ROOT, assert_identical
 from tests.test_docs import blocks, finish, put_on_path, read, reader, shell
+from tests.versions import weights_only
 
 
 def recipe(heading):
@@ -29,7 +30,7 @@ def person():
 
 
 def test_lightning_hydra_template(person, monkeypatch):
-    (_, added), command, printed, evaluation = recipe("lightning-hydra-template")
+    (_, added), command, evaluation = recipe("lightning-hydra-template")
     shutil.copytree(ROOT / "tests/projects/template", ".", dirs_exist_ok=True)
     monkeypatch.syspath_prepend("src")
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
@@ -39,7 +40,7 @@ def test_lightning_hydra_template(person, monkeypatch):
     config["hydra"] = {"run": {"dir": "run"}, **added["hydra"]}
     config["callbacks"] = {"ema": {"start_step": 2}}  # The page says that this has no effect here.
     Path("configs/train.yaml").write_text(yaml.safe_dump(config))
-    person.follow([command, printed])
+    person.follow([command])
 
     facts = kit.read_metadata("run/epoch=0.ckpt")
     assert (facts["averages"], list(facts["omitted"])) == ({"ema": 4}, ["net.0.weight"])
@@ -53,11 +54,13 @@ def test_lightning_hydra_template(person, monkeypatch):
     model.test_step = lambda batch: None
     arguments = {"model": model, "dataloaders": model.train_dataloader(), "ckpt_path": "run/epoch=0.ckpt"}
     with pytest.raises(RuntimeError, match="Missing key"):
-        hydra.utils.instantiate(cfg.trainer, logger=False).test(**arguments)
+        hydra.utils.instantiate(cfg.trainer, logger=False).test(**arguments, **weights_only(False))
     person.namespace.update(hydra=hydra, cfg=cfg, logger=False)  # What eval.py has at that line.
     person.follow([evaluation])
     person.namespace["trainer"].test(**arguments)
-    assert_identical(model.net[2].bias, torch.load("run/epoch=0.ckpt")["state_dict"]["net.2.bias"])
+    assert_identical(
+        model.net[2].bias, torch.load("run/epoch=0.ckpt", weights_only=False)["state_dict"]["net.2.bias"]
+    )
 
 
 def test_lightnings_cli(person):

@@ -4,7 +4,7 @@ import lightning.pytorch
 import numpy as np
 import pytest
 
-from lightning_kit import LightningKitWarning, TrainableOnlyCheckpoint, load_from_checkpoint
+from lightning_kit import TrainableOnlyCheckpoint, load_from_checkpoint
 from tests.helpers import assert_identical, make_trainer, weights
 
 forecasting = pytest.importorskip("pytorch_forecasting")
@@ -38,20 +38,10 @@ def train(cls, callback, epochs=1, **options):
 
 
 @pytest.mark.parametrize("cls", [forecasting.TemporalFusionTransformer, forecasting.RecurrentNetwork])
-def test_our_loader_gives_the_same_forecasts_and_lightnings_refuses(cls):
-    with pytest.warns(LightningKitWarning, match="stand-ins for objects"):
-        train(cls, TrainableOnlyCheckpoint())
-    with pytest.warns(LightningKitWarning, match="stand-ins for objects"):
-        model, x = train(cls, TrainableOnlyCheckpoint(), 2, ckpt_path="one.ckpt", weights_only=False)
-    loaded = load_from_checkpoint(cls, "one.ckpt", trusted=True)
-    assert_identical(weights(loaded), weights(model))
-    assert_identical(loaded.eval()(x).prediction, model.eval()(x).prediction)
-    with pytest.raises(ValueError, match="pickle_hyperparameters=True"):
-        cls.load_from_checkpoint("one.ckpt", weights_only=False)
-
-
-def test_its_own_loader_reads_pickled_hyperparameters():
-    cls = forecasting.TemporalFusionTransformer
-    model, x = train(cls, TrainableOnlyCheckpoint(pickle_hyperparameters=True))
-    loaded = cls.load_from_checkpoint("one.ckpt", weights_only=False)
-    assert_identical(loaded.eval()(x).prediction, model.eval()(x).prediction)
+def test_our_loader_and_its_own_give_the_same_forecasts(cls):
+    train(cls, TrainableOnlyCheckpoint())
+    model, x = train(cls, TrainableOnlyCheckpoint(), 2, ckpt_path="one.ckpt")
+    ours = load_from_checkpoint(cls, "one.ckpt", trusted=True)
+    for loaded in (ours, cls.load_from_checkpoint("one.ckpt", weights_only=False)):
+        assert_identical(weights(loaded), weights(model))
+        assert_identical(loaded.eval()(x).prediction, model.eval()(x).prediction)

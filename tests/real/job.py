@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import lightning_kit as kit
 
-EPOCHS = 3
+EPOCHS = 5  # The loss has then levelled off. While it falls fast, any average lags behind.
 
 
 class Task(pl.LightningModule):
@@ -65,7 +65,7 @@ class ResNet(Task):
         images = torch.tensor(pixels, dtype=torch.float32).view(-1, 1, 8, 8) / 8 - 1
         images = nn.functional.interpolate(images, 32).repeat(1, 3, 1, 1)
         samples = list(zip(images, torch.tensor(labels), strict=True))
-        return samples[:640], samples[-128:], 32
+        return samples[:1536], samples[-256:], 32
 
 
 class Lora(Task):
@@ -180,7 +180,7 @@ class Shares:
     """Each rank's batches, in one order in every epoch. Lightning's own sampler would shuffle them."""
 
     def __init__(self, samples, batch_size):
-        self.samples, self.batch_size = samples, batch_size
+        self.samples, self.batch_size = samples, batch_size // 2
 
     def __len__(self):
         return len(self.samples) // (2 * self.batch_size)

@@ -14,7 +14,7 @@ from tests.distributed.launch import run_together
 from tests.helpers import assert_identical, make_trainer
 from tests.real import job
 
-WALL_CLOCK = 400  # seconds for one process, several times what it takes on two cores
+WALL_CLOCK = 600  # seconds for one process, several times what it takes on two cores
 
 
 def run(name, strategy, stage):
