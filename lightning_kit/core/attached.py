@@ -1,9 +1,11 @@
 """State that belongs to a module object: its averages and its base."""
 
+import io
 from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from lightning_kit.core.names import unwrap_model
@@ -21,6 +23,21 @@ class _Attachments:
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A copy or pickle of the module gets None: it stays small and needs no kit. Spawned ranks get it all.
         return super().__reduce_ex__(protocol) if get_spawning_popen() else (type(None), ())
+
+
+class ByValue:
+    """Tensors that reach a spawned rank as bytes. As shared memory, each would take a file descriptor."""
+
+    def __init__(self, tensors: Any) -> None:
+        self._tensors = tensors
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        torch.save(self._tensors, buffer := io.BytesIO())
+        return _from_bytes, (buffer.getvalue(),)
+
+
+def _from_bytes(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), weights_only=True)
 
 
 def attached(module: nn.Module, kind: Callable[[nn.Module], T]) -> T:

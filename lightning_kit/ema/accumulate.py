@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_kit.core.attached import ByValue
 from lightning_kit.core.extremes import nonfinite_values
 from lightning_kit.core.names import named_tensors
 from lightning_kit.ema.kernels import Pairs, pack
@@ -212,6 +213,9 @@ class Average:
         return math.sqrt(difference / weights) if weights else 0.0
 
     def __getstate__(self) -> dict[str, Any]:
+        return {**self.plain_state(), "shadow": ByValue(self._shadow)}
+
+    def plain_state(self) -> dict[str, Any]:
         """Tensors and plain data, which `EMA` stores in its own pickle."""
         return {
             "model": self.model,
@@ -226,7 +230,7 @@ class Average:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.model = state["model"]  # It may hold this average, and so be empty as yet.
         self.schedule, self.selection = Schedule(**state["schedule"]), Selection(**state["selection"])
-        # Spawned ranks receive their tensors in memory that they all share.
+        # Spawned ranks receive an `EMA`'s tensors in memory that they all share.
         shadow = {name: tensor.clone() for name, tensor in state["shadow"].items()}
         self.reset(shadow, Progress.from_dict(state["progress"]))
         self._tensors, self.is_active = state["tensors"], state["is_active"]

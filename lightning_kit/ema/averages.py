@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 from torch import Tensor, nn
 
 from lightning_kit.core.arguments import suggest
-from lightning_kit.core.attached import attached
+from lightning_kit.core.attached import ByValue, attached
 from lightning_kit.core.internals import versions_preserved
 from lightning_kit.core.messages import warn
 from lightning_kit.core.names import named_tensors
@@ -38,6 +39,9 @@ class Averages:
         self.is_default_chosen = False  # by the user, and not merely left by a run
         self.fingerprints: dict[str, Fingerprint] = {}
         self.around_swaps: Callable[[], AbstractContextManager[None]] = nullcontext  # An evaluation sets it.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "fingerprints": ByValue(self.fingerprints)}
 
     def push(self, weights: str) -> None:
         """Call `drop_stale` first."""

@@ -133,7 +133,7 @@ class EMA:
         self._average.prepare()
 
     def __getstate__(self) -> dict[str, Any]:
-        pickled = {"_pickled_average": self._average.__getstate__(), "_pickled_backup": self._swap.backup}
+        pickled = {"_pickled_average": self._average.plain_state(), "_pickled_backup": self._swap.backup}
         return {
             **{key: value for key, value in vars(self).items() if key not in ("_average", "_swap")},
             **pickled,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_kit.core.attached import ByValue
 from lightning_kit.core.content import address
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.cached_weights import CachedWeights
@@ -39,7 +40,7 @@ class Swap:
         self._left: list[Any] | None = None  # of a copy: what the changes of mode left
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.average, self.backup)  # The rest is known by identity.
+        return type(self), (self.average, ByValue(self.backup))  # The rest is known by identity.
 
     def apply(self, average: Average, *, in_place: bool) -> None:
         """Put the average into a model that holds its training weights.
