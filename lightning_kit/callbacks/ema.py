@@ -19,6 +19,7 @@ from lightning_kit.ema.evaluation import Evaluation
 from lightning_kit.ema.schedule import Schedule, Warmup
 from lightning_kit.ema.selection import Selection
 from lightning_kit.ema.traces import LeftAttributes
+from lightning_kit.ema.weight_writes import ForwardWrites
 from lightning_kit.errors import ConfigError, LightningKitError
 from lightning_kit.trainer.backends import backend_of
 from lightning_kit.trainer.lightning import is_last_evaluation_batch, logger_step
@@ -51,6 +52,7 @@ class EMACallback(AveragingCallback):
     _not_pickled = (*AveragingCallback._not_pickled, "_evaluation")
     _evaluation: Evaluation | None = None
     _syncs_buffers_next = True
+    _is_first_batch = False
 
     @checked
     def __init__(
@@ -117,6 +119,7 @@ class EMACallback(AveragingCallback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
+        self._is_first_batch = True
         (average,) = self._averages()
         if average.selection.own_statistics:
             average.prepare()  # Before the first batch moves the module's statistics.
@@ -124,6 +127,16 @@ class EMACallback(AveragingCallback):
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
         attached(pl_module, LeftAttributes).undo()
         super().on_train_batch_start(trainer, pl_module)
+        if self.evaluated and self._is_first_batch:
+            attached(pl_module, ForwardWrites).before_forward()
+        self._is_first_batch = False
+
+    def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
+        attached(pl_module, ForwardWrites).after_forward()
+
+    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
+        attached(pl_module, ForwardWrites).forget_pass()  # The batch had no backward.
+        super().on_train_batch_end(trainer, pl_module)
 
     def after_step(self, trainer: pl.Trainer) -> None:
         step, (average,) = logger_step(trainer), self._averages()

@@ -26,8 +26,8 @@ from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.options import options_to_compare
 
-# seed_everything and NumPy take 32 bits. A program that sets no seed gets one of 53 or 64 bits from torch.
-_LEAST_DRAWN_SEED = 2**32
+# A program that sets no seed gets one of 64 bits from torch. A date and a time, as digits, have fewer.
+_LEAST_DRAWN_SEED = 2**46
 
 
 class ExecutableMetadataCallback(PlainPickle, CheckpointSection):

@@ -107,18 +107,19 @@ class LastFinite:
             warn(f"{resumed} has NaN in {first_names(dead)}. Resume from an earlier checkpoint.")
 
     def review(self, checkpoint: Checkpoint, path: str) -> None:
-        """Note the file that the Trainer loads, and warn if it is marked. A fit refuses it."""
+        """Note the file that the Trainer loads, and refuse it or warn if it is marked."""
         mark = sections_of(checkpoint, path).nonfinite
-        good = named_by(mark, path) if mark else None
+        good = named_by(mark, path) if mark else _resolved(path)
         if mark and self._trainer.state.fn == "fit":
-            refuse_nonfinite(mark, path, good)
+            refuse_nonfinite(mark, path, good, self._trainer.lightning_module)
         if not trainer_backend(self._trainer).obstacle:
             self._check.before_load(self._trainer, mark)
         if self._trainer.state.fn == "fit":
             own = _describe(checkpoint)
             self._files = {other: file for other, file in self._files.items() if file.step <= own.step}
-            self._files[_resolved(path)] = own
-            self._mark, self._resumed = None, _resolved(path)
+            if good:
+                self._files[good] = own._replace(step=mark.last_finite_step or 0) if mark else own
+            self._mark, self._resumed = mark, None if mark else good
         if mark:
             warn(f"{path} is marked: it has {describe_mark(mark)}. {_advice(good)}")
 

@@ -161,7 +161,9 @@ def check_resume_without_pipeline(trainer: pl.Trainer, checkpoint: Checkpoint) -
     path = str(trainer.ckpt_path)
     sections = sections_of(checkpoint, path)
     if sections.nonfinite:
-        refuse_nonfinite(sections.nonfinite, path, named_by(sections.nonfinite, path))
+        refuse_nonfinite(
+            sections.nonfinite, path, named_by(sections.nonfinite, path), trainer.lightning_module
+        )
     refuse_forgotten_averages(sections, (), path)
 
 

@@ -2,9 +2,12 @@
 
 from collections.abc import Collection
 
+from torch import nn
+
 from lightning_kit.checkpoint.nonfinite import describe_mark
 from lightning_kit.checkpoint.sections import NonfiniteSection, Sections
 from lightning_kit.core.messages import first_names
+from lightning_kit.core.names import is_metric, named_modules, named_parameters
 from lightning_kit.errors import CheckpointError, ConfigError
 
 
@@ -20,10 +23,16 @@ def refuse_forgotten_averages(sections: Sections, kept: Collection[str], path: s
         )
 
 
-def refuse_nonfinite(mark: NonfiniteSection, path: str, last_finite: str | None) -> None:
+def refuse_nonfinite(mark: NonfiniteSection, path: str, last_finite: str | None, module: nn.Module) -> None:
+    """A score that the module or a metric keeps beside the weights may be NaN in a healthy run."""
+    bookkeepers = {name for name, part in named_modules(module) if not name or is_metric(part)}
+    weights = dict(named_parameters(module))
+    keys = {key for each in mark.tensors.values() for key in each}
+    if all(key.rpartition(".")[0] in bookkeepers and key not in weights for key in keys):
+        return
     remedy = f"Resume from {last_finite}, the last checkpoint with finite weights"
     raise CheckpointError(
-        f"{path} is marked: it has {describe_mark(mark)}, and training would not recover. "
+        f"{path} is marked: it has {describe_mark(mark)}. "
         f"{remedy if last_finite else 'No finite checkpoint is known. Resume from an earlier one'}. To go on "
         "from these weights all the same, load them with load_weights and start a new fit."
     )

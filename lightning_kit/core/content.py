@@ -76,6 +76,12 @@ def digest(value: Any) -> str:
     return hasher.hexdigest()
 
 
+def is_rounded_from(tensor: Tensor, exact: Tensor) -> bool:
+    """Whether it has the other's values, but for a cast to its own dtype, or to 16 bits and back."""
+    dtypes = [tensor.dtype, *((torch.float16, torch.bfloat16) if tensor.is_floating_point() else ())]
+    return any(tensor.equal(exact.to(dtype).to(tensor)) for dtype in dtypes)
+
+
 def checksums(tensors: list[Tensor]) -> list[int]:
     """A quick sign of change for each dense tensor, taken on its device."""
     # Of the bits: a sum of floats would absorb a small update.

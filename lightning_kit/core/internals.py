@@ -54,6 +54,10 @@ def loaded_entries(module: nn.Module) -> dict[str, Tensor | None]:
     return entries
 
 
+def count_of_writes(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def forward_pre_hooks(module: nn.Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())
 

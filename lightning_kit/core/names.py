@@ -28,6 +28,10 @@ def is_parallel(model: nn.Module) -> bool:
     return isinstance(model, kinds) or type(model).__name__ == DEEPSPEED
 
 
+def is_metric(module: nn.Module) -> bool:
+    return hasattr(type(module), "add_state")  # torchmetrics is not imported for this.
+
+
 def unwrap_model(model: nn.Module) -> nn.Module:
     """Return the module inside any nesting of `torch.compile`, DDP, DataParallel, DeepSpeed and Fabric."""
     if type(model).__name__ == "_FabricModule":  # Each of Lightning's two namespaces has its own class.

@@ -92,7 +92,8 @@ class Average:
         shadow, master = {}, scan.backend.master
         for name, tensor in scan.tensors.items():
             weight = master(tensor).detach()
-            dtype = weight.dtype if weight.element_size() >= 4 else torch.float32
+            is_coarse = weight.element_size() < 4 and weight.is_floating_point()
+            dtype = torch.float32 if is_coarse else weight.dtype
             device = self.selection.device or weight.device
             known = by_tensor.get(id(tensor), self._shadow.get(name))
             if known is not None and self._tensors.get(f"{name}_orig") is tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.attached import ByValue, attached
+from lightning_kit.core.content import is_rounded_from
 from lightning_kit.core.internals import versions_preserved
 from lightning_kit.core.messages import warn
 from lightning_kit.core.names import named_tensors
@@ -163,8 +164,12 @@ class Averages:
             if any(isinstance(each, nn.Parameter) and id(each) not in present for each in tensors.values()):
                 return True
             parts = {name: active.backend.local(tensor).detach() for name, tensor in tensors.items()}
+            edited = {name for name in parts if not is_rounded_from(parts[name], shadow[name])}
+            if not any(isinstance(tensors[name], nn.Parameter) for name in edited):
+                return False
             now = self._of_parameters(parts.__getitem__, active)
-            placed = self._of_parameters(lambda name: shadow[name].to(parts[name].dtype), active)
+            as_placed = {**parts, **{name: shadow[name] for name in edited}}
+            placed = self._of_parameters(lambda name: as_placed[name].to(parts[name].dtype), active)
         return differs(placed, now, self.model)
 
     def drop_stale(self) -> None:

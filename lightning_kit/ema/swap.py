@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_kit.core.attached import ByValue
-from lightning_kit.core.content import address
+from lightning_kit.core.content import address, is_rounded_from
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.cached_weights import CachedWeights
 from lightning_kit.ema.kernels import exchange
@@ -35,12 +35,14 @@ class Swap:
 
     def __init__(self, average: Average | None = None, backup: dict[str, Tensor] | None = None) -> None:
         self.average, self.backup = average, backup or {}
+        self._is_copy = False
         self._cached: CachedWeights | None = None
         self._modes: _ModeChanges | None = None
         self._left: list[Any] | None = None  # of a copy: what the changes of mode left
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.average, ByValue(self.backup))  # The rest is known by identity.
+        # The rest is known by identity, which ends with this process.
+        return type(self), (self.average, ByValue(self.backup)), {"_is_copy": self._is_copy}
 
     def apply(self, average: Average, *, in_place: bool) -> None:
         """Put the average into a model that holds its training weights.
@@ -112,7 +114,7 @@ class Swap:
                     shadow[name].data = weight
                 elif not is_the_masters:
                     weight.copy_(shadow[name])
-            self.average, self.backup = average, backup
+            self.average, self.backup, self._is_copy = average, backup, not in_place
             average.is_active = True
         average.backend.publish(average.model, tensors.values())
         if average.backend.holds_whole_tensors:
@@ -122,11 +124,14 @@ class Swap:
     def _restore(self, active: Average) -> None:
         tensors, shadow = active.read()
         active.backend.reshard(active.model)
-        local, cached = active.backend.local, self._cached
+        local, is_own, cached = active.backend.local, active.selection.is_own, self._cached
         with torch.inference_mode():
             for name, tensor in tensors.items():
                 weight, average, backup = local(tensor).detach(), shadow[name], self.backup[name]
                 if not isinstance(tensor, nn.Parameter) and weight.shape == average.shape:
+                    # Between runs the module is the user's, who may have loaded or reset them for the next.
+                    if self._is_copy and not is_own(tensor) and not is_rounded_from(weight, average):
+                        backup.copy_(weight)
                     _keep_statistics(average, weight)
                 # If the model was moved or cast meanwhile, the average has simply kept the old memory.
                 if address(weight) == address(average):

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lightning_kit.core.content import is_dense
 from lightning_kit.core.internals import loaded_entries, registries
-from lightning_kit.core.names import join, named_modules
+from lightning_kit.core.names import is_metric, join, named_modules
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.ema.accumulate import Average
+from lightning_kit.ema.selection import is_normalisation
 
 LARGEST_BUFFER = 2**20  # In bytes. A larger one may be a frozen base, which no evaluation should copy.
 
@@ -27,52 +29,95 @@ def layers_of(average: Average) -> dict[str, nn.Module]:
     return {
         name: layer
         for name, layer in named_modules(average.model)
-        if name.partition(".")[0] in networks and not _is_metric(layer)
+        if name.partition(".")[0] in networks and not is_metric(layer)
     }
 
 
-def _is_metric(layer: nn.Module) -> bool:
-    return hasattr(type(layer), "add_state")  # torchmetrics is not imported for this.
+class DerivedBuffers:
+    """Finds the saved buffers that an evaluation's forward passes write, of those that are not averaged."""
+
+    def __init__(self, average: Average) -> None:
+        averaged = set(map(id, average.model_tensors().values()))
+        layers = (_Buffers(name, layer, averaged) for name, layer in layers_of(average).items())
+        self._layers = {each.layer: each for each in layers if each.training}
+        self._hook: RemovableHandle | None = None
+
+    def start_steps(self) -> None:
+        for each in self._layers.values():
+            each.start_steps()
+
+    def end_steps(self) -> None:
+        for each in self._layers.values():
+            each.end_steps()
+        if any(each.derived for each in self._layers.values()):
+            # A hook may run these layers once more. torch's global hook leaves nothing in a copy of them.
+            self._hook = nn.modules.module.register_module_forward_hook(self._after_forward)
+
+    def _after_forward(self, layer: nn.Module, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and layer in self._layers:
+            for part in self._layers.keys() & set(layer.modules()):
+                self._layers[part].note_forward()
+
+    def close(self) -> None:
+        if self._hook:
+            self._hook.remove()
+
+    def take_out(self) -> dict[str, Tensor]:
+        """Give training its own values back, and return the average's."""
+        return {name: value for each in self._layers.values() for name, value in each.take_out().items()}
 
 
-class SavedBuffers:
-    """A layer's buffers that checkpoints hold and the average does not, before and after some passes."""
+class _Buffers:
+    """Those of one layer."""
 
     def __init__(self, prefix: str, layer: nn.Module, averaged: set[int]) -> None:
-        self._prefix, self._layer, self._averaged = prefix, layer, averaged
-        self._before = self._copies()
-        self._after: dict[str, Tensor] = {}
+        self.layer, self._prefix, self._averaged = layer, prefix, averaged
+        self.training = self._copies()
+        self.derived: dict[str, Tensor] = {}  # as the latest forward pass left them
+        self._before_steps = self.training
 
-    def finish(self) -> None:
-        self._after = self._copies() if self._before else {}
+    def start_steps(self) -> None:
+        self._before_steps = self._copies()
 
-    @torch.inference_mode(False)
+    def end_steps(self) -> None:
+        if _derived(self._before_steps, now := self._copies()):
+            self.derived = _derived(self.training, now)  # A hook may have run the layer before the steps.
+
+    def note_forward(self) -> None:
+        if self.derived:
+            self.derived = _derived(self.training, self._copies())
+
     def take_out(self) -> dict[str, Tensor]:
-        """Put the earlier values back, and return the average's. A layer that a hook wrote since stays."""
-        before, after = self._before, self._after
-        if _shapes(before) != _shapes(after):  # A cache has grown, and plain attributes may describe it.
+        is_statistics = is_normalisation(self.layer)  # Whoever writes these does it by forward passes.
+        now = self._copies() if is_statistics or self.derived else {}
+        derived = _derived(self.training, now) if is_statistics else self.derived
+        if not derived or _shapes(now) != _shapes(self.training):
             return {}
-        changed = [name for name in before if not before[name].equal(after[name].to(before[name]))]
-        derived = {join(self._prefix, name): after[name] for name in changed if _has_floats(after[name])}
-        now = self._copies() if derived else {}
-        if _shapes(now) != _shapes(after) or not all(now[name].equal(after[name]) for name in now):
-            return {}
-        for name in changed:
-            with torch.inference_mode():
-                getattr(self._layer, name).copy_(before[name])
-        return derived
+        if not all(now[name].equal(value) for name, value in derived.items()):
+            return {}  # A hook has written them since, as to reset a state.
+        with torch.inference_mode():
+            for name in derived:
+                getattr(self.layer, name).copy_(self.training[name])
+        return {join(self._prefix, name): value for name, value in derived.items()}
 
     @torch.inference_mode(False)
     def _copies(self) -> dict[str, Tensor]:
         return {
             name: tensor.detach().clone()
-            for name, tensor in loaded_entries(self._layer).items()
+            for name, tensor in loaded_entries(self.layer).items()
             if tensor is not None
             and is_dense(tensor)
             and not isinstance(tensor, nn.Parameter)
             and id(tensor) not in self._averaged
             and tensor.nbytes <= LARGEST_BUFFER
         }
+
+
+def _derived(before: dict[str, Tensor], after: dict[str, Tensor]) -> dict[str, Tensor]:
+    if _shapes(before) != _shapes(after):  # A cache has grown, and plain attributes may describe it.
+        return {}
+    changed = {name: each for name, each in after.items() if not each.equal(before[name].to(each))}
+    return changed if _has_floats(changed) else {}
 
 
 def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:

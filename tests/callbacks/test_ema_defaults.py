@@ -162,3 +162,18 @@ def test_a_test_that_fails_leaves_the_average_in_the_module():
     with pytest.raises(TypeError, match="0-d tensor"):
         trainer.test(model, [[torch.ones(1)]])
     assert_identical(weights(model), before)
+
+
+def test_statistics_that_are_reset_between_two_fits_stay_reset():
+    fit(model := Model(), EMACallback())
+    model.head[1].reset_running_stats()
+    fit(model, EMACallback(), trajectory := Trajectory())
+    assert_identical(trajectory.states[0]["head.1.running_mean"], torch.zeros(8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_cast_there_and_back_is_no_edit(dtype):
+    fit(model := Model(), EMACallback())
+    expected = {name: each for name, each in training(model).items() if name.startswith("head")}
+    model.head.to(dtype).float()
+    assert_identical({name: training(model)[name] for name in expected}, expected)

@@ -125,6 +125,11 @@ def test_plain_values_come_back_as_they_went_in_without_trust(callbacks):
         assert described(got["value"]) == described(plain_values())
 
 
+def test_an_empty_text_of_numpys_is_plain():
+    save(Configured(np.str_("")))
+    assert load_from_checkpoint(Configured, "one.ckpt").hparams.value == ""
+
+
 def test_released_stand_ins_for_plain_values_open():
     path = RELEASED / "values.ckpt"
     with pytest.raises(ConfigError, match=r"cannot supply other .*trusted=True"):
@@ -180,7 +185,11 @@ def test_they_are_stored_as_lightning_stores_them(cls, value):
 
 @pytest.mark.parametrize("cls", [Configured, Sole])
 def test_interpolations_stay_live_and_reach_the_rest_of_their_config(cls):
-    root = {"width": 4, "model": {"a": "${width}", "b": "${.a}", "url": "${..width}:80"}, "run": "${now:%H}"}
+    root = {
+        "width": 4,
+        "model": {"a": "${width}", "b": "${oc.select:.a}", "url": "${..width}:80"},
+        "run": "${now:%H}",
+    }
     save(cls(OmegaConf.create(root).model))
     got = load_from_checkpoint(cls, "one.ckpt").hparams
     config = got.get("value", got)
@@ -222,7 +231,19 @@ def test_an_untrusted_file_imports_no_class(monkeypatch):
     assert value is sys.modules.pop("late").Head.MEAN
 
 
-@pytest.mark.parametrize("text", ["${make:ran}", "${calls}", "${${name}:ran}", "${oc.env:UNSET,${make:ran}}"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "${make:ran}",
+        "${calls}",
+        "${${name}:ran}",
+        "${oc.env:UNSET,${make:ran}}",
+        "${${oc.env:UNSET,make}:ran}",
+        "${ make :ran}",
+        "${oc.select:calls}",
+        "${oc.decode:'\\${make:ran}'}",
+    ],
+)
 def test_an_untrusted_file_calls_no_resolver(text):
     root = OmegaConf.create({"calls": "${make:ran}", "name": "make", "model": {"a": [text]}})
     save(Configured(root.model))

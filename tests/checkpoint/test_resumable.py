@@ -99,3 +99,19 @@ def test_a_marked_file_can_still_be_looked_at_and_its_good_file_resumes():
         load_weights(Model(), "run/last.ckpt")
     fit(whole := Model(), max_epochs=3)
     assert_identical(weights(resume(TrainableOnlyCheckpoint(), path="run/last-finite.ckpt")), weights(whole))
+
+
+def test_a_score_that_went_to_nan_stops_no_resume():
+    class Scores(Model):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("last_score", torch.zeros(()))
+
+        def on_validation_epoch_end(self):
+            self.last_score.fill_(torch.nan)
+
+    with pytest.warns(LightningKitWarning, match="no longer finite"):
+        fit(Scores(), TrainableOnlyCheckpoint(), saver())
+    with pytest.warns(LightningKitWarning, match="is marked"):
+        trainer = fit(Scores(), TrainableOnlyCheckpoint(), ckpt_path="run/last.ckpt", max_epochs=3)
+    assert trainer.global_step == 12

@@ -122,3 +122,13 @@ def check_the_guards_count_reaches_the_parent(make_trainer, shard):
     guard = DivergenceGuard(diagnose=False)
     run(Uneven(shard), batches(4, corrupt=[2]), guard, build=make_trainer)
     assert guard.skipped == 1
+
+
+def check_both_sets_come_back_from_a_run_in_bf16(make_trainer, shard):
+    """A spawned run's parent is never cast, so it gets a rounded average."""
+    trainer = make_trainer(
+        EMACallback(), ModelCheckpoint("bf16", "one"), precision="bf16-true", reference=True
+    )
+    trainer.fit(model := Uneven(shard), loader(), loader(2))
+    load_weights(loaded := Uneven(), "bf16/one.ckpt", weights="training")
+    assert_identical(whole(model)["head.0.weight"].float(), loaded.head[0].weight.detach())

@@ -1,9 +1,6 @@
 """What forward passes derive from the average stays with it. What a hook puts in is kept, or refused."""
 
-import contextlib
-
 import pytest
-import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint, ModelPruning
 from torch import nn
@@ -248,8 +245,8 @@ def test_a_write_is_noticed_before_a_block_swaps_it_out():
 def test_the_remedy_trains_as_lightning_alone_does(write):
     class Writing(Model):
         def on_validation_epoch_end(self):
-            with use_weights(self, "training") if self.current_epoch == 0 else contextlib.nullcontext():
-                if self.current_epoch == 0:
+            if self.current_epoch == 0:
+                with use_weights(self, "training"):
                     write(self)
 
     fit(model := Writing(), EMACallback())
@@ -326,4 +323,57 @@ def test_a_loader_that_ends_before_its_length_is_told_from_a_hook_too():
 
     short = torch.utils.data.DataLoader(Short(), batch_size=None)
     with pytest.raises(ConfigError, match="hook changed"):
-        make_trainer(EMACallback(), lightning=pl).fit(Writing(), loader(), short)
+        make_trainer(EMACallback()).fit(Writing(), loader(), short)
+
+
+@pytest.mark.parametrize("hook", ["on_validation_batch_start", "on_validation_batch_end"])
+@pytest.mark.parametrize("write", [load, replace_parameter])
+def test_weights_that_a_batchs_hook_puts_in_are_refused(write, hook):
+    model = type("Writing", (Model,), {hook: lambda self, *_: write(self)})()
+    with pytest.raises(ConfigError, match="hook changed"):
+        fit(model, EMACallback())
+
+
+@pytest.mark.parametrize("hook", ["on_validation_epoch_start", "on_validation_epoch_end"])
+def test_a_forward_pass_in_a_hook_may_write_its_weight(hook):
+    class Recommender(Model):
+        def __init__(self):
+            super().__init__(lr=0.3)
+            self.items = nn.Embedding.from_pretrained(torch.eye(20)[:, :2] + 3, freeze=False, max_norm=1)
+
+        def forward(self, x):
+            return super().forward(x) + self.items(torch.tensor([self.global_step]))
+
+        def look_up_all(self):
+            self.items(torch.arange(20))
+
+    setattr(Recommender, hook, Recommender.look_up_all)
+    trainer = fit(model := Recommender(), ema := EMACallback())
+    trainer.validate(model, loader(1))
+    assert ema.num_updates == 8
+    assert not torch.equal(training(model)["head.3.bias"], model.head[3].bias)
+
+
+def quantized(kind=Probed):
+    model = kind()
+    model.head.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
+    torch.ao.quantization.prepare_qat(model.head, inplace=True)
+    return model
+
+
+@pytest.mark.parametrize("hook", ["on_validation_epoch_start", "on_validation_epoch_end"])
+def test_quantisation_aware_training_does_not_depend_on_the_average(hook):
+    sampling = type("Sampling", (Model,), {hook: lambda self: self(3 * X)})
+    fit(model := quantized(sampling), EMACallback(), max_epochs=3)
+    fit(never_validated := quantized(), limit_val_batches=0, max_epochs=3)
+    assert_identical(training(model), weights(never_validated))
+
+
+def test_a_quantised_average_is_saved_with_the_ranges_that_were_scored():
+    class Noting(Model):
+        def on_validation_epoch_end(self):
+            self.scored = weights(self)
+
+    fit(model := quantized(Noting), EMACallback()).save_checkpoint("one.ckpt")
+    assert_identical([weights(model), dict(torch.load("one.ckpt")["state_dict"])], [model.scored] * 2)
+    fit(quantized(), EMACallback(), ckpt_path="one.ckpt", max_epochs=3)

@@ -1,19 +1,20 @@
 """OmegaConf's configs, built from their pickles. Interpolations stay live, but no resolver may be called.
 
-A registered resolver may be `eval`. The environment's is the exception.
+A registered resolver may be `eval`. OmegaConf's own that only look a value up are the exception.
 """
 
 import re
 from collections.abc import Callable
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, grammar_parser
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_kit.io.unbuilt import Unbuilt, name_of
 
 _UNKNOWN_RESOLVER = "lightning_kit.needs_trusted"  # Reading a value that calls it fails with this name.
 _WITHHELD = f"${{{_UNKNOWN_RESOLVER}:}}"
+_HARMLESS = {"oc.env", "oc.select"}
 _FLAGS = {"allow_objects": True}
 
 
@@ -21,11 +22,25 @@ class NeedsTrust(Exception):
     """A config cannot be read without running code."""
 
 
+def resolvers_in(text: str) -> set[str]:
+    """Their names as written, by OmegaConf's own grammar: one may itself be an interpolation."""
+    if "${" not in text or ":" not in text:
+        return set()
+    try:
+        waiting = [grammar_parser.parse(text)]
+    except (OmegaConfBaseException, RecursionError):
+        return {text}
+    names = set()
+    while waiting:
+        node = waiting.pop()
+        if hasattr(node, "resolverName"):
+            names.add(node.resolverName().getText())
+        waiting += getattr(node, "children", None) or ()
+    return names
+
+
 def calls_a_resolver(text: str) -> bool:
-    count, text = 1, text.replace("${oc.env:", "")
-    while count:  # In "${host}:80", the colon is outside the braces.
-        text, count = re.subn(r"\$\{[^:{}$]*\}", "", text)
-    return ":" in text.partition("${")[2]
+    return not resolvers_in(text) <= _HARMLESS
 
 
 def is_config(value: Any) -> bool:
@@ -81,7 +96,7 @@ class ConfigBuilder:
             return self._withheld()  # OmegaConf would make nodes of its texts, which nobody has looked at.
         if not isinstance(value, str):
             return value
-        if self._for_display and (calls_a_resolver(value) or "${oc.env:" in value):
+        if self._for_display and resolvers_in(value):
             return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
         return self._withheld() if calls_a_resolver(value) else value
 

@@ -46,6 +46,11 @@ ADDRESSES: list[type] = [
     for what in ("Address", "Network", "Interface")
 ]
 
+
+def _scalar(dtype: Any, data: bytes) -> Any:
+    return np.frombuffer(data, dtype)[0] if data else dtype.type()  # An empty text has no bytes.
+
+
 _CONSTANTS: dict[str, Any] = {
     **{name_of(kind): kind for kind in (*CLASSES, np.ndarray, DictConfig, ListConfig)},
     "builtins.Ellipsis": ...,
@@ -64,8 +69,8 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "builtins.bytes": lambda: b"",
     "re._compile": re.compile,
     "zoneinfo.ZoneInfo._unpickle": lambda key, _: ZoneInfo(key),
-    "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, dtype)[0],
-    "numpy._core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, dtype)[0],
+    "numpy.core.multiarray.scalar": _scalar,
+    "numpy._core.multiarray.scalar": _scalar,
 }
 
 

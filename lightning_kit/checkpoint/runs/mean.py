@@ -14,7 +14,7 @@ from lightning_kit.checkpoint.sections import is_unmerged
 from lightning_kit.core.content import address, raw_bytes
 from lightning_kit.core.internals import all_modules, loaded_entries, registries
 from lightning_kit.core.messages import first_names, warn
-from lightning_kit.core.names import clean_key, join
+from lightning_kit.core.names import clean_key, is_metric, join
 from lightning_kit.core.parallel_keys import without_parallel
 from lightning_kit.core.state import State, renamed
 from lightning_kit.errors import BaseMismatchError, CheckpointError
@@ -45,7 +45,7 @@ def _state_of(part: nn.Module) -> list[str]:
     buffers = registries(part)[-1].items()
     floats = [n for n, b in buffers if b is not None and b.is_floating_point() and not _AVERAGED.search(n)]
     floats = [name for name in floats if name in loaded_entries(part)]
-    metric = vars(part).get("_persistent") if hasattr(type(part), "add_state") else None
+    metric = vars(part).get("_persistent") if is_metric(part) else None
     return [*floats, *filter(metric.get, metric)] if metric else floats
 
 
