@@ -33,6 +33,7 @@ from lightning_kit import build_trainer, close_loggers
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 WAYS = ("No callbacks", "No callbacks again", "The kit", "Stock stack")
 TURN_SECONDS = 0.5
+STOCK_DECAY = 0.9  # about where the default warm-up stands after these 70 steps
 FULL = (
     "optimizer.lr=5e-5",
     "~callbacks.exact_resume",
@@ -49,7 +50,7 @@ def trainer_for(way, config, model):
             return build_trainer({**sections, "callbacks": [ours.best, ours.last]})
         return build_trainer({**sections, "trainer": {**config.trainer, "enable_checkpointing": False}})
     trainer = build_trainer(
-        {**sections, "callbacks": [EMAWeightAveraging(decay=ours.ema.decay), ours.best, ours.last]}
+        {**sections, "callbacks": [EMAWeightAveraging(decay=STOCK_DECAY), ours.best, ours.last]}
     )
     (wandb,) = (logger for logger in trainer.loggers if isinstance(logger, WandbLogger))
     # Without the graph, which the kit's defaults leave out too.
