@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_kit.core.attached import ByValue
 from lightning_kit.core.content import address, is_rounded_from
+from lightning_kit.core.names import named_modules
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.cached_weights import CachedWeights
 from lightning_kit.ema.kernels import exchange
@@ -35,14 +36,14 @@ class Swap:
 
     def __init__(self, average: Average | None = None, backup: dict[str, Tensor] | None = None) -> None:
         self.average, self.backup = average, backup or {}
-        self._is_copy = False
+        self._counts: dict[str, int] | None = None  # of a copy: the batches that its statistics had seen
         self._cached: CachedWeights | None = None
         self._modes: _ModeChanges | None = None
         self._left: list[Any] | None = None  # of a copy: what the changes of mode left
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The rest is known by identity, which ends with this process.
-        return type(self), (self.average, ByValue(self.backup)), {"_is_copy": self._is_copy}
+        return type(self), (self.average, ByValue(self.backup)), {"_counts": self._counts}
 
     def apply(self, average: Average, *, in_place: bool) -> None:
         """Put the average into a model that holds its training weights.
@@ -114,7 +115,8 @@ class Swap:
                     shadow[name].data = weight
                 elif not is_the_masters:
                     weight.copy_(shadow[name])
-            self.average, self.backup, self._is_copy = average, backup, not in_place
+            self.average, self.backup = average, backup
+            self._counts = None if in_place else _batch_counts(average.model)
             average.is_active = True
         average.backend.publish(average.model, tensors.values())
         if average.backend.holds_whole_tensors:
@@ -124,13 +126,12 @@ class Swap:
     def _restore(self, active: Average) -> None:
         tensors, shadow = active.read()
         active.backend.reshard(active.model)
-        local, is_own, cached = active.backend.local, active.selection.is_own, self._cached
+        local, cached, edited = active.backend.local, self._cached, self._edited_statistics(active)
         with torch.inference_mode():
             for name, tensor in tensors.items():
                 weight, average, backup = local(tensor).detach(), shadow[name], self.backup[name]
                 if not isinstance(tensor, nn.Parameter) and weight.shape == average.shape:
-                    # Between runs the module is the user's, who may have loaded or reset them for the next.
-                    if self._is_copy and not is_own(tensor) and not is_rounded_from(weight, average):
+                    if name in edited:
                         backup.copy_(weight)
                     _keep_statistics(average, weight)
                 # If the model was moved or cast meanwhile, the average has simply kept the old memory.
@@ -145,12 +146,31 @@ class Swap:
             cached.restore()
         torch.clear_autocast_cache()
 
+    def _edited_statistics(self, active: Average) -> set[str]:
+        """Those that the user has loaded or reset between runs, for both sets. A forward pass would count."""
+        if self._counts is None or active.selection.own_statistics:
+            return set()
+        counts = _batch_counts(active.model).items()
+        have_run = {layer for layer, count in counts if count not in (0, self._counts.get(layer))}
+        tensors, shadow = active.read()
+        return {
+            name
+            for name, tensor in tensors.items()
+            if not (isinstance(tensor, nn.Parameter) or name.rpartition(".")[0] in have_run)
+            and not is_rounded_from(active.backend.local(tensor), shadow[name])
+        }
+
     def discard(self) -> None:
         """Forget the backup, and leave the model as it is."""
         if self.average is not None:
             self.average.is_active = False
         self.average, self.backup = None, {}
         self._modes = self._left = self._cached = None
+
+
+def _batch_counts(model: nn.Module) -> dict[str, int]:
+    counters = ((name, getattr(layer, "num_batches_tracked", None)) for name, layer in named_modules(model))
+    return {name: int(counter) for name, counter in counters if counter is not None}
 
 
 def _keep_statistics(average: Tensor, buffer: Tensor) -> None:

@@ -177,3 +177,14 @@ def test_a_cast_there_and_back_is_no_edit(dtype):
     expected = {name: each for name, each in training(model).items() if name.startswith("head")}
     model.head.to(dtype).float()
     assert_identical({name: training(model)[name] for name in expected}, expected)
+
+
+def test_statistics_that_are_recomputed_after_the_fit_are_the_averages_alone():
+    trainer = fit(model := Model(), EMACallback())
+    before = training(model)["head.1.running_var"]
+    torch.optim.swa_utils.update_bn(loader(3), model)
+    recomputed = model.head[1].running_var.clone()
+    trainer.save_checkpoint("one.ckpt")
+    assert_identical(training(model)["head.1.running_var"], before)
+    saved = torch.load("one.ckpt")["state_dict"]["head.1.running_var"]
+    assert_identical([saved, model.head[1].running_var], [recomputed] * 2)

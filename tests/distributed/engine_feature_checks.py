@@ -40,6 +40,7 @@ from tests.distributed.engine_checks import (
     InUnits,
     Net,
     Steps,
+    assert_rounded,
     averaged,
     fit,
     new_folder,
@@ -170,7 +171,7 @@ def check_the_best_files_part_is_exported_and_the_module_left_alone(make_trainer
     ]
     trainer = fit(make_trainer, engine, InUnits(), *kit, exporter, worst, steps)
     assert_identical(engine.masters(trainer), steps.states[-1])
-    assert_identical(engine.computed_with(trainer), steps.states[-1])
+    assert_rounded(engine.computed_with(trainer), steps.average())
     if dist.get_rank() == 0:
         del steps.states[5:]
         (oracle := InUnits()).load_state_dict(steps.average())

@@ -148,7 +148,10 @@ class Engine:
         """As `computed_with`, but the training weights, in the precision that the optimizer keeps."""
         has_finished = hasattr(trainer, "state") and trainer.state.finished  # A plain loop has no Trainer.
         with use_weights(trainer.lightning_module, "training") if has_finished else nullcontext():
-            state = self.computed_with(trainer)
+            return self._masters(trainer)
+
+    def _masters(self, trainer):
+        state = self.computed_with(trainer)
         if "fsdp" not in self:
             from deepspeed.utils import safe_get_full_fp32_param
 

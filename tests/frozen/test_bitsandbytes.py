@@ -131,7 +131,7 @@ def test_qlora_with_transformers_and_peft_resumes_and_exports():
     whole = run(2)
     run(1)
     assert_identical(weights(run(2, "one.ckpt")), weights(whole))
-    kit.export_weights("one.ckpt", "adapter", weights="training", format="peft")
+    kit.export_weights("one.ckpt", "adapter", format="peft")
     loaded = peft.PeftModel.from_pretrained(base(), "adapter")
     with torch.no_grad():
         assert_identical(loaded(TOKENS).logits, whole.net.eval()(TOKENS).logits)

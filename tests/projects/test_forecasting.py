@@ -40,7 +40,7 @@ def train(cls, callback, epochs=1, **options):
 @pytest.mark.parametrize("cls", [forecasting.TemporalFusionTransformer, forecasting.RecurrentNetwork])
 def test_our_loader_and_its_own_give_the_same_forecasts(cls):
     train(cls, TrainableOnlyCheckpoint())
-    model, x = train(cls, TrainableOnlyCheckpoint(), 2, ckpt_path="one.ckpt")
+    model, x = train(cls, TrainableOnlyCheckpoint(), 2, ckpt_path="one.ckpt", weights_only=False)
     ours = load_from_checkpoint(cls, "one.ckpt", trusted=True)
     for loaded in (ours, cls.load_from_checkpoint("one.ckpt", weights_only=False)):
         assert_identical(weights(loaded), weights(model))
