@@ -22,9 +22,7 @@ from tests.helpers import Model, assert_identical, fit, loader, make_trainer, we
 
 
 def saver():
-    return ModelCheckpoint(
-        "run", save_last=True, save_top_k=0, every_n_train_steps=4, enable_version_counter=False
-    )
+    return ModelCheckpoint("run", save_last=True, enable_version_counter=False)
 
 
 def resume(*callbacks, path="run/last.ckpt"):

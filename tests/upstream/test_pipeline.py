@@ -9,9 +9,10 @@ from pytorch_lightning.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_kit import ConfigError
+from lightning_kit.core.internals import count_of_writes
 from lightning_kit.core.versions import is_at_least, preserving_versions
-from lightning_kit.trainer.lightning import private
-from tests.helpers import Model, fit, make_trainer
+from lightning_kit.trainer.lightning import is_last_evaluation_batch, private
+from tests.helpers import Model, fit, loader, make_trainer
 
 
 def test_order_of_the_strategys_methods_and_the_modules_hooks():
@@ -87,3 +88,21 @@ def test_torchs_private_parts():
         norm.running_mean.add_(1)
     assert norm.running_mean._version == version
     assert callable(torch.distributed.distributed_c10d._get_default_store)
+
+
+def test_the_last_batch_of_all_validation_loaders_is_flagged():
+    class Several(Model):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            flags.append(is_last_evaluation_batch(self.trainer))
+
+    flags = []
+    make_trainer(limit_val_batches=2).validate(Several(), [loader(3), loader(1)])
+    assert flags == [False, False, True]
+
+
+def test_a_load_counts_as_a_write_and_one_through_data_does_not():
+    before = count_of_writes((layer := nn.Linear(1, 1)).weight)
+    layer.weight.data.zero_()
+    assert count_of_writes(layer.weight) == before
+    layer.load_state_dict(layer.state_dict())
+    assert count_of_writes(layer.weight) > before
