@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from lightning_kit.checkpoint.hyperparameters.entries import opened_entries
+from lightning_kit.checkpoint.hyperparameters.entries import opened_entries, opened_entry
 from lightning_kit.checkpoint.hyperparameters.init_arguments import init_arguments, restored_values
 from lightning_kit.checkpoint.model_state import (
     backend_to_load,
@@ -127,7 +127,7 @@ def load_from_checkpoint(
     module: Any = cls(**init_arguments(cls, reader, init_args or {}))
     if not isinstance(module, nn.Module):
         if (key := cls.__qualname__) in reader.checkpoint:
-            module.load_state_dict(opened_entries({key: reader.checkpoint[key]}, path, needed=[key])[key])
+            module.load_state_dict(opened_entry(key, reader.checkpoint[key], path))
         return cast(M, module)
     if callable(configure_model := getattr(module, "configure_model", None)):
         configure_model()

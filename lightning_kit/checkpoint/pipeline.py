@@ -18,7 +18,7 @@ from lightning_kit.checkpoint.base_uploads import BaseUploads
 from lightning_kit.checkpoint.exception_guard import ExceptionGuard
 from lightning_kit.checkpoint.finite import LastFinite, before_training, named_by
 from lightning_kit.checkpoint.gathering import base_in_place
-from lightning_kit.checkpoint.hyperparameters.entries import opened_entries
+from lightning_kit.checkpoint.hyperparameters.entries import opened_entry
 from lightning_kit.checkpoint.loading import Loading
 from lightning_kit.checkpoint.resumable import refuse_forgotten_averages, refuse_nonfinite
 from lightning_kit.checkpoint.saving import add_weights, describe
@@ -339,7 +339,7 @@ class Pipeline:
                 f"{path} is not a checkpoint of Lightning's. Weights alone load with load_weights."
             )
         else:  # Somebody's own file, read through the strategy.
-            return opened_entries({"contents": checkpoint}, path, needed=["contents"])["contents"]
+            return opened_entry("contents", checkpoint, path)
         return checkpoint
 
     def _load(self, original: Original, checkpoint: Checkpoint, *args: Any, **kwargs: Any) -> None:

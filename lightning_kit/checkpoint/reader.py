@@ -11,7 +11,7 @@ from lightning_kit.checkpoint.fitting import beneath, fit_together, for_submodul
 from lightning_kit.checkpoint.folders import read_folder
 from lightning_kit.checkpoint.foreign.names import ForeignWeights, add_tied, entries_of, is_inexact
 from lightning_kit.checkpoint.foreign.section import as_section, lightnings_own_average
-from lightning_kit.checkpoint.hyperparameters.entries import opened_entries
+from lightning_kit.checkpoint.hyperparameters.entries import opened_entry
 from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, sections_of
 from lightning_kit.core.arguments import suggest
@@ -62,8 +62,7 @@ class CheckpointReader:
                 "A bare state dict loads with module.load_state_dict(torch.load(path))."
             )
         self.path, self.checkpoint, self.trusted = path, entries, trusted
-        state = {self.state_key: entries[self.state_key]}
-        self.checkpoint = self.with_state(opened_entries(state, path, needed=state)[self.state_key])
+        self.checkpoint = self.with_state(opened_entry(self.state_key, entries[self.state_key], path))
         self._open = partial(CheckpointReader, trusted=trusted, read_tensors=read_tensors, lazy=lazy)
         self.sections = sections_of(entries, path)
         self.averages = self.sections.averages or lightnings_own_average(entries, "ema")

@@ -81,10 +81,8 @@ class Evaluation:
     @contextmanager
     def _unwatched(self) -> Iterator[None]:
         """Inside `use_weights`, a load or a save, it is clear which weights a write is for."""
-        if not self._signs:
-            yield
-            return
-        if self._are_steps_running:  # A step may swap for each batch, and cannot afford to read all weights.
+        # A step may swap for each batch, and cannot afford to read all weights.
+        if self._are_steps_running or not self._signs:
             self._signs = {}
             yield
             return
@@ -126,6 +124,8 @@ class Evaluation:
             merged = rewritten_in_eval(average.model)  # A mere change of mode rounds these.
             written = [name for name in written if name not in merged]
         lost = [name for name in written if not self._keep_for_both(average, name, before[name])]
+        if len(lost) < len(written):
+            self._averages.renew_fingerprints()
         if not average.backend.on_any_rank(bool(lost)):
             self._signs = now
         elif self._is_in_fit:
@@ -145,7 +145,6 @@ class Evaluation:
             with torch.inference_mode():
                 backup.copy_(part)
                 shadow[name].copy_(part)
-        self._averages.renew_fingerprints()
         return True
 
     def _refuse(self, average: Average, lost: list[str]) -> NoReturn:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from lightning_kit.checkpoint.hyperparameters.cli_arguments import is_recipe, parsed
-from lightning_kit.checkpoint.hyperparameters.entries import opened_entries
+from lightning_kit.checkpoint.hyperparameters.entries import opened_entry
 from lightning_kit.checkpoint.hyperparameters.restored_values import RestoredValues
 from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS, guard, is_stand_in, place_name
 from lightning_kit.checkpoint.reader import CheckpointReader
@@ -51,7 +51,7 @@ def init_arguments(cls: type, reader: CheckpointReader, init_args: Mapping[str, 
         found = {sole: (saved, (key,))}
     else:
         if isinstance(saved, Unbuilt):  # A config, whose entries are the arguments.
-            saved = opened_entries({key: saved}, reader.path, needed=[key])[key]
+            saved = opened_entry(key, saved, reader.path)
         found = {name: (value, (key, name)) for name, value in saved.items()}
 
     arguments, lacking = {}, {}
