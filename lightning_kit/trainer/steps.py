@@ -5,17 +5,18 @@ those that the Trainer does not drive: one inside another, or one for each param
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import checksums, is_dense
 from lightning_kit.trainer.backends import Backend, backend_of
+from lightning_kit.trainer.step_hooks import after_each_step, before_each_step
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
@@ -40,10 +41,10 @@ class StepCounter:
 
     def __init__(self, start: int = 0, before_step: BeforeStep | None = None) -> None:
         self._before_step = before_step
-        self._handles: list[RemovableHandle] = []
+        self._hooks: ExitStack | None = None
         self._optimizers: list[Optimizer] = []
         self._module: nn.Module | None = None  # during a batch
-        self._parameter_ids: set[int] | None = None
+        self._parameter_ids: Callable[[], set[int]] = set  # looked up at most once in a batch
         self._skips: list[Tensor | bool] = []  # for each call of a `step`, whether it was skipped
         self._global_step: int | None = None
         self._has_seen_a_call = False
@@ -58,12 +59,14 @@ class StepCounter:
 
     def start_batch(self, trainer: "pl.Trainer") -> None:
         module = trainer.lightning_module
-        if not self._handles:
+        if self._hooks is None:
             self._backend = backend_of(module)
-            self._handles.append(register_optimizer_step_pre_hook(self._before))
-            self._handles.append(register_optimizer_step_post_hook(self._after))
+            self._hooks = ExitStack()
+            self._hooks.enter_context(before_each_step(self._before))
+            self._hooks.enter_context(after_each_step(self._after))
         self._end()
         self._optimizers, self._module = list(trainer.optimizers), module
+        self._parameter_ids = cache(partial(_ids_of_parameters, module, self._optimizers, self._backend))
         self._engine_steps = self._backend.steps_taken()
         if self._engine_steps is not None:
             return
@@ -120,28 +123,26 @@ class StepCounter:
         return self._counted
 
     def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._optimizers, self._handles, self._has_seen_a_call = [], [], False
+        if self._hooks is not None:
+            self._hooks.close()
+        self._optimizers, self._hooks, self._has_seen_a_call = [], None, False
         self._backend = Backend()
         self._end()
 
     def _end(self) -> None:
         self._skips, self._global_step, self._engine_steps = [], None, None
-        self._module = self._parameter_ids = self._probe = None
+        self._module = self._probe = None
+        self._parameter_ids = set
 
     def _has_advanced(self, trainer: "pl.Trainer") -> bool:
         return self._global_step not in (None, trainer.global_step)
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
+        """Other threads ask too, and the batch may end between any two lines."""
         if optimizer in self._optimizers:
             return True
-        if self._module is None:
-            return False
-        if self._parameter_ids is None:
-            optimized = self._backend.parameters_of(*self._optimizers)
-            self._parameter_ids = set(map(id, (*self._module.parameters(), *optimized)))
-        return not self._parameter_ids.isdisjoint(map(id, self._backend.parameters_of(optimizer)))
+        ids = self._parameter_ids()
+        return bool(ids) and not ids.isdisjoint(map(id, self._backend.parameters_of(optimizer)))
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._before_step and self._is_ours(optimizer):
@@ -165,6 +166,10 @@ class _WeightProbe:
 
     def changed(self) -> bool:
         return checksums(self._parts) != self._before
+
+
+def _ids_of_parameters(module: nn.Module, optimizers: list[Optimizer], backend: Backend) -> set[int]:
+    return set(map(id, (*module.parameters(), *backend.parameters_of(*optimizers))))
 
 
 def _runs_hooks(optimizer: Optimizer) -> bool:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.module_tracker import ModuleTracker
 
@@ -74,8 +75,7 @@ class Activations(Collector):
     def _observe(self, name: str, output: Any) -> None:
         """Measure now: the next layer may overwrite the output, and keeping it would cost its memory."""
         in_step = private(self.watcher.trainer.lightning_module, "_current_fx_name") == "training_step"
-        # In backward, activation checkpointing repeats a call. A tracer's tensors have no values.
-        if not in_step or self._tracker.is_bw or torch.compiler.is_compiling():
+        if not in_step or self._tracker.is_bw:  # In backward, activation checkpointing repeats a call.
             return
         # What follows the first tensor is states, caches, masks and attention weights. A loss may precede it.
         tensor = min(
@@ -91,7 +91,7 @@ class Activations(Collector):
 
 
 def _is_readable(tensor: Any) -> bool:
-    """Integers are indices or masks. A partial sum, or a tensor inside `vmap`, has no values at hand."""
+    """Integers are indices or masks. A partial sum, a tracer's tensor or one in `vmap` has no values."""
     is_partial = is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements)
     is_hidden = is_partial or tensor.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return (tensor.is_floating_point() or tensor.is_complex()) and not is_hidden
+    return (tensor.is_floating_point() or tensor.is_complex()) and not (is_hidden or is_fake(tensor))

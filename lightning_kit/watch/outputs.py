@@ -1,5 +1,6 @@
 """Forward hooks that the compiler, copies of the model and torch's fast paths do not notice."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -33,17 +34,26 @@ class OutputHooks:
         self._modules = [module for module in everything if module not in compiled]
         self._observe = observe
         self._undo: dict[nn.Module, ExitStack] = {}
+        self._thread = threading.current_thread()
         self._attach()
-        callback_handler.register_start_callback(self._detach)
-        callback_handler.register_end_callback(self._attach)
+        callback_handler.register_start_callback(self._before_compiling)
+        callback_handler.register_end_callback(self._after_compiling)
 
     def close(self) -> None:
         with suppress(ValueError):  # torch.compiler.reset() has removed them.
-            callback_handler.remove_start_callback(self._detach)
-            callback_handler.remove_end_callback(self._attach)
+            callback_handler.remove_start_callback(self._before_compiling)
+            callback_handler.remove_end_callback(self._after_compiling)
         self._detach()
 
-    def _attach(self, *_: Any) -> None:
+    def _before_compiling(self, *_: Any) -> None:
+        if threading.current_thread() is self._thread:  # The compiler calls this in every thread.
+            self._detach()
+
+    def _after_compiling(self, *_: Any) -> None:
+        if threading.current_thread() is self._thread:
+            self._attach()
+
+    def _attach(self) -> None:
         before, after = map(torch.compiler.disable, (self._keep_fast_path, self._after_forward))
         for module in self._modules:
             undo = self._undo.setdefault(module, ExitStack())
@@ -54,7 +64,7 @@ class OutputHooks:
             if isinstance(module, nn.TransformerEncoderLayer) and module.self_attn.batch_first:
                 _hide(undo, module._forward_pre_hooks, module.register_forward_pre_hook(before))
 
-    def _detach(self, *_: Any) -> None:
+    def _detach(self) -> None:
         while self._undo:
             self._undo.popitem()[1].close()
 

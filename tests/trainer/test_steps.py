@@ -37,7 +37,7 @@ def test_each_step_is_averaged_once(kind):
     assert callbacks[0].num_updates == (4 if kind in (UpdatesByHand, FitsALatentToo) else 8)
     assert_debiased(task, trajectory.states, 0.8)
     assert_close(averaged(task, "plain")["net.bias"], recursive(trajectory.states, "net.bias", lambda n: 0.5))
-    assert not torchs_hooks._global_optimizer_pre_hooks
+    assert not list(torchs_hooks._global_optimizer_pre_hooks.values())
 
 
 def test_a_save_in_a_batch_without_a_step_owes_no_update():

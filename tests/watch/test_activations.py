@@ -2,7 +2,9 @@ import copy
 import io
 import math
 import pickle
+import threading
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -425,3 +427,24 @@ def test_list_of_kinds_from_hydra_and_from_a_command_line():
     assert not of_kind(run(Model(), WatchCallback("all", 1))[0], "activation_rms")
     with pytest.raises(ConfigError, match="log='activation' is not valid"):
         WatchCallback(["gradients", "activation"])
+
+
+def test_a_compilation_in_another_thread_hides_no_output():
+    is_compiling, has_run = threading.Event(), threading.Event()
+
+    def slow_backend(graph, inputs):
+        is_compiling.set()
+        has_run.wait(100)
+        return graph
+
+    def loss(self, x):
+        compiled = pool.submit(torch.compile(lambda x: x.sin(), backend=slow_backend), torch.ones(1))
+        is_compiling.wait(100)
+        result = self.layer(x).mean()
+        has_run.set()
+        compiled.result()
+        return result
+
+    with ThreadPoolExecutor() as pool:
+        rows = run(Running(loss, layer=nn.PReLU), WatchCallback("activations", 1))
+    assert "activation_rms/layer" in str(rows)
