@@ -11,6 +11,8 @@ _NEED_LINUX = (
     "tests/test_docs_recipes.py::test_slurm",
 )
 _NEED_POSIX = (
+    "tests/io/test_storage.py::test_a_replaced_file_keeps_its_permissions",
+    "tests/io/test_storage.py::test_a_pipe",
     "tests/cli/test_ls.py::test_no_control_character",  # Windows forbids its files' names.
     # On Windows, Lightning puts a backslash between a URL and the name of a checkpoint.
     "tests/checkpoint/test_posthoc.py::test_the_runs_nearest_checkpoint_supplies_the_rest[memory",

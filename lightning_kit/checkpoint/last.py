@@ -16,8 +16,7 @@ import pytorch_lightning as pl
 
 from lightning_kit.checkpoint.finite import COPY_NAME
 from lightning_kit.errors import ConfigError
-from lightning_kit.io.formats import LATEST_FILE, META_FILE
-from lightning_kit.io.storage import exists, is_local, kind_of, locate, names_in, old_name
+from lightning_kit.io.storage import exists, is_local, last_written, locate, names_in, old_name
 from lightning_kit.trainer.lightning import among, callbacks_of, private
 from lightning_kit.trainer.wrapping import Original, around, wrapping
 
@@ -103,10 +102,7 @@ def _is_hidden(path: str) -> bool:
 
 
 def _last_written(path: str) -> str | None:
-    """The file whose arrival made the checkpoint. None for a folder whose first upload was cut short."""
-    endings = ("", f"/{META_FILE}", f"/{LATEST_FILE}")
-    places = (place + ending for place in (path, old_name(path)) for ending in endings)
-    return next((place for place in places if kind_of(place) == "file"), None)
+    return last_written(path) or last_written(old_name(path))
 
 
 def _modified(path: str) -> float:

@@ -28,6 +28,8 @@ from lightning_kit.io.archive import load_file
 from lightning_kit.io.formats import KEY, LATEST_FILE, META_FILE
 from lightning_kit.io.storage import (
     PathLike,
+    copy_permissions,
+    discard,
     is_local,
     kind_of,
     local_copy,
@@ -35,6 +37,7 @@ from lightning_kit.io.storage import (
     make_folder,
     names_in,
     old_name,
+    set_aside,
     upload,
 )
 from lightning_kit.trainer.backends import trainer_backend
@@ -54,13 +57,7 @@ def write(
     path = trainer.strategy.broadcast(os.fspath(path))
     if not backend.saves_shards:
         vars(state)["_metadata"] = versions
-        if is_local(path):
-            original(path)
-        elif trainer.is_global_zero:  # The strategy would take the URL for a relative path.
-            if META_FILE in names_in(path):
-                filesystem, inner = locate(path)
-                filesystem.rm(inner, recursive=True)
-            trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, path)
+        _write_gathered(trainer, checkpoint, str(path), original)
         return
     checkpoint[KEY]["module_versions"] = versions
     for which, tensors in checkpoint[KEY].get("averages", {}).get("weights", {}).items():
@@ -73,11 +70,26 @@ def write(
         _upload_folder(trainer, checkpoint, str(path), original)
 
 
+def _write_gathered(
+    trainer: pl.Trainer, checkpoint: Checkpoint, path: str, original: Callable[[PathLike], None]
+) -> None:
+    """The strategy would delete a folder of that name before it writes the file."""
+    on_rank_zero(trainer, partial(_make_room, path, "file"))
+    if is_local(path):
+        original(path)
+    elif trainer.is_global_zero:  # The strategy would take the URL for a relative path.
+        trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, path)
+    if trainer.is_global_zero and kind_of(path) == "file":
+        discard(old_name(path))
+
+
 def write_folder(trainer: pl.Trainer, target: Path, original: Callable[[PathLike], None]) -> None:
     """Written in place, a killed save would leave a mixture of old and new shards."""
     new, old = target.with_name(f".{target.name}.new"), Path(old_name(target.as_posix()))
     if trainer.is_global_zero:
         shutil.rmtree(new, ignore_errors=True)
+        if target.is_dir():
+            new.mkdir(0o700, exist_ok=True)  # Private until it has the permissions of the old one.
     original(new)  # It begins with a broadcast from rank zero, and ends once every rank has written.
     if trainer.is_global_zero:
         if target.is_dir() and not target.is_symlink():
@@ -87,8 +99,11 @@ def write_folder(trainer: pl.Trainer, target: Path, original: Callable[[PathLike
                 raise CheckpointError(
                     f"{target} is a folder with other files in it. The checkpoint is in {new}."
                 )
+            copy_permissions(target, new)
             _remove_old(old, target)
             shutil.move(target, old)  # It copies on a mount that renames no folders.
+        elif target.is_file() and not target.is_symlink():
+            set_aside(target.as_posix())
         target.unlink(missing_ok=True)
         shutil.move(new, target)
         _remove_old(old, target)
@@ -99,7 +114,7 @@ def _remove_old(old: Path, target: Path) -> None:
     for entry in old.iterdir() if old.is_dir() else ():
         if not (_SAVED.fullmatch(entry.name) or (target / entry.name).exists()):
             shutil.move(entry, target / entry.name)
-    shutil.rmtree(old, ignore_errors=True)
+    discard(old)
 
 
 def _upload_folder(
@@ -110,7 +125,7 @@ def _upload_folder(
     staged = Path(trainer.strategy.broadcast(tempfile.gettempdir()), f"lightning_kit-{prefix}")
     checkpoint[INDEX_KEY] = prefix + INDEX_FILE
     try:
-        on_rank_zero(trainer, partial(_make_room, url))
+        on_rank_zero(trainer, partial(_make_room, url, "directory"))
         original(staged)
         with failing_together(trainer):
             for shard in staged.glob(f"__{trainer.global_rank}_*.distcp"):
@@ -120,11 +135,12 @@ def _upload_folder(
         shutil.rmtree(staged, ignore_errors=True)
 
 
-def _make_room(url: str) -> None:
-    filesystem, inner = locate(url)
-    if kind_of(url) == "file":
-        filesystem.rm_file(inner)
-    make_folder(url)
+def _make_room(path: str, kind: str) -> None:
+    """A checkpoint of the other kind stays whole, aside, until its replacement is there."""
+    if kind_of(path) not in (kind, None):
+        set_aside(path)
+    if kind == "directory":
+        make_folder(path)
 
 
 def _finish_upload(staged: Path, url: str, prefix: str) -> None:
@@ -143,6 +159,7 @@ def _finish_upload(staged: Path, url: str, prefix: str) -> None:
         upload(staged / source, f"{url}/{name}")
     for name in stale:
         filesystem.rm_file(f"{inner}/{name}")
+    discard(old_name(url))
 
 
 def read(trainer: pl.Trainer, path: str, *, trusted: bool) -> Checkpoint:

@@ -31,7 +31,7 @@ def places(section: BaseSection, checkpoint_path: PathLike, extra_folder: str | 
     homes = [folder_of(checkpoint_path)]
     if is_local(checkpoint_path):
         homes.append(folder_of(real_path(checkpoint_path)))
-    recorded = [follow(way, homes[-1]) for way in section.folders if is_local(checkpoint_path)]
+    recorded = [follow(way, home) for way in section.folders for home in homes if is_local(home)]
     folders = filter(None, [*homes, extra_folder, *recorded])
     return list(dict.fromkeys(posixpath.join(folder, os.path.basename(section.file)) for folder in folders))
 

@@ -31,7 +31,7 @@ from lightning_kit.io.storage import (
     folder_of,
     is_local,
     make_folder,
-    way_to,
+    ways_to,
 )
 from lightning_kit.io.tensor_file import aligned, stream_tensors
 from lightning_kit.trainer.backends import backend_of
@@ -111,7 +111,7 @@ class FrozenFilter:
                 on_writer(write, lambda: deque(full_tensors, maxlen=0))
             base.adopt(set(index), section.file)
             if folder != folder_of(path) and is_local(folder) and is_local(path):
-                section.folders = [*filter(None, [way_to(folder, folder_of(path))]), folder]
+                section.folders = ways_to(folder, folder_of(path))
         _delete(state, set(omitted))
         return section
 

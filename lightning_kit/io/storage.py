@@ -7,8 +7,10 @@ import atexit
 import errno
 import os
 import posixpath
+import re
 import shutil
 import socket
+import stat
 import sys
 import tempfile
 import time
@@ -27,7 +29,7 @@ from lightning_kit.io.formats import LATEST_FILE, META_FILE, ZERO_SUBFOLDER
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_SUFFIX = ".kit-tmp"
+TEMPORARY = ".kit-tmp"
 _ABANDONED_AFTER_SECONDS = 3600
 _WAITS_FOR_READERS = (0.01, 0.1, 0.5, 1, 2, 4)
 # How mounts say that they have no rename.
@@ -73,6 +75,18 @@ def is_same(first: PathLike, second: PathLike) -> bool:
     return locate(real_path(first)) == locate(real_path(second))
 
 
+def ways_to(target: PathLike, folder: PathLike) -> list[str]:
+    """What a file in `folder` records of another folder, to find it after a move. `follow` reads these.
+
+    A way is relative, as the paths are spelled and as links lead. A local one is absolute as well.
+    """
+    if not (is_local(target) and is_local(folder)):
+        ways = [way_to(target, folder)] if locate(target)[0] == locate(folder)[0] else []
+    else:
+        ways = [way_to(target, folder), way_to(real_path(target), real_path(folder)), absolute(target)]
+    return [*dict.fromkeys(filter(None, ways))]
+
+
 def way_to(path: PathLike, folder: PathLike) -> str | None:
     """A path relative to a folder of the same file system. None if they are on two drives."""
     if not is_local(path):
@@ -83,15 +97,18 @@ def way_to(path: PathLike, folder: PathLike) -> str | None:
 
 
 def follow(way: str, folder: str) -> str | None:
-    """Where a path that a file records leads, from a local folder.
+    """Where a path that a file records leads, from a folder as it is spelled.
 
-    None for a URL, or a Windows share other than the folder's: a file may come from anyone, so it never sends
-    us to a server that the user has not named.
+    None for another server or Windows share than the folder's: a file may come from anyone, so it never sends
+    us to one that the user has not named.
     """
-    path = os.path.join(f"{folder.rstrip('/')}/", way).replace(os.path.sep, "/")
+    if "://" in way or "::" in way:
+        return None
+    if url := re.fullmatch(r"(.*://[^/]*)(.*)", folder):
+        return url[1] + posixpath.normpath(posixpath.join("/", url[2], way))
+    path = os.path.normpath(os.path.join(f"{folder.rstrip('/')}/", way)).replace(os.path.sep, "/")
     drive, own = (os.path.normcase(os.path.splitdrive(each)[0]) for each in (path, folder))
-    is_elsewhere = "://" in way or "::" in way or (drive != own and not drive[:1].isalpha())
-    return None if is_elsewhere else path
+    return path if drive == own or drive[:1].isalpha() else None
 
 
 def exists(path: PathLike) -> bool:
@@ -120,6 +137,48 @@ def kind_of(path: PathLike) -> str | None:
         return None
 
 
+def version_of(path: PathLike) -> str | None:
+    """What changes whenever a file is written, as its size and its time do. None if it is missing."""
+    filesystem, inner = locate(path)
+    return str(filesystem.ukey(inner)) if kind_of(path) else None
+
+
+def last_written(path: str) -> str | None:
+    """The file whose arrival made a checkpoint. None for a folder whose upload was cut short."""
+    files = (path + ending for ending in ("", f"/{META_FILE}", f"/{LATEST_FILE}"))
+    return next((file for file in files if kind_of(file) == "file"), None)
+
+
+def set_aside(path: str) -> None:
+    """Free the name of a file for a folder, or that of a folder for a file. Readers still find it."""
+    if (last := last_written(path)) is None:
+        return
+    filesystem, inner = locate(path)
+    discard(old_name(path))
+    if _has_rename(filesystem):
+        filesystem.mv(inner, old_name(inner))
+        return
+    for file in filesystem.find(inner):
+        filesystem.cp_file(file, old_name(inner) + file.removeprefix(inner))
+    filesystem.rm_file(locate(last)[1])  # From here on, readers take the copy.
+    discard(path)
+
+
+def _has_rename(filesystem: Any) -> bool:
+    """An object store has none."""
+    return getattr(filesystem.mv, "__func__", None) is not AbstractFileSystem.mv
+
+
+def discard(path: PathLike) -> None:
+    """Delete a file or a folder that nothing needs, if it is there and the server lets us."""
+    filesystem, inner = locate(path)
+    with suppress(Exception):
+        if kind_of(path) == "directory":
+            filesystem.rm(inner, recursive=True)
+        else:
+            filesystem.rm_file(inner)
+
+
 def names_in(folder: PathLike) -> list[str]:
     """The names in a folder as it is now, or none if it is missing."""
     filesystem, inner = locate(folder)
@@ -142,9 +201,11 @@ def scratch_folder(parent: str | None = None) -> Iterator[Path]:
 @contextmanager
 def local_copy(path: PathLike) -> Iterator[Path]:
     """Yield a local path for a file or a sharded folder. A remote one is downloaded, for the block."""
-    filesystem, inner = locate(path)
-    source = next(filter(filesystem.exists, (inner, old_name(inner))), None)
-    if source is None:
+    found = absolute(path)
+    if not last_written(found) and exists(old_name(found)):
+        found = old_name(found)
+    filesystem, source = locate(found)
+    if not filesystem.exists(source):
         raise not_found(path)
     if isinstance(filesystem, LocalFileSystem):
         yield Path(source)
@@ -153,7 +214,7 @@ def local_copy(path: PathLike) -> Iterator[Path]:
         copy = folder / "download"
         if filesystem.info(source)["type"] == "directory":
             copy.mkdir()
-            for name in _files_of_checkpoint(path):
+            for name in _files_of_checkpoint(found):
                 (copy / name).parent.mkdir(exist_ok=True)
                 filesystem.get_file(f"{source}/{name}", str(copy / name))
         else:
@@ -173,21 +234,22 @@ def _files_of_checkpoint(folder: PathLike) -> list[str]:
 def upload(source: Path, url: PathLike) -> None:
     """Replace a remote file, all or nothing."""
     filesystem, inner = locate(url)
-    if getattr(filesystem.mv, "__func__", None) is AbstractFileSystem.mv:
-        # An object store has no rename of its own, and shows an upload only once it is complete.
-        filesystem.put_file(str(source), inner)
+    if not _has_rename(filesystem):
+        # Outside a transaction, an exception would commit the part written.
+        with filesystem.transaction:
+            filesystem.put_file(str(source), inner)
         return
-    uploaded, old = f"{inner}.{uuid.uuid4().hex}{_SUFFIX}", old_name(inner)
+    uploaded, old = f"{inner}.{uuid.uuid4().hex}{TEMPORARY}", old_name(inner)
     try:
         filesystem.put_file(str(source), uploaded)
         if not _renamed(filesystem, uploaded, inner):
-            _discard(filesystem, old)
+            _discard_file(filesystem, old)
             filesystem.mv(inner, old)
             filesystem.mv(uploaded, inner)
     except BaseException:
-        _discard(filesystem, uploaded)
+        _discard_file(filesystem, uploaded)
         raise
-    _discard(filesystem, old)
+    _discard_file(filesystem, old)
 
 
 def _renamed(filesystem: Any, source: str, target: str) -> bool:
@@ -201,7 +263,7 @@ def _renamed(filesystem: Any, source: str, target: str) -> bool:
     return not filesystem.exists(source)
 
 
-def _discard(filesystem: Any, inner: str) -> None:
+def _discard_file(filesystem: Any, inner: str) -> None:
     with suppress(Exception):
         filesystem.rm_file(inner)
 
@@ -226,10 +288,12 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
         raise FileNotFoundError(f"Cannot write {path}: its folder does not exist. Create {target.parent}.")
     if target.is_dir() and not target.is_symlink():
         raise IsADirectoryError(f"Cannot write {path}: it is a folder. Name a file.")
+    refuse_special_file(path)
     _remove_leftovers(target.parent)
     file, keep = _open_locked(target.parent), False
     try:
         with file:
+            copy_permissions(target, Path(file.name))
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -245,6 +309,24 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
             with suppress(OSError):  # A mount may forbid deleting, too.
                 os.unlink(file.name)
     _sync_folder(target.parent)
+
+
+def refuse_special_file(path: PathLike) -> None:
+    """A rename would put a file in the place of a pipe or a device, such as /dev/null."""
+    mode = os.stat(absolute(path)).st_mode if is_local(path) and exists(path) else stat.S_IFREG
+    if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+        raise ConfigError(f"Cannot write {path}: it is a pipe, a socket or a device. Name a file.")
+
+
+def copy_permissions(old: Path, new: Path) -> None:
+    """Let the same people read a replacement, as far as the file system has such rules."""
+    if sys.platform == "win32":  # Its files take their rules from their folder.
+        return
+    with suppress(OSError):
+        os.chown(new, -1, old.stat().st_gid)
+    with suppress(OSError):
+        shutil.copystat(old, new)  # The mode, and any access control list.
+        os.utime(new)
 
 
 def copy_file(source: PathLike, target: PathLike) -> None:
@@ -282,7 +364,7 @@ def _copy_over(source: str, target: Path) -> None:
 
 def _open_locked(folder: Path) -> Any:
     while True:
-        file = (folder / f".{socket.gethostname()}.{uuid.uuid4().hex[:12]}{_SUFFIX}").open("x+b")
+        file = (folder / f".{socket.gethostname()}.{uuid.uuid4().hex[:12]}{TEMPORARY}").open("x+b")
         with suppress(OSError):  # Some cluster file systems have no locks; then nobody's clean-up gets one.
             _lock(file, wait=True)
         if os.path.exists(file.name):  # Another writer's clean-up may have come before our lock.
@@ -292,7 +374,7 @@ def _open_locked(folder: Path) -> Any:
 
 def _remove_leftovers(folder: Path) -> None:
     """Delete the temporary files of killed writers. A living writer holds a lock on its file."""
-    for leftover in folder.glob(f".*{_SUFFIX}"):
+    for leftover in folder.glob(f".*{TEMPORARY}"):
         with suppress(OSError):
             # Locks may not reach across machines, so another machine's file must be old as well.
             is_ours = leftover.name.startswith(f".{socket.gethostname()}.")

@@ -90,3 +90,41 @@ def check_an_upload_that_is_cut_short_leaves_the_previous_folder(make_trainer, s
     load_weights(loaded := Uneven(seed=1), f"{url}/last.ckpt")
     assert_identical(whole(loaded), whole(model, "ema"))
     assert not list(Path().glob("*:"))
+
+
+def check_a_checkpoint_of_the_other_kind_outlives_a_failed_replacement(make_trainer, shard):
+    def trained(is_sharded, seed):
+        model, strategy = Uneven(True, seed), ModelParallelStrategy(2, 1, is_sharded)
+        return model, fit(make_trainer, model, *small(), strategy=strategy, max_epochs=1)
+
+    def assert_holds(path, model):
+        load_weights(loaded := Uneven(seed=9), path)
+        assert_identical(whole(loaded), whole(model, "ema"))
+        dist.barrier()
+
+    def fail(*_):
+        raise CheckpointError("cut short")
+
+    (gathered, gathering), (sharded, sharding) = trained(False, 0), trained(True, 1)
+    for folder in (url_of("kinds"), "kinds"):
+        gathering.save_checkpoint(path := f"{folder}/last.ckpt")
+        if "://" in path:
+            with mock.patch.object(sharded_io, "upload", fail), pytest.raises(CheckpointError):
+                sharding.save_checkpoint(path)
+        assert_holds(path, gathered)
+        sharding.save_checkpoint(path)
+        with mock.patch.object(gathering.strategy.checkpoint_io, "save_checkpoint"):  # Nothing arrives.
+            gathering.save_checkpoint(path)
+        assert_holds(path, sharded)
+        gathering.save_checkpoint(path)
+        assert_holds(path, gathered)
+        assert [name for name in names_in(folder) if "last" in name] == ["last.ckpt"]
+
+
+def check_a_private_folder_stays_private(make_trainer, shard):
+    trainer = fit(make_trainer, Uneven(True), *small(), max_epochs=1)
+    trainer.save_checkpoint("private.ckpt")
+    os.chmod("private.ckpt", 0o750)
+    dist.barrier()
+    trainer.save_checkpoint("private.ckpt")
+    assert os.stat("private.ckpt").st_mode & 0o777 == 0o750

@@ -53,11 +53,11 @@ def windows_files(monkeypatch):
 @pytest.mark.parametrize(
     ("checkpoint", "base_folder", "expected"),
     [
-        (r"run\a.ckpt", r"C:\work\bases", ["C:/work/run", "C:/work/run/../bases", "C:/work/bases"]),
+        (r"run\a.ckpt", r"C:\work\bases", ["C:/work/run", "C:/work/bases"]),
         (r"c:\run\a.ckpt", "C:/run/bases", ["c:/run", "c:/run/bases", "C:/run/bases"]),
         (r"C:\a.ckpt", r"C:\bases", ["C:", "C:/bases"]),
         ("C:/run/a.ckpt", r"D:\bases", ["C:/run", "D:/bases"]),
-        (r"\\nas\x\run\a.ckpt", r"\\nas\x\b", ["//nas/x/run", "//nas/x/run/../b", "//nas/x/b"]),
+        (r"\\nas\x\run\a.ckpt", r"\\nas\x\b", ["//nas/x/run", "//nas/x/b"]),
         (r"\\nas\x\a.ckpt", r"D:\bases", ["//nas/x", "D:/bases"]),
         (r"C:\run\a.ckpt", r"\\nas\x\bases", ["C:/run"]),  # The user has not named this server.
     ],
@@ -65,10 +65,8 @@ def windows_files(monkeypatch):
 @pytest.mark.usefixtures("windows_paths")
 def test_a_base_is_looked_for_where_it_was_written(checkpoint, base_folder, expected, monkeypatch):
     monkeypatch.setattr(ntpath, "realpath", ntpath.normpath)  # On Windows it would ask the server.
-    way = storage.way_to(base_folder, storage.folder_of(checkpoint))
-    section = BaseSection(
-        tensors={}, file="b.st", folders=[*filter(None, [way]), storage.absolute(base_folder)]
-    )
+    ways = storage.ways_to(base_folder, storage.folder_of(checkpoint))
+    section = BaseSection(tensors={}, file="b.st", folders=ways)
     assert base_file.places(section, checkpoint) == [f"{folder}/b.st" for folder in expected]
 
 

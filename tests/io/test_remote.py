@@ -7,10 +7,12 @@ from pathlib import Path
 
 import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFile
 
 from lightning_kit import CheckpointError, read_metadata
 from lightning_kit.export.metadata import verify
-from lightning_kit.io.storage import atomic_write, local_copy, make_folder, names_in
+from lightning_kit.io.outputs import check_writable
+from lightning_kit.io.storage import atomic_write, kind_of, local_copy, make_folder, names_in, set_aside
 from tests import servers
 from tests.helpers import ROOT
 
@@ -120,3 +122,43 @@ def test_another_failure_of_the_rename_leaves_the_previous_file(monkeypatch):
     with pytest.raises(OSError, match=os.strerror(errno.EIO)):
         write("a.bin", b"next")
     assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"a.bin": b"previous"}
+
+
+def test_an_interrupted_upload_to_an_object_store_commits_nothing(monkeypatch):
+    write("memory://interrupted/a.bin", b"previous")
+    put = MemoryFile.write
+
+    def half(self, data):
+        put(self, data[:2])
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MemoryFile, "write", half)
+        with pytest.raises(KeyboardInterrupt):
+            write("memory://interrupted/a.bin", b"next")
+    assert read("memory://interrupted/a.bin") == b"previous"
+
+
+def test_a_check_before_training_leaves_nothing_on_a_server(url):
+    check_writable(f"{url}/a.bin")
+    assert names_in(url) == []
+
+
+def test_a_folder_that_was_set_aside_is_read_until_its_replacement_is_there(url):
+    make_folder(path := f"{url}/last.ckpt")
+    write(f"{path}/meta.pt", b"previous")
+    set_aside(path)
+    assert kind_of(path) is None
+    with local_copy(path) as folder:
+        assert (folder / "meta.pt").read_bytes() == b"previous"
+    write(path, b"next")
+    assert read(path) == b"next"
+
+
+def test_a_file_that_was_set_aside_is_read_while_its_replacement_is_not_whole(url):
+    make_folder(url)
+    write(path := f"{url}/last.ckpt", b"previous")
+    set_aside(path)
+    make_folder(path)
+    write(f"{path}/__0_0.distcp", b"a shard")
+    assert read(path) == b"previous"

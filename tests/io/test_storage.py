@@ -7,8 +7,9 @@ import fsspec
 import pytest
 import torch
 
-from lightning_kit import save_model_checkpoint
-from lightning_kit.io.storage import atomic_write
+from lightning_kit import ConfigError, save_model_checkpoint
+from lightning_kit.io.outputs import check_writable
+from lightning_kit.io.storage import atomic_write, names_in
 from tests.helpers import Model, run_python
 
 # Forked, so that torch is imported once for all the writers that die.
@@ -82,3 +83,40 @@ def test_files_get_the_usual_permissions():
     Path("usual").touch()
     save_model_checkpoint(Model(), "model.pt")
     assert stat.S_IMODE(os.stat("model.pt").st_mode) == stat.S_IMODE(os.stat("usual").st_mode)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_a_replaced_file_keeps_its_permissions_from_its_first_byte(mode):
+    Path("a.bin").write_bytes(b"old")
+    os.chmod("a.bin", mode)
+    os.utime("a.bin", (0, 0))
+    with atomic_write("a.bin") as file:
+        assert stat.S_IMODE(os.stat(file.name).st_mode) == mode
+    assert stat.S_IMODE(os.stat("a.bin").st_mode) == mode
+    assert os.stat("a.bin").st_mtime > 0
+
+
+@pytest.mark.parametrize("path", ["pipe", "link"])
+def test_a_pipe_is_not_replaced(path):
+    os.mkfifo("pipe")
+    os.symlink("pipe", "link")
+    with pytest.raises(ConfigError, match="it is a pipe, a socket or a device"):
+        save_model_checkpoint(Model(), path)
+    assert Path(path).is_fifo()
+
+
+def test_a_place_that_can_be_written_passes_and_is_left_as_it_was():
+    Path("there.bin").write_bytes(b"there")
+    for path in ("there.bin", "new/deep/a.bin", "memory://probed/a.bin"):
+        check_writable(path)
+    assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"there.bin": b"there"}
+    assert names_in("memory://probed") == []
+
+
+@pytest.mark.parametrize("path", ["folder", "file/a.bin", "file/deep/a.bin", "dangling/a.bin"])
+def test_a_place_that_cannot_be_written_is_refused(path):
+    Path("folder").mkdir()
+    Path("file").touch()
+    os.symlink("unmounted", "dangling")
+    with pytest.raises(ConfigError, match=f"{path} cannot be written"):
+        check_writable(path)

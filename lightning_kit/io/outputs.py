@@ -1,0 +1,174 @@
+"""What an export, a mean or an import may be called, and what it may replace.
+
+Only an earlier output is replaced unasked. Its contents do not tell it from a Trainer's checkpoint or a
+pretrained model, so each output bears a mark. docs/formats.md says where.
+"""
+
+import os
+import posixpath
+import struct
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO
+
+from lightning_kit.core.messages import first_names
+from lightning_kit.errors import ConfigError, LightningKitError
+from lightning_kit.io.formats import is_safetensors
+from lightning_kit.io.storage import (
+    TEMPORARY,
+    PathLike,
+    absolute,
+    atomic_write,
+    discard,
+    folder_of,
+    is_local,
+    is_same,
+    kind_of,
+    locate,
+    make_folder,
+    names_in,
+    real_path,
+    refuse_special_file,
+)
+
+MARK = "lightning-kit output"
+MANIFEST = ".lightning-kit-output"
+
+_FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".ckpt": "lightning", "": "safetensors"}
+_TORCH_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".tar", ".pkl")
+_OTHER_SUFFIXES = (".pt2", ".onnx", ".gguf", ".h5", ".npz", ".npy", ".msgpack", ".json", ".zip", ".gz")
+_OVERWRITE = "Choose another path, or pass overwrite=True (--overwrite)."
+
+Writer = Callable[[IO[bytes]], object]
+
+
+def _suffix(path: PathLike) -> str:
+    return posixpath.splitext(locate(path)[1].rstrip("/"))[1].lower()
+
+
+def format_of(out: PathLike) -> str:
+    """The format that a name asks for."""
+    if _suffix(out) not in _FORMAT_BY_SUFFIX:
+        raise ConfigError(
+            f"The suffix of {out} names no format of weights. End it in .safetensors or .ckpt, or pass "
+            "format= (--format). export_executable writes .pt2 files."
+        )
+    return _FORMAT_BY_SUFFIX[_suffix(out)]
+
+
+def check_suffix(out: PathLike, format: str) -> None:
+    """Refuse a name that promises another format. An unknown suffix promises nothing."""
+    own = {"safetensors": (".safetensors",), "lightning": _TORCH_SUFFIXES}.get(format, ())
+    if _suffix(out) in {".safetensors", *_TORCH_SUFFIXES, *_OTHER_SUFFIXES}.difference(own):
+        remedy = f"End it in {own[0]}" if own else "Name a folder"
+        kind = "a file of torch.save's" if format == "lightning" else format
+        raise ConfigError(f"{out} would hold {kind}, which its suffix belies. {remedy}.")
+
+
+def refuse_inputs(out: PathLike, inputs: Iterable[PathLike]) -> None:
+    """An output has less than its input, so not even `overwrite` replaces that."""
+    for path in inputs:
+        is_within = real_path(out).startswith(f"{real_path(path)}/")
+        if (is_within or is_same(out, path)) and kind_of(path):
+            raise ConfigError(
+                f"Writing onto {path} itself would lose its other weights, with no way back. Choose "
+                "another path."
+            )
+
+
+def check_file(out: PathLike, format: str, *, overwrite: bool) -> None:
+    """Refuse a name that belies the format, or that is taken by anything but an earlier output."""
+    check_suffix(out, format)
+    refuse_special_file(out)
+    kind = kind_of(out)
+    if kind == "directory" or str(out).endswith(("/", os.sep)):
+        raise ConfigError(f"{out} is a folder, and the result is one file. Name a file.")
+    if kind and not overwrite and not _is_output(out):
+        raise ConfigError(f"{out} exists, and is no earlier export or mean. {_OVERWRITE}")
+
+
+def _is_output(path: PathLike) -> bool:
+    filesystem, inner = locate(path)
+    with filesystem.open(inner, "rb", block_size=2**16) as file:
+        start = file.read(256)
+        if not start:  # An empty file, as `tempfile` makes, has nothing to lose.
+            return True
+        if is_safetensors(start):
+            return MARK.encode() in start
+        file.seek(max(filesystem.size(inner) - len(MARK), 0))
+        return bool(file.read() == MARK.encode())
+
+
+def mark_archive(file: IO[bytes]) -> None:
+    """Give a finished zip the mark as its comment, whose length is the zip's last two bytes."""
+    file.seek(-2, os.SEEK_END)
+    file.write(struct.pack("<H", len(MARK)) + MARK.encode())
+
+
+def check_folder(out: PathLike, names: Iterable[str], rivals: tuple[str, ...], *, overwrite: bool) -> None:
+    """Refuse to put these files into a folder that has another model.
+
+    A file whose name starts with one of `rivals` would be loaded with the new ones, or in their place.
+    """
+    if kind_of(out) == "file":
+        raise ConfigError(f"{out} is a file, and the result is a folder. Name a folder.")
+    present = set(names_in(out))
+    taken = sorted(present.intersection(names).difference(_listed(out)))
+    if taken and not overwrite:
+        raise ConfigError(f"{out} has {first_names(taken)}, and not from an earlier export. {_OVERWRITE}")
+    if stale := sorted(name for name in present.difference(names) if name.startswith(rivals)):
+        raise ConfigError(
+            f"{out} already holds {first_names(stale)}, which from_pretrained would load too. "
+            "Choose another folder."
+        )
+
+
+def _listed(folder: PathLike) -> list[str]:
+    filesystem, inner = locate(posixpath.join(absolute(folder), MANIFEST))
+    return filesystem.read_text(inner, "utf-8").splitlines() if filesystem.exists(inner) else []
+
+
+def write_folder(out: PathLike, files: Mapping[str, Writer], config: str) -> None:
+    """Write all the files before any is replaced.
+
+    The one called `config` leaves first and arrives last, so that a mixture of two exports never loads.
+    """
+    make_folder(out)
+    folder = absolute(out)
+    with ExitStack() as replacing:
+        for name in sorted(files, key=lambda name: name != config):
+            file = replacing.enter_context(atomic_write(posixpath.join(folder, name)))
+            files[name](file)
+            file.flush()
+        listed = sorted({*_listed(out), *files})
+        with atomic_write(posixpath.join(folder, MANIFEST)) as file:
+            file.write("".join(f"{name}\n" for name in listed).encode())
+        discard(posixpath.join(folder, config))
+
+
+def check_writable(path: PathLike) -> None:
+    """Refuse, before a long job, a path at which no file can be put. Its folder need not exist yet."""
+    refuse_special_file(path)
+    try:
+        if kind_of(path) == "directory":
+            raise IsADirectoryError("it is a folder")
+        _write_probe(folder_of(path))
+    except LightningKitError:
+        raise
+    except Exception as error:  # Each server has errors of its own.
+        raise ConfigError(f"{path} cannot be written: {error}. Choose another path.") from error
+
+
+def _write_probe(folder: str) -> None:
+    if is_local(folder):
+        nearest = next(each for each in (Path(folder), *Path(folder).parents) if os.path.lexists(each))
+        tempfile.TemporaryFile(dir=nearest).close()
+        return
+    probe = posixpath.join(folder, f".{uuid.uuid4().hex}{TEMPORARY}")
+    make_folder(folder)
+    with atomic_write(probe):
+        pass
+    discard(probe)
