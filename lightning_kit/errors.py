@@ -1,28 +1,49 @@
 """The errors and the warning that the kit raises."""
 
 import re
+import sys
+from typing import Any
 
 MASK = "***"
+_VALUE = r"""[^\s&"'`]"""
 # In each pattern, the first group stays and the rest of the match is the secret.
-SECRETS_IN_URLS = (
-    re.compile(r"(://[^\s/:@]*:)(?!\d+/)(?:[^\s,]{1,256}|[^\s/]{1,256})(?=@)"),
-    re.compile(r"(https?://)[^\s/:@]+(?=@)"),
-    re.compile(r"(?i)([?&](?:[\w-]*signature|sig|key|token)=)[^\s&]+"),
+_CREDENTIALS = (
+    # A password, with whatever characters. Neither a port nor the `::` of a chained URL starts one.
+    re.compile(r"(://[^\s/:]*+:)(?!\d+/|:[\w:]++//)(?:[^\s,]{1,4096}|[^\s/]{1,4096})(?=@)"),
+    # A token in the place of the user's name.
+    re.compile(r"(https?://)[^\s/:]+(?=@)"),
+    # A parameter whose name sounds secret, and any that is long enough to be a token.
+    re.compile(rf"(?i)([?&#](?=[\w.-]*?(?:sig|key|token|secret|pass|pwd|cred|auth))[\w.-]++=){_VALUE}+"),
+    re.compile(rf"([?&#][\w.-]++=){_VALUE}{{16,}}"),
 )
 
 
 def without_passwords(text: str) -> str:
-    """Mask what would let the reader of a log use the URLs in it."""
-    for pattern in SECRETS_IN_URLS:
+    """Mask what would let a reader use the URLs in a text. All that the kit says or records comes by here."""
+    for pattern in _CREDENTIALS:
         text = pattern.sub(rf"\1{MASK}", text)
     return text
+
+
+def _masked(value: Any) -> Any:
+    return without_passwords(value) if type(value) is str else value
 
 
 class LightningKitError(Exception):
     """Base of every error that the kit raises."""
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(without_passwords(each) if isinstance(each, str) else each for each in args))
+        super().__init__(*map(_masked, args))
+        # A traceback also prints the errors that led to this one, and a library's may quote the same URL.
+        earlier = sys.exception()
+        while earlier is not None:
+            earlier.args = tuple(map(_masked, earlier.args))
+            if isinstance(earlier, OSError) and earlier.filename:
+                earlier.filename = _masked(earlier.filename)
+            earlier = earlier.__context__
+
+    def add_note(self, note: str) -> None:
+        super().add_note(without_passwords(note))
 
 
 class ConfigError(LightningKitError, ValueError):

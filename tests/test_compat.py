@@ -220,7 +220,7 @@ def test_a_copy_still_masks_the_configs_secrets_in_a_datamodule():
     class Data(pl.LightningDataModule):
         def __init__(self, folder):
             super().__init__()
-            self.save_hyperparameters(logger=False)
+            self.save_hyperparameters()
 
         def train_dataloader(self):
             return loader(1)
@@ -229,3 +229,4 @@ def test_a_copy_still_masks_the_configs_secrets_in_a_datamodule():
     logger = pl.loggers.CSVLogger("logs")
     make_trainer(callback, logger=logger).fit(Model(), Data("data-from-the-config-2"))
     assert hparams_yaml(logger)["_datamodule"] == {"folder": "data-***-2"}
+    assert hparams_yaml(logger)["folder"] == "data-***-2"

@@ -1,7 +1,7 @@
 """Log a run's config to every logger, keep it in checkpoints, and say what changed on a resume."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -15,13 +15,15 @@ from lightning_kit.core.rng import isolated_rng
 from lightning_kit.hparams.changes import describe_changes, optimizer_settings, undone_settings
 from lightning_kit.hparams.config import by_attributes, lightning_cli_config
 from lightning_kit.hparams.log import check_names, count_parameters, unbuilt_parameters
+from lightning_kit.hparams.masked_loggers import mask_loggers
 from lightning_kit.hparams.provenance import describe_provenance, hydra_job_config
-from lightning_kit.hparams.secrets import Secrets
+from lightning_kit.hparams.secrets import Fingerprints, Secrets
 from lightning_kit.hparams.writer import HparamWriter
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import among, refuse_duplicate
 from lightning_kit.trainer.log import KitLogger
+from lightning_kit.trainer.wrapping import Wrapper
 
 log = KitLogger(__name__)
 
@@ -32,6 +34,7 @@ _loggers_of_fits: WeakSet[Any] = WeakSet()
 class HparamLogger(PlainPickle, CheckpointSection):
     """Send the config, the parameter counts and the run's provenance to every logger, with secrets masked.
 
+    During a run, the secrets among all other hyperparameters that the loggers get are masked too.
     The config is also stored in each checkpoint. A resume prints the keys that changed, and warns where
     the restored optimizer overrides a newly configured setting.
 
@@ -43,7 +46,8 @@ class HparamLogger(PlainPickle, CheckpointSection):
     """
 
     section = "config"
-    _not_pickled = ("_writer",)
+    _not_pickled = ("_writer", "_maskings")
+    _maskings: Sequence[Wrapper] = ()
     _writer: HparamWriter | None = None  # It waits for the first batch, when the model is complete.
 
     @checked
@@ -60,7 +64,7 @@ class HparamLogger(PlainPickle, CheckpointSection):
         self.extras = {} if extras is None else extras
         self.extra_secret_keys = patterns("extra_secret_keys", extra_secret_keys) or ()
         check_names(self.key_prefix, self.extras)
-        self._pickled: tuple[set[tuple[int, int]], dict[str, Any]] | None = None
+        self._pickled: tuple[Fingerprints, dict[str, Any]] | None = None
         self._values: dict[str, Any] = {}
         self._optimizers: dict[str, Any] = {}
         self._saved: Mapping[str, Any] | None = None  # Until the optimizers are restored.
@@ -69,26 +73,23 @@ class HparamLogger(PlainPickle, CheckpointSection):
     def __getstate__(self) -> dict[str, Any]:
         # A spawned process has neither the Hydra job nor its resolvers, so it is sent the finished values.
         secrets, values = self._collect()
-        known = secrets.fingerprints() | (
-            self._pickled[0] if self._pickled else set()
-        )  # It may go into a file.
-        return {**super().__getstate__(), "config": None, "extras": {}, "_pickled": (known, values)}
+        pickled = (secrets.fingerprints(), values)
+        return {**super().__getstate__(), "config": None, "extras": {}, "_pickled": pickled}
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         refuse_duplicate(trainer, HparamLogger, "Give the other's values to it as `extras`.")
         super().setup(trainer, pl_module, stage)
-        secrets, self._values = self._collect()
+        datamodule = _logged_hparams(trainer, trainer.datamodule)  # type: ignore[attr-defined]
+        secrets, self._values = self._collect(_logged_hparams(trainer, pl_module), datamodule)
+        self._maskings = mask_loggers(trainer.loggers, secrets)
         self._saved, self._has_begun = None, False
         loggers = [each for each in trainer.loggers if stage == "fit" or each not in _loggers_of_fits]
         if not (loggers and trainer.is_global_zero):
             return
         if stage == "fit":
             _loggers_of_fits.update(loggers)
-        hparams = getattr(trainer.datamodule, "hparams", None)  # type: ignore[attr-defined]
-        if hparams and self._pickled:
-            secrets.recognise(self._pickled[0], hparams)
         self._writer = HparamWriter(loggers, self.key_prefix)
-        self._writer.send({**self._values, **secrets.mask({"datamodule": hparams} if hparams else {})})
+        self._writer.send({**self._values, **secrets.mask({"datamodule": datamodule} if datamodule else {})})
         if among(loggers, "WandbLogger") and secrets.mask_arguments(sys.argv) != sys.argv:
             warn(
                 "The command line holds a secret. It is masked here, but W&B records the command line "
@@ -112,10 +113,10 @@ class HparamLogger(PlainPickle, CheckpointSection):
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = on_train_batch_start
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        self._finish(trainer, count=True)
+        self._end(trainer, count=True)
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: Any) -> None:
-        self._finish(trainer, count=False)  # The model may be half built.
+        self._end(trainer, count=False)  # The model may be half built.
 
     def describe(self, trainer: pl.Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
         values = self._values or self._collect()[1]  # The parent of a spawned fit runs no `setup`.
@@ -132,9 +133,15 @@ class HparamLogger(PlainPickle, CheckpointSection):
             if changes := describe_changes(old, new):
                 log.info("\n  ".join([f"The config has changed since {path}:", *changes]))
 
-    def _collect(self) -> tuple[Secrets, dict[str, Any]]:
+    def _collect(self, *beside: Mapping[str, Any]) -> tuple[Secrets, dict[str, Any]]:
+        """`beside` are the other settings in the same log, whose secrets the config may repeat."""
         secrets = Secrets(self.extra_secret_keys)
+        with isolated_rng():
+            for settings in beside:
+                secrets.learn(settings)
         if self._pickled:
+            # The numbers in an older pickle are plain checksums, which must not travel on.
+            secrets.inherited = {each for each in self._pickled[0] if isinstance(each[1], str)}
             return secrets, self._pickled[1]
         config = hydra_job_config() if self.config is None else by_attributes(self.config)
         if config is None:
@@ -155,6 +162,14 @@ class HparamLogger(PlainPickle, CheckpointSection):
                 "To train with them, start a new fit after load_weights(module, path)."
             )
 
+    def _end(self, trainer: pl.Trainer, *, count: bool) -> None:
+        maskings, self._maskings = self._maskings, ()
+        try:
+            self._finish(trainer, count=count)
+        finally:
+            for each in maskings:
+                each.remove()
+
     def _finish(self, trainer: pl.Trainer, *, count: bool) -> None:
         writer, self._writer = self._writer, None
         if writer is None:
@@ -164,6 +179,12 @@ class HparamLogger(PlainPickle, CheckpointSection):
         elif count:
             writer.send(count_parameters(trainer.lightning_module))
         writer.finish()
+
+
+def _logged_hparams(trainer: pl.Trainer, owner: Any) -> Any:
+    """A module's or a datamodule's hyperparameters, unless the user keeps them out of the logs."""
+    is_logged = getattr(owner, "_log_hyperparams", False) and getattr(trainer, "enable_autolog_hparams", True)
+    return owner.hparams if is_logged else {}
 
 
 def _optimizer_settings(trainer: pl.Trainer) -> dict[str, Any]:

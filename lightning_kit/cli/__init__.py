@@ -3,8 +3,10 @@
 import io
 import platform
 import sys
+import traceback
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from typing import Any
 
@@ -21,7 +23,7 @@ from lightning_kit.cli.plot import plot
 from lightning_kit.cli.posthoc import posthoc
 from lightning_kit.cli.terminal import printable
 from lightning_kit.cli.verify import verify
-from lightning_kit.errors import BaseMismatchError, ConfigError, LightningKitError
+from lightning_kit.errors import BaseMismatchError, ConfigError, LightningKitError, without_passwords
 
 _LIBRARIES = (
     *("torch", "pytorch-lightning", "lightning", "hydra-core", "omegaconf", "wandb", "numpy", "fsspec"),
@@ -44,21 +46,36 @@ def _show_warning(message: object, *_: Any, **__: Any) -> None:
     click.echo(f"Warning: {printable(str(message))}", err=True)
 
 
+@contextmanager
+def _printing_errors() -> Iterator[None]:
+    """Every way in which a command fails is printed without the credentials of URLs."""
+    try:
+        yield
+    except click.ClickException as error:  # It may quote an argument.
+        error.message = without_passwords(error.message)  # type: ignore[misc]
+        raise
+    except (BrokenPipeError, click.exceptions.Exit):
+        raise  # click ends quietly on these.
+    except (LightningKitError, OSError, ImportError) as error:
+        for line in (f"Error: {error}", *getattr(error, "__notes__", ())):
+            click.echo(printable(line), err=True)
+        code = 2 if isinstance(error, ConfigError) else 3 if isinstance(error, BaseMismatchError) else 1
+        raise click.exceptions.Exit(code) from error
+    except Exception as error:  # Such as a storage library's own, which names the URL.
+        report = traceback.format_exc()
+        if without_passwords(report) == report:
+            raise
+        click.echo(without_passwords(report), err=True, nl=False)
+        raise click.exceptions.Exit(1) from error
+
+
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):  # Redirected on Windows, it has 256 characters.
             sys.stdout.reconfigure(errors="backslashreplace")
-        try:
-            with warnings.catch_warnings():
-                warnings.showwarning = _show_warning
-                return super().invoke(ctx)
-        except BrokenPipeError:
-            raise  # click ends quietly on this one.
-        except (LightningKitError, OSError, ImportError) as error:
-            click.echo(f"Error: {printable(str(error))}", err=True)
-            ctx.exit(
-                2 if isinstance(error, ConfigError) else 3 if isinstance(error, BaseMismatchError) else 1
-            )
+        with _printing_errors(), warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return super().invoke(ctx)
 
 
 @click.group(cls=_Commands, commands=[inspect, verify, ls, diff, average, export, import_, posthoc, plot])

@@ -6,7 +6,7 @@ import click
 
 from lightning_kit.cli.terminal import (
     json_option,
-    masked,
+    masked_differences,
     print_json,
     print_lines,
     print_table,
@@ -35,10 +35,10 @@ def diff(a: str, b: str, weights: str | None, top: int, as_json: bool, trusted: 
     """Show what changed from checkpoint A to B: settings, tensors, and the layers that moved most."""
     from lightning_kit.checkpoint.runs.compare import compare_weights
     from lightning_kit.checkpoint.runs.file_weights import FileWeights
-    from lightning_kit.checkpoint.runs.settings import Settings, differing_settings
+    from lightning_kit.checkpoint.runs.settings import Settings
 
     files = [FileWeights(path, weights, trusted=trusted) for path in (a, b)]
-    old, new = masked(differing_settings([Settings.of(each.reader.checkpoint, each.path) for each in files]))
+    old, new = masked_differences([Settings.of(each.reader.checkpoint, each.path) for each in files])
     config = {key: {n: side[key] for n, side in (("a", old), ("b", new)) if key in side} for key in old | new}
     report = {"a": a, "b": b, "config": config, **compare_weights(*files)}
     print_json(report) if as_json else _print_report(report, top)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import lightning_kit
-from lightning_kit.cli.terminal import for_json, json_option, print_lines, trusted_option
+from lightning_kit.cli.terminal import for_json, json_option, print_json, print_lines, trusted_option
 from lightning_kit.core.messages import first_names, format_size
 
 
@@ -26,7 +26,7 @@ def inspect(path: str, as_json: bool, trusted: bool) -> None:
         scores = for_json([*map(asdict, scores_of(path))])
         facts["scores"] = scores if as_json else {s["monitor"]: f"{float(s['value']):.6g}" for s in scores}
     if as_json:
-        click.echo(json.dumps(facts, indent=2, default=_to_plain))
+        print_json(json.loads(json.dumps(facts, default=_to_plain)))
         return
     if "sizes" in facts:
         omitted = facts["omitted"]

@@ -7,7 +7,7 @@ import click
 
 from lightning_kit.cli.terminal import (
     json_option,
-    masked,
+    masked_differences,
     print_json,
     print_lines,
     print_table,
@@ -26,11 +26,10 @@ _MOST_SETTINGS = 6
 def ls(folder: str, monitor: str | None, as_json: bool) -> None:
     """List the checkpoints beneath a folder, best first."""
     from lightning_kit.checkpoint.runs.listing import Listing
-    from lightning_kit.checkpoint.runs.settings import differing_settings
 
     listing = Listing(folder)
     entries, monitors = listing.best_first(monitor), listing.monitors(monitor)
-    settings = masked(differing_settings([entry.settings for entry in entries]))
+    settings = masked_differences([entry.settings for entry in entries])
     rows = [
         {
             "path": entry.path,

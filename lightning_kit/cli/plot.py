@@ -1,11 +1,10 @@
 """`lightning-kit plot`."""
 
-import json
 from pathlib import Path
 
 import click
 
-from lightning_kit.cli.terminal import json_option
+from lightning_kit.cli.terminal import json_option, print_json, print_lines
 
 
 @click.command()
@@ -22,6 +21,6 @@ def plot(run_dir: str, out: str | None, loss: tuple[str, ...], as_json: bool) ->
     history = read_history(Path(run_dir).expanduser(), loss)
     picture = plot_run(run_dir, out, history)
     if as_json:
-        click.echo(json.dumps({"picture": str(picture), **report(history)}, indent=2))
+        print_json({"picture": str(picture), **report(history)})
     else:
-        click.echo(f"Wrote {picture}")
+        print_lines(f"Wrote {picture}")

@@ -1,11 +1,14 @@
 """What the commands share: options, and text that is safe to print."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from lightning_kit.errors import without_passwords
+
+if TYPE_CHECKING:
+    from lightning_kit.checkpoint.runs.settings import Settings
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 trusted_option = click.option("--trusted", is_flag=True, help="Allow pickled objects, which can run code.")
@@ -31,11 +34,16 @@ def short(value: object, width: int) -> str:
     return text if len(text) <= width else f"{text[: width // 4]}...{text[width // 4 + 3 - width :]}"
 
 
-def masked(settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Lightning stores hyperparameters with their secrets."""
+def masked_differences(everyone: "list[Settings]") -> list[dict[str, Any]]:
+    """The settings in which each checkpoint differs. Lightning stores hyperparameters with their secrets."""
+    from lightning_kit.checkpoint.runs.settings import differing_settings
     from lightning_kit.hparams.secrets import Secrets
 
     secrets = Secrets()
+    # A secret that all share may stand within a setting that differs.
+    for hyperparameters in {repr(each.hyperparameters): each.hyperparameters for each in everyone}.values():
+        secrets.learn(hyperparameters)
+    settings = differing_settings(everyone)
     distinct = {repr(each): each for each in settings}
     safe = {text: secrets.mask({"": each})[""] for text, each in distinct.items()}
     return [safe[repr(each)] for each in settings]
@@ -48,7 +56,7 @@ def for_json(value: Any) -> Any:
 
 def _without_passwords(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_passwords(part) for key, part in value.items()}
+        return {without_passwords(key): _without_passwords(part) for key, part in value.items()}
     if isinstance(value, list):
         return list(map(_without_passwords, value))
     return without_passwords(value) if isinstance(value, str) else value

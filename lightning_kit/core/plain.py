@@ -25,6 +25,7 @@ from omegaconf import Container, DictConfig
 
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import dotted_name
+from lightning_kit.errors import without_passwords
 
 MAX_VALUES = 10_000
 MAX_DEPTH = 20
@@ -45,6 +46,7 @@ def to_plain(value: Any) -> Any:
 
     A cycle, and whatever lies past this module's limits, is cut with a warning. A large tensor becomes its
     shape, and an unknown object its class's name: a `repr` could be slow, hold a secret, or differ by run.
+    A URL loses its credentials.
     """
     converter = Converter()
     plain = converter.convert(value)
@@ -64,7 +66,7 @@ class Converter:
         return resolved
 
     def text(self, text: str) -> str:
-        return text
+        return without_passwords(text)
 
     def entry(self, path: str, key: str, plain: Any) -> Any:
         return plain
@@ -193,6 +195,8 @@ def _contents(value: Any) -> Any:
             return f"<{type(value).__name__} of shape {list(value.shape)}, {value.dtype}>"
         return _simplify(value.tolist())
     if (names := _field_names(type(value))) is not None:
+        with suppress(Exception):  # A Hugging Face config's fields lack its type and the added settings.
+            return dict(type(value).to_dict(value))
         return {name: getattr(value, name, "???") for name in names}
     if hasattr(type(value), "model_fields") or hasattr(type(value), "__fields_set__"):  # pydantic 2 and 1
         return dict(value)

@@ -17,8 +17,8 @@ _AT_THE_END = re.compile(
 _KEY_TAIL = 200
 _NUMBER = re.compile(r"[-+\d.e]{1,12}")
 _NO_WORD = re.compile(r"(?=.{20}|.*\d)[^<\[]{6,}")
-# Unlike "stable-diffusion-xl-base-1-0", it has a long run of letters and digits.
-_RANDOM = re.compile(r"(?=.*?(?=[A-Za-z]{0,11}\d)[A-Za-z\d]{12})[\w+/=-]{20,}")
+_RANDOM_RUN = re.compile(r"(?=[A-Za-z]{0,11}\d)[A-Za-z\d]{12}")
+_ENCODED = re.compile(r"[\w+/=-]{20,}")
 
 
 def looks_secret(key: str, value: Any) -> bool:
@@ -36,7 +36,12 @@ def looks_secret(key: str, value: Any) -> bool:
         return True
     if words.endswith("_token_"):  # `sos_token: SOS` is a setting. Capitals are the environment's.
         return key.isupper() or bool(_NO_WORD.fullmatch(value))
-    return words.endswith("_key_") and bool(_RANDOM.fullmatch(value))
+    return words.endswith("_key_") and bool(_ENCODED.fullmatch(value)) and looks_random(value)
+
+
+def looks_random(text: str) -> bool:
+    """Unlike "stable-diffusion-xl-base-1-0", it has a long run of letters and digits."""
+    return bool(_RANDOM_RUN.search(text))
 
 
 def as_words(key: str) -> str:

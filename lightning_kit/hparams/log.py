@@ -10,6 +10,7 @@ from lightning_kit.core.messages import first_names, is_rank_zero, warn
 from lightning_kit.core.quantized import true_shape
 from lightning_kit.errors import ConfigError
 from lightning_kit.hparams.config import by_attributes
+from lightning_kit.hparams.masked_loggers import mask_loggers
 from lightning_kit.hparams.secrets import Secrets
 from lightning_kit.hparams.writer import HparamWriter
 from lightning_kit.trainer.backends import backend_of
@@ -30,6 +31,8 @@ def log_hyperparameters(
 ) -> None:
     """Log a config, parameter counts and extras from rank zero, as plain data with secrets masked.
 
+    The loggers also mask the hyperparameters that they are sent afterwards.
+
     Args:
         logger: One Lightning logger or several.
         config: Any mapping, record or object with attributes, logged as `_config`.
@@ -44,12 +47,16 @@ def log_hyperparameters(
         warn("log_hyperparameters was given no logger, so nothing was logged.")
     elif is_rank_zero():
         settings = extras if config is None else {"config": by_attributes(config), **extras}
-        values = Secrets(extra_secret_keys).mask(settings)
+        logs_its_own = getattr(model, "_log_hyperparams", False)
+        own = getattr(model, "hparams_initial", {}) if logs_its_own else {}
+        secrets = Secrets(extra_secret_keys)
+        secrets.learn(own)
+        values = secrets.mask(settings)
+        mask_loggers(loggers, secrets)  # For good: Lightning logs the module's own in a later fit.
         counts = {} if model is None else count_parameters(model)
         writer = HparamWriter(loggers, key_prefix)
         writer.send({**values, **counts})
-        logs_its_own = getattr(model, "_log_hyperparams", False)
-        writer.finish(getattr(model, "hparams_initial", None) if logs_its_own else None)
+        writer.finish(own)
 
 
 def check_names(key_prefix: Any, extras: Any) -> None:

@@ -15,6 +15,7 @@ from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.nested import map_leaves
 from lightning_kit.core.plain import CUT, flatten
 from lightning_kit.errors import LightningKitWarning
+from lightning_kit.hparams.masked_loggers import AlreadyMasked, Masking, wrapper_of
 from lightning_kit.io.storage import local_copy, make_folder
 from lightning_kit.trainer.lightning import is_a, private
 from lightning_kit.trainer.wrapping import Original, Wrapper
@@ -24,7 +25,10 @@ _MLFLOW_VALUE_LENGTH = 6000
 
 
 class HparamWriter:
-    """Plain data on its way to the loggers, as hyperparameters. TensorBoard gets all of it at `finish`."""
+    """Plain data on its way to the loggers, as hyperparameters. TensorBoard gets all of it at `finish`.
+
+    Call `mask_loggers` first.
+    """
 
     def __init__(self, loggers: list[Any], key_prefix: str) -> None:
         self.loggers, self._key_prefix = loggers, key_prefix
@@ -35,7 +39,7 @@ class HparamWriter:
             # Fabric's logger keeps no record. A wrapped one is in the care of an earlier writer.
             if is_a(logger, "TensorBoardLogger")
             and hasattr(logger, "hparams")
-            and not isinstance(logger.log_hyperparams, Wrapper)
+            and not wrapper_of(logger, _TensorBoardEntry)
         ]
 
     def send(self, values: Mapping[str, Any]) -> None:
@@ -44,15 +48,15 @@ class HparamWriter:
         for logger in self.loggers:
             with _tolerating(logger, values):
                 if is_a(logger, "WandbLogger"):
-                    logger.log_hyperparams(map_leaves(values, str, _not_an_artifact))
+                    logger.log_hyperparams(AlreadyMasked(map_leaves(values, str, _not_an_artifact)))
                 elif is_a(logger, "MLFlowLogger"):
                     _send_to_mlflow(logger, values)
                 elif is_a(logger, "CSVLogger", "TensorBoardLogger"):
-                    logger.log_hyperparams(map_leaves(values, str, _writable))
+                    logger.log_hyperparams(AlreadyMasked(map_leaves(values, str, _writable)))
                     if is_a(logger, "CSVLogger"):
                         logger.save()  # An older one writes hparams.yaml only here.
                 else:
-                    logger.log_hyperparams(values)
+                    logger.log_hyperparams(AlreadyMasked(values))
 
     def finish(self, own: Mapping[str, Any] | None = None) -> None:
         """`own` are the module's hyperparameters, if Lightning is going to log them too late."""
@@ -70,7 +74,7 @@ def _tolerating(logger: Any, values: dict[str, Any]) -> Iterator[None]:
         warn(f"{type(logger).__name__} did not take {first_names(values)}: {error!r}. The run goes on.")
 
 
-class _TensorBoardEntry:
+class _TensorBoardEntry(Wrapper):
     """A run's row in the HParams tab. The tab shows only the first call, so calls are gathered into one.
 
     From creation until `write`, this takes the logger's `log_hyperparams` calls, whoever makes them.
@@ -78,6 +82,7 @@ class _TensorBoardEntry:
 
     def __init__(self, logger: Any) -> None:
         self.logger = logger
+        self._masking = wrapper_of(logger, Masking)
         self._others: dict[str, Any] = {}
         self._metrics: dict[str, Any] = {}
         self._args: tuple[Any, ...] = ()
@@ -86,7 +91,7 @@ class _TensorBoardEntry:
         self._shown = dict(logger.hparams)
         with suppress(Exception), local_copy(self._file) as earlier_process:
             self._shown.update(cast(dict[str, Any], OmegaConf.to_container(OmegaConf.load(earlier_process))))
-        self._wrapper = Wrapper(logger, "log_hyperparams", self._collect)
+        super().__init__(logger, "log_hyperparams", self._collect)
 
     def _collect(self, _: Original, params: Any, metrics: Any = None, *args: Any, **kwargs: Any) -> None:
         self._args, self._kwargs = args or self._args, self._kwargs | kwargs
@@ -96,9 +101,9 @@ class _TensorBoardEntry:
 
     def write(self, values: dict[str, Any], own: Mapping[str, Any]) -> None:
         logger = self.logger
-        self._wrapper.remove()
+        self.remove()
         with _tolerating(logger, values):
-            params = {**own, **self._others, **values}
+            params = AlreadyMasked({**self._masking.masked({**own, **self._others}), **values})
             logger.log_hyperparams(params, self._metrics or None, *self._args, **self._kwargs)
             make_folder(logger.log_dir)
             save_hparams_to_yaml(self._file, logger.hparams)  # The logger itself never updates this file.

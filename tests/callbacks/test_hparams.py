@@ -37,7 +37,7 @@ class WithOwn(Model):
 class Data(pl.LightningDataModule):
     def __init__(self, classes=None, password="hunter2"):
         super().__init__()
-        self.save_hyperparameters(logger=False)
+        self.save_hyperparameters()
 
     def setup(self, stage):
         self.hparams.classes = 10

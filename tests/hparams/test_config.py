@@ -1,3 +1,5 @@
+import dataclasses
+import json
 import types
 
 import pydantic.v1
@@ -38,6 +40,19 @@ def test_wandbs_config_is_logged_without_the_records_kept_in_it():
     config = wandb.Config()
     config.update({**FIELDS, "_config": {"earlier": 1}, "_wandb": {}})
     assert logged(config) == LOGGED
+
+
+def test_a_hugging_face_config_is_logged_as_it_would_be_saved():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.CLIPConfig(text_config={"added": 1}, mine=2, hub_token="abc123")
+    saved = json.loads(config.to_json_string(use_diff=False))
+    assert (saved["model_type"], saved["mine"], saved["text_config"]["added"]) == ("clip", 2, 1)
+    assert logged(config) == logged({"model": config})["model"] == {**saved, "hub_token": "***"}
+
+
+def test_a_record_whose_to_dict_fails_is_logged_by_its_fields():
+    needs_more = {"to_dict": lambda self, style: {}}
+    assert logged(dataclasses.make_dataclass("Settings", FIELDS, namespace=needs_more)(**FIELDS)) == LOGGED
 
 
 class Lookup:

@@ -137,6 +137,26 @@ def test_the_environment_shows_only_what_is_plainly_harmless(monkeypatch):
     assert masked(OmegaConf.create(written)) == {**written, **shown, "default": "${oc.env:NO_TOKEN,***}"}
 
 
+def test_text_from_a_resolver_of_the_users_stays_as_written():
+    OmegaConf.register_new_resolver("fetch", lambda value: value, replace=True)
+    OmegaConf.register_new_resolver("vault", lambda: "Zq8vN2xK7pLm4RtY", replace=True)
+    OmegaConf.register_new_resolver("account", lambda: {"login": "open sesame"}, replace=True)
+    written = {"a": "${vault:}", "b": "https://host/${vault:}", "c": "${a}", "d": "${account:}"}
+    written |= {"copy": "as Zq8vN2xK7pLm4RtY", "size": "${fetch:3}", "choice": "${oc.select:none,resnet}"}
+    assert masked(OmegaConf.create(written)) == {**written, "copy": "as ***", "size": 3, "choice": "resnet"}
+
+
+def test_copies_of_an_ordinary_word_from_the_environment_still_show(monkeypatch):
+    monkeypatch.setenv("BACKBONE", "resnet50")
+    written = {"backbone": "${oc.env:BACKBONE}", "name": "resnet50-long"}
+    assert masked(OmegaConf.create(written)) == written
+
+
+def test_a_dotted_key_counts_as_the_nested_keys():
+    config = {"auth.user": "me", "db.token": "abc", "api.key": "abc", "net.depth": 3}
+    assert masked(config) == {**dict.fromkeys(config, MASK), "net.depth": 3}
+
+
 def test_a_known_secret_is_masked_wherever_it_was_copied(monkeypatch):
     monkeypatch.setenv("SOME_API_KEY", "from-the-shell")
     config = {"a": "x from-the-shell", "b": "x from-the-file", "password": "from-the-file"}

@@ -19,7 +19,7 @@ from lightning_kit.core.content import digest
 from lightning_kit.core.messages import first_names, progress, warn
 from lightning_kit.core.parallel_keys import with_parallel
 from lightning_kit.core.state import renamed
-from lightning_kit.errors import CheckpointError, ConfigError
+from lightning_kit.errors import CheckpointError, ConfigError, without_passwords
 from lightning_kit.frozen.base import BaseSection
 from lightning_kit.frozen.base_file import is_sound, places
 from lightning_kit.io.archive import write_file
@@ -190,7 +190,7 @@ def _checkpoint(mean: Mean, weights: str | None) -> Checkpoint:
 
 def _public(path: str) -> str:
     """A URL may hold a password."""
-    return locate(path)[1].partition("?")[0] if "://" in path else path
+    return without_passwords(locate(path)[1].partition("?")[0]) if "://" in path else path
 
 
 def _bring_base(base: BaseSection, base_files: list[str], out: PathLike) -> None:

@@ -12,6 +12,7 @@ from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS, 
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.core.paths import path_parts, shared_length
 from lightning_kit.core.plain import Converter, flatten
+from lightning_kit.errors import MASK, without_passwords
 from lightning_kit.io.formats import KEY
 from lightning_kit.io.outline import Unread
 from lightning_kit.io.storage import real_path
@@ -41,7 +42,15 @@ class Settings:
         written = [state.get("dirpath") for state in states if isinstance(state, dict)]
         written += [value for key, value in config.items() if key.endswith(("dirpath", "default_root_dir"))]
         folders = {posixpath.dirname(path), posixpath.dirname(real_path(path)), *filter(None, written)}
-        return cls(config, hyperparameters, set(map(str, folders)))
+        return cls(config, hyperparameters, {without_passwords(str(each)) for each in folders})
+
+    def as_shown(self, name: str) -> Any:
+        """A hyperparameter. What the config hides as `model.pin` does not show as `pin` either."""
+        ending = f".{name.removeprefix('datamodule.')}"
+        for key, value in self.config.items():
+            if f".{key}".endswith(ending) and (MASK in str(value) or "${" in str(value)):
+                return value
+        return self.hyperparameters[name]
 
 
 class _OutlineConverter(Converter):
@@ -82,7 +91,7 @@ def differing_settings(everyone: Sequence[Settings]) -> list[dict[str, Any]]:
     for each in everyone:
         own = [key for key in others if key in each.hyperparameters and not (each.config and key in repeated)]
         values = {key: each.config[key] for key in config if key in each.config}
-        found.append(values | {key: each.hyperparameters[key] for key in own})
+        found.append(values | {key: each.as_shown(key) for key in own})
     return found
 
 
