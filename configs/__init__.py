@@ -52,8 +52,10 @@ def _run_resume(name: object) -> str | None:
     return "allow" if _run_name(name) else None
 
 
-def _digest(text: str) -> str:
-    return xxhash.xxh32_hexdigest(text.encode())
+def _digest(overrides: str) -> str:
+    """Without their secrets: a log shows this digest and all the rest, which would let a guess be checked."""
+    masked = Secrets().mask_arguments(overrides.split(","))
+    return xxhash.xxh32_hexdigest(",".join(masked).encode())
 
 
 def _job_name(overrides: ListConfig) -> str:

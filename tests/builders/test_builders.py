@@ -287,6 +287,18 @@ def test_a_sweeps_folder_is_the_same_with_every_hydra():
         assert config.hydra.sweep.subdir == f"3-{digest}"
 
 
+def test_a_sweeps_folder_depends_on_every_override_but_on_no_secret():
+    def folder(secret, lr):
+        with hydra.initialize_config_dir(str(Path.cwd()), version_base="1.3"):
+            overrides = [f"+db.password={secret}", f"+host='db://h?key={secret}'", f"+lr={lr}"]
+            config = hydra.compose("app", [*overrides, "+lightning_kit/run=resumable"], True)
+        config.hydra.job.num = 0
+        return config.hydra.sweep.subdir
+
+    Path("app.yaml").write_text("hydra: {searchpath: ['pkg://lightning_kit.configs']}")
+    assert folder("old", 1) == folder("new", 1) != folder("new", 2)
+
+
 def test_nested_targets_partials_and_classes_reach_a_callback():
     entry = {
         "_target_": Unannotated,
