@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pytorch_lightning as pl
@@ -11,20 +11,22 @@ from omegaconf import OmegaConf
 
 from lightning_kit.checkpoint.pipeline import CheckpointSection
 from lightning_kit.core.arguments import checked, choice, flag
-from lightning_kit.core.messages import warn
 from lightning_kit.core.nested import copy_tensors
 from lightning_kit.core.rng import set_rng_state
 from lightning_kit.errors import ConfigError
-from lightning_kit.export.call import Call, FirstCall
-from lightning_kit.export.exporter import Exporter, best_tracker, find_part
+from lightning_kit.export.best import best_tracker
+from lightning_kit.export.call import Call, FirstCall, holds_values
+from lightning_kit.export.exporter import Exporter, find_part
 from lightning_kit.export.record import MISMATCH_POLICIES, Input, compare, parse_record
 from lightning_kit.export.run_record import record_of, rng_of_this_rank, versions
 from lightning_kit.export.standalone import refuse_tensor_parallel
 from lightning_kit.export.trace import check_export_path
-from lightning_kit.io.storage import PathLike
+from lightning_kit.io.outputs import check_writable
+from lightning_kit.io.storage import PathLike, absolute
 from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.options import options_to_compare
+from lightning_kit.trainer.ranks import on_rank_zero
 
 # A program that sets no seed gets one of 64 bits from torch. A date and a time, as digits, have fewer.
 _LEAST_DRAWN_SEED = 2**46
@@ -49,6 +51,7 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
     _first_call: FirstCall | None = None
     _inputs: dict[str, Input] | None = None
     _example: Call | None = None
+    _is_watched = _batch_has_values = False
 
     @checked
     def __init__(
@@ -71,7 +74,7 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
             check_export_path("export_path", export_path)
         elif self._export_best or dynamic_shapes is not None:
             raise ConfigError("export_best and dynamic_shapes do nothing alone. Set export_path='model.pt2'.")
-        self._export_path = None if export_path is None else os.fspath(export_path)
+        self._export_path = None if export_path is None else absolute(export_path)
         self._module_id: int | None = None
         self._seed = 0
         self._rng: dict[str, Any] | None = None
@@ -83,12 +86,17 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
             return None
         return Exporter(self._export_path, self.export_module, self._export_best, self._dynamic_shapes)
 
+    @property
+    def _exports(self) -> bool:
+        return self._export_path is not None
+
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage == "fit" and self._exporter:
             refuse_unsupported(trainer, type(self).__name__)
             if self._exporter.best and not trainer.fast_dev_run:  # type: ignore[attr-defined]
                 best_tracker(trainer)
+            on_rank_zero(trainer, partial(check_writable, self._exporter.path))
         if stage == "fit" or id(pl_module) != self._module_id:
             self._module_id, self._inputs, self._example = id(pl_module), None, None
             self._seed = int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed()))
@@ -110,6 +118,8 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
         if saved is None:
             return
         record = parse_record(saved, path)
+        if self._may_resume:  # Until a call is seen. If the run was finished, none will be.
+            self._inputs = self._inputs or record.inputs
         compare(record, path, self.on_mismatch, versions(trainer), options_to_compare(trainer))
         is_reseeded = self._seed != record.seed and self._seed < _LEAST_DRAWN_SEED
         if self._may_resume and self.restore_rng and not is_reseeded:
@@ -121,6 +131,7 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
         if self._exporter:
             refuse_tensor_parallel(part)
         example = getattr(part, "example_input_array", None)
+        self._is_watched, self._batch_has_values = example is None, False
         if example is None:
             self._first_call = FirstCall(part)
         else:
@@ -132,12 +143,20 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
         self._restore_rng(trainer)
         self._may_resume, self._rng = False, None
 
-    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+    def on_validation_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, *_: Any, **__: Any
+    ) -> None:
+        self._note_batch(batch)
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, *_: Any, **__: Any
+    ) -> None:
         if self._in_first_batch:
+            self._note_batch(batch)
             self._in_first_batch = False
             self._stop_watching()
             if self._exporter:
-                self._exporter.dry_run(trainer, self._example, record_of(trainer, self._seed))
+                self._exporter.dry_run(trainer, self._call(), record_of(trainer, self._seed))
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._fit_ended = True
@@ -147,10 +166,20 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
         self._stop_watching()
         if not (self._exporter and self._fit_ended) or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        if self._in_first_batch and trainer.strategy.broadcast(self._example is None):
-            warn(f"{self._exporter.path} was not written: no batch ran, and there is no example_input_array.")
+        record = record_of(trainer, self._seed)
+        if self._in_first_batch:
+            self._exporter.export_untrained(trainer, self._call(), self._inputs, record)
         else:
-            self._exporter.export(trainer, self._example, record_of(trainer, self._seed))
+            self._exporter.export(trainer, self._call(), record)
+
+    def _call(self) -> Call | None:
+        if self._example and self._is_watched:
+            return self._example.from_batch(batch_has_values=self._batch_has_values)
+        return self._example
+
+    def _note_batch(self, batch: Any) -> None:
+        if self._first_call and self._exporter:
+            self._batch_has_values |= holds_values(batch)
 
     def _restore_rng(self, trainer: pl.Trainer) -> None:
         if self._rng:

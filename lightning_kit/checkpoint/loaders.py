@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from copy import deepcopy
 from typing import Any, TypeVar, cast
 
 import torch
@@ -20,12 +19,11 @@ from lightning_kit.checkpoint.model_state import (
 from lightning_kit.checkpoint.nonfinite import describe_mark
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.restore_averages import bring_averages
-from lightning_kit.checkpoint.sections import Checkpoint, is_unmerged
+from lightning_kit.checkpoint.sections import is_unmerged
 from lightning_kit.checkpoint.weight_sets import SavedWeightSets
 from lightning_kit.core.arguments import choice, flag
 from lightning_kit.core.attached import attached
 from lightning_kit.core.collector import without_collections
-from lightning_kit.core.content import address
 from lightning_kit.core.messages import warn
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.state import State, fitted_to
@@ -94,7 +92,7 @@ def load_weights(
         trusted: Open the file's pickled objects, which can run code as they load. The weights need none.
     """
     choice("on_base_mismatch", on_base_mismatch, ("error", "warn"))
-    load = _load_with_averages if flag("averages", averages) else _load
+    load = _load_with_averages if flag("averages", averages) else load_from_reader
     with without_collections(), backend_to_load(module).parts_as_state(module):
         module = unwrap_model(module)
         load(
@@ -122,7 +120,7 @@ def load_from_checkpoint(
     `trusted` opens those that are no plain values. `cls` may also be a LightningDataModule, which gets its
     saved state. `weights` and `averages` are those of `load_weights`.
     """
-    load = _load_with_averages if flag("averages", averages) else _load
+    load = _load_with_averages if flag("averages", averages) else load_from_reader
     reader = _open(path, trusted=trusted)
     module: Any = cls(**init_arguments(cls, reader, init_args or {}))
     if not isinstance(module, nn.Module):
@@ -138,24 +136,6 @@ def load_from_checkpoint(
     return cast(M, module)
 
 
-@contextmanager
-def temporarily_loaded(module: nn.Module, path: PathLike) -> Iterator[Checkpoint]:
-    """Inside the block the module holds the evaluated weights of a checkpoint that this run wrote."""
-    # The module's hyperparameters may be pickled in it, and it is no stranger's file.
-    reader = CheckpointReader(path, trusted=True, lazy=only_copies(module))
-    with attached(module, Averages).suspended(), unmerged(module):
-        state = _hooked(module, reader, reader.state(module=module), None)
-        state, own = fitted_to(module, state), module.state_dict()
-        backup = {
-            key: deepcopy(value) for key, value in own.items() if address(value) != address(state.get(key))
-        }
-        try:
-            _put(module, reader, state)
-            yield reader.checkpoint
-        finally:
-            module.load_state_dict({**module.state_dict(), **backup}, strict=False)
-
-
 def _open(path: PathLike, *, trusted: bool, lazy: bool = False) -> CheckpointReader:
     reader = CheckpointReader(path, trusted=trusted, lazy=lazy)
     if mark := reader.sections.nonfinite:
@@ -163,7 +143,7 @@ def _open(path: PathLike, *, trusted: bool, lazy: bool = False) -> CheckpointRea
     return reader
 
 
-def _load(
+def load_from_reader(
     module: nn.Module, reader: CheckpointReader, weights: str | None, submodule: str | None, on_mismatch: str
 ) -> None:
     with attached(module, Averages).loading(), _as_saved(module, reader, submodule):

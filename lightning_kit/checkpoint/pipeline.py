@@ -61,6 +61,11 @@ class PipelineCallback(Callback):
         last.install(PipelineCallback)  # Lightning resolves ckpt_path="last" before it calls any hook.
         return super().__new__(cls)
 
+    @property
+    def _exports(self) -> bool:
+        """Whether it may make an executable of a checkpoint's weights."""
+        return False
+
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         Pipeline.install(trainer, pl_module)
         if stage == "fit":
@@ -139,6 +144,7 @@ def _slots(trainer: pl.Trainer, module: pl.LightningModule) -> Slots:
         evaluated=next((each.evaluated for each in averagers if each.evaluated), unswapped),
         frozen_filter=next((each.frozen_filter for each in filters), None),
         pickle_hyperparameters=any(each.pickle_hyperparameters for each in filters),
+        is_exported=any(each._exports for each in callbacks_of(trainer, PipelineCallback)),
     )
 
 
@@ -276,7 +282,7 @@ class Pipeline:
         """Every hook that `Trainer.save_checkpoint` calls finds the evaluated weights in the module."""
         if self._guard.allows_save(filepath):
             self._drop_stale_averages()
-            as_stored = unmerged(self._module) if self._slots.keeps_weights else nullcontext(set[nn.Module]())
+            as_stored = unmerged(self._module) if self._slots.unmerges else nullcontext(set[nn.Module]())
             with as_stored as altered, _using_evaluated(self.trainer):
                 if not altered.isdisjoint(self._built_in_eval or ()):
                     self._built_in_eval = []

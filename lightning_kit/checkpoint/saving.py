@@ -52,7 +52,7 @@ def add_weights(
     """Add the other sets of weights, and omit the base."""
     module, ours = trainer.lightning_module, checkpoint[KEY]
     layout = {
-        "unmerged": slots.keeps_weights and bool(Modes(module).layers),
+        "unmerged": slots.unmerges and bool(Modes(module).layers),
         "adapters": describe_adapters(module),
         "pretrained_models": describe_pretrained(module),
         "parallel": parallel_parts(module),

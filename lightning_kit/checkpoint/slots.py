@@ -16,8 +16,14 @@ class Slots:
     evaluated: str  # the weights that evaluation scores
     frozen_filter: FrozenFilter | None
     pickle_hyperparameters: bool
+    is_exported: bool
 
     @property
     def keeps_weights(self) -> bool:
         """With sections alone, the weights are stored as Lightning stores them."""
         return bool(self.averages or self.frozen_filter)
+
+    @property
+    def unmerges(self) -> bool:
+        """Whether adapters are saved unmerged. A file does not say otherwise whether they were merged."""
+        return self.keeps_weights or self.is_exported

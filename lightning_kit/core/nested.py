@@ -45,6 +45,21 @@ def map_leaves(value: Any, kind: type[T], change: Callable[[str, T], Any], name:
     if parts is None:
         return change(name, value) if isinstance(value, kind) else value
     changed = {key: map_leaves(part, kind, change, join(name, str(key))) for key, part in parts.items()}
+    return _rebuilt(value, parts, changed)
+
+
+def with_parts(value: Any, new: Mapping[str, Any], name: str = "") -> Any:
+    """Replace leaves or whole containers by their dotted names, in new containers of the same classes."""
+    if name in new:
+        return new[name]
+    parts = children(value)
+    if parts is None:
+        return value
+    changed = {key: with_parts(part, new, join(name, str(key))) for key, part in parts.items()}
+    return _rebuilt(value, parts, changed)
+
+
+def _rebuilt(value: Any, parts: dict[Any, Any], changed: dict[Any, Any]) -> Any:
     if isinstance(value, list | tuple):
         return getattr(value, "_make", type(value))(changed.values())
     if isinstance(value, dict | UserDict) or not isinstance(value, Mapping):

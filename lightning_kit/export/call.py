@@ -1,7 +1,7 @@
 """A call of a module: catching one, and describing it without the data."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_kit.core.content import dtype_name
-from lightning_kit.core.names import unwrap_model
-from lightning_kit.core.nested import builtin_type, children, map_leaves, tensors_in
+from lightning_kit.core.names import join, unwrap_model
+from lightning_kit.core.nested import builtin_type, children, leaves, map_leaves, tensors_in
 from lightning_kit.export.record import Input, Value
 from lightning_kit.trainer.wrapping import Original, Wrapper
 
@@ -19,11 +19,15 @@ Shapes = Mapping[str, list[int | str]]
 
 @dataclass(frozen=True)
 class Call:
-    """The arguments of one call by name. The first `num_positional` were given without their names."""
+    """The arguments of one call by name. The first `num_positional` were given without their names.
+
+    `private` names the plain values that the user did not choose, and that no program may have built in.
+    """
 
     arguments: dict[str, Any]
     num_positional: int
     positions: dict[str, int]
+    private: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Self:
@@ -48,11 +52,29 @@ class Call:
     def map(self, change: Callable[[str, Tensor], Tensor]) -> Self:
         return replace(self, arguments=map_leaves(self.arguments, Tensor, change))
 
-    def describe(self, shapes: Shapes | None = None) -> dict[str, Input]:
+    def plain_values(self) -> dict[str, Any]:
+        """The strings and numbers by dotted name. A container without a tensor counts as one value."""
+        return dict(self._plain_values(self.arguments, ""))
+
+    def _plain_values(self, container: Any, name: str) -> Iterator[tuple[str, Any]]:
+        for key, part in (children(container) or {}).items():
+            path = join(name, str(key))
+            if tensors_in(part):
+                yield from self._plain_values(part, path)
+            elif path in self.private or holds_values(part):
+                yield path, part
+
+    def from_batch(self, *, batch_has_values: bool) -> Self:
+        """For a watched call. Beside a batch of tensors alone, a bare string or number is a setting."""
+        values = self.plain_values()
+        settings = {name for name in self.arguments.keys() & values if children(values[name]) is None}
+        return replace(self, private=frozenset(values if batch_has_values else values.keys() - settings))
+
+    def describe(self, shapes: Shapes | None = None, unread: Collection[str] = ()) -> dict[str, Input]:
         """Types, dtypes and shapes. With a program's `shapes`, also the constants that it has built in."""
         return {
             name: Input(
-                **dict(_describe(value, name, shapes)),
+                **dict(_describe(value, name, shapes, unread)),
                 position=self.positions.get(name),
                 keyword=index >= self.num_positional,
             )
@@ -60,19 +82,28 @@ class Call:
         }
 
 
-def _describe(value: Any, name: str, shapes: Shapes | None) -> Value:
+def holds_values(value: Any) -> bool:
+    """Whether there is more in it than tensors, flags and None."""
+    return not all(isinstance(leaf, Tensor | bool | None) for _, leaf in leaves(value))
+
+
+def _describe(value: Any, name: str, shapes: Shapes | None, unread: Collection[str]) -> Value:
     if isinstance(value, Tensor):
         own: list[int | str] | None = None if value.is_nested else list(value.shape)
         return Value(type="tensor", dtype=dtype_name(value), shape=shapes[name] if shapes else own)
-    parts = children(value)
+    parts, kind = children(value), type_name(value)
+    if name in unread:
+        return Value(type=kind, unread=True)
     if parts is None:
-        return Value(type=type(value).__name__, value=value if shapes else None)
-    kind = builtin_type(value).__name__
+        return Value(type=kind, value=value if shapes or isinstance(value, bool) else None)
     if not shapes and not tensors_in(value):  # Such as a batch of raw texts, which may be very long.
         return Value(type=kind)
-    return Value(
-        type=kind, items={str(k): _describe(part, f"{name}.{k}", shapes) for k, part in parts.items()}
-    )
+    items = {str(key): _describe(part, f"{name}.{key}", shapes, unread) for key, part in parts.items()}
+    return Value(type=kind, items=items)
+
+
+def type_name(value: Any) -> str:
+    return (type(value) if children(value) is None else builtin_type(value)).__name__
 
 
 class FirstCall:

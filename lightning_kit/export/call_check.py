@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_kit.core.content import dtype_name
 from lightning_kit.core.nested import builtin_type, children
 from lightning_kit.errors import ConfigError
-from lightning_kit.export.call import Call
+from lightning_kit.export.call import Call, type_name
 from lightning_kit.export.record import Bounds, Input, Value
 
 
@@ -16,6 +16,8 @@ def show(value: Value) -> str:
     """Write an input for people: "float32[batch, 128]"."""
     if value.shape is not None:
         return f"{value.dtype}[{', '.join(map(str, value.shape))}]"
+    if value.unread:
+        return f"any {value.type}"
     if value.items is None:
         return repr(value.value)
     if value.type == "dict":
@@ -50,6 +52,8 @@ class CallCheck:
     def _conform(self, name: str, value: Any, wanted: Value) -> Any:
         if fault := self._fault(name, value, wanted):
             raise ConfigError(f"Input {name} must be {show(wanted)}, but {fault}.")
+        if wanted.unread:
+            return None
         if wanted.items is None:
             return value
         given = {str(key): (key, part) for key, part in (children(value) or {}).items()}
@@ -63,6 +67,9 @@ class CallCheck:
 
     def _fault(self, name: str, value: Any, wanted: Value) -> str | None:
         wrong_type = f"it is of type {type(value).__name__}"
+        if wanted.unread:
+            kinds = {type_name(value), wanted.type}
+            return None if len(kinds) == 1 or kinds == {"list", "tuple"} else wrong_type
         if wanted.shape is not None:
             return self._tensor_fault(name, value, wanted) if isinstance(value, Tensor) else wrong_type
         if wanted.items is not None:

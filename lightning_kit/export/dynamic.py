@@ -104,9 +104,10 @@ class DynamicSizes:
         if needed:
             name, dim = needed[0]
             raise ConfigError(
-                f"Dimension {dim} of input {name} cannot vary: the model's code fixes it at "
-                f"{self.shapes[name][dim]}, as len(x), int(x.shape[{dim}]) or a loop over it does. Use "
-                f"x.shape[{dim}] there, or accept one size with dynamic_shapes={{{name!r}: {{{dim}: None}}}}."
+                f"Dimension {dim} of input {name} cannot vary: the model fixes it at "
+                f"{self.shapes[name][dim]}, as len(x), int(x.shape[{dim}]), a loop over it or a layer of "
+                f"that size does. Use x.shape[{dim}] there, or accept one size with "
+                f"dynamic_shapes={{{name!r}: {{{dim}: None}}}}."
             )
 
 

@@ -2,37 +2,34 @@
 
 import os
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import pytorch_lightning as pl
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_kit.checkpoint.finite_check import check_finite
-from lightning_kit.checkpoint.loaders import temporarily_loaded
 from lightning_kit.checkpoint.nonfinite import entries_of
 from lightning_kit.checkpoint.pipeline import evaluated_weights
-from lightning_kit.checkpoint.reader import CheckpointReader
-from lightning_kit.checkpoint.sections import Checkpoint, NonfiniteSection
 from lightning_kit.core.arguments import suggest
-from lightning_kit.core.attached import attached
-from lightning_kit.core.messages import first_names, warn
-from lightning_kit.core.names import class_name, clean_key, join, named_modules, named_tensors
+from lightning_kit.core.messages import first_names
+from lightning_kit.core.names import class_name, clean_key, join, named_modules
 from lightning_kit.core.parallel_keys import parallel_parts, with_parallel
-from lightning_kit.core.state import State, renamed
-from lightning_kit.ema.averages import TRAINING, Averages
+from lightning_kit.core.rng import isolated_rng
+from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError
+from lightning_kit.export.best import load_best, loads_alone
 from lightning_kit.export.call import Call
 from lightning_kit.export.call_check import show_all
-from lightning_kit.export.record import Record
+from lightning_kit.export.load import ONE_AT_A_TIME
+from lightning_kit.export.rebuilt_call import rebuilt_call
+from lightning_kit.export.record import Input, Record
 from lightning_kit.export.standalone import forbidding_calls_to, gather_shards, standalone_copy
 from lightning_kit.export.trace import write_executable
 from lightning_kit.io.storage import atomic_write, folder_of, make_folder
 from lightning_kit.trainer.backends import backend_of, trainer_backend
 from lightning_kit.trainer.log import KitLogger
-from lightning_kit.trainer.modes import unmerged
 from lightning_kit.trainer.ranks import failing_together
 
 log = KitLogger(__name__)
@@ -57,50 +54,9 @@ def find_part(module: nn.Module, name: str | None) -> nn.Module:
     return backend_of(module).unwrapped(found)
 
 
-def best_tracker(trainer: pl.Trainer) -> Any:
-    """The first ModelCheckpoint that keeps a best file."""
-    for callback in trainer.checkpoint_callbacks:
-        if getattr(callback, "monitor", None) and getattr(callback, "save_top_k", 0):
-            return callback
-    raise ConfigError("export_best=True needs a best checkpoint. Add ModelCheckpoint(monitor='val_loss').")
-
-
-@contextmanager
-def _holding_file(trainer: pl.Trainer, path: str) -> Iterator[Checkpoint]:
-    """As `temporarily_loaded`. Under an engine, each rank changes only its parts, and no master."""
-    module, backend = trainer.lightning_module, trainer_backend(trainer)
-    if not backend.hides_weights:
-        with temporarily_loaded(module, path) as checkpoint:
-            yield checkpoint
-        return
-
-    def put(parts: State) -> None:
-        backend.reshard(module)
-        for key, part in parts.items():
-            backend.local(tensors[key]).detach().copy_(part)
-        backend.publish(module, [tensors[key] for key in parts])
-
-    with attached(module, Averages).suspended(), unmerged(module):
-        with failing_together(trainer):
-            reader = CheckpointReader(path, trusted=True, lazy=True)
-            state, tensors = renamed(reader.state(module=module), clean_key), named_tensors(module)
-            if odd := state.keys() ^ (tensors.keys() & map(clean_key, backend.state_dict(module))):
-                raise CheckpointError(
-                    f"{path} differs from the module's parameters and buffers in {first_names(sorted(odd))}. "
-                    "Load it into a new module with load_weights, and call export_executable on that."
-                )
-            best = {key: backend.own_part(each, tensors[key]) for key, each in state.items()}
-        backup = {key: backend.local(tensors[key]).detach().to("cpu", copy=True) for key in best}
-        try:
-            put(best)
-            yield reader.checkpoint
-        finally:
-            put(backup)
-
-
 @dataclass(frozen=True)
 class Exporter:
-    """Every rank must call `dry_run` and `export`. Only rank zero's `call` is used."""
+    """Every rank must call each public method. Only rank zero's `call` is used."""
 
     path: str
     part: str | None
@@ -114,16 +70,7 @@ class Exporter:
     def export(self, trainer: pl.Trainer, call: Call | None, record: Record) -> None:
         """A failure saves the run first: the error ends the user's script, perhaps before its own save."""
         try:
-            with ExitStack() as weights:
-                with failing_together(trainer):
-                    if self.best:
-                        path = self._best_path(trainer)
-                        saved = weights.enter_context(_holding_file(trainer, path))
-                        record.step, record.epoch = saved["global_step"], saved["epoch"]
-                    else:
-                        weights.enter_context(evaluated_weights(trainer))
-                if not (mark := self._nonfinite(trainer)):
-                    self._write(trainer, call, record, keep=True)
+            self._export(trainer, call, record)
         except Exception as error:
             rescue = os.path.join(trainer.default_root_dir, f"export-failed-{uuid.uuid4().hex[:8]}.ckpt")
             rescue = trainer.strategy.broadcast(rescue)
@@ -131,32 +78,45 @@ class Exporter:
             raise CheckpointError(
                 f"Training is complete and saved in {rescue}, but {self.path} was not written: {error}"
             ) from error
-        if mark:
-            warn(
-                f"{self.path} was not written: the model has NaN or inf in "
-                f"{first_names(mark.tensors[TRAINING])}. Any earlier file there is left as it is."
-            )
 
-    def _nonfinite(self, trainer: pl.Trainer) -> NonfiniteSection | None:
-        """The mark for what the exported part holds now."""
+    def export_untrained(
+        self, trainer: pl.Trainer, call: Call | None, inputs: dict[str, Input] | None, record: Record
+    ) -> None:
+        """For a fit in which no batch ran. `inputs` are those of the checkpoint that it resumed."""
+        is_rebuilt = trainer.strategy.broadcast(call is None)
+        try:
+            self._export(trainer, rebuilt_call(inputs) if is_rebuilt else call, record)
+        except Exception as error:
+            advice = " No batch ran that could show the inputs: set example_input_array." * is_rebuilt
+            raise CheckpointError(f"{self.path} was not written: {error}{advice}") from error
+
+    def _export(self, trainer: pl.Trainer, call: Call | None, record: Record) -> None:
+        with ExitStack() as weights:
+            with failing_together(trainer):
+                weights.enter_context(evaluated_weights(trainer))
+            if not self.best:
+                self._refuse_nonfinite(trainer)
+            self._write(trainer, call, record, keep=True)
+
+    def _refuse_nonfinite(self, trainer: pl.Trainer) -> None:
         module = trainer.lightning_module
         (backend := trainer_backend(trainer)).reshard(module)
         part = find_part(module, self.part)
         prefix = next(join(name, "") for name, each in module.named_modules() if each is part)
         state = {key: each for key, each in backend.state_dict(module).items() if key.startswith(prefix)}
-        return check_finite(trainer, entries_of(state))
-
-    def _best_path(self, trainer: pl.Trainer) -> str:
-        tracker = best_tracker(trainer)
-        path: str = trainer.strategy.broadcast(tracker.best_model_path)
-        if not path:
-            raise CheckpointError(f"export_best=True, but no checkpoint was saved for {tracker.monitor!r}.")
-        return path
+        if mark := check_finite(trainer, entries_of(state)):
+            raise CheckpointError(
+                f"The model has NaN or inf in {first_names(mark.tensors[TRAINING])}. Any file at that path "
+                "is an earlier one. Resume from a checkpoint before the failure, or set export_best=True."
+            )
 
     def _write(self, trainer: pl.Trainer, call: Call | None, record: Record, *, keep: bool) -> None:
-        (backend := trainer_backend(trainer)).reshard(trainer.lightning_module)
-        part = find_part(trainer.lightning_module, self.part)
-        full_tensors = gather_shards(part, backend)
+        module = trainer.lightning_module
+        (backend := trainer_backend(trainer)).reshard(module)
+        part = find_part(module, self.part)
+        loads_best = keep and self.best
+        source = module if loads_best and not loads_alone(part, module) else part
+        full_tensors = gather_shards(source, backend)
         with failing_together(trainer), suppress(_DryRun):
             if not trainer.is_global_zero:
                 return
@@ -165,12 +125,29 @@ class Exporter:
             record.purpose, record.model = "inference", class_name(part)
             record.machine = {}  # A file that travels names no host and no path.
             make_folder(folder_of(self.path))
-            with atomic_write(self.path) as file, forbidding_calls_to(trainer.lightning_module):
-                copied = standalone_copy(part, full_tensors)
+            with atomic_write(self.path) as file, ONE_AT_A_TIME, forbidding_calls_to(module):
+                if loads_best:
+                    copied = self._best_copy(trainer, source, full_tensors, record)
+                else:
+                    copied = standalone_copy(part, full_tensors)
                 record = write_executable(file, copied, call, self.dynamic_shapes, record)
                 if not keep:
                     raise _DryRun
             log.info(f"Exported {record.model}({show_all(record.inputs or {})}) to {self.path}")
+
+    def _best_copy(
+        self, trainer: pl.Trainer, source: nn.Module, full_tensors: dict[int, Tensor], record: Record
+    ) -> nn.Module:
+        """The file is loaded into a copy of `source`, so the user's load hooks act on that alone."""
+        is_whole = source is trainer.lightning_module
+
+        def load(copied: nn.Module) -> None:
+            with isolated_rng():
+                saved = load_best(trainer, copied, None if is_whole else self.part, self.part)
+            record.step, record.epoch = saved["global_step"], saved["epoch"]
+
+        copied = standalone_copy(source, full_tensors, load)
+        return find_part(copied, self.part) if is_whole else copied
 
     def _no_inputs(self, part: nn.Module) -> str:
         where = f"self.{self.part}" if self.part else "self"

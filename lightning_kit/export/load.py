@@ -1,6 +1,7 @@
 """Reading an executable: a `torch.export` archive with the kit's record inside."""
 
 import json
+import threading
 import warnings
 import zipfile
 import zlib
@@ -25,6 +26,9 @@ from lightning_kit.io.storage import PathLike, local_copy
 
 RECORD_NAME = "extra/lightning_kit.json"
 _RECORD_LIMIT = 256 * 2**20
+# To trace or to load, torch changes the whole process and then puts back what it found: two threads would
+# put back each other's changes, for good.
+ONE_AT_A_TIME = threading.RLock()
 
 
 class Executable:
@@ -90,7 +94,7 @@ def load_executable(
 
 
 def load_program(file: IO[bytes]) -> torch.export.ExportedProgram:
-    with warnings.catch_warnings():
+    with ONE_AT_A_TIME, warnings.catch_warnings():
         # torch 2.11 warns about its own way of reading the weights.
         warnings.filterwarnings("ignore", "The given buffer is not writable")
         return torch.export.load(file)

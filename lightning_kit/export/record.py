@@ -24,6 +24,7 @@ class Value(BaseModel):
     shape: list[int | str] | None = None
     items: dict[str, "Value"] | None = None
     value: bool | int | float | str | None = None
+    unread: bool = False
 
 
 class Input(Value):

@@ -6,8 +6,10 @@ the accelerator's memory, and leaves closures pointing at the original.
 """
 
 import copy
+import threading
+import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType
@@ -22,6 +24,8 @@ from lightning_kit.trainer.backends import Backend, backend_of
 from lightning_kit.trainer.modes import Modes
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+LOAD_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+_ALL_HOOKS = (*_HOOKS, *LOAD_HOOKS, "_state_dict_pre_hooks", "_state_dict_hooks")
 # Hooks from these packages watch or gather. Any other hook may be a part of the model, as weight norm's is.
 _OBSERVERS = ("lightning_kit.", "wandb.", "torch.distributed.fsdp.", "deepspeed.")
 
@@ -43,9 +47,14 @@ def gather_shards(module: nn.Module, backend: Backend) -> dict[int, Tensor]:
     return {key: _own_copy(backend.gathered(tensor), like=tensor) for key, tensor in sharded.items()}
 
 
-def standalone_copy(module: nn.Module, full_tensors: dict[int, Tensor]) -> nn.Module:
-    """`full_tensors` is what `gather_shards` returned."""
-    copied: nn.Module = _Copier(full_tensors, backend_of(module)).copy(module)
+def standalone_copy(
+    module: nn.Module, full_tensors: dict[int, Tensor], load: Callable[[nn.Module], None] | None = None
+) -> nn.Module:
+    """`full_tensors` is what `gather_shards` returned. `load` gives the copy other weights."""
+    copier = _Copier(full_tensors, backend_of(module), for_a_load=load is not None)
+    copied: nn.Module = copier.copy(module)
+    if load:
+        load(copied)
     Modes(copied).to_train()  # What the layers derived in an earlier eval() may be of other weights.
     copied.eval()
     return copied
@@ -55,9 +64,10 @@ def standalone_copy(module: nn.Module, full_tensors: dict[int, Tensor]) -> nn.Mo
 def forbidding_calls_to(original: nn.Module) -> Iterator[None]:
     """Stop a copy that reaches the original through a shared object. It may be in train mode."""
     names = {id(module): name for name, module in original.named_modules()}
+    thread = threading.current_thread()  # Another may be serving the original.
 
     def refuse(module: nn.Module, _: Any) -> None:
-        if id(module) in names:
+        if id(module) in names and threading.current_thread() is thread:
             raise ConfigError(
                 f"forward calls {names[id(module)] or 'the model'} through a global or an object that is no "
                 "nn.Module, where an export cannot put it in eval mode. Reach it through self instead."
@@ -77,11 +87,20 @@ def _module_name(hook: Any) -> str:
     return str(getattr(hook.func if isinstance(hook, partial) else hook, "__module__", ""))
 
 
-class _Copier:
-    """Copies modules, tensors and whatever commonly points at them. Other objects are shared."""
+def _takes_part_in_loads(value: Any) -> bool:
+    """An object with a state of its own, such as torch-ema's, or torch's wrapper around a load hook."""
+    has_state = hasattr(type(value), "load_state_dict") and hasattr(value, "__dict__")
+    return has_state or type(value).__name__ == "_WrappedHook"
 
-    def __init__(self, full_tensors: dict[int, Tensor], backend: Backend) -> None:
-        self._backend = backend
+
+class _Copier:
+    """Copies modules, tensors and whatever commonly points at them. Other objects are shared.
+
+    `for_a_load` adds what the module's load hooks may write to.
+    """
+
+    def __init__(self, full_tensors: dict[int, Tensor], backend: Backend, *, for_a_load: bool) -> None:
+        self._backend, self._for_a_load = backend, for_a_load
         self._copies: dict[int, Any] = dict(full_tensors)
 
     def copy(self, value: Any) -> Any:
@@ -114,6 +133,13 @@ class _Copier:
             for key in value if isinstance(value, dict) else range(len(value)):
                 container[key] = self.copy(value[key])
             return container
+        if self._for_a_load and type(value) is weakref.ref and isinstance(value(), nn.Module | Tensor):
+            return weakref.ref(self.copy(value()))
+        if self._for_a_load and _takes_part_in_loads(value):
+            kind: Any = type(value)
+            copied = self._copies[id(value)] = kind.__new__(kind)
+            vars(copied).update(self.copy(vars(value)))
+            return copied
         return value
 
     def _module(self, module: nn.Module) -> nn.Module:
@@ -123,7 +149,7 @@ class _Copier:
             if name == "_parameters" and type(value) is not dict:  # An engine's kind gathers as it is read.
                 vars(copied)[name] = {key: self.copy(each) for key, each in value.items()}
                 continue
-            vars(copied)[name] = self._hooks(value) if name in _HOOKS else self.copy(value)
+            vars(copied)[name] = self._hooks(value) if name in _ALL_HOOKS else self.copy(value)
         if any(kind.__name__ == "LightningModule" for kind in type(module).__mro__):
             vars(copied)["log"] = lambda *args, **kwargs: None  # It would hand fake tensors to the Trainer.
         return copied

@@ -381,17 +381,25 @@ def test_a_failure_at_the_end_keeps_the_run_and_the_old_file():
         assert_identical(dict(torch.load(path)["state_dict"]), weights(model))
 
 
-def test_a_dry_run_writes_nothing_and_a_finished_run_needs_an_example():
+def test_a_dry_run_writes_nothing():
     fit(Model(), exporting(export_best=True), fast_dev_run=True)
     assert not list(Path("out").iterdir())
-    trained = Model()
-    save(trained)
-    with pytest.warns(LightningKitWarning, match="no batch ran"):
-        fit(Model(), exporting(), ckpt_path="a.ckpt", max_epochs=1)
-    model = Model()
-    model.example_input_array = X[:1]
-    fit(model, exporting(), ckpt_path="a.ckpt", max_epochs=1)
-    assert_exported(trained)
+
+
+def test_the_path_is_fixed_when_it_is_given(monkeypatch):
+    callback, home = exporting(), Path.cwd()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    fit(Model(), callback, max_steps=1)
+    assert list(home.rglob("*.pt2")) == [home / "out/model.pt2"]
+
+
+def test_a_path_that_cannot_be_written_is_refused_before_the_first_step():
+    Path("out").write_text("a file, where the folder should be")
+    trainer = make_trainer(exporting())
+    with pytest.raises(ConfigError, match=r"model\.pt2 cannot be written"):
+        trainer.fit(Model(), loader())
+    assert trainer.global_step == 0
 
 
 def test_one_callback_serves_several_modules():

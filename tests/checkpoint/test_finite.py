@@ -397,12 +397,14 @@ def test_the_commands():
     assert list(mark("lightning")["tensors"]) == ["ema"]
 
 
-def test_the_export_at_the_end_leaves_an_earlier_executable():
+def test_the_export_at_the_end_raises_and_loses_neither_the_run_nor_an_earlier_executable():
     Path("model.pt2").write_text("earlier")
-    _, (warning,) = run(Spoiled(1), kit.ExecutableMetadataCallback(export_path="model.pt2"), max_epochs=1)
-    assert "model.pt2 was not written" in warning
-    assert "head.0.weight" in warning
-    assert (Path("model.pt2").read_text(), os.listdir()) == ("earlier", ["model.pt2"])
+    message = r"model\.pt2 was not written: The model has NaN or inf in head\.0\.weight"
+    with pytest.raises(kit.CheckpointError, match=message):
+        run(Spoiled(1), kit.ExecutableMetadataCallback(export_path="model.pt2"), max_epochs=1)
+    assert Path("model.pt2").read_text() == "earlier"
+    [rescue] = Path().glob("export-failed-*.ckpt")
+    assert mark(rescue)["step"] == 4
 
 
 def test_the_best_weights_of_a_failed_run_are_still_exported():

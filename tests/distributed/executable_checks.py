@@ -1,6 +1,7 @@
 """ExecutableMetadataCallback on two ranks. Each check runs on every rank, in a shared folder."""
 
 import random
+import warnings
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
@@ -162,6 +163,39 @@ def check_an_export_error_on_rank_zero_ends_every_rank(make_trainer, shard):
     [rescue] = Path("rescue").glob("export-failed-*.ckpt")
     assert read_metadata(rescue)["epoch"] == 2
     assert not Path("never.pt2").exists()
+
+
+def check_nan_on_one_rank_ends_every_rank(make_trainer, shard):
+    def spoil(trainer, module):
+        reshard(module)
+        if dist.get_rank() == 1:
+            local(module.head[0].bias).detach().fill_(torch.nan)
+
+    callbacks = ExecutableMetadataCallback(export_path="nan.pt2"), LambdaCallback(on_train_end=spoil)
+    with (
+        warnings.catch_warnings(action="ignore", category=LightningKitWarning),
+        pytest.raises(CheckpointError, match=r"nan\.pt2 was not written: .*NaN or inf in head\.0\.bias"),
+    ):
+        fit(make_trainer, Net(shard), *callbacks, default_root_dir="rescue-nan")
+    assert not Path("nan.pt2").exists()
+
+
+def check_a_rerun_of_a_finished_run_exports(make_trainer, shard):
+    fit(make_trainer, Net(shard), ExecutableMetadataCallback(), EMACallback(0.9)).save_checkpoint("done.ckpt")
+    callbacks = ExecutableMetadataCallback(export_path="rerun.pt2"), EMACallback(0.9)
+    fit(make_trainer, Net(shard), *callbacks, ckpt_path="done.ckpt")
+    assert_exported("rerun.pt2", "done.ckpt")
+
+
+def check_the_best_file_goes_through_the_load_hook_of_a_copy(make_trainer, shard):
+    class Hooked(Net):
+        def on_load_checkpoint(self, checkpoint):
+            self.was_loaded = True
+
+    model, tracker = Hooked(shard), ModelCheckpoint("export-hooked", monitor="val_loss")
+    fit(make_trainer, model, ExecutableMetadataCallback(export_path="hooked.pt2", export_best=True), tracker)
+    assert not hasattr(model, "was_loaded")
+    assert_exported("hooked.pt2", tracker.best_model_path)
 
 
 def check_a_tensor_parallel_module_is_refused(make_trainer, shard):

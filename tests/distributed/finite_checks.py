@@ -5,9 +5,9 @@ import warnings
 
 import torch.distributed as dist
 
-from lightning_kit import ExecutableMetadataCallback, LightningKitWarning, PostHocEMACallback, load_weights
+from lightning_kit import LightningKitWarning, PostHocEMACallback, load_weights
 from lightning_kit.checkpoint.finite import last_finite
-from lightning_kit.io.storage import exists, names_in
+from lightning_kit.io.storage import names_in
 from tests.checkpoint.test_finite import After, mark, saver
 from tests.distributed.models import Uneven, local, whole
 from tests.distributed.storage_checks import url_of
@@ -28,12 +28,11 @@ def check_all_ranks_agree_on_the_last_finite_checkpoint(make_trainer, shard):
         setups += [(url_of("finite"), {}), ("finite-gathered", {"strategy": gathering})]
     for number, (folder, options) in enumerate(setups):
         snapshots = PostHocEMACallback(snapshot_every_n_steps=2, dirpath=f"finite-snapshots-{number}")
-        exporter = [ExecutableMetadataCallback(export_path="finite.pt2")] * (number == 0)
-        callbacks = After({4: spoil}), *small(), snapshots, *exporter, saver(folder)
+        callbacks = After({4: spoil}), *small(), snapshots, saver(folder)
         with warnings.catch_warnings(action="ignore", category=LightningKitWarning):
             trainer = fit(make_trainer, Uneven(shard), *callbacks, max_steps=4, **options)
         assert last_finite(trainer).endswith(f"{folder}/last-finite.ckpt")
         assert mark(f"{folder}/last.ckpt")["tensors"]["training"] == ["head.0.bias"]
-        assert (len(names_in(f"finite-snapshots-{number}")), exists("finite.pt2")) == (1, False)
+        assert len(names_in(f"finite-snapshots-{number}")) == 1
         load_weights(loaded := Uneven(seed=1), last_finite(trainer), weights="training")
         assert_identical(whole(loaded), whole(healthy))

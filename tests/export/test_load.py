@@ -27,7 +27,8 @@ class Net(nn.Module):
         self.weight = nn.Parameter(torch.full((3,), 1234.5))
 
     def forward(self, x, extra, mode):
-        return x * self.weight + extra["ids"][0][:, None] + torch.zeros(3, device=x.device)
+        scaled = x * self.weight if mode == "fast" else x
+        return scaled + extra["ids"][0][:, None] + torch.zeros(3, device=x.device)
 
 
 @pytest.fixture(scope="module")

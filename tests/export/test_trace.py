@@ -19,6 +19,7 @@ from lightning_kit import (
     export_executable,
     load_executable,
 )
+from tests.export.helpers import Function, exported
 from tests.helpers import ROOT, Model, assert_identical, fit, weights
 
 Pair = namedtuple("Pair", ["first", "second"])
@@ -28,20 +29,6 @@ Pair = namedtuple("Pair", ["first", "second"])
 class Scores:
     total: torch.Tensor
     pair: Pair
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-def exported(module, inputs, **options):
-    export_executable(module, "model.pt2", inputs, **options)
-    return load_executable("model.pt2")
 
 
 def test_a_conv_net_is_exported_in_eval_mode_from_one_example_and_left_as_it_was():

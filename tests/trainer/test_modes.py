@@ -107,6 +107,20 @@ def test_the_average_that_is_left_in_the_module_and_the_best_that_is_exported(la
 
 
 @every_layer
+@pytest.mark.parametrize("export_best", [False, True])
+def test_the_export_alone_merges_once_after_a_run_and_after_its_rerun(layer, export_best):
+    def callbacks():
+        exporter = kit.ExecutableMetadataCallback(export_path="model.pt2", export_best=export_best)
+        back_to_training = LambdaCallback(on_train_end=lambda _, task: task.train())
+        return exporter, back_to_training, ModelCheckpoint("run", "best", monitor="val_loss")
+
+    _, _, outputs = trained(layer, *callbacks())
+    assert_output(kit.load_executable("model.pt2")(PROBE), outputs["training"])
+    make_trainer(*callbacks()).fit(Task(layer), batches(), batches(1), ckpt_path="run/best.ckpt")
+    assert_output(kit.load_executable("model.pt2")(PROBE), outputs["training"])
+
+
+@every_layer
 def test_a_resume_from_within_a_validation_is_exact(layer):
     def fit(ckpt_path=None):
         saver = ModelCheckpoint(
