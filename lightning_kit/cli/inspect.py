@@ -22,13 +22,13 @@ def inspect(path: str, as_json: bool, trusted: bool) -> None:
 
     facts = quick_summary(path) or lightning_kit.read_metadata(path, trusted=trusted)
     facts.pop("rng", None)
-    if "sizes" in facts:
+    if "omitted" in facts:  # An executable has no such entry.
         scores = for_json([*map(asdict, scores_of(path))])
         facts["scores"] = scores if as_json else {s["monitor"]: f"{float(s['value']):.6g}" for s in scores}
     if as_json:
         print_json(json.loads(json.dumps(facts, default=_to_plain)))
         return
-    if "sizes" in facts:
+    if "omitted" in facts:
         omitted = facts["omitted"]
         total = f"{len(omitted)} tensors, {format_size(facts.pop('base_size'))}"
         facts["omitted"] = f"{total} ({first_names(omitted)})" if omitted else "nothing"
