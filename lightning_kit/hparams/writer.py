@@ -13,7 +13,7 @@ from pytorch_lightning.core.saving import save_hparams_to_yaml
 
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.nested import map_leaves
-from lightning_kit.core.plain import CUT, flatten
+from lightning_kit.core.plain import CUT, flatten, to_plain
 from lightning_kit.errors import LightningKitWarning
 from lightning_kit.hparams.masked_loggers import AlreadyMasked, Masking, wrapper_of
 from lightning_kit.io.storage import local_copy, make_folder
@@ -106,7 +106,7 @@ class _TensorBoardEntry(Wrapper):
             params = AlreadyMasked({**self._masking.masked({**own, **self._others}), **values})
             logger.log_hyperparams(params, self._metrics or None, *self._args, **self._kwargs)
             make_folder(logger.log_dir)
-            save_hparams_to_yaml(self._file, logger.hparams)  # The logger itself never updates this file.
+            _save_yaml(self._file, logger.hparams)  # The logger itself never updates this file.
         if not self._metrics and not private(logger, "_default_hp_metric"):
             warn(
                 "TensorBoard's HParams tab shows nothing without a metric. Pass default_hp_metric=True, or "
@@ -119,6 +119,13 @@ class _TensorBoardEntry(Wrapper):
                     "TensorBoard's HParams tab keeps only the first call made in a folder, so it "
                     f"drops {first_names(late)}. They are in {self._file}. Use a new version."
                 )
+
+
+def _save_yaml(file: str, hparams: Any) -> None:
+    try:
+        save_hparams_to_yaml(file, hparams)
+    except Exception:  # OmegaConf fails on some of a module's own, such as a Hugging Face config.
+        save_hparams_to_yaml(file, map_leaves(to_plain(hparams), str, _writable))
 
 
 def _send_to_mlflow(logger: Any, values: dict[str, Any]) -> None:

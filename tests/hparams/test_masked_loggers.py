@@ -116,6 +116,14 @@ def test_hyperparameters_that_are_one_config_are_masked_in_either_namespace(monk
     assert OmegaConf.is_interpolation(model.hparams, "login")
 
 
+def test_a_hugging_face_config_among_the_modules_own_does_not_cost_the_file():
+    config = pytest.importorskip("transformers").GPT2Config()
+    logger = pl.loggers.TensorBoardLogger("logs")
+    fit(Served(config=config, api_key=SECRET), HparamLogger({"a": 1}), logger=logger, max_epochs=1)
+    assert "_config:\n  a: 1\n" in Path(logger.log_dir, "hparams.yaml").read_text()
+    assert not logs_with(SECRET)
+
+
 def test_a_call_late_in_the_run_is_masked_by_the_extra_keys_too():
     class Late(Model):
         def on_train_end(self):
