@@ -120,7 +120,11 @@ class HparamLogger(PlainPickle, CheckpointSection):
 
     def describe(self, trainer: pl.Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
         values = self._values or self._collect()[1]  # The parent of a spawned fit runs no `setup`.
-        return {"config": values.get("config"), "origin": values["origin"], "optimizers": self._optimizers}
+        section = {"config": values.get("config"), "origin": values["origin"], "optimizers": self._optimizers}
+        datamodule = trainer.datamodule  # type: ignore[attr-defined]
+        if getattr(datamodule, "hparams", None) and not _logged_hparams(trainer, datamodule):
+            section["unlogged_datamodule"] = True  # For `ls` and `diff`.
+        return section
 
     def review(self, trainer: pl.Trainer, saved: Any, checkpoint: dict[str, Any], path: str) -> None:
         if trainer.state.fn != "fit" or self._has_begun:  # A later load is a tuner's.

@@ -194,7 +194,7 @@ def test_a_weights_only_file_keeps_the_configs_without_secrets_or_paths():
     llama().save_pretrained("my-folder")
     net = hf.AutoModelForCausalLM.from_pretrained("my-folder")
     extra = {"hf_token": "hunter2hunter2", "labels": {"password": 3}, "sizes": OmegaConf.create({"a": [1]})}
-    net.config.update(extra)
+    net.config.update({**extra, "mirror": "https://me:hunter2@host"})
     net.generation_config.update(max_new_tokens=7, temperature=0.3)
     loaded = assert_same_outputs(train(Tuned(lora(net)), weights_only=True), hf.AutoModelForCausalLM)
     assert (loaded.generation_config.max_new_tokens, loaded.generation_config.temperature) == (7, 0.3)

@@ -22,6 +22,7 @@ def test_private_attributes_of_loggers_and_modules():
     assert pl.loggers.WandbLogger()._experiment is None
     assert pl.loggers.WandbLogger()._wandb_init.get("anonymous") is None
     assert pl.LightningModule()._log_hyperparams is False
+    assert pl.LightningDataModule()._log_hyperparams is False
 
 
 def test_omegaconf_nodes_show_what_was_written():

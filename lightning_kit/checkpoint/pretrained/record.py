@@ -13,6 +13,7 @@ from lightning_kit.checkpoint.adapters import jsonable
 from lightning_kit.core.internals import removed_children
 from lightning_kit.core.names import class_name, join, unwrap_model
 from lightning_kit.core.secret_keys import looks_secret
+from lightning_kit.errors import without_passwords
 
 # Where the model was loaded from, and choices of kernels, which may be fetched from the Hub.
 _LOCAL = re.compile(r"_?((base_model_)?name_or_path|(attn|experts)_implementation(_internal)?)")
@@ -137,7 +138,7 @@ def from_json(text: str) -> Any:
 
     def public(entries: dict[str, Any]) -> dict[str, Any]:
         return {
-            key: value
+            key: without_passwords(value) if isinstance(value, str) else value
             for key, value in entries.items()
             if not (_LOCAL.fullmatch(key) or (isinstance(value, str) and looks_secret(key, value)))
         }

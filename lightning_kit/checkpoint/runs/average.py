@@ -31,7 +31,6 @@ from lightning_kit.io.storage import (
     folder_of,
     is_same,
     kind_of,
-    locate,
     make_folder,
     real_path,
 )
@@ -190,7 +189,7 @@ def _checkpoint(mean: Mean, weights: str | None) -> Checkpoint:
 
 def _public(path: str) -> str:
     """A URL may hold a password."""
-    return without_passwords(locate(path)[1].partition("?")[0]) if "://" in path else path
+    return without_passwords(path.partition("?")[0]) if "://" in path else path
 
 
 def _bring_base(base: BaseSection, base_files: list[str], out: PathLike) -> None:

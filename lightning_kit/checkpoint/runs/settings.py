@@ -26,6 +26,7 @@ class Settings:
     config: dict[str, Any] = field(default_factory=dict)
     hyperparameters: dict[str, Any] = field(default_factory=dict)
     folders: set[str] = field(default_factory=set)
+    hides_datamodule: bool = False
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, path: str) -> Self:
@@ -42,10 +43,15 @@ class Settings:
         written = [state.get("dirpath") for state in states if isinstance(state, dict)]
         written += [value for key, value in config.items() if key.endswith(("dirpath", "default_root_dir"))]
         folders = {posixpath.dirname(path), posixpath.dirname(real_path(path)), *filter(None, written)}
-        return cls(config, hyperparameters, {without_passwords(str(each)) for each in folders})
+        hides_datamodule = bool(ours.get("config", {}).get("unlogged_datamodule"))
+        return cls(
+            config, hyperparameters, {without_passwords(str(each)) for each in folders}, hides_datamodule
+        )
 
     def as_shown(self, name: str) -> Any:
         """A hyperparameter. What the config hides as `model.pin` does not show as `pin` either."""
+        if self.hides_datamodule and name.startswith("datamodule."):
+            return MASK
         ending = f".{name.removeprefix('datamodule.')}"
         for key, value in self.config.items():
             if f".{key}".endswith(ending) and (MASK in str(value) or "${" in str(value)):
