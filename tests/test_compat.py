@@ -3,8 +3,10 @@
 import copy
 import io
 import pickle
+import shutil
 import threading
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,11 +21,11 @@ from tests.logged import hparams_yaml
 RELEASED = sorted((ROOT / "tests/fixtures").glob("format*/pickles"))
 
 
-def results_of(callbacks, folder):
-    """Everything that the callbacks leave behind after a fit."""
+def results_of(make_callbacks, folder):
+    """Everything that callbacks which are made in the folder leave there after a fit."""
     Path(folder).mkdir()
     with chdir(folder):
-        pickles.train(pickles.with_base(), *callbacks)
+        pickles.train(pickles.with_base(), *make_callbacks())
         checkpoint = torch.load("saved/best.ckpt", weights_only=True)
         ours, averages = checkpoint["lightning_kit"], checkpoint["lightning_kit"]["averages"]
         numbers = [name for name, each in averages["weights"]["slow"].items() if not isinstance(each, str)]
@@ -48,13 +50,15 @@ def results_of(callbacks, folder):
 
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
-    return results_of(pickles.callbacks(), tmp_path_factory.mktemp("pickles") / "run")
+    return results_of(pickles.callbacks, tmp_path_factory.mktemp("pickles") / "run")
 
 
 @pytest.mark.parametrize("folder", RELEASED, ids=lambda path: path.parent.name)
 @pytest.mark.parametrize("moment", ["new", "in_a_fit", "after_a_fit"])
 def test_released_callbacks_work_as_new_ones(folder, moment, expected):
-    tensors, facts = results_of(pickle.loads((folder / f"callbacks_{moment}.pkl").read_bytes()), "run")
+    tensors, facts = results_of(
+        partial(pickle.loads, (folder / f"callbacks_{moment}.pkl").read_bytes()), "run"
+    )
     assert_identical(tensors, expected[0])
     assert facts == expected[1]
 
@@ -160,8 +164,14 @@ def test_a_pickle_names_public_classes_only():
 
 
 def test_todays_pickles_work_as_new_ones(expected):
-    pickles.train(pickles.with_base(), *(used := pickles.callbacks()))
-    tensors, facts = results_of(pickle.loads(pickle.dumps(used)), "run")
+    def used_before():
+        pickles.train(pickles.with_base(), *(used := pickles.callbacks()))
+        for folder in ("bases", "snapshots", "logs", "saved"):
+            shutil.rmtree(folder)
+        Path("net.pt2").unlink()
+        return pickle.loads(pickle.dumps(used))
+
+    tensors, facts = results_of(used_before, "run")
     assert_identical(tensors, expected[0])
     assert facts == expected[1]
 

@@ -12,6 +12,8 @@ import pytorch_lightning as pl
 from lightning_kit.callbacks.averaging import AveragingCallback
 from lightning_kit.checkpoint.finite_check import check_finite
 from lightning_kit.checkpoint.nonfinite import describe_mark
+from lightning_kit.checkpoint.snapshot_folder import checkpoint_folder, snapshot_folder
+from lightning_kit.checkpoint.trainer_io import own_writer
 from lightning_kit.core.arguments import checked, invalid, one_or_several, whole_number
 from lightning_kit.core.messages import warn
 from lightning_kit.ema.posthoc import exponent_of, power_decay
@@ -19,6 +21,8 @@ from lightning_kit.ema.schedule import Schedule
 from lightning_kit.ema.selection import Selection
 from lightning_kit.ema.snapshots import other_runs, step_of, write_gathered, write_snapshot
 from lightning_kit.errors import ConfigError
+from lightning_kit.io.outputs import check_writable
+from lightning_kit.io.storage import absolute, ways_to
 from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.ranks import on_rank_zero
@@ -32,9 +36,11 @@ class PostHocEMACallback(AveragingCallback):
     Args:
         sigma_rels: The widths of the averages to keep, relative to the length of the run.
         snapshot_every_n_steps: How often to write a snapshot. One more is written when training ends.
-        dirpath: The snapshots' folder. By default, "posthoc" in the Trainer's `default_root_dir`.
+        dirpath: The snapshots' folder. By default, "posthoc" in the folder of the run's checkpoints.
     """
 
+    _not_pickled = (*AveragingCallback._not_pickled, "_folder")
+    _folder = ""
     _has_warned = False
 
     @checked
@@ -50,7 +56,7 @@ class PostHocEMACallback(AveragingCallback):
             raise invalid("sigma_rels", sigma_rels, "one width or several")
         self._exponents = {exponent_of("sigma_rels", each): f"posthoc-{float(each):g}" for each in widths}
         self._interval = whole_number("snapshot_every_n_steps", snapshot_every_n_steps, 1)
-        self._dirpath = dirpath and os.fspath(dirpath)
+        self._dirpath = absolute(dirpath) if dirpath else None
 
     @cached_property
     def settings(self) -> dict[str, tuple[Schedule, Selection]]:
@@ -58,9 +64,6 @@ class PostHocEMACallback(AveragingCallback):
             name: (Schedule(1.0, partial(power_decay, exponent)), Selection())
             for exponent, name in self._exponents.items()
         }
-
-    def _folder(self, trainer: pl.Trainer) -> str:
-        return os.fspath(self._dirpath or posixpath.join(trainer.default_root_dir, "posthoc"))
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
@@ -70,11 +73,30 @@ class PostHocEMACallback(AveragingCallback):
         if len(runs) > 1:
             raise ConfigError("sigma_rels has changed since this run began. Resume with the widths it had.")
         run = runs.pop() or trainer.strategy.broadcast(uuid.uuid4().hex[:8])
-        folder = self._folder(trainer)
-        if on_rank_zero(trainer, lambda: other_runs(folder, run)):  # Such as one that left no checkpoint.
-            log.info(f"{folder} keeps its snapshots of other runs. Those of this run are called {run}-*.pt.")
         for average in self._averages():
             average.progress.run = run
+        self._folder = self._dirpath or self._default_folder(trainer)
+        on_rank_zero(trainer, partial(self._check_folder, run))
+
+    def _default_folder(self, trainer: pl.Trainer) -> str:
+        if plugin := own_writer(trainer):
+            raise ConfigError(
+                f"Snapshots are plain files, and would lie beside those that {type(plugin).__name__} writes "
+                "in its own way. Say where they may go with PostHocEMACallback(dirpath=...)."
+            )
+        checkpoints = checkpoint_folder(trainer)
+        progress = self._averages()[0].progress
+        folder = on_rank_zero(trainer, partial(snapshot_folder, trainer, checkpoints, progress))
+        for average in self._averages():
+            average.progress.folders = tuple(ways_to(folder, checkpoints))
+        return folder
+
+    def _check_folder(self, run: str) -> None:
+        check_writable(posixpath.join(self._folder, f"{run}.pt"))
+        if other_runs(self._folder, run):  # Such as one that left no checkpoint.
+            log.info(
+                f"{self._folder} keeps its snapshots of other runs. Those of this run are called {run}-*.pt."
+            )
 
     def after_step(self, trainer: pl.Trainer) -> None:
         first = self._averages()[0]
@@ -90,7 +112,7 @@ class PostHocEMACallback(AveragingCallback):
     def _snapshot(self, trainer: pl.Trainer) -> None:
         if private(trainer, "fast_dev_run"):
             return
-        kept, folder = self._averages(), self._folder(trainer)
+        kept, folder = self._averages(), self._folder
         progress = kept[0].progress
         if progress.averaged_steps == (step_of(progress.snapshots[-1]) if progress.snapshots else 0):
             return

@@ -11,9 +11,11 @@ from lightning_kit.checkpoint.trainer_io import make_writes_atomic
 from lightning_kit.core.arguments import checked, choice, flag, patterns
 from lightning_kit.errors import ConfigError
 from lightning_kit.frozen.omit import FrozenFilter
+from lightning_kit.io.storage import absolute
 from lightning_kit.trainer.backends import refuse_unsupported, trainer_backend
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import refuse_duplicate
+from lightning_kit.trainer.ranks import on_rank_zero
 
 
 class TrainableOnlyCheckpoint(PlainPickle, FrozenFilterCallback):
@@ -45,7 +47,7 @@ class TrainableOnlyCheckpoint(PlainPickle, FrozenFilterCallback):
         is_text = isinstance(save_base, str | os.PathLike)
         is_folder = is_text and str(save_base).lower() not in ("true", "false", "")
         self._keep = patterns("keep", keep) or ()
-        self._save_base: bool | str = str(save_base) if is_folder else flag("save_base", save_base)
+        self._save_base: bool | str = absolute(str(save_base)) if is_folder else flag("save_base", save_base)
         self._on_base_mismatch = choice("on_base_mismatch", on_base_mismatch, ("error", "warn"))
         self.pickle_hyperparameters = flag("pickle_hyperparameters", pickle_hyperparameters)
 
@@ -64,3 +66,7 @@ class TrainableOnlyCheckpoint(PlainPickle, FrozenFilterCallback):
         refuse_duplicate(trainer, TrainableOnlyCheckpoint, "It covers every save, so remove the other.")
         super().setup(trainer, pl_module, stage)
         make_writes_atomic(trainer)
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self.frozen_filter.folder:
+            on_rank_zero(trainer, self.frozen_filter.check_folder)

@@ -1,37 +1,37 @@
-"""PEFT adapters: noting at save time how to write one, and writing it later without PEFT or the model."""
+"""Noting at save time how to write each PEFT adapter, so that an export needs neither PEFT nor the model."""
 
 import json
-import posixpath
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
+from lightning_kit.checkpoint.trained import outside, trained_names
 from lightning_kit.core.content import is_dtensor
-from lightning_kit.core.messages import first_names, warn
-from lightning_kit.core.names import clean_key, join, named_modules, named_parameters, own_class, unwrap_model
+from lightning_kit.core.names import clean_key, join, named_modules, own_class, unwrap_model
 from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
 from lightning_kit.core.state import State
-from lightning_kit.errors import ConfigError
-from lightning_kit.io.storage import PathLike, absolute, atomic_write, make_folder
-from lightning_kit.io.tensor_file import save_tensors
 
 
-def describe_adapters(module: nn.Module) -> dict[str, Any]:
+def describe_adapters(module: nn.Module, optimizers: Iterable[Optimizer] = ()) -> dict[str, Any]:
     """For each PeftModel in the module, by name: its adapters' configs, and what PEFT calls each tensor."""
     if (peft := sys.modules.get("peft")) is None:
         return {}
     models = {name: model for name, model in named_modules(module) if isinstance(model, peft.PeftModel)}
+    trained = trained_names(module, optimizers) if models else ()
     return {
-        prefix: {adapter: _describe(peft, model, prefix, adapter) for adapter in model.peft_config}
+        prefix: {name: _describe(peft, model, prefix, name, trained) for name in model.peft_config}
         for prefix, model in models.items()
     }
 
 
-def _describe(peft: Any, model: Any, prefix: str, adapter: str) -> dict[str, Any] | None:
+def _describe(
+    peft: Any, model: Any, prefix: str, adapter: str, trained: Collection[str]
+) -> dict[str, Any] | None:
     """None if PEFT computes what it saves, where LoRA and most others only rename it."""
     config = model.peft_config[adapter]
     if config.is_prompt_learning:
@@ -48,20 +48,25 @@ def _describe(peft: Any, model: Any, prefix: str, adapter: str) -> dict[str, Any
     if not all(id(value) in own_keys for value in saved.values()):
         return None
     keys = {key: own_keys[id(value)] for key, value in saved.items()}
-    parameters = dict(named_parameters(model))
-    in_adapter = {id(parameters.get(key)) for key in keys.values()}
+    in_adapter = set(map(id, saved.values()))
     return {
         "config": json.dumps(_config(model, config), indent=2, default=jsonable),
         "keys": {key: join(prefix, own) for key, own in keys.items()},
         "left_out": [
             name
-            for name, parameter in parameters.items()
-            if parameter.requires_grad
-            and id(parameter) not in in_adapter
-            and not model.peft_config.keys() & name.split(".")
+            for identity, name in own_keys.items()
+            if join(prefix, name) in trained
+            and identity not in in_adapter
+            and not _belongs_to_an_adapter(name, model.peft_config)
         ],
+        "trained_outside": outside(prefix, trained),
         "unknown_base": config.base_model_name_or_path if is_resized is None else None,
     }
+
+
+def _belongs_to_an_adapter(name: str, adapters: Collection[str]) -> bool:
+    """`original_module` is the idle twin of a layer that `modules_to_save` has copied."""
+    return not {*adapters, "original_module"}.isdisjoint(name.split("."))
 
 
 def _is_resized(model: Any, base: str | None) -> bool | None:
@@ -115,47 +120,3 @@ def jsonable(value: Any) -> Any:
 def adapter_keys(*models: dict[str, Any]) -> set[str]:
     """Our names for the tensors that these models' adapters hold."""
     return {key for model in models for each in model.values() if each for key in each["keys"].values()}
-
-
-def choose_model(described: dict[str, Any], submodule: str | None, path: PathLike) -> dict[str, Any]:
-    """The adapters of the one PeftModel, or of the one that `submodule` names."""
-    names = [name for name in described if submodule in (None, name)]
-    if len(names) != 1:
-        raise ConfigError(
-            f"Name one of the PEFT models in {path} with submodule=: {', '.join(described)}."
-            if described
-            else f"{path} describes no PEFT adapter. That takes a module with a PeftModel in it, and a "
-            "Trainer with TrainableOnlyCheckpoint. Use format='safetensors' for other files."
-        )
-    adapters: dict[str, Any] = described[names[0]]
-    if unwritable := [name for name, adapter in adapters.items() if adapter is None]:
-        raise ConfigError(
-            f"PEFT needs the model itself to write the adapter {first_names(unwritable)}. "
-            "Call load_weights on the model, and then its save_pretrained."
-        )
-    return adapters
-
-
-def write_adapters(adapters: dict[str, Any], state: State, out: PathLike) -> None:
-    """Lay them out as `save_pretrained` does: "default" in the folder, any other in a subfolder."""
-    for name, adapter in adapters.items():
-        if missing := [key for key in adapter["keys"].values() if key not in state]:
-            raise ConfigError(
-                f"The module's save hook dropped or renamed {first_names(missing)}. "
-                "Call load_weights on the model, and then its save_pretrained."
-            )
-        if adapter["left_out"]:
-            warn(f"{first_names(adapter['left_out'])} trained outside the adapter, which will not hold them.")
-        if base := adapter.get("unknown_base"):
-            warn(
-                f"The config of {base} was not on the machine that saved, so the vocabulary is taken to be "
-                "unchanged. If it was resized, call load_weights on the model, and then its save_pretrained."
-            )
-        if name in ("", ".", "..") or set(name) & set("/\\:"):
-            raise ConfigError(f"The adapter's name {name!r} cannot be a folder's. Use format='safetensors'.")
-        folder = absolute(out) if name == "default" else posixpath.join(absolute(out), name)
-        make_folder(folder)
-        with atomic_write(posixpath.join(folder, "adapter_model.safetensors")) as file:
-            save_tensors(file, {key: state[own] for key, own in adapter["keys"].items()})
-        with atomic_write(posixpath.join(folder, "adapter_config.json")) as file:
-            file.write(adapter["config"].encode())

@@ -49,7 +49,7 @@ def _send_to_wandb(logger: Any, path: str, name: str) -> None:
     import wandb
 
     # Named for its content, so that other runs and later attempts add no second copy.
-    artifact = wandb.Artifact(name.removesuffix(".safetensors"), type="base")
+    artifact = wandb.Artifact(PurePosixPath(name).stem, type="base")
     with local_copy(path) as local_path:
         artifact.add_file(str(local_path), name=name)
         logger.experiment.log_artifact(artifact)

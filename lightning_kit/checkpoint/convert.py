@@ -1,10 +1,12 @@
 """Writing a checkpoint's weights in formats that need no kit."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Self
 
-from lightning_kit.checkpoint.adapters import adapter_keys, choose_model, write_adapters
+from lightning_kit.checkpoint.adapter_folder import choose_adapters, write_adapters
+from lightning_kit.checkpoint.adapters import adapter_keys
 from lightning_kit.checkpoint.hyperparameters.init_arguments import lightnings_hyperparameters
 from lightning_kit.checkpoint.hyperparameters.stand_ins import OPTIMIZATION
 from lightning_kit.checkpoint.nonfinite import check_export
@@ -21,8 +23,11 @@ from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.archive import write_file
 from lightning_kit.io.formats import FORMAT, KEY
+from lightning_kit.io.outputs import MARK, check_file, check_suffix, format_of, refuse_inputs
 from lightning_kit.io.storage import PathLike, atomic_write
 from lightning_kit.io.tensor_file import is_native, save_tensors
+
+FORMATS = ("safetensors", "peft", "pretrained", "lightning")
 
 
 def export_weights(
@@ -31,7 +36,8 @@ def export_weights(
     *,
     weights: str | None = None,
     submodule: str | None = None,
-    format: str = "safetensors",
+    format: str | None = None,
+    overwrite: bool = False,
     trusted: bool = False,
     allow_nonfinite: bool = False,
 ) -> None:
@@ -44,53 +50,68 @@ def export_weights(
         submodule: Write only the part with this dotted name, with the prefix stripped.
         format: "safetensors", "peft" for an adapter, "pretrained" for the `from_pretrained` of transformers
             or diffusers, with adapters merged in, or "lightning" for a full, ordinary checkpoint.
-            That of an average has no optimizer's state.
+            That of an average has no optimizer's state. By default `out` says which: .safetensors or .ckpt.
+        overwrite: Replace whatever is at `out`. Otherwise only an earlier export or mean is replaced.
         trusted: Allow a file with pickled objects, which can run code as they load.
         allow_nonfinite: Export weights that went to NaN or inf, too.
     """
-    check_arguments(submodule, format)
-    write_weights(CheckpointReader(path, trusted=trusted), out, weights, submodule, format, allow_nonfinite)
+    export = Export.checked(out, format, submodule, overwrite, allow_nonfinite)
+    export.write(CheckpointReader(path, trusted=trusted), weights)
 
 
-def check_arguments(submodule: str | None, format: str) -> None:
-    choice("format", format, ("safetensors", "peft", "pretrained", "lightning"))
-    if format == "lightning" and submodule:
-        raise ConfigError(
-            "A Lightning checkpoint holds a whole module. Use format='safetensors' for a submodule."
-        )
+@dataclass(frozen=True)
+class Export:
+    """What to write, and where."""
+
+    out: PathLike
+    format: str
+    submodule: str | None
+    overwrite: bool
+    allow_nonfinite: bool
+
+    @classmethod
+    def checked(
+        cls, out: PathLike, format: str | None, submodule: str | None, overwrite: Any, allow_nonfinite: Any
+    ) -> Self:
+        format = format_of(out) if format is None else choice("format", format, FORMATS)
+        check_suffix(out, format)
+        if format == "lightning" and submodule:
+            raise ConfigError(
+                "A Lightning checkpoint holds a whole module. Use format='safetensors' for a submodule."
+            )
+        flags = flag("overwrite", overwrite), flag("allow_nonfinite", allow_nonfinite)
+        return cls(out, format, submodule, *flags)
+
+    def write(self, reader: CheckpointReader, weights: str | None) -> None:
+        out, submodule = self.out, self.submodule
+        refuse_inputs(out, reader.files)
+        if self.format in ("safetensors", "lightning"):
+            check_file(out, self.format, overwrite=self.overwrite)
+        notes = check_export(reader, weights, submodule, allow=self.allow_nonfinite)
+        if self.format == "peft":
+            described = reader.checkpoint.get(KEY, {}).get("adapters", {})
+            adapters = choose_adapters(described, submodule, reader.path)
+            state = reader.state(weights, only=adapter_keys(adapters))
+            write_adapters(adapters, state, out, overwrite=self.overwrite)
+        elif self.format == "pretrained":
+            part = PretrainedPart(reader, submodule)
+            part.write(part.state(weights), out, overwrite=self.overwrite)
+        elif self.format == "lightning":
+            checkpoint = _ordinary_checkpoint(reader, weights)
+            if notes:
+                ours = checkpoint.setdefault(KEY, {"format": FORMAT, "parallel": reader.sections.parallel})
+                ours.update(notes)
+            write_file(checkpoint, out, is_output=True)
+        else:
+            _write_safetensors(reader.state(weights, submodule), out)
 
 
-def write_weights(
-    reader: CheckpointReader,
-    out: PathLike,
-    weights: str | None,
-    submodule: str | None,
-    format: str,
-    allow_nonfinite: bool,
-) -> None:
-    reader.check_output(out)
-    notes = check_export(reader, weights, submodule, allow=flag("allow_nonfinite", allow_nonfinite))
-    if format == "peft":
-        adapters = choose_model(reader.checkpoint.get(KEY, {}).get("adapters", {}), submodule, reader.path)
-        write_adapters(adapters, reader.state(weights, only=adapter_keys(adapters)), out)
-    elif format == "pretrained":
-        part = PretrainedPart(reader, submodule)
-        part.write(part.state(weights), out)
-    elif format == "lightning":
-        checkpoint = _ordinary_checkpoint(reader, weights)
-        if notes:
-            checkpoint.setdefault(KEY, {"format": FORMAT, "parallel": reader.sections.parallel}).update(notes)
-        write_file(checkpoint, out)
-    else:
-        write_safetensors(reader.state(weights, submodule), out)
-
-
-def write_safetensors(state: Mapping[str, Any], out: PathLike) -> None:
+def _write_safetensors(state: Mapping[str, Any], out: PathLike) -> None:
     """Tied tensors are written under each name, so that a strict `load_state_dict` takes the result."""
     if foreign := [key for key, value in state.items() if not is_native(value)]:
         raise ConfigError(f"safetensors cannot hold {first_names(foreign)}. Use format='lightning'.")
     with atomic_write(out) as file:
-        save_tensors(file, state)
+        save_tensors(file, state, made_as=MARK)
 
 
 def _ordinary_checkpoint(reader: CheckpointReader, weights: str | None) -> dict[str, Any]:

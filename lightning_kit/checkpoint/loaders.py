@@ -32,6 +32,7 @@ from lightning_kit.frozen.base import Base, BaseSection
 from lightning_kit.frozen.omit import describe_omitted
 from lightning_kit.io.archive import write_file
 from lightning_kit.io.formats import FORMAT, KEY
+from lightning_kit.io.outputs import check_suffix
 from lightning_kit.io.storage import PathLike
 from lightning_kit.trainer.backends import backend_of, supported_backend
 from lightning_kit.trainer.modes import Modes, reloading, unmerged
@@ -48,6 +49,7 @@ def save_model_checkpoint(
     With `drop_untrained_params`, frozen parameters are left out and `load_weights` checks them by digest.
     For a sharded model all ranks must call this, and one of them writes the whole tensors.
     """
+    check_suffix(save_path, "lightning")
     backend = supported_backend(model, "save_model_checkpoint")
     with unmerged(model) as was_merged:
         state, dropped = ungathered_state(model, backend, drop_untrained_params)

@@ -21,6 +21,7 @@ from lightning_kit.checkpoint.sections import (
     sections_of,
 )
 from lightning_kit.checkpoint.slots import Slots
+from lightning_kit.checkpoint.trainer_io import base_files_of
 from lightning_kit.checkpoint.weight_sets import SavedWeightSets
 from lightning_kit.core.attached import attached
 from lightning_kit.core.names import clean_key
@@ -37,22 +38,25 @@ from lightning_kit.trainer.ranks import failing_together
 
 
 class Loading:
-    def __init__(self, trainer: pl.Trainer, slots: Slots, path: str) -> None:
+    def __init__(self, trainer: pl.Trainer, slots: Slots, path: str, *, is_resume: bool) -> None:
         self._trainer, self._slots, self._path = trainer, slots, path
+        self.is_resume = is_resume  # or a read of the user's, through the strategy
         self._saved: SavedWeightSets | None = None
 
     def prepare(self, checkpoint: Checkpoint, *, trusted: bool) -> None:
         """Review the sections, and make the checkpoint whole again."""
         trainer, module, path = self._trainer, self._trainer.lightning_module, self._path
-        with failing_together(trainer):
+        together = partial(failing_together, trainer) if self.is_resume else nullcontext
+        with together():
             sections = sections_of(checkpoint, path)
             values = RestoredValues(checkpoint, sections, path, trusted=trusted)
             checkpoint.update(values.hyperparameters())
             if trainer.state.fn == "fit":
                 checkpoint.update(values.optimization())
             checkpoint.update(opened_entries(checkpoint, path, needed=self._needed(checkpoint)))
-            for each in self._slots.sections:
-                each.review(trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
+            if self.is_resume:
+                for each in self._slots.sections:
+                    each.review(trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
         backend = trainer_backend(trainer)
         if self._is_the_engines(checkpoint, backend):
             if "state_dict" in checkpoint:
@@ -63,7 +67,7 @@ class Loading:
 
         frozen_filter = self._slots.frozen_filter
         as_saved = unmerged(module) if is_unmerged(checkpoint) else nullcontext()
-        with failing_together(trainer), attached(module, Averages).suspended(), as_saved:
+        with together(), attached(module, Averages).suspended(), as_saved:
             state = renamed(checkpoint.get("state_dict", {}), clean_key)
             averages = sections.averages or self._take_over_lightnings_average(checkpoint)
             state, base, averages = fit_together(
@@ -71,7 +75,10 @@ class Loading:
             )
             on_mismatch = frozen_filter.on_base_mismatch if frozen_filter else "error"
             folder = frozen_filter.folder if frozen_filter else None
-            restore_frozen(state, base, path, module, on_mismatch=on_mismatch, extra_folder=folder)
+            files = base_files_of(trainer)
+            restore_frozen(
+                state, base, path, module, on_mismatch=on_mismatch, extra_folder=folder, files=files
+            )
             if frozen_filter or sections.has_base:
                 attached(module, Base).adopt(sections.base.digests(), sections.base.file)
             if "state_dict" in checkpoint:  # An engine's wrappers are in no key that a hook expects.

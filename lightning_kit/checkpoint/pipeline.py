@@ -34,7 +34,7 @@ from lightning_kit.core.arguments import invalid
 from lightning_kit.core.attached import attached
 from lightning_kit.core.collector import without_collections
 from lightning_kit.core.messages import warn
-from lightning_kit.core.versions import takes_weights_only, unpickles_checkpoints
+from lightning_kit.core.versions import unpickles_checkpoints
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.ema.schedule import Schedule
 from lightning_kit.ema.selection import Selection
@@ -185,6 +185,7 @@ class Pipeline:
     def __init__(self, trainer: pl.Trainer) -> None:
         self.trainer = trainer
         self._loading: Loading | None = None  # from the read until the load
+        self._resumed_path: str | None = None
         self._wrappers: dict[tuple[int, str], Wrapper] = {}
         self._guard = ExceptionGuard(trainer, self._wrap)
         self.finite = LastFinite(trainer, self._wrap)
@@ -214,6 +215,7 @@ class Pipeline:
 
     def _start_run(self, module: pl.LightningModule) -> None:
         failures.start_run()
+        self._resumed_path = self._loading = None
         self._guard.start_run()
         self.finite.has_started = False
         self._refuse_another_engines_averages(module)
@@ -315,40 +317,39 @@ class Pipeline:
         )
 
     def _read(self, original: Original, checkpoint_path: PathLike, *args: Any, **kwargs: Any) -> Any:
-        path, version = str(checkpoint_path), namespace(self.trainer).__version__
-        if not takes_weights_only(version):
-            trusted = unpickles_checkpoints(version)
-        elif args:
-            trusted, args = args[0] is False, (args[0] is not False, *args[1:])
-        else:
-            trusted = kwargs.get("weights_only") is False
-            kwargs["weights_only"] = not trusted
+        path, trainer = str(checkpoint_path), self.trainer
+        weights_only = args[0] if args else kwargs.get("weights_only")
+        trusted = unpickles_checkpoints(namespace(trainer).__version__, weights_only)
 
         def read(source: PathLike) -> Any:
             return original(source, *args, **kwargs)
 
-        is_for_the_trainer = path == str(self.trainer.ckpt_path)
+        # Any other read is the user's. It must leave the run as it is, and one rank may do it alone.
+        is_resume = path == str(trainer.ckpt_path) and path != self._resumed_path
         self._wrap_weight_phases()
-        if is_for_the_trainer:
+        if is_resume:
+            self._resumed_path = path
             self._guard.start_load()
-        with failing_together(self.trainer):
-            checkpoint = read_checkpoint(self.trainer, read, path, trusted=trusted)
-        if is_lightnings(checkpoint):
-            if is_for_the_trainer:
-                self.finite.review(checkpoint, path)
-                if self.trainer.state.fn == "fit":
-                    refuse_forgotten_averages(sections_of(checkpoint, path), self._slots.averages, path)
-            self._loading = Loading(self.trainer, self._slots, path)
-            self._loading.prepare(checkpoint, trusted=trusted)
-        elif is_for_the_trainer:
-            raise CheckpointError(
-                f"{path} is not a checkpoint of Lightning's. Weights alone load with load_weights."
-            )
-        else:  # Somebody's own file, read through the strategy.
+        with failing_together(trainer) if is_resume else nullcontext():
+            checkpoint = read_checkpoint(trainer, read, path, trusted=trusted)
+        if not is_lightnings(checkpoint):
+            if is_resume:
+                raise CheckpointError(
+                    f"{path} is not a checkpoint of Lightning's. Weights alone load with load_weights."
+                )
             return opened_entry("contents", checkpoint, path)
+        if is_resume:
+            self.finite.review(checkpoint, path)
+            if trainer.state.fn == "fit":
+                refuse_forgotten_averages(sections_of(checkpoint, path), self._slots.averages, path)
+        loading = Loading(trainer, self._slots, path, is_resume=is_resume)
+        loading.prepare(checkpoint, trusted=trusted)
+        if is_resume or not (self._loading and self._loading.is_resume):  # A load hook may read a file too.
+            self._loading = loading
         return checkpoint
 
     def _load(self, original: Original, checkpoint: Checkpoint, *args: Any, **kwargs: Any) -> None:
-        loading, self._loading = self._loading or Loading(self.trainer, self._slots, "The checkpoint"), None
+        loading = self._loading or Loading(self.trainer, self._slots, "The checkpoint", is_resume=False)
+        self._loading = None
         strict = args[0] if args else kwargs.get("strict", True)
         loading.load(checkpoint, lambda fitted: original(fitted, *args, **kwargs), strict=strict)

@@ -3,7 +3,7 @@
 import posixpath
 from contextlib import suppress
 
-from lightning_kit.checkpoint.convert import check_arguments, write_weights
+from lightning_kit.checkpoint.convert import Export
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.runs.listing import Listing
 from lightning_kit.core.messages import first_names
@@ -21,22 +21,23 @@ def export_posthoc(
     sigma_rel: float,
     step: int | None,
     submodule: str | None,
-    format: str,
+    format: str | None,
+    overwrite: bool,
     checkpoint: PathLike | None,
     allow_nonfinite: bool,
     trusted: bool,
 ) -> None:
-    check_arguments(submodule, format)
+    export = Export.checked(out, format, submodule, overwrite, allow_nonfinite)
     snapshot = last_snapshot(dirpath)
     name = posixpath.basename(snapshot)
-    if checkpoint is None and format != "safetensors":
+    if checkpoint is None and export.format != "safetensors":
         checkpoint = _nearest(folder_of(folder_of(snapshot)), run_of(name), step or step_of(name), trusted)
     if checkpoint is None:
         with scratch_folder() as folder:
             alone = folder / "average.ckpt"
             write_file({"state_dict": reconstruct_ema(snapshot, sigma_rel, step=step)}, alone)
             reader = CheckpointReader(snapshot, trusted=False, downloaded=alone)
-            write_weights(reader, out, None, submodule, format, allow_nonfinite)
+            export.write(reader, None)
         return
 
     reader = CheckpointReader(checkpoint, trusted=trusted)
@@ -53,7 +54,7 @@ def export_posthoc(
         )
     weights = f"posthoc, sigma_rel={sigma_rel:g}"
     reader.averages.weights[weights], reader.averages.progress[weights] = dict(average), progress
-    write_weights(reader, out, weights, submodule, format, allow_nonfinite)
+    export.write(reader, weights)
 
 
 def _averages_of(reader: CheckpointReader, run: str) -> dict[str, Progress]:

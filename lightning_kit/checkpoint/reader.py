@@ -27,7 +27,7 @@ from lightning_kit.frozen.base_file import places
 from lightning_kit.frozen.restore import restore_frozen
 from lightning_kit.io.archive import first_bytes, load_file
 from lightning_kit.io.formats import IF_TRUSTED, SIBLING, is_safetensors, sibling_of, state_key_of
-from lightning_kit.io.storage import PathLike, exists, is_same, local_copy
+from lightning_kit.io.storage import PathLike, exists, local_copy
 from lightning_kit.io.tensor_file import load_tensors
 from lightning_kit.io.unbuilt import holds_unbuilt
 
@@ -107,15 +107,10 @@ class CheckpointReader:
         own = self.checkpoint[self.state_key]
         return {key: state if value is own else value for key, value in self.checkpoint.items()}
 
-    def check_output(self, out: PathLike) -> None:
-        """Refuse to write onto this checkpoint, or onto a file that belongs to it."""
-        parts = [sibling_of(self.path), *places(self.sections.base, self.path)]
-        for path in (self.path, *parts):
-            if is_same(out, path) and exists(path):
-                raise ConfigError(
-                    f"Writing onto {path} itself would lose its other weights, with no way back. Choose "
-                    "another path."
-                )
+    @property
+    def files(self) -> list[PathLike]:
+        """This checkpoint, and where the files that belong to it may be."""
+        return [self.path, sibling_of(self.path), *places(self.sections.base, self.path)]
 
     @property
     def updates(self) -> dict[str, int | None]:
@@ -264,16 +259,20 @@ class CheckpointReader:
     def _replacements(self, weights: str | None, state: State) -> State:
         """The entries in which the wanted weights differ from the evaluated ones."""
         self.check_name(weights)
-        averages, evaluated = self.averages, self.evaluated if weights else None
-        if averages is None or weights is None or weights == evaluated:
+        averages = self.averages
+        if averages is None or not averages.weights:
+            return {}
+        evaluated, weights = averages.evaluated, weights or averages.evaluated
+        if weights != TRAINING and not averages.progress[weights].num_updates:
+            weights = TRAINING  # Before its first update, an average holds nothing or the initial weights.
+        if weights == evaluated:
             return {}
         if unlinked := sorted(averages.weights[TRAINING].keys() - set(averages.names.values())):
             warn(
                 f"The module's save hooks dropped or rewrote {first_names(unlinked)}. What they stored for "
                 f"these comes from the {evaluated!r} weights, not from {weights!r}."
             )
-        is_updated = weights != TRAINING and averages.progress[weights].num_updates
-        wanted = {**averages.weights[TRAINING], **(averages.weights[weights] if is_updated else {})}
+        wanted = {**averages.weights[TRAINING], **averages.weights[weights]}
         return {
             key: _as(state.get(key), tensor)
             for key, name in averages.names.items()

@@ -16,7 +16,12 @@ from lightning_kit.checkpoint.runs.mean import describe_buffers
 from lightning_kit.checkpoint.runs.scores import describe_scores
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.slots import Slots
-from lightning_kit.checkpoint.trainer_io import base_folder_of, default_io, writes_live_tensors_later
+from lightning_kit.checkpoint.trainer_io import (
+    base_files_of,
+    base_folder_of,
+    default_io,
+    writes_live_tensors_later,
+)
 from lightning_kit.checkpoint.weight_sets import averages_section, label_of
 from lightning_kit.core.attached import attached
 from lightning_kit.core.names import clean_key
@@ -53,8 +58,8 @@ def add_weights(
     module, ours = trainer.lightning_module, checkpoint[KEY]
     layout = {
         "unmerged": slots.unmerges and bool(Modes(module).layers),
-        "adapters": describe_adapters(module),
-        "pretrained_models": describe_pretrained(module),
+        "adapters": describe_adapters(module, trainer.optimizers),
+        "pretrained_models": describe_pretrained(module, trainer.optimizers),
         "parallel": parallel_parts(module),
         "checkpoint_scores": describe_scores(trainer, path),
         "unaveraged_buffers": describe_buffers(module),
@@ -96,7 +101,8 @@ def _omit(
     state = checkpoint["state_dict"] = renamed(checkpoint["state_dict"], clean_key)
     folder = base_folder_of(trainer, path)
     exported = adapter_keys(*checkpoint[KEY].get("adapters", {}).values())
-    omit = partial(frozen_filter.omit, state, trainer.lightning_module, path, folder, exported=exported)
+    module, files = trainer.lightning_module, base_files_of(trainer)
+    omit = partial(frozen_filter.omit, state, module, path, folder, files, exported=exported)
     if backend.saves_shards or any(map(backend.layout, state.values())):
         section = omit(partial(on_rank_zero, trainer))
     elif trainer.is_global_zero:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lightning_kit.checkpoint.sections import Checkpoint
+from lightning_kit.core.messages import first_names
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.archive import load_file, verify_archive
 from lightning_kit.io.around_objects import load_around_objects
@@ -120,14 +121,19 @@ class Folder:
         vars(state)["_metadata"] = ours.get("module_versions", {})
         for which, tensors in ours.get("averages", {}).get("weights", {}).items():
             tensors.update({n: state.pop(key) for n in tensors if (key := sharded_key(which, n)) in state})
-        optimizers = [
-            {
-                "state": tree.get("state", {}),
-                "param_groups": [g for _, g in sorted(tree["param_groups"].items())],
-            }
-            for tree in (trees[f"optimizer_{number}"] for number in range(len(trees)))
-        ]
-        return {**self.meta, "state_dict": state, **({"optimizer_states": optimizers} if optimizers else {})}
+        optimizers: list[dict[str, Any]] = []
+        while tree := trees.pop(f"optimizer_{len(optimizers)}", None):
+            groups = [group for _, group in sorted(tree["param_groups"].items())]
+            optimizers.append({"state": tree.get("state", {}), "param_groups": groups})
+        if trees and not state:
+            raise CheckpointError(
+                f"{self.shown} has no entry called 'model' or 'state_dict', but {first_names(trees)}. Load "
+                "it with fabric.load, and save the weights as 'model'."
+            )
+        checkpoint = {**self.meta, **trees, "state_dict": state}  # Fabric's users name its other entries.
+        if optimizers:
+            checkpoint["optimizer_states"] = optimizers
+        return checkpoint
 
     def _read(self, piece: Any) -> io.BytesIO:
         path = self.path / Path(piece.relative_path).name

@@ -12,6 +12,7 @@ from lightning_kit.checkpoint import engine_io, sharded_io
 from lightning_kit.checkpoint.folders import read_folder
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.core.versions import copies_before_async_write
+from lightning_kit.frozen.base_file import BaseFiles, PluginBaseFiles
 from lightning_kit.io.archive import verified, write_file
 from lightning_kit.io.around_objects import has_objects, load_around_objects
 from lightning_kit.io.storage import PathLike, absolute, folder_of, is_local, local_copy, make_folder
@@ -23,9 +24,27 @@ from lightning_kit.trainer.wrapping import Original, Wrapper
 def _inner_io(trainer: pl.Trainer) -> Any:
     """The plugin, also from inside the asynchronous wrapper."""
     plugin: Any = trainer.strategy.checkpoint_io
-    while is_a(plugin, "_WrappingCheckpointIO") and hasattr(plugin, "checkpoint_io"):
+    while is_a(plugin, "_WrappingCheckpointIO") and _saves_as_lightnings(trainer, plugin):
         plugin = plugin.checkpoint_io
     return plugin
+
+
+def _saves_as_lightnings(trainer: pl.Trainer, plugin: Any) -> bool:
+    plugins = namespace(trainer).plugins
+    stock = (plugins.TorchCheckpointIO.save_checkpoint, plugins.AsyncCheckpointIO.save_checkpoint)
+    return type(plugin).save_checkpoint in stock
+
+
+def own_writer(trainer: pl.Trainer) -> Any:
+    """A plugin of the user's that writes the weights its own way, or None. Folders go through no plugin."""
+    plugin = _inner_io(trainer)
+    is_bypassed = trainer_backend(trainer).saves_shards
+    return None if is_bypassed or _saves_as_lightnings(trainer, plugin) else plugin
+
+
+def base_files_of(trainer: pl.Trainer) -> BaseFiles:
+    plugin = own_writer(trainer)
+    return BaseFiles() if plugin is None else PluginBaseFiles(plugin)
 
 
 def default_io(trainer: pl.Trainer) -> Any:

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from lightning_kit.cli.export import overwrite_option
 from lightning_kit.cli.terminal import json_option, print_json, print_lines, trusted_option, weights_option
 from lightning_kit.core.messages import first_names
 
@@ -15,6 +16,7 @@ from lightning_kit.core.messages import first_names
 @click.option("--last", type=click.IntRange(1), metavar="K", help="Take the K with the highest steps.")
 @click.option("--monitor", help="The metric for --best, if there are several.")
 @weights_option
+@overwrite_option
 @json_option
 @trusted_option
 def average(

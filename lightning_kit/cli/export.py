@@ -10,8 +10,10 @@ submodule_option = click.option("--submodule", help="Only this part, with its pr
 format_option = click.option(
     "--format",
     type=click.Choice(["safetensors", "peft", "pretrained", "lightning"]),
-    default="safetensors",
-    show_default=True,
+    help="[default: by OUT's suffix, .safetensors or .ckpt]",
+)
+overwrite_option = click.option(
+    "--overwrite", is_flag=True, help="Replace whatever is at OUT, and not only an earlier export or mean."
 )
 nonfinite_option = click.option(
     "--allow-nonfinite", is_flag=True, help="Export weights that went to NaN or inf, too."
@@ -24,6 +26,7 @@ nonfinite_option = click.option(
 @weights_option
 @submodule_option
 @format_option
+@overwrite_option
 @nonfinite_option
 @trusted_option
 def export(path: str, out: str, **options: Any) -> None:

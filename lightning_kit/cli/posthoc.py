@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from lightning_kit.cli.export import format_option, nonfinite_option, submodule_option
+from lightning_kit.cli.export import format_option, nonfinite_option, overwrite_option, submodule_option
 from lightning_kit.cli.terminal import print_lines, trusted_option
 
 
@@ -15,6 +15,7 @@ from lightning_kit.cli.terminal import print_lines, trusted_option
 @click.option("--step", type=int, help="The step at which the average ends.  [default: the last]")
 @submodule_option
 @format_option
+@overwrite_option
 @click.option(
     "--checkpoint",
     help="One of the run, for all that is not averaged.  [default: none for safetensors; for other formats, "

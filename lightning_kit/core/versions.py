@@ -39,15 +39,19 @@ def require(feature: str) -> None:
         )
 
 
-def takes_weights_only(lightning_version: str) -> bool:
-    """Whether a Trainer's methods and its strategy's `load_checkpoint` have that argument."""
-    return Version(lightning_version).release >= (2, 6)
+def unpickles_checkpoints(lightning_version: str, weights_only: bool | None) -> bool:
+    """Whether Lightning alone would run a file's code, given that argument and torch's two switches."""
+    if _is_switched_on("TORCH_FORCE_WEIGHTS_ONLY_LOAD"):
+        return False
+    if (2, 4) <= Version(lightning_version).release < (2, 6):
+        return True
+    if weights_only is None:
+        return _is_switched_on("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
+    return not weights_only
 
 
-def unpickles_checkpoints(lightning_version: str) -> bool:
-    """For a Trainer that has no such argument. Before 2.4 it leaves the choice to torch."""
-    is_forced = os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
-    return is_forced or Version(lightning_version).release >= (2, 4)
+def _is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "y", "yes", "true")
 
 
 def preserving_versions(tensors: "tuple[Tensor, ...]") -> AbstractContextManager[Any]:

@@ -29,6 +29,7 @@ class Foreign:
     advice: str = ""  # what the file does not say
     progress: Progress | None = None  # by default, one update for each call
     is_copy: bool = False  # whether `tensors` is a whole state dict, buffers included
+    has_begun: bool = True  # False before a first update that is a copy: it holds the initial weights.
     online: Entries = field(default_factory=dict)  # the model that it followed, if it stored that too
     # If the average stands in `state_dict`: the training weights, laid out as `tensors`, or empty if lost.
     training: Entries | list[list[Tensor]] | None = None
@@ -52,7 +53,8 @@ def _ema_pytorch(part: Entries, name: str) -> Foreign | None:
         "are beta=0.9999, update_after_step=100, update_every=10, inv_gamma=1.0, power=2/3."
     )
     calls, online = int(_number(part["step"])), _beneath("online_model.", part)
-    return Foreign("ema-pytorch", tensors, calls, arguments, advice, is_copy=True, online=online)
+    found = Foreign("ema-pytorch", tensors, calls, arguments, advice, is_copy=True, online=online)
+    return replace(found, has_begun=calls > 0)
 
 
 def _lit_ema(part: Entries, name: str) -> Foreign | None:
@@ -90,7 +92,9 @@ def _diffusers(part: Entries, name: str) -> Foreign | None:
     if calls <= start:
         arguments["start_step"] = repr(start)
     progress = Progress(calls, count := max(calls - start, 0), count)
-    return Foreign("diffusers", [part["shadow_params"]], calls, arguments, progress=progress)
+    return Foreign(
+        "diffusers", [part["shadow_params"]], calls, arguments, progress=progress, has_begun=calls > 0
+    )
 
 
 def _averaged_model(part: Entries, name: str) -> Foreign | None:
@@ -101,7 +105,7 @@ def _averaged_model(part: Entries, name: str) -> Foreign | None:
         "For the default, an equal average, pass decay=1 - 1e-12, warmup=lambda n: 1 - 1 / n."
     )
     calls, arguments = int(_number(part["n_averaged"])), {"decay": "decay", "warmup": "'none'"}
-    return Foreign("AveragedModel", tensors, calls, arguments, advice, is_copy=True)
+    return Foreign("AveragedModel", tensors, calls, arguments, advice, is_copy=True, has_begun=calls > 0)
 
 
 def _timm(part: Entries, name: str) -> Foreign | None:
@@ -110,8 +114,10 @@ def _timm(part: Entries, name: str) -> Foreign | None:
     is_module = len(tensors) == len(part) and re.search("(?<![a-z])ema(?![a-z])", name.lower())
     if not ((is_module or name == "state_dict_ema") and any(isinstance(t, Tensor) for t in part.values())):
         return None
+    # Up to its start it copies the weights. That rule goes by the run's step, and so must ours.
     advice = (
         "The file stores neither the settings nor a count of updates: fill in the decay that you gave timm. "
+        "If you gave a step to ModelEmaV3's update, pass warmup=lambda n: float(n > update_after_step + 1). "
         "With use_warmup, pass warmup='ema_pytorch', start_step=update_after_step, inv_gamma=warmup_gamma, "
         "power=warmup_power."
     )

@@ -26,6 +26,7 @@ class Progress:
     pending: bool = False  # the optimizer has stepped, and the average has not yet been told
     run: str = ""  # for post-hoc EMA: the run's id, and the snapshots that led up to this state
     snapshots: tuple[str, ...] = ()
+    folders: tuple[str, ...] = ()  # the ways to their default folder, from that of the checkpoints
 
     def to_dict(self) -> dict[str, Any]:
         """The fields under the keys that files have."""

@@ -1,7 +1,8 @@
-"""The safetensors file that holds what checkpoints leave out. docs/formats.md defines it."""
+"""The file that holds what checkpoints leave out. docs/formats.md defines it."""
 
 import os
 import posixpath
+import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -10,13 +11,23 @@ from safetensors import SafetensorError, safe_open
 
 from lightning_kit.core.content import digest
 from lightning_kit.core.messages import progress
+from lightning_kit.core.state import State
+from lightning_kit.errors import CheckpointError
 from lightning_kit.frozen.base import BaseSection
-from lightning_kit.io.storage import PathLike, folder_of, follow, is_local, local_copy, real_path
-from lightning_kit.io.tensor_file import unpacked
+from lightning_kit.io.archive import load_file
+from lightning_kit.io.storage import (
+    PathLike,
+    atomic_write,
+    folder_of,
+    follow,
+    is_local,
+    local_copy,
+    make_folder,
+    real_path,
+)
+from lightning_kit.io.tensor_file import stream_tensors, unpacked
 
-
-def base_file_name(digests: Iterable[str]) -> str:
-    return f"base-{xxhash.xxh3_64_hexdigest(''.join(sorted(digests)).encode())}.safetensors"
+BASE_FILE = re.compile(r"base-[0-9a-f]{16}\.(safetensors|pt)")
 
 
 def index_of(digests: dict[str, str]) -> dict[str, str]:
@@ -36,8 +47,64 @@ def places(section: BaseSection, checkpoint_path: PathLike, extra_folder: str | 
     return list(dict.fromkeys(posixpath.join(folder, os.path.basename(section.file)) for folder in folders))
 
 
-def read_base(path: str, digests: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """Yield those of the digests that the file holds undamaged, each with its value."""
+class BaseFiles:
+    """Writes base files as safetensors, and reads those and the plain files of a `CheckpointIO`."""
+
+    suffix = ".safetensors"
+
+    def name_for(self, digests: Iterable[str]) -> str:
+        return f"base-{xxhash.xxh3_64_hexdigest(''.join(sorted(digests)).encode())}{self.suffix}"
+
+    def write(self, path: str, values: State, index: dict[str, str], full_tensors: Iterator[Any]) -> None:
+        """`full_tensors` supplies each of the values whole, in turn."""
+        make_folder(posixpath.dirname(path))
+        with atomic_write(path) as file:
+            stream_tensors(file, values, index, full_tensors)
+
+    def read(self, path: str, digests: Collection[str]) -> Iterator[tuple[str, Any]]:
+        """Yield those of the digests that the file holds undamaged, each with its value."""
+        if path.endswith(BaseFiles.suffix):
+            yield from _read_safetensors(path, digests)
+            return
+        try:
+            values = self._load(path)["state_dict"].values()
+        except Exception:  # A plugin has errors of its own. The caller reports the file as unusable.
+            return
+        stored = {digest(value): value for value in values}
+        yield from ((wanted, stored[wanted]) for wanted in digests if wanted in stored)
+
+    def is_sound(self, path: str, digests: Collection[str]) -> bool:
+        """Whether the file holds all of the digests undamaged."""
+        return sum(1 for _ in self.read(path, digests)) == len(digests)
+
+    def _load(self, path: str) -> Any:
+        with local_copy(path) as local_path:
+            return load_file(local_path, path, trusted=False, verify=False)
+
+
+class PluginBaseFiles(BaseFiles):
+    """Sends the base where a `CheckpointIO` of the user's sends checkpoints. It may encrypt them."""
+
+    suffix = ".pt"
+
+    def __init__(self, plugin: Any) -> None:
+        self._plugin = plugin
+
+    def write(self, path: str, values: State, index: dict[str, str], full_tensors: Iterator[Any]) -> None:
+        state = dict(zip(values, full_tensors, strict=True))
+        try:
+            self._plugin.save_checkpoint({"state_dict": state}, path)
+        except KeyError as error:
+            raise CheckpointError(
+                f"{type(self._plugin).__name__} needs {error} in all that it saves, and the frozen base has "
+                "only a state_dict. Let it save such a file, or pass save_base=False."
+            ) from error
+
+    def _load(self, path: str) -> Any:
+        return self._plugin.load_checkpoint(path)
+
+
+def _read_safetensors(path: str, digests: Collection[str]) -> Iterator[tuple[str, Any]]:
     try:
         with local_copy(path) as local_path, safe_open(local_path, framework="pt") as file:
             index = file.metadata() or {}
@@ -50,11 +117,6 @@ def read_base(path: str, digests: Collection[str]) -> Iterator[tuple[str, Any]]:
                         yield wanted, value
     except (FileNotFoundError, SafetensorError):
         return
-
-
-def is_sound(path: str, digests: Collection[str]) -> bool:
-    """Whether the file holds all of the digests undamaged."""
-    return sum(1 for _ in read_base(path, digests)) == len(digests)
 
 
 def _unpacked_or_none(stored: Any) -> Any:

@@ -22,18 +22,18 @@ from lightning_kit.core.names import clean_key, matching, named_parameters, sele
 from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
 from lightning_kit.core.state import State
 from lightning_kit.frozen.base import Base, BaseSection, Omitted, large_entries
-from lightning_kit.frozen.base_file import base_file_name, index_of, is_sound
+from lightning_kit.frozen.base_file import BASE_FILE, BaseFiles, index_of
+from lightning_kit.io.outputs import check_writable
 from lightning_kit.io.storage import (
     PathLike,
     absolute,
-    atomic_write,
-    exists,
     folder_of,
     is_local,
-    make_folder,
+    names_in,
+    version_of,
     ways_to,
 )
-from lightning_kit.io.tensor_file import aligned, stream_tensors
+from lightning_kit.io.tensor_file import aligned
 from lightning_kit.trainer.backends import backend_of
 from lightning_kit.trainer.log import KitLogger
 
@@ -59,7 +59,7 @@ class FrozenFilter:
     keep: tuple[str, ...]
     save_base: bool | str
     on_base_mismatch: str
-    _sound_files: set[str] = field(default_factory=set)
+    _sound_versions: dict[str, str | None] = field(default_factory=dict)  # of the files known to be whole
     _reported: set[str] = field(default_factory=set)
 
     @property
@@ -71,12 +71,18 @@ class FrozenFilter:
         keys, parts = list(map(clean_key, backend_of(module).state_dict(module))), parallel_parts(module)
         select("keep", self.keep, [*keys, *(without_parallel(key, parts) for key in keys)])
 
+    def check_folder(self) -> None:
+        """Refuse a folder that cannot be written, unless it has a base file: a sweep may only read that."""
+        if self.folder and not any(map(BASE_FILE.fullmatch, names_in(self.folder))):
+            check_writable(posixpath.join(self.folder, "base.safetensors"))
+
     def omit(
         self,
         state: State,
         module: nn.Module,
         path: PathLike,
         default_folder: str,
+        files: BaseFiles,
         on_writer: OnWriter = _here,
         *,
         exported: Collection[str] = (),
@@ -96,16 +102,16 @@ class FrozenFilter:
         section = BaseSection(tensors={key: describe_omitted(state[key], omitted[key]) for key in omitted})
         if omitted and self.save_base:
             folder, index = self.folder or default_folder, index_of(omitted)
-            section.file = on_writer(lambda: self._find_file(base, folder, set(index)))
+            section.file = on_writer(lambda: self._find_file(files, base, folder, set(index)))
             if section.file is None:
-                section.file = base_file_name(index)
+                section.file = files.name_for(index)
                 stored = on_writer(lambda: [key for key, found in omitted.items() if index[found] == key])
                 values = aligned({key: state[key] for key in stored})
                 full_tensors = (
                     backend.full_tensor(v).cpu() if backend.layout(v) else v for v in values.values()
                 )
                 write = partial(
-                    self._write_file, posixpath.join(folder, section.file), values, index, full_tensors
+                    self._write_file, files, posixpath.join(folder, section.file), values, index, full_tensors
                 )
                 # Every rank goes through every gather, even if the writer's disk is full.
                 on_writer(write, lambda: deque(full_tensors, maxlen=0))
@@ -136,23 +142,23 @@ class FrozenFilter:
                 f"loaded, added or changed after the base was recorded: {first_names(sorted(changed))}."
             )
 
-    def _find_file(self, base: Base, folder: str, needed: set[str]) -> str | None:
+    def _find_file(self, files: BaseFiles, base: Base, folder: str, needed: set[str]) -> str | None:
         """A sound base file that has all that is needed. After an unfreeze, the earlier one still does."""
         known = {name: digests for name, digests in base.files.items() if digests >= needed}
-        for name, digests in {**known, base_file_name(needed): needed}.items():
+        for name, digests in {**known, files.name_for(needed): needed}.items():
             path = posixpath.join(folder, name)
-            if exists(path) and (path in self._sound_files or is_sound(path, digests)):
-                self._sound_files.add(path)
+            if (path, version_of(path)) in self._sound_versions.items():
+                return name
+            if files.is_sound(path, digests):
+                self._sound_versions[path] = version_of(path)
                 return name
         return None
 
     def _write_file(
-        self, path: str, values: State, index: dict[str, str], full_tensors: Iterator[Any]
+        self, files: BaseFiles, path: str, values: State, index: dict[str, str], full_tensors: Iterator[Any]
     ) -> None:
-        make_folder(posixpath.dirname(path))
-        with atomic_write(path) as file:
-            stream_tensors(file, values, index, full_tensors)
-        self._sound_files.add(path)
+        files.write(path, values, index, full_tensors)
+        self._sound_versions[path] = version_of(path)
         log.info(
             f"Wrote the frozen base ({format_size(sum(map(content_size, values.values())))}) once, to "
             f"{path}. Keep it with the checkpoints. For a pretrained base, save_base=False skips it."

@@ -19,7 +19,7 @@ from lightning_kit.core.quantized import weight_key
 from lightning_kit.core.state import State, renamed
 from lightning_kit.errors import BaseMismatchError
 from lightning_kit.frozen.base import BaseSection, Omitted, large_entries
-from lightning_kit.frozen.base_file import places, read_base
+from lightning_kit.frozen.base_file import BaseFiles, places
 from lightning_kit.io.storage import PathLike, exists
 from lightning_kit.trainer.backends import Backend, backend_of
 
@@ -34,6 +34,7 @@ def restore_frozen(
     *,
     on_mismatch: str = "error",
     extra_folder: str | None = None,
+    files: BaseFiles | None = None,
 ) -> None:
     """Add the omitted entries to `state`, or refuse. The module is only read."""
     if not section.tensors:
@@ -60,7 +61,7 @@ def restore_frozen(
             usable[key] = record.digest
     for place in places(section, path, extra_folder):
         if wanted := {found for key, found in usable.items() if key in missing}:
-            stored = dict(read_base(place, sorted(wanted)))
+            stored = dict((files or BaseFiles()).read(place, sorted(wanted)))
             for key in [key for key in missing if usable.get(key) in stored]:
                 state[key] = stored[missing.pop(key).digest]
 

@@ -25,6 +25,7 @@ from lightning_kit.io.formats import (
     check_size,
     is_safetensors,
 )
+from lightning_kit.io.outputs import mark_archive
 from lightning_kit.io.storage import PathLike, atomic_write
 from lightning_kit.io.unbuilt import holds_unbuilt
 
@@ -184,7 +185,7 @@ def load_file(local_path: Path, path: PathLike, *, trusted: bool, verify: bool, 
         return load_around_objects(local_path, trusted=trusted, mmap=(mapped or not verify) and is_mappable)
 
 
-def write_file(contents: dict[str, Any], path: PathLike) -> None:
+def write_file(contents: dict[str, Any], path: PathLike, *, is_output: bool = False) -> None:
     """Objects that were left `Unbuilt` are written as they were read."""
     with atomic_write(path) as file:
         try:
@@ -194,3 +195,5 @@ def write_file(contents: dict[str, Any], path: PathLike) -> None:
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
             raise
+        if is_output:
+            mark_archive(file)

@@ -39,14 +39,15 @@ MANIFEST = ".lightning-kit-output"
 
 _FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".ckpt": "lightning", "": "safetensors"}
 _TORCH_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".tar", ".pkl")
-_OTHER_SUFFIXES = (".pt2", ".onnx", ".gguf", ".h5", ".npz", ".npy", ".msgpack", ".json", ".zip", ".gz")
+_OTHER_SUFFIXES = (".pt2", ".onnx", ".gguf", ".h5", ".npz", ".npy", ".msgpack", ".json", ".gz")
 _OVERWRITE = "Choose another path, or pass overwrite=True (--overwrite)."
 
 Writer = Callable[[IO[bytes]], object]
 
 
 def _suffix(path: PathLike) -> str:
-    return posixpath.splitext(locate(path)[1].rstrip("/"))[1].lower()
+    name = absolute(path) if is_local(path) else locate(path)[1].partition("?")[0]
+    return posixpath.splitext(name.rstrip("/"))[1].lower()
 
 
 def format_of(out: PathLike) -> str:
@@ -85,7 +86,7 @@ def check_file(out: PathLike, format: str, *, overwrite: bool) -> None:
     refuse_special_file(out)
     kind = kind_of(out)
     if kind == "directory" or str(out).endswith(("/", os.sep)):
-        raise ConfigError(f"{out} is a folder, and the result is one file. Name a file.")
+        raise ConfigError(f"Cannot write {out}: it is a folder, and the result is one file. Name a file.")
     if kind and not overwrite and not _is_output(out):
         raise ConfigError(f"{out} exists, and is no earlier export or mean. {_OVERWRITE}")
 

@@ -44,7 +44,7 @@ def load_tensors(local_path: Path, path: object) -> dict[str, torch.Tensor]:
         raise CheckpointError(f"{path} is damaged: {error}. {USE_ANOTHER}") from error
 
 
-def save_tensors(file: IO[bytes], tensors: Mapping[str, torch.Tensor]) -> None:
+def save_tensors(file: IO[bytes], tensors: Mapping[str, torch.Tensor], **metadata: str) -> None:
     """Write native tensors from host memory, tied ones under each name."""
     separate, storages = {}, set()
     for name, tensor in tensors.items():
@@ -56,7 +56,16 @@ def save_tensors(file: IO[bytes], tensors: Mapping[str, torch.Tensor]) -> None:
     with tempfile.TemporaryDirectory(prefix=".", dir=Path(file.name).parent) as folder:
         safetensors.torch.save_file(separate, staged := Path(folder, "tensors"), {"format": "pt"})
         with staged.open("rb") as source:
+            header = json.loads(source.read(int.from_bytes(source.read(8), "little")))
+            header["__metadata__"].update(metadata)  # The library would write several in a random order.
+            _write_header(file, header)
             shutil.copyfileobj(source, file)
+
+
+def _write_header(file: IO[bytes], header: dict[str, Any]) -> None:
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(struct.pack("<Q", len(text)) + text)
 
 
 def _code(value: Any) -> str | None:
@@ -85,9 +94,7 @@ def stream_tensors(
         shape = list(value.shape) if code else [size]
         header[name] = {"dtype": code or "U8", "shape": shape, "data_offsets": [offset, offset + size]}
         offset += size
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(struct.pack("<Q", len(text)) + text)
+    _write_header(file, header)
     for value in progress(values.values(), "Writing tensors"):
         file.write(raw_bytes(next(full_tensors)) if _code(value) else _packed(next(full_tensors)))
 

@@ -397,3 +397,17 @@ def test_memory_is_near_the_results_size():
 def test_a_sharded_folders_optimizer_state_is_checked_and_not_kept():
     reader = FileWeights(ROOT / "tests/fixtures/format1/sharded.ckpt", None, trusted=False).reader
     assert {tensor.is_meta for tensor in tensors_in(reader.checkpoint["optimizer_states"]).values()} == {True}
+
+
+@pytest.mark.parametrize("stem", ["pos_bias", "weight"])
+def test_weights_that_end_in_u_and_v_are_averaged(stem):
+    states = [{f"{stem}_u": torch.rand(2), f"{stem}_v": torch.rand(2), "weight": torch.rand(2)} for _ in "ab"]
+    assert_identical(averaged(*states), mean_of(*states))
+
+
+@pytest.mark.parametrize("normed", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_norms_vectors_are_known_by_their_names(normed):
+    states = [weights(normed(nn.Linear(3, 3))) for _ in "ab"]
+    vectors = {key: value for key, value in states[1].items() if key.endswith(("_u", "_v"))}
+    assert len(vectors) == 2
+    assert_identical(averaged(*states), mean_of(*states) | vectors)

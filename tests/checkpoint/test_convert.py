@@ -207,12 +207,47 @@ def test_a_save_finds_a_hub_models_config_in_the_cache_and_never_asks_the_hub(ll
     assert not llama
 
 
-def test_peft_export_names_what_trained_outside_the_adapter():
+def thawed(model, name):
+    model.net.get_base_model().get_parameter(name).requires_grad_(True)
+    return model
+
+
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.0.self_attn.q_proj.base_layer.weight"])
+@pytest.mark.parametrize("is_frozen_again", [False, True])
+def test_an_adapter_carries_what_trained_in_its_base(name, is_frozen_again, llama):
+    from peft import PeftModel
+
+    model = thawed(adapted(pretrained()), name)
+    trainer = make_trainer(EMACallback(0.8), TrainableOnlyCheckpoint(save_base=False), max_epochs=1)
+    trainer.fit(model, iter([TOKENS] * 4))
+    model.net.get_base_model().get_parameter(name).requires_grad_(not is_frozen_again)
+    trainer.save_checkpoint("one.ckpt")
+    export_weights("one.ckpt", "adapter", format="peft")
+    served = PeftModel.from_pretrained(pretrained(), "adapter").eval()
+    assert_identical(served(TOKENS).logits, model.net.eval()(TOKENS).logits)
+    torch.testing.assert_close(pretrained("adapter").eval()(TOKENS).logits, model.net(TOKENS).logits)
+
+
+def test_an_adapter_carries_the_statistics_that_a_frozen_base_gathered():
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    model = Model()
+    model.head = get_peft_model(model.head, LoraConfig(target_modules=["0"]))
+    fit(model, TrainableOnlyCheckpoint()).save_checkpoint("one.ckpt")
+    export_weights("one.ckpt", "adapter", format="peft")
+    served, x = PeftModel.from_pretrained(Model().head, "adapter").eval(), torch.randn(3, 256)
+    assert_identical(served(x), model.head.eval()(x))
+
+
+def test_an_adapter_leaves_the_rest_of_a_trained_module_behind_only_on_request():
     model = Lora()
-    model.net.transformer.ln_f.weight.requires_grad_(True)
+    model.head = torch.nn.Linear(2, 2)
     train_adapter(model)
-    with pytest.warns(LightningKitWarning, match=r"ln_f\.weight trained outside the adapter"):
+    with pytest.raises(ConfigError, match=r"head\.weight, head\.bias trained outside it.*submodule='net'"):
         export_weights("one.ckpt", "adapter", format="peft")
+    assert not Path("adapter").exists()
+    export_weights("one.ckpt", "adapter", format="peft", submodule="net")
+    assert Path("adapter/adapter_model.safetensors").exists()
 
 
 def test_exported_lightning_checkpoint_builds_a_module_that_takes_a_config():

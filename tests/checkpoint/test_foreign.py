@@ -25,6 +25,7 @@ from lightning_kit.cli import main
 from tests.averaging import averaged
 from tests.helpers import assert_identical, weights
 from tests.others import Plain, floats, holding, source_file, train
+from tests.versions import EMAWeightAveraging
 
 
 def with_ema_pytorch():
@@ -85,10 +86,35 @@ def test_the_average_comes_along_also_from_safetensors(run):
 def test_a_file_with_the_average_alone(run):
     ema = ema_pytorch.EMA(run[1].net, include_online_model=False)
     safetensors.torch.save_file(ema.state_dict(), "alone.safetensors")
+    with pytest.raises(CheckpointError, match="was never updated"):
+        load_weights(Plain().net, "alone.safetensors", weights="ema")
+    ema.update()
+    safetensors.torch.save_file(ema.state_dict(), "alone.safetensors")
     load_weights(net := Plain().net, "alone.safetensors", weights="ema")
     assert_identical(weights(net), weights(ema.ema_model))
     with pytest.raises(ConfigError, match="an average alone"):
         load_weights(net, "alone.safetensors", weights="training")
+
+
+@pytest.mark.parametrize("build", [AveragedModel, ema_pytorch.EMA])
+def test_an_average_that_was_never_updated_stands_for_the_training_weights(build):
+    train(old := holding(lambda module: build(module.net), lambda *_: None), epochs=1)
+    for options in ({}, {"averages": True}):
+        load_weights(new := Plain(), "epoch=0.ckpt", weights="ema", **options)
+        assert_identical(weights(new.net), weights(old.net))
+    import_checkpoint("epoch=0.ckpt", "ours.ckpt")
+    load_weights(new := Plain(), "ours.ckpt")
+    assert_identical(weights(new.net), weights(old.net))
+    assert read_metadata("ours.ckpt")["averages"] == {"ema": 0}
+
+
+@pytest.mark.parametrize("asked", [None, "ema", "training"])
+def test_lightnings_average_before_its_start_is_not_the_initial_weights(asked):
+    train(Plain(), EMAWeightAveraging(update_starting_at_step=100), epochs=1)
+    export_weights("epoch=0.ckpt", "out.safetensors", weights=asked)
+    expected = torch.load("epoch=0.ckpt")["current_model_state"]
+    assert not torch.equal(expected["net.0.weight"], Plain().net[0].weight)
+    assert_identical(safetensors.torch.load_file("out.safetensors"), dict(expected))
 
 
 def twins():
@@ -111,6 +137,8 @@ def test_twin_networks_need_the_model(layout):
         if layout == "by position"
         else AveragedModel(model.b)
     )
+    if layout == "by name":
+        ema.update_parameters(model.b)
     expected = weights(model.b)
     torch.save({"state_dict": moved(model).state_dict(), "ema": ema.state_dict()}, "one.ckpt")
     for attempt in (
@@ -167,6 +195,7 @@ def test_a_compiled_network_and_a_wrapped_one_that_is_no_average():
     torch.save({"state_dict": model.state_dict()}, "one.ckpt")
     assert read_metadata("one.ckpt")["layout"] is None
     model["ema"] = ema_pytorch.EMA(model.net)
+    model["ema"].update()
     expected = weights(Plain().net)
     moved(model.net)
     torch.save({"state_dict": model.state_dict()}, "one.ckpt")

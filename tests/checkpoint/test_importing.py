@@ -364,6 +364,24 @@ def test_the_advice_for_timms_warmup_holds(capsys):
     torch.testing.assert_close(averaged(new)["net.2.weight"], old.ema.module[2].weight)
 
 
+@pytest.mark.parametrize("waited", [2, 11])
+def test_timms_wait_counts_without_its_warmup(waited, capsys):
+    """The file is from step 8."""
+    average = source_file("timm", "utils/model_ema.py").ModelEmaV3
+    old = holding(
+        lambda m: average(m.net, 0.9, update_after_step=waited),
+        lambda ema, m: ema.update(m.net, m.global_step),
+    )
+    train(old)
+    import_checkpoint("epoch=1.ckpt", "ours.ckpt")
+    advice = capsys.readouterr().out.split("update, pass ")[1].split(". ")[0]
+    imported = printed_callbacks(f"    EMACallback(0.9, {advice})", update_after_step=waited)
+    train(new := Plain(), *imported, ckpt_path="ours.ckpt")
+    train(fresh := Plain(), EMACallback(0.9, warmup="none", start_step=waited + 1))  # as docs/ema.md has it
+    for module in (new, fresh):
+        torch.testing.assert_close(averaged(module)["net.2.weight"], old.ema.module[2].weight)
+
+
 @pytest.mark.parametrize(("every", "has_sibling"), [(1, True), (3, True), (3, False)])
 def test_nemo(go_on, every, has_sibling):
     callback = source_file("nemo", "collections/common/callbacks/ema.py").EMA(0.7, every_n_steps=every)

@@ -239,6 +239,9 @@ def test_several_models_compiled_or_parallel_are_chosen_by_name():
 
 def test_a_head_outside_the_model_is_named_and_a_url_is_written():
     train(Tuned(bert(), head=nn.Linear(32, 1)))
+    with pytest.raises(ConfigError, match=r"head\.weight, head\.bias trained outside it.*submodule='net'"):
+        export_weights("one.ckpt", "out", format="pretrained")
+    train(Tuned(bert(), head=nn.Linear(32, 1).requires_grad_(False)))
     with pytest.warns(kit.LightningKitWarning, match=r"hold net alone, without head\.weight"):
         export_weights("one.ckpt", "memory://pretrained/out", format="pretrained")
     fsspec.filesystem("memory").get("/pretrained/out", "copy", recursive=True)
@@ -325,6 +328,27 @@ def test_an_export_replaces_its_like_but_does_not_join_an_adapter():
     export_weights("one.ckpt", "adapter", format="peft")
     with pytest.raises(ConfigError, match=r"already holds adapter_config\.json"):
         export_weights("one.ckpt", "adapter", format="pretrained")
+
+
+@pytest.mark.parametrize("format", ["pretrained", "peft"])
+def test_a_folder_that_the_library_saved_is_replaced_only_on_request(format):
+    train(Tuned(lora(llama())))
+    (llama() if format == "pretrained" else lora(llama())).save_pretrained("theirs")
+    before = {file.name: file.read_bytes() for file in Path("theirs").iterdir()}
+    with pytest.raises(ConfigError, match=r"not from an earlier export.*overwrite=True"):
+        export_weights("one.ckpt", "theirs", format=format)
+    assert {file.name: file.read_bytes() for file in Path("theirs").iterdir()} == before
+    export_weights("one.ckpt", "theirs", format=format, overwrite=True)
+    export_weights("one.ckpt", "ours", format=format)
+    assert all(file.read_bytes() == Path("theirs", file.name).read_bytes() for file in Path("ours").iterdir())
+    export_weights("one.ckpt", "theirs", format=format)
+
+
+def test_an_adapter_does_not_join_a_pretrained_model():
+    train(Tuned(lora(llama())))
+    llama().save_pretrained("base")
+    with pytest.raises(ConfigError, match=r"already holds model\.safetensors"):
+        export_weights("one.ckpt", "base", format="peft")
 
 
 def test_a_file_from_before_configs_were_recorded_gets_the_remedy():

@@ -37,7 +37,7 @@ def test_no_spelling_of_an_input_or_its_companion_is_written_onto(command):
 def test_an_export_goes_neither_onto_the_base_nor_onto_a_folder():
     shutil.copytree(ROOT / "tests/fixtures/format1", "run")
     assert "Choose another path" in run(f"export run/full.ckpt {next(Path('run').glob('base-*'))}", code=2)
-    assert "it is a folder" in run("export run/full.ckpt run", code=1)
+    assert "it is a folder" in run("export run/full.ckpt run", code=2)
 
 
 @pytest.mark.filterwarnings("default::lightning_kit.errors.LightningKitWarning")

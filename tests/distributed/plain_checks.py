@@ -334,3 +334,12 @@ def check_one_rank_has_split_weights_too(make_trainer, engine):
     assert list(EMA(loop.module).shadow) == TRAINED
     save_model_checkpoint(loop.module, path := shared_folder() / "one.pt")
     assert_identical(torch.load(path)["model"], loop.weights("computed_with"))
+
+
+@under("fsdp", "fsdp2")
+def check_a_folder_that_fabric_saved_is_read_in_one_process(make_trainer, engine):
+    folder, loop = shared_folder() / "saved", Loop(engine, Layers())
+    loop.step()
+    loop.fabric.save(folder, {"model": loop.forward, "optimizer": loop.optimizer, "step": 1})
+    load_weights(alone := Layers(seed=1), folder)
+    assert_identical(alone.state_dict(), loop.weights())

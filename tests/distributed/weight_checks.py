@@ -145,3 +145,14 @@ def check_average_that_is_stale_on_one_rank_is_dropped_on_all(make_trainer, shar
     with pytest.warns(LightningKitWarning, match="dropped") if dist.get_rank() == 0 else nullcontext():
         trainer.test(model, loader(1), verbose=False)
     assert ema.num_updates == 0
+
+
+def check_one_rank_may_read_a_checkpoint_alone(make_trainer, shard):
+    if shard:  # That strategy's own read needs all ranks.
+        return
+    trainer = fit(make_trainer, Uneven(), *small(), max_epochs=1)
+    trainer.save_checkpoint("read/one.ckpt")
+    step = (
+        trainer.strategy.load_checkpoint("read/one.ckpt")["global_step"] if trainer.is_global_zero else None
+    )
+    assert trainer.strategy.broadcast(step) == 4

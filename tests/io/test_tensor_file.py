@@ -46,9 +46,10 @@ def save(model):
 def test_the_export_is_the_librarys_file():
     save(model := with_tables(filter(library_takes, DTYPES)))
     export_weights("one.ckpt", "all.safetensors")
-    assert Path("all.safetensors").read_bytes() == safetensors.torch.save(
-        model.state_dict(), {"format": "pt"}
-    )
+    # The library writes the metadata in a random order.
+    metadata = {"format": "pt", "made_as": "lightning-kit output"}
+    theirs = (safetensors.torch.save(model.state_dict(), metadata) for _ in range(64))
+    assert Path("all.safetensors").read_bytes() in theirs
     assert Path("all.safetensors").stat().st_mode == Path("one.ckpt").stat().st_mode
     assert not list(Path().glob(".*"))
 

@@ -26,5 +26,6 @@ callbacks:
     decay: 0.998  # a horizon of 500 steps
   posthoc_ema:
     snapshot_every_n_steps: 270
+    dirpath: ${hydra:runtime.output_dir}/posthoc
   last:
     every_n_train_steps: 180  # Before the first snapshot, so that a rerun knows the snapshots as its own.

@@ -13,6 +13,7 @@ from lightning_kit.checkpoint.foreign.section import as_section, position_of
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.runs.scores import without_scores
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, is_lightnings
+from lightning_kit.core.arguments import flag
 from lightning_kit.core.names import clean_key, matching, unwrap_model
 from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
 from lightning_kit.core.state import renamed
@@ -21,11 +22,17 @@ from lightning_kit.errors import ConfigError, without_passwords
 from lightning_kit.frozen.restore import restore_frozen
 from lightning_kit.io.archive import write_file
 from lightning_kit.io.formats import FORMAT, KEY
+from lightning_kit.io.outputs import check_file, refuse_inputs
 from lightning_kit.io.storage import PathLike
 
 
 def import_checkpoint(
-    path: PathLike, out: PathLike, *, model: nn.Module | None = None, trusted: bool = False
+    path: PathLike,
+    out: PathLike,
+    *,
+    model: nn.Module | None = None,
+    overwrite: bool = False,
+    trusted: bool = False,
 ) -> None:
     """Write a checkpoint from which `EMACallback` continues another library's average, and print how.
 
@@ -33,10 +40,12 @@ def import_checkpoint(
         path: A checkpoint with an average of another library's. It is not changed.
         out: The file to write, for a module without the old average's code.
         model: That module, where the file alone does not say which tensors were averaged. It is only read.
+        overwrite: Replace whatever is at `out`. Otherwise only an earlier import, export or mean is replaced.
         trusted: Allow a file with pickled objects, which can run code as they load.
     """
     reader, model = CheckpointReader(path, trusted=trusted), None if model is None else unwrap_model(model)
-    reader.check_output(out)
+    refuse_inputs(out, reader.files)
+    check_file(out, "lightning", overwrite=flag("overwrite", overwrite))
     if not reader.foreign:
         raise ConfigError(
             f"{path} holds no average of another library's, so there is nothing to import. A Trainer with "
@@ -68,7 +77,7 @@ def import_checkpoint(
     ours["averages"] = section.model_dump(by_alias=True)
     parallel = reader.sections.parallel if model is None else parallel_parts(model)
     lines = [line for name in weights.found for line in _report(name, weights, section, checkpoint, parallel)]
-    write_file({**checkpoint, KEY: ours}, out)
+    write_file({**checkpoint, KEY: ours}, out, is_output=True)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # A redirected console may lack a character.
     text = "\n".join([without_passwords(f"Wrote {out}"), *lines])
     print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -91,8 +91,14 @@ class ForeignWeights:
         """The tensors of an average, under each key that they have in `training`."""
         found = self.found[name]
         if not self.training and isinstance(found.tensors, Mapping) and found.is_copy:
+            if not found.has_begun:
+                raise CheckpointError(
+                    f"The {found.layout} average in {self.path} was never updated, and holds the initial "
+                    "weights. Load a file with the training weights."
+                )
             return dict(found.tensors)
-        return self._placed(name, found.flat())
+        placed = self._placed(name, found.flat())
+        return placed if found.has_begun else {key: self.training[key] for key in placed}
 
     def _placed(self, name: str, tensors: list[Any]) -> State:
         placed = dict(zip(self.keys(name), tensors, strict=True))

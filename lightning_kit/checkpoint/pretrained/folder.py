@@ -1,21 +1,23 @@
 """Writing a folder for `from_pretrained`. The model's own library builds it, saves it and reads it back."""
 
 import os
-import posixpath
+import shutil
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from pydantic import BaseModel
 
 from lightning_kit.checkpoint.pretrained.merge import inject_adapters, merge_adapters
-from lightning_kit.checkpoint.pretrained.record import Pretrained, from_json, model_classes
+from lightning_kit.checkpoint.pretrained.record import Pretrained, from_json, model_classes, owner_of
 from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.checkpoint.trained import refuse_trained_outside
 from lightning_kit.core.content import digest
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import clean_key, join
@@ -24,10 +26,10 @@ from lightning_kit.core.state import State
 from lightning_kit.core.versions import require
 from lightning_kit.errors import BaseMismatchError, ConfigError
 from lightning_kit.io.formats import FORMAT, KEY, validated
+from lightning_kit.io.outputs import check_folder, write_folder
 from lightning_kit.io.storage import (
     PathLike,
     absolute,
-    copy_file,
     is_local,
     is_same,
     make_folder,
@@ -35,6 +37,7 @@ from lightning_kit.io.storage import (
     scratch_folder,
 )
 
+_CONFIG = "config.json"
 # Left from another export, any of these would be loaded with the new files, or in their place.
 _RIVALS = (
     "adapter_config.json",
@@ -72,10 +75,12 @@ class PretrainedPart:
             raise self._refusal(self.record.obstacle)
         if self.record.config_kind:
             require("A folder for transformers")
-        owner = self.name.removesuffix("base_model.model").removesuffix(".")  # A PeftModel has tensors too.
-        keys = map(self._plain, reader.checkpoint[reader.state_key])
-        if not submodule and (outside := [key for key in keys if not key.startswith(join(owner, ""))]):
-            warn(f"The folder will hold {owner} alone, without {first_names(outside)}.")
+        if not submodule:
+            owner = owner_of(self.name)
+            refuse_trained_outside(owner, self.record.trained_outside)
+            keys = map(self._plain, reader.checkpoint[reader.state_key])
+            if outside := [key for key in keys if not key.startswith(join(owner, ""))]:
+                warn(f"The folder will hold {owner} alone, without {first_names(outside)}.")
 
     def _plain(self, key: str) -> str:
         return without_parallel(clean_key(key), self.reader.sections.parallel)
@@ -125,11 +130,14 @@ class PretrainedPart:
     def _load(self, folder: str, **options: Any) -> Any:
         return _find_class(self.record.kind).from_pretrained(folder, local_files_only=True, **options)
 
-    def write(self, state: State, out: PathLike) -> None:
-        if self.record.source and is_same(out, os.path.abspath(self.record.source)):
+    def write(self, state: State, out: PathLike, *, overwrite: bool) -> None:
+        source = self.record.source  # It may be an earlier export.
+        if source and not overwrite and is_same(out, os.path.abspath(source)) and names_in(out):
             raise ConfigError(
-                f"Exporting onto {out} would replace the pretrained weights. Choose another folder."
+                f"Exporting onto {out} would replace the pretrained weights. Choose another folder, or pass "
+                "overwrite=True (--overwrite)."
             )
+        check_folder(out, [_CONFIG], (), overwrite=overwrite)  # Before the work.
         with self._library_at_work():
             model = self._build(state)
             expected = model.state_dict()
@@ -142,7 +150,9 @@ class PretrainedPart:
                 if self.record.generation_config:  # The library would refuse to save one that it doubts.
                     (staged / "generation_config.json").write_bytes(self.record.generation_config.encode())
                 self._check_read_back(str(staged), expected)
-            _copy_files(staged, out)
+            files = {file.name: partial(_copy, file) for file in staged.iterdir()}
+            check_folder(out, files, _RIVALS, overwrite=overwrite)
+            write_folder(out, files, config=_CONFIG)
 
     def _build(self, state: State) -> Any:
         """The model with these tensors, and its adapters merged."""
@@ -216,12 +226,6 @@ def _tie_if_equal(model: Any) -> None:
                 part.config.tie_word_embeddings = False
 
 
-def _copy_files(staged: Path, out: PathLike) -> None:
-    names = os.listdir(staged)
-    if stale := [name for name in names_in(out) if name.startswith(_RIVALS) and name not in names]:
-        raise ConfigError(
-            f"{out} already holds {first_names(stale)}, which from_pretrained would load too. "
-            "Choose another folder."
-        )
-    for name in names:
-        copy_file(staged / name, posixpath.join(absolute(out), name))
+def _copy(source: Path, file: IO[bytes]) -> None:
+    with source.open("rb") as whole:
+        shutil.copyfileobj(whole, file, 2**24)

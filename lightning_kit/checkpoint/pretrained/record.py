@@ -3,13 +3,15 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydantic import BaseModel
 from torch import nn
+from torch.optim import Optimizer
 
 from lightning_kit.checkpoint.adapters import jsonable
+from lightning_kit.checkpoint.trained import outside, trained_names
 from lightning_kit.core.internals import removed_children
 from lightning_kit.core.names import class_name, join, unwrap_model
 from lightning_kit.core.secret_keys import looks_secret
@@ -39,6 +41,7 @@ class Pretrained(BaseModel):
     adapters: dict[str, str] = {}
     layers: dict[str, AdaptedLayer] = {}
     unused: list[str] = []  # the parts for which an adapter has a copy that stands in
+    trained_outside: list[str] = []  # the rest of the module's trained parameters
 
 
 def model_classes() -> tuple[type, ...]:
@@ -50,16 +53,24 @@ def model_classes() -> tuple[type, ...]:
     return tuple(getattr(sys.modules[home], name) for home, name in homes.items() if home in sys.modules)
 
 
-def describe_pretrained(module: nn.Module) -> dict[str, Any]:
+def describe_pretrained(module: nn.Module, optimizers: Iterable[Optimizer] = ()) -> dict[str, Any]:
     """Each outermost such model, by name."""
-    described = {}
-    for name, model, adapters in _find(module, "", {}, classes) if (classes := model_classes()) else ():
+    classes, described = model_classes(), {}
+    found = list(_find(module, "", {}, classes)) if classes else []
+    trained = trained_names(module, optimizers) if found else ()
+    for name, model, adapters in found:
         try:
             record = _describe(model, adapters)
+            record.trained_outside = outside(owner_of(name), trained)
         except Exception as error:  # Nothing that an export needs is worth a lost save.
             record = Pretrained(obstacle=f"its config could not be recorded ({type(error).__name__})")
         described[name] = record.model_dump(exclude_defaults=True)
     return described
+
+
+def owner_of(name: str) -> str:
+    """The name of the PeftModel around a model, which has tensors too, or else the model's own."""
+    return name.removesuffix("base_model.model").removesuffix(".")
 
 
 def _find(

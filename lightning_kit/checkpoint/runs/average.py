@@ -1,7 +1,6 @@
 """Choosing checkpoints, and writing their mean as a checkpoint."""
 
 import math
-import os
 import posixpath
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -14,25 +13,24 @@ from lightning_kit.checkpoint.runs.listing import AVERAGED_FROM, Entry, Listing
 from lightning_kit.checkpoint.runs.mean import Mean, unaveraged
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.weight_sets import label_of
-from lightning_kit.core.arguments import one_or_several
+from lightning_kit.core.arguments import flag, one_or_several
 from lightning_kit.core.content import digest
 from lightning_kit.core.messages import first_names, progress, warn
 from lightning_kit.core.parallel_keys import with_parallel
 from lightning_kit.core.state import renamed
 from lightning_kit.errors import CheckpointError, ConfigError, without_passwords
 from lightning_kit.frozen.base import BaseSection
-from lightning_kit.frozen.base_file import is_sound, places
+from lightning_kit.frozen.base_file import BaseFiles, places
 from lightning_kit.io.archive import write_file
 from lightning_kit.io.formats import FORMAT, KEY
 from lightning_kit.io.outline import contents_file
+from lightning_kit.io.outputs import check_file, refuse_inputs
 from lightning_kit.io.storage import (
     PathLike,
     copy_file,
     folder_of,
-    is_same,
     kind_of,
     make_folder,
-    real_path,
 )
 
 # What belongs to one file's weights, and not to a mean.
@@ -40,7 +38,12 @@ _DROPPED = (*OPTIMIZATION, "callbacks", "current_model_state", "averaging_state"
 
 
 def average_checkpoints(
-    paths: Iterable[PathLike], out: PathLike, *, weights: str | None = None, trusted: bool = False
+    paths: Iterable[PathLike],
+    out: PathLike,
+    *,
+    weights: str | None = None,
+    overwrite: bool = False,
+    trusted: bool = False,
 ) -> None:
     """Write the uniform mean of checkpoints' weights as a weights-only checkpoint, with its base beside it.
 
@@ -51,9 +54,12 @@ def average_checkpoints(
         paths: Checkpoints or sharded folders of one architecture and one base.
         out: The checkpoint to write.
         weights: None for the weights that were evaluated, "training", or an average's name.
+        overwrite: Replace whatever is at `out`. Otherwise only an earlier export or mean is replaced.
         trusted: Allow files with pickled objects, which can run code as they load.
     """
-    average_files([*map(str, one_or_several(paths))], out, weights=weights, trusted=trusted)
+    average_files(
+        [*map(str, one_or_several(paths))], out, weights=weights, overwrite=overwrite, trusted=trusted
+    )
 
 
 def average_folders(
@@ -61,7 +67,6 @@ def average_folders(
 ) -> Mean:
     """Average the best or the last checkpoints beneath the folders."""
     listing = Listing(*folders)
-    _check_out(out, [entry.path for entry in listing.entries if not entry.is_average])
     if unread := [entry.path for entry in listing.entries if entry.problem]:
         warn(f"Passing over what cannot be read: {first_names(unread)}. `lightning-kit ls` says why.")
     entries = [e for e in listing.entries if e.step is not None]
@@ -87,7 +92,13 @@ def _ranked(entries: list[Entry], monitors: list[str]) -> list[Entry]:
 
 
 def average_files(
-    paths: Sequence[str], out: PathLike, *, weights: str | None, trusted: bool, count: int | None = None
+    paths: Sequence[str],
+    out: PathLike,
+    *,
+    weights: str | None,
+    overwrite: bool,
+    trusted: bool,
+    count: int | None = None,
 ) -> Mean:
     """Average all the files, or the first `count` with distinct weights."""
     if folder := next(
@@ -96,12 +107,13 @@ def average_files(
         raise ConfigError(
             f"{folder} is a folder. Name its files, or on the command line add --best or --last."
         )
-    _check_out(out, paths)
+    refuse_inputs(out, paths)
+    check_file(out, "lightning", overwrite=flag("overwrite", overwrite))
     mean, seen, base_files = None, dict[str, str](), []
     with tempfile.TemporaryFile() as scratch:
         for path in progress(paths, "Averaging"):
             file = _open(path, weights, trusted=trusted)
-            file.reader.check_output(out)
+            refuse_inputs(out, file.reader.files)
             content = digest(
                 [(key, file.records[key].digest) for key in sorted(file.records.keys() - unaveraged(file))]
             )
@@ -127,18 +139,8 @@ def average_files(
     make_folder(folder_of(out))
     if base := checkpoint[KEY].get("base"):
         _bring_base(BaseSection(**base), base_files, out)
-    write_file(checkpoint, out)
+    write_file(checkpoint, out, is_output=True)
     return mean
-
-
-def _check_out(out: PathLike, inputs: Iterable[str]) -> None:
-    if any(is_same(out, path) or real_path(out).startswith(f"{real_path(path)}/") for path in inputs):
-        raise ConfigError(f"Writing the average to {out} would overwrite a checkpoint. Choose another path.")
-    if str(out).endswith((".safetensors", "/", os.sep)) or kind_of(out) == "directory":
-        raise ConfigError(
-            f"The average is one checkpoint file, and {out} is no name for it. Write average.ckpt, from "
-            "which `lightning-kit export` makes other formats."
-        )
 
 
 def _open(path: str, weights: str | None, *, trusted: bool) -> FileWeights:
@@ -199,7 +201,7 @@ def _bring_base(base: BaseSection, base_files: list[str], out: PathLike) -> None
     target, digests = places(base, out)[0], base.digests()
     for place in dict.fromkeys([target, *base_files]):
         is_namesake = posixpath.basename(place) == posixpath.basename(target)
-        if is_namesake and is_sound(place, digests):
+        if is_namesake and BaseFiles().is_sound(place, digests):
             if place != target:
                 copy_file(place, target)
             return

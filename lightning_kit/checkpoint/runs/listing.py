@@ -24,14 +24,13 @@ from lightning_kit.core.messages import progress
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
 from lightning_kit.frozen.base import BaseSection
-from lightning_kit.frozen.base_file import places
+from lightning_kit.frozen.base_file import BASE_FILE, places
 from lightning_kit.io.formats import FORMAT, KEY, META_FILE, ZERO_SUBFOLDER, sibling_of, state_key_of
 from lightning_kit.io.outline import OtherFormat, Unread, contents_file, read_outline
 from lightning_kit.io.storage import PathLike, is_local, kind_of, locate, not_found, real_path, scratch_folder
 
 AVERAGED_FROM = "averaged_from"  # The section that marks a result of `average`.
 
-_BASE_FILE = re.compile(r"base-[0-9a-f]{16}\.safetensors")
 # A file with such a name is a row even if it is in no format that we know.
 _CHECKPOINT = re.compile(r"\.(ckpt|pth?|safetensors|kit-tmp)(\.(gz|bz2|xz|zst))?$")
 # Any other file is opened, as a checkpoint may have any name.
@@ -137,12 +136,12 @@ class Listing:
             if is_deepspeeds or any(name.endswith(".distcp") for name in found):
                 filesystem, inner = locate(folder)
                 yield folder, filesystem.du(inner)
-                found = {name: size for name, size in found.items() if _BASE_FILE.fullmatch(name)}
+                found = {name: size for name, size in found.items() if BASE_FILE.fullmatch(name)}
             for name, size in sorted(found.items()):
                 path = posixpath.join(folder, name)
                 if size is None:  # A folder goes by its own name, where a link leads to it as well.
                     (folders.append if os.path.islink(path) else folders.appendleft)(path)
-                elif _BASE_FILE.fullmatch(name):
+                elif BASE_FILE.fullmatch(name):
                     self._bases[path] = size
                 elif not _NO_CHECKPOINT.search(name):
                     yield path, size

@@ -24,7 +24,10 @@ from lightning_kit.io.formats import KEY
 _AVERAGED = re.compile(r"\brunning_(mean|var)$|(\b|_)ema(\b|_)")
 # For files without that section: an entry's last name, and a neighbour that shows what it is.
 _STATE = (
-    (re.compile(r"_[uv]$"), "_u"),  # Spectral norm's vectors. Weight norm has a `_v` too, but no `_u`.
+    # Spectral norm's vectors: torch's two spellings, and that of many GANs.
+    (re.compile(r"\b_[uv]$"), "_u"),
+    (re.compile(r"_[uv]$"), "_orig"),
+    (re.compile(r"_[uv]$"), "_bar"),
     (re.compile(r"\b(scale|min_val|max_val)$"), "zero_point"),  # Fake quantisation, and its observers.
     (re.compile(r"\b(min_val|max_val|histogram)$"), "min_val"),
 )
@@ -150,10 +153,13 @@ def unaveraged(file: FileWeights) -> set[str]:
     noted = (
         key for key in reader.checkpoint.get(KEY, {}).get("unaveraged_buffers", ()) if key not in asked_for
     )
+    by_name = (
+        key for key in keys for name, other in _STATE if name.search(key) and name.sub(other, key) in keys
+    )
     found = {
         *(without_parallel(key, reader.sections.parallel) for key in noted),
         *(key for key in keys if not file.has_floats(key) or key.endswith("_extra_state")),
-        *(key for key in keys for name, other in _STATE if name.search(key) and name.sub(other, key) in keys),
+        *(key for key in by_name if key not in asked_for),
     }
     return {key for key in found if key in keys and not file.is_quantized(key)}
 
