@@ -31,5 +31,5 @@ def test_a_recurrent_layer_takes_any_length(kind, options):
 
 
 def test_a_projection_and_a_sequence_without_a_batch():
-    model, x = nn.LSTM(4, 6, proj_size=3).eval(), torch.randn(9, 4)
+    model, x = nn.Sequential(nn.LSTM(4, 6, proj_size=3)).eval(), torch.randn(9, 4)
     torch.testing.assert_close(exported(model, x[:5])(x), model(x))
