@@ -20,9 +20,10 @@ from lightning_kit.trainer.lightning import refuse_duplicate
 class ExactResume(PlainPickle, CheckpointSection):
     """Makes a run that is stopped at any optimizer step and resumed equal to one that never stopped.
 
-    Every random number of the fit, the order of the data included, is derived from the seed, the rank, the
-    epoch and the batch. SIGTERM and Ctrl-C let the step finish, and each `ModelCheckpoint(save_last=True)`
-    then writes its `last.ckpt`. A resume that cannot be exact warns, with the reason.
+    The fit's random numbers, the order of the data included, are derived from the seed, the epoch and the
+    batch. Loaders and ranks that were seeded alike stay alike. SIGTERM and Ctrl-C let the step finish, and
+    each `ModelCheckpoint(save_last=True)` then writes its `last.ckpt`. A resume that cannot be exact warns,
+    with the reason.
 
     Args:
         seed: Decides the random numbers. By default a resume takes the checkpoint's, and a new run draws one
@@ -64,7 +65,7 @@ class ExactResume(PlainPickle, CheckpointSection):
     def review(self, trainer: pl.Trainer, saved: Any, checkpoint: dict[str, Any], path: str) -> None:
         fit = self._fit
         # An engine's read has taken the optimizers' state out. Weights-only files lack the schedulers' too.
-        if fit is not None and trainer.state.fn == "fit" and "lr_schedulers" in checkpoint:
+        if fit is not None and fit.is_restoring and "lr_schedulers" in checkpoint:
             resume(fit, saved, path, self.seed)
 
 

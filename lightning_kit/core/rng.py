@@ -7,7 +7,7 @@ import base64
 import hashlib
 import random
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -61,7 +61,37 @@ def derive_seeds(place: Place) -> tuple[int, ...]:
 
 def reseed(place: Place, device: torch.device = CPU) -> None:
     """Seed the global generators of Python, NumPy and torch, and that of the device."""
-    for_python, for_numpy, for_cpu, for_accelerator = derive_seeds(place)
+    _seed_all(derive_seeds(place), device)
+
+
+def reseed_each(places: Sequence[Place], device: torch.device = CPU) -> None:
+    """As `reseed`, with a place for each of the four generators."""
+    _seed_all([derive_seeds(place)[index] for index, place in enumerate(places)], device)
+
+
+def fingerprints(device: torch.device = CPU) -> list[str]:
+    """A digest of each of the four generators' states. Without an accelerator, the last is a constant."""
+    state = get_rng_state(device)
+    states = (state.get(name) for name in ("python", "numpy", "torch", device.type))
+    return [hashlib.blake2b(repr(each).encode(), digest_size=8).hexdigest() for each in states]
+
+
+def remember_rng(generators: Iterable[torch.Generator]) -> Callable[[], None]:
+    """Return a function that puts these generators and the host's back. It is quick enough for each batch."""
+    of_python, of_numpy = random.getstate(), np.random.get_state(legacy=False)
+    of_torch = [(each, each.get_state()) for each in (torch.default_generator, *generators)]
+
+    def put_back() -> None:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        for generator, state in of_torch:
+            generator.set_state(state)
+
+    return put_back
+
+
+def _seed_all(seeds: Sequence[int], device: torch.device) -> None:
+    for_python, for_numpy, for_cpu, for_accelerator = seeds
     random.seed(for_python)
     np.random.seed(for_numpy)
     torch.default_generator.manual_seed(for_cpu)  # `torch.manual_seed` would visit every kind of device.

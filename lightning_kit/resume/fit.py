@@ -5,25 +5,29 @@ counters are set as if the run had never stopped, and whatever the saved step st
 """
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pytorch_lightning as pl
 
 from lightning_kit.core.nested import copy_tensors
-from lightning_kit.core.rng import isolated_rng, reseed
 from lightning_kit.resume import epoch_metrics
-from lightning_kit.resume.data import FitData, data_rank
+from lightning_kit.resume.data import FitData
+from lightning_kit.resume.first_seeding import FirstSeeding
+from lightning_kit.resume.flags import Flags
 from lightning_kit.resume.position import Next, Position
+from lightning_kit.resume.seeding import Seeding
 from lightning_kit.resume.signals import StopRequest, save_last
 from lightning_kit.trainer.backends import Backend, trainer_backend
 from lightning_kit.trainer.lightning import among, namespace, private
 from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.ranks import over_ranks
 from lightning_kit.trainer.steps import StepCounter
-from lightning_kit.trainer.wrapping import Original, Wrapper, around, wrapping
+from lightning_kit.trainer.wrapping import Original, Wrapper, around, overridden, wrapping
 
 log = KitLogger(__name__)
 
@@ -52,30 +56,38 @@ NEEDED = (
 )
 # What these set up as an epoch starts is in no checkpoint, and they can do it twice.
 _STARTED_AGAIN = ("GradientAccumulationScheduler", "ProgressBar", "StochasticWeightAveraging")
+_THREADS: WeakKeyDictionary["ResumableFit", threading.Thread] = WeakKeyDictionary()  # of the running fits
+_THREADS_LOCK = threading.Lock()
 
 
 class ResumableFit:
     """Wraps the loops until `close`."""
 
     def __init__(self, trainer: pl.Trainer, seed: int) -> None:
-        self.trainer, self.seed = trainer, seed
+        self.trainer = trainer
         self.fit_loop: Any = trainer.fit_loop
         self.epoch_loop: Any = trainer.fit_loop.epoch_loop
-        self.data, self.stop, self.counter = FitData(trainer), StopRequest(trainer), StepCounter()
+        self.data = FitData(trainer, Seeding(trainer, seed))
+        self.stop = StopRequest(trainer)
+        self.counter = StepCounter()
+        self.flags = Flags(trainer.lightning_module)
         self.position = Position.guess(trainer)
         self.accumulating = False
         self._resumed: dict[str, Any] | None = None  # This rank's saved state, until the epoch takes it up.
         self._check: Callable[[], object] = tuple
-        self.modes: dict[str, int] = {}  # As the epoch's start hooks left the module.
         # The metrics from before a validation or an epoch's end hooks, which a resume runs from their start.
         self._metrics_before: dict[str, Any] | None = None
         self._shared_validation_batches = 0
+        self.is_restoring = False  # The Trainer is reading the file that it goes on from.
+        self._is_training = False  # From the first epoch's start to the hooks that end the run.
+        self._has_shared_generators = False
 
         wrappers: dict[str, Callable[[Any], Any]] = {
+            "_checkpoint_connector.resume_start": self._read_checkpoint,
             "_signal_connector._sigterm_notifier_fn": lambda call: self.stop.record(*call.args),
             "_signal_connector._slurm_sigusr_handler_fn": lambda call: self.stop.record(*call.args),
             "fit_loop.run": self._run,
-            "fit_loop.setup_data": lambda original: self.data.build_training_loaders(original, self.seed),
+            "fit_loop.setup_data": self.data.build_training_loaders,
             "fit_loop.on_run_start": self._start_run,
             "fit_loop.on_advance_start": self._start_epoch,
             "fit_loop.on_advance_end": self._end_epoch,
@@ -86,7 +98,7 @@ class ResumableFit:
             f"{_EPOCH}.advance": self._train_batch,
             f"{_EPOCH}.on_advance_end": self._end_batch,
             f"{_VALIDATION}.run": self._validate,
-            f"{_VALIDATION}.setup_data": lambda original: self.data.build_loaders(original, self.seed),
+            f"{_VALIDATION}.setup_data": self.data.build_validation_loaders,
             f"{_VALIDATION}.reset": self._open_validation,
             f"{_VALIDATION}._on_after_fetch": self._after_fetch,
             f"{_VALIDATION}._evaluation_step": self._validate_batch,
@@ -99,15 +111,20 @@ class ResumableFit:
             owner, _, name = path.rpartition(".")
             self._undo.callback(Wrapper(private(trainer, owner), name, around(wrapper)).remove)
 
+    @property
+    def seeding(self) -> Seeding:
+        return self.data.seeding
+
     def close(self) -> None:
         self._undo.close()
         self.counter.close()
 
     def resume_from(
-        self, position: Position, rank_state: dict[str, Any], check: Callable[[], object]
+        self, position: Position, seeding: Seeding, rank_state: dict[str, Any], check: Callable[[], object]
     ) -> None:
         """`check` is called once the resumed epoch is open."""
         self.position, self._resumed, self._check = position, rank_state, check
+        self.data.seeding = seeding
 
     def current_position(self) -> Position:
         """The position now. Hooks that follow a batch's training run before `position` can be moved on."""
@@ -119,16 +136,22 @@ class ResumableFit:
         """What differs between ranks."""
         if self._resumed is not None:
             return self._resumed
+        self._note_flags()
         has_batches_left = self.position.within_epoch and not self.current_position().is_last_batch
         return {
             **(self._metrics_before or epoch_metrics.capture_metrics(self.trainer, self.position)),
             "callback_metrics": copy_tensors(self._callback_metrics, "cpu"),
             **self.data.states(has_batches_left),
+            "generators": self.data.generator_states(),
+            "seeds": self.seeding.state(),
+            "flags": self.flags.changes(),
         }
 
     def why_inexact(self) -> str | None:
         """Why a file that is saved now cannot be resumed exactly."""
-        if self.position.next == "batch" and self._batches.started > self._batches.processed:
+        if self._has_shared_generators:
+            return "a fit in another thread drew from the same random generators"
+        if self._is_in_step():
             return "it was saved in the middle of a training step"
         in_batch_end = self.current_position() != self.position
         if self._is_accumulating() if in_batch_end else self.accumulating:
@@ -156,6 +179,18 @@ class ResumableFit:
         is_last = bool(self.epoch_loop._num_ready_batches_reached())
         return Position(self.position.epoch, self._batches.processed, next_, is_last)
 
+    def _is_in_step(self) -> bool:
+        return self.position.next == "batch" and bool(self._batches.started > self._batches.processed)
+
+    def _note_flags(self) -> None:
+        """Not those of a moment: a step may toggle optimizers, and a hook may put the model in eval mode."""
+        if not self._is_training or self._is_in_step():
+            return
+        if self.trainer.validating:
+            self.flags.note(with_modes=False)
+        elif self.trainer.lightning_module.training:
+            self.flags.note()
+
     def _is_accumulating(self) -> bool:
         module, pending = self.trainer.lightning_module, self._backend.pending_batches()
         if module.automatic_optimization:
@@ -167,16 +202,34 @@ class ResumableFit:
         has_gradients = pending is not None or any(p.grad is not None for p in module.parameters())
         return self._backend.on_any_rank(has_gradients)
 
-    def _reseed(self, *occasion: int | str) -> None:
-        place = (self.seed, data_rank(self.trainer), self.position.epoch, self.position.batch, *occasion)
-        reseed(place, self.trainer.strategy.root_device)
+    def _reseed(self, occasion: str) -> None:
+        self.seeding.reseed_group(self.position.epoch, self.position.batch, occasion)
 
-    def _seeded(self, occasion: str) -> AbstractContextManager[None]:
-        return isolated_rng(self.trainer.strategy.root_device, (self.seed, data_rank(self.trainer), occasion))
+    def _reseed_step(self, *occasion: int | str) -> None:
+        self.seeding.reseed_rank(self.position.epoch, self.position.batch, *occasion)
+
+    def _read_checkpoint(self, original: Original) -> None:
+        with overridden(self, is_restoring=True):
+            original()
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with _THREADS_LOCK:
+            _THREADS[self] = threading.current_thread()
+            if len(set(_THREADS.values())) > 1:
+                for fit in _THREADS:
+                    fit._has_shared_generators = True
+        try:
+            yield
+        finally:
+            self._note_flags()  # For a save on an exception, or after it.
+            self._is_training = False
+            with _THREADS_LOCK:
+                _THREADS.pop(self, None)
 
     def _run(self, original: Original) -> None:
         fit_loop = self.fit_loop
-        with self.stop.catching_ctrl_c(), self._seeded("start"):
+        with self.stop.catching_ctrl_c(), self._running(), self.seeding.whole_run():
             self._take_position()
             is_step_unfinished = self.position.next in ("validation", "after_validation")
             if is_step_unfinished and self.epoch_loop.done and fit_loop.done:
@@ -210,17 +263,19 @@ class ResumableFit:
             self.position.set_progress(trainer)
 
     def _start_run(self, original: Original) -> None:
-        # A callback that restores the generators on a resume must not change what later hooks draw.
         with wrapping(private(self.trainer, "callbacks"), "on_train_start", around(self._start_callback)):
             original()
+        self.seeding.note_start_of_training()
+        self.flags.start()
 
     def _start_callback(self, original: Original) -> None:
-        with self._seeded("callback"):
+        with self.seeding.starting_callback():
             original()
 
     def _start_epoch(self, original: Original) -> None:
-        self._metrics_before = None
+        self._metrics_before, self._is_training = None, True
         if self._resumed is not None:
+            self.flags.restore(self._resumed.get("flags", {}))
             epoch_metrics.restore_torchmetrics(self.trainer, self._resumed["torchmetrics"])
             self.data.load_states(self._resumed)  # Before the start hooks, which may set a stream's epoch.
         if self.position.within_epoch and self.position.epoch == self.trainer.current_epoch:
@@ -235,12 +290,16 @@ class ResumableFit:
 
     def _open_epoch(self, replaced: "partial[None]") -> None:
         fetcher = replaced.args[0]
-        if self.position.next == "epoch_start":
+        is_new = self.position.next == "epoch_start"
+        if is_new:
             self.position.next = "batch"
-        self.modes = _modes(self.trainer.lightning_module)
+            self.seeding.note_start_of_epoch()
+        self.flags.note()
         resumed, self._resumed = self._resumed, None
         if not self.position.is_last_batch:
-            self.data.open_epoch(fetcher, (self.seed, "training", self.position.epoch), self.position.batch)
+            self.data.open_epoch(
+                fetcher, ("training", self.position.epoch), self.position.batch, is_new=is_new
+            )
         fetcher._start_profiler = self.epoch_loop._on_before_fetch
         fetcher._stop_profiler = self.epoch_loop._on_after_fetch
         if resumed is not None:
@@ -253,8 +312,10 @@ class ResumableFit:
 
     def _after_fetch(self, original: Original) -> None:
         original()
-        validated = self.epoch_loop.val_loop.batch_progress.current.ready if self.trainer.evaluating else -1
-        self._reseed("step", validated)
+        if not self.trainer.evaluating:
+            self._reseed_step("step", -1)
+        elif isinstance(self.seeding, FirstSeeding):
+            self._reseed_step("step", self.epoch_loop.val_loop.batch_progress.current.ready)
 
     def _train_batch(self, original: Original) -> None:
         # Checkpoint callbacks wait until the module's own hook has run and the step is logged. They also
@@ -271,7 +332,7 @@ class ResumableFit:
             self.stop.stop_if_requested()
 
     def _end_batch(self, original: Original) -> None:
-        self._reseed("after step")
+        self._reseed_step("after step")
         original()
         self.position.next = "batch"
 
@@ -281,10 +342,11 @@ class ResumableFit:
 
     def _open_validation(self, original: Original) -> None:
         self._metrics_before = epoch_metrics.capture_metrics(self.trainer, self.position)
-        self.data.open_validation(
-            original, (self.seed, "validation", self.position.epoch, self.position.batch)
-        )
+        self.flags.note()
         self._reseed("validation")
+        self.data.open_validation(original, ("validation", self.position.epoch, self.position.batch))
+        if isinstance(self.seeding, FirstSeeding):  # Its loaders have reseeded the generators.
+            self._reseed("validation")
         # Ranks can agree to stop only in the batches that all of them are known to have.
         known = sys.maxsize if self.trainer.world_size == 1 else self.data.certain_validation_batches()
         self._shared_validation_batches = over_ranks(self.trainer, known, "min")
@@ -298,6 +360,7 @@ class ResumableFit:
 
     def _end_validation(self, original: Original) -> None:
         self._metrics_before = None
+        self.data.close_validation()
         if self.position.next == "validation":
             self.position.next = "after_validation"
         original()
@@ -325,15 +388,10 @@ class ResumableFit:
         # So that running a finished job again trains nothing. By an engine's count it may end within a step.
         if not self.accumulating or self._backend.pending_batches():
             save_last(self.trainer, monitored_too=False)
+        self._note_flags()
+        self._is_training = False
         self._reseed("end")
         # Lightning writes `last.ckpt` here even in a `fast_dev_run`, and the real run would continue that.
         savers = self.trainer.checkpoint_callbacks if private(self.trainer, "fast_dev_run") else []
         with wrapping(savers, "on_train_end", around(lambda _: None)):
             original()
-
-
-def _modes(module: pl.LightningModule) -> dict[str, int]:
-    return {
-        "the number of modules in eval mode": sum(not part.training for part in module.modules()),
-        "the number of trainable tensors": sum(parameter.requires_grad for parameter in module.parameters()),
-    }

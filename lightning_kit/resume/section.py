@@ -13,8 +13,10 @@ from lightning_kit.core.internals import loaded_entries
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import join, named_modules
 from lightning_kit.ema.averages import Averages
+from lightning_kit.resume.first_seeding import FirstSeeding
 from lightning_kit.resume.fit import ResumableFit
 from lightning_kit.resume.position import Position
+from lightning_kit.resume.seeding import Seeding
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.log import KitLogger
@@ -26,15 +28,17 @@ log = KitLogger(__name__)
 
 def section_of(fit: ResumableFit) -> dict[str, Any]:
     trainer = fit.trainer
+    ranks = from_each_rank(trainer, fit.rank_state())
     return {
-        "seed": fit.seed,
+        "seed": fit.seeding.seed,
+        "seeding": fit.seeding.version,
         "position": asdict(fit.current_position()),
         "flaw": fit.why_inexact() or _lost_buffers(trainer),
         "settings": training_options(trainer),
-        "modes": fit.modes,
+        "modes": fit.flags.counts(),
         "data": fit.data.layout(),
         "first_batches": fit.data.first_batches(),
-        "ranks": from_each_rank(trainer, fit.rank_state()),
+        "ranks": ranks,
     }
 
 
@@ -64,25 +68,35 @@ def resume(fit: ResumableFit, saved: Any, path: str, seed: int | None) -> None:
     if not saved:
         _warn_inexact(path, ["it was saved without ExactResume"])
         return
-    fit.seed = saved["seed"] if seed is None else seed
-    reasons = _faults_of_the_file(fit, saved)
+    kind = FirstSeeding if saved.get("seeding", 1) == FirstSeeding.version else Seeding
+    seeding = kind(trainer, saved["seed"] if seed is None else seed)
+    reasons = _faults_of_the_file(trainer, seeding, saved)
     _warn_inexact(path, reasons)
     if trainer.world_size > 2 and trainer_backend(trainer).sums_gradients_in_buckets:
         log.info("DDP may add up the first resumed step's gradients in another order.")
     # One cause, one warning: another seed or world size changes the data too.
     check = tuple if reasons else partial(_check_epoch, fit, saved, path)
-    own_state = saved["ranks"][trainer.global_rank % len(saved["ranks"])]
-    fit.resume_from(Position(**saved["position"]), own_state, check)
+    own_state = dict(saved["ranks"][trainer.global_rank % len(saved["ranks"])])
+    if len(saved["ranks"]) != trainer.world_size:  # With another rank's seeds, this would load its samples.
+        own_state.pop("generators", None)
+        own_state.pop("seeds", None)
+    if "seeds" in own_state:
+        seeding.load(own_state["seeds"])
+    fit.resume_from(Position(**saved["position"]), seeding, own_state, check)
 
 
-def _faults_of_the_file(fit: ResumableFit, saved: dict[str, Any]) -> list[str]:
+def _faults_of_the_file(trainer: pl.Trainer, seeding: Seeding, saved: dict[str, Any]) -> list[str]:
     reasons = [saved["flaw"]] if saved["flaw"] else []
-    reasons += _changes({"the seed": saved["seed"]}, {"the seed": fit.seed})
-    reasons += _changes(saved["settings"], training_options(fit.trainer))
+    reasons += _changes({"the seed": saved["seed"]}, {"the seed": seeding.seed})
+    if saved.get("seeding", 1) != seeding.version:
+        reasons.append("a later version of lightning_kit began it, with other rules for its seeds")
+    reasons += _changes(saved["settings"], training_options(trainer))
     first = saved["ranks"][0]
     has_sums = any(metric["options"]["on_epoch"] for metric in first["epoch_metrics"].values())
     is_gathered = len(saved["ranks"]) == saved["settings"]["world_size"]
-    has_places = first["loaders"] or any(first.get("streams", []))
+    has_places = (
+        first["loaders"] or any(first.get("streams", [])) or first.get("generators", {}).get("training")
+    )
     if not is_gathered and (has_sums or first["torchmetrics"] or has_places):
         reasons.append("it was saved on an exception, with only rank zero's epoch metrics and loaders")
     return reasons
@@ -102,10 +116,10 @@ def _check_epoch(fit: ResumableFit, saved: dict[str, Any], path: str) -> None:
                 "the epoch began with another batch when it was replayed. The data has changed, or it "
                 "depends on a random generator or other state of its own"
             )
-        if changes := _changes(saved["modes"], fit.modes):
+        if changes := _changes(saved["modes"], fit.flags.counts()):
             reasons.append(
-                f"{' and '.join(changes)}. on_train_epoch_start does not run again in this epoch, so repeat "
-                "in on_train_start what it sets up"
+                f"{' and '.join(changes)}. Set them in the model's constructor or in on_train_start as "
+                "they were"
             )
     _warn_inexact(path, reasons)
 

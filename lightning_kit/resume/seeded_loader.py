@@ -1,47 +1,40 @@
 """A view of a data loader in which each batch depends only on its place, so an epoch can begin anywhere."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightning_kit.core.rng import Place, derive_seeds, reseed
+from lightning_kit.core.rng import Place, derive_seeds, reseed, reseed_each
+from lightning_kit.resume.generators import draw_seed, drawn_apart, generators_of
 from lightning_kit.resume.signals import start_worker
 from lightning_kit.resume.streams import (
     digest_of_batch,
     has_default_iterator,
     holds_a_place,
-    is_indexed,
     is_torchdata,
     with_samplers,
 )
 from lightning_kit.resume.workers import WorkerSetup, running_setup
 from lightning_kit.trainer.wrapping import overridden
 
+if TYPE_CHECKING:  # Loader workers import this file.
+    from lightning_kit.resume.seeding import Seeding
 
-class SeededLoader:
-    """Stands in for `loader` during one epoch or validation. Its first `skip` batches are to be thrown away.
 
-    `first_batch` becomes a digest of the first batch, or of its indices, by which a replay can be checked.
-    """
+class LoaderView:
+    """Stands in for `loader` during one epoch or validation, and leaves its random numbers alone."""
 
-    def __init__(self, loader: Any, place: Place, rank: int, skip: int = 0) -> None:
-        self.loader, self.place, self.rank, self.skip = loader, place, rank, skip
-        self.first_batch: str | None = None
-        self.worker_states: list[Any] = []  # For persistent workers that have yet to start.
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
         # Lightning calls `set_epoch` through these two.
         self.sampler = getattr(loader, "sampler", None)
         self.batch_sampler = getattr(loader, "batch_sampler", None)
-        parts = list(with_samplers(loader))
-        generators = (getattr(part, "generator", None) for part in parts)
-        self._generators = [generator for generator in generators if isinstance(generator, torch.Generator)]
-        # Samplers that know their rank each take a share of one order, so all ranks must draw the same.
-        self._order_rank = 0 if any(hasattr(part, "rank") for part in parts[1:]) else rank
-        self._passes = 0  # A shorter loader among several is passed through more than once.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return itemgetter(0), ([self.loader],)  # A pickled Trainer has the user's loader.
@@ -50,9 +43,44 @@ class SeededLoader:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        place = (*self.place, self._passes)
+        return _Batches(_open_afresh(self.loader))
+
+
+class SeededLoader(LoaderView):
+    """The `number`th loader at `place`. `own_seeds` were drawn from its generators, and `name` outlasts it.
+
+    Its first `skip` batches are to be thrown away, and `by_index` they are not even loaded.
+    `first_batch` becomes a digest of the first batch, or of its indices, by which a replay can be checked.
+    """
+
+    _worker_setup = WorkerSetup
+
+    def __init__(
+        self,
+        loader: Any,
+        seeding: "Seeding",
+        place: Place,
+        number: int,
+        *,
+        name: str,
+        own_seeds: list[int],
+        by_index: bool,
+    ) -> None:
+        super().__init__(loader)
+        self.seeding, self.place, self.number = seeding, (seeding.seed, *place), number
+        self.name, self.own_seeds, self.by_index = name, own_seeds, by_index
+        self.skip = 0
+        self.first_batch: str | None = None
+        self.worker_states: list[Any] = []  # For persistent workers that have yet to start.
+        self._generators, self._groups = generators_of(loader), seeding.groups
+        # Samplers that know their rank each take a share of one order, so all ranks must draw the same.
+        self._shares_order = any(hasattr(part, "rank") for part in list(with_samplers(loader))[1:])
+        self._passes = 0  # A shorter loader among several is passed through more than once.
+
+    def __iter__(self) -> Iterator[Any]:
+        place = (*self.place, self.number, self._passes)
         self._passes += 1
-        return _Batches(self._by_index(place) if is_indexed(self.loader) else self._by_reading(place))
+        return _Batches(self._by_index(place) if self.by_index else self._by_reading(place))
 
     def _by_index(self, place: Place) -> Iterator[Any]:
         order = self._order(place)
@@ -70,50 +98,80 @@ class SeededLoader:
             _retire_workers(loader)
             sampler = _ReplaceableSampler(loader._index_sampler)
         sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        reseed((*place, "workers", self.rank))
-        with overridden(sampler, indices=indices), overridden(loader, **{sampler_name: sampler}):
+        with (
+            self._starting_workers(place),
+            overridden(sampler, indices=indices),
+            overridden(loader, **{sampler_name: sampler}),
+        ):
             batches = _start(loader)
         yield from batches
 
     def _order(self, place: Place) -> Iterator["_SeededIndex"]:
-        self._reseed_order(place, 0)
-        for number, index in enumerate(self.loader._index_sampler):
+        loading = self._loading_place(place)
+        for number, index in enumerate(self._indices(place)):
             self.first_batch = self.first_batch or digest_of_batch(index)
-            yield _SeededIndex((*place, "load", self.rank, number), index)
-            # Workers ask for indices ahead of time, and a sampler may draw whenever it is asked.
-            self._reseed_order(place, number + 1)
+            yield _SeededIndex((*loading, "load", self.seeding.rank, number), index)
+
+    def _indices(self, place: Place) -> Iterator[Any]:
+        """Workers ask for indices ahead of time, and a sampler may draw whenever it is asked."""
+        groups = [0 for _ in self._groups] if self._shares_order else self._groups
+        seed = partial(self._seed_pass, place, groups)
+        return drawn_apart(partial(iter, self.loader._index_sampler), self._generators, seed)
+
+    def _loading_place(self, place: Place) -> Place:
+        """As in torch, the loader's generator seeds its workers. Loaders without any never augment alike."""
+        if self.loader.generator is None:
+            return place
+        return (
+            self.seeding.seed,
+            self.own_seeds[0],
+            0 if self.loader.num_workers else self.number,
+            place[-1],
+        )
+
+    def _starting_workers(self, place: Place) -> AbstractContextManager[None]:
+        seed = derive_seeds((*self._loading_place(place), "workers", self.seeding.rank))[0]
+        return overridden(self.loader, generator=torch.Generator().manual_seed(seed))
 
     def _by_reading(self, place: Place) -> Iterator[Any]:
-        self._reseed_order(place, 0)
-        for number, batch in enumerate(self._open_stream(place)):
+        for batch in self._read(place):
             self.first_batch = self.first_batch or digest_of_batch(batch)
             yield batch
-            self._reseed_order(place, number + 1)
-            reseed((*place, "load", self.rank, number + 1))
+
+    def _read(self, place: Place) -> Iterator[Any]:
+        seed = partial(self._seed_pass, place, self._groups)
+        return drawn_apart(partial(self._open_stream, place), self._generators, seed)
 
     def _open_stream(self, place: Place) -> Any:
-        loader, place = self.loader, (*place, "workers", self.rank)
-        if not has_default_iterator(loader):
-            return iter(loader)
-        if not loader.persistent_workers:
-            _retire_workers(loader)
-            return _start(loader)
+        loader = self.loader
+        if not has_persistent_workers(loader):
+            return _open_afresh(loader)
         if (setup := running_setup(loader)) is None:
             _retire_workers(loader)
-            setup = WorkerSetup(loader.worker_init_fn, self.worker_states)
-        setup.seed_next_pass(place)
+            setup = self._worker_setup(loader.worker_init_fn, self.worker_states)
+        generator = self._seed_persistent_workers(setup, place)
         # A worker's state is known only for the batches with which it reports it.
         reports = {"snapshot_every_n_steps": 1} if holds_a_place(loader.dataset) else {}
-        with overridden(loader, worker_init_fn=setup, **reports):
+        with overridden(loader, worker_init_fn=setup, generator=generator, **reports):
             batches = _start(loader)
         loader._iterator.kit_setup = setup
         return batches
 
-    def _reseed_order(self, place: Place, number: int) -> None:
-        place = (*place, "order", self._order_rank, number)
-        reseed(place)
-        for position, generator in enumerate(self._generators):
-            generator.manual_seed(derive_seeds((*place, position))[0])
+    def _seed_persistent_workers(self, setup: WorkerSetup, place: Place) -> Any:
+        """Return the generator from which torch is to seed them, if they have yet to start."""
+        setup.seed_next_pass((*self.place, place[-1]))
+        first_seed = self.seeding.worker_seed(self.name, draw_seed(self.loader.generator))
+        return torch.Generator().manual_seed(first_seed)
+
+    def _seed_pass(self, place: Place, groups: list[int]) -> None:
+        # With the 0, a plain shuffle has the order that it had under the first seeding.
+        reseed_each([(*place, "order", group, 0) for group in groups])
+        for generator, own_seed in zip(self._generators, self.own_seeds, strict=True):
+            generator.manual_seed(derive_seeds((self.seeding.seed, own_seed, place[-1]))[0])
+
+
+def has_persistent_workers(loader: Any) -> bool:
+    return has_default_iterator(loader) and bool(loader.persistent_workers)
 
 
 def sampler_seeds(loader: object) -> list[int]:
@@ -159,6 +217,13 @@ class _Batches(chain[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return chain, ()
+
+
+def _open_afresh(loader: Any) -> Any:
+    if not has_default_iterator(loader):
+        return iter(loader)
+    _retire_workers(loader)
+    return _start(loader)
 
 
 def _start(loader: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import _DatasetKind, get_worker_info
 
-from lightning_kit.core.rng import Place, derive_seeds, reseed
+from lightning_kit.core.rng import Place, derive_seeds, fingerprints, reseed_each
 from lightning_kit.resume.streams import holds_a_place, is_torchdata, put_back
 from lightning_kit.trainer.lightning import private
 
@@ -20,6 +20,8 @@ class WorkerSetup:
     def __init__(self, worker_init_fn: Callable[[int], None] | None, states: list[Any]) -> None:
         self._worker_init_fn, self._states = worker_init_fn, states
         self._seed = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
+        self._first_seed = 0
+        self._first_states: list[str] = []
 
     def seed_next_pass(self, place: Place) -> None:
         self._seed.fill_(derive_seeds(place)[0] >> 2)
@@ -28,16 +30,21 @@ class WorkerSetup:
         info: Any = get_worker_info()
         if self._worker_init_fn is not None:
             self._worker_init_fn(worker_id)
+        self._first_seed, self._first_states = info.seed, fingerprints()
         if len(self._states) == info.num_workers:
             put_back(info.dataset, **self._states[worker_id])
         # A worker has no hook between passes, but makes a fetcher for each.
         _DatasetKind.create_fetcher = partial(self._begin_pass, _DatasetKind.create_fetcher)  # type: ignore[method-assign]
 
     def _begin_pass(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        info: Any = get_worker_info()
-        object.__setattr__(info, "seed", int(self._seed) + info.id)  # It is frozen.
-        reseed((info.seed,))
+        self._seed_pass(get_worker_info())
         return original(*args, **kwargs)
+
+    def _seed_pass(self, info: Any) -> None:
+        """Workers that began alike, in other loaders or on other ranks, stay alike."""
+        base = derive_seeds((int(self._seed), self._first_seed - info.id))[0] >> 2
+        object.__setattr__(info, "seed", base + info.id)  # It is frozen.
+        reseed_each([(int(self._seed), state) for state in self._first_states])
 
 
 def running_setup(loader: Any) -> WorkerSetup | None:

@@ -359,8 +359,13 @@ def test_stochastic_weight_averaging_keeps_its_scheduler_in_a_resumed_epoch():
     assert_resumes(model=Plain, callbacks=callbacks, max_epochs=4, limit_train_batches=2, pick=slice(2, 5, 2))
 
 
+def split():
+    return DataLoader(data.random_split(Augmented(), [8, 2])[0], 2)
+
+
 class Settling(Noisy):
-    def on_train_epoch_start(self):
+    def __init__(self):
+        super().__init__()
         self.net[0].eval().requires_grad_(False)
 
 
@@ -399,9 +404,15 @@ def test_log_options_may_be_edited_between_runs():
             "batch size was 2 and is 5",
         ),
         ("on_train_epoch_end", {}, {"train": lambda: shuffled(4)}, "number of batches was 5 and is 2"),
+        ("on_train_epoch_end", {"train": split}, {}, "start of the data's split was"),
         ("on_train_batch_end", {}, {"accumulate_grad_batches": 2}, "accumulate_grad_batches was 1 and is 2"),
         ("on_train_batch_end", {}, {"gradient_clip_val": 0.1}, "gradient_clip_val was None and is 0.1"),
-        ("on_train_batch_end", {"model": Settling}, {}, "eval mode was 1 and is 0 .* was 2 and is 4"),
+        (
+            "on_train_batch_end",
+            {"model": Settling},
+            {"model": Noisy},
+            "eval mode was 1 and is 0 .* was 2 and is 4",
+        ),
         ("on_train_batch_end", {}, {"precision": "bf16-mixed"}, "precision was 32-true and is bf16-mixed"),
         ("on_train_batch_end", {}, {"train": lambda: DataLoader(Augmented(), 2)}, "began with another batch"),
         ("on_train_batch_end", {}, {"train": lambda: shuffled(num_workers=1, in_order=False)}, "in_order"),

@@ -1,0 +1,50 @@
+"""The `generator`s of loaders and samplers. They stay the user's, so those seeded alike stay alike.
+
+An epoch draws one seed from each, and that seed decides its order. Nothing else of ours moves them.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from lightning_kit.core.rng import remember_rng
+from lightning_kit.resume.streams import with_samplers
+
+
+def generators_of(*loaders: object) -> list[Generator]:
+    found = (getattr(part, "generator", None) for loader in loaders for part in with_samplers(loader))
+    return list(dict.fromkeys(each for each in found if isinstance(each, Generator)))
+
+
+def draw_seed(generator: Generator | None) -> int:
+    device = "cpu" if generator is None else generator.device
+    return int(torch.randint(2**62, (), generator=generator, device=device))
+
+
+def set_states(generators: Iterable[Generator], states: Iterable[Tensor]) -> None:
+    for generator, state in zip(generators, states, strict=False):
+        with suppress(RuntimeError):  # It was saved from another kind of device.
+            generator.set_state(state.cpu())
+
+
+def drawn_apart(
+    open_items: Callable[[], Iterator[Any]], generators: list[Generator], seed: Callable[[], None]
+) -> Iterator[Any]:
+    """Items whose random numbers follow from `seed` alone, and change nobody else's."""
+    items, go_on = None, seed
+    while True:
+        give_back = remember_rng(generators)
+        try:
+            go_on()
+            if items is None:
+                items = open_items()
+            item = next(items)
+            go_on = remember_rng(generators)
+        except StopIteration:
+            return
+        finally:
+            give_back()
+        yield item
