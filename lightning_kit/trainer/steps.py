@@ -36,11 +36,17 @@ class StepCounter:
     """Watches every optimizer of a Trainer's module. Call `start_batch` before each training batch.
 
     `before_step` is called as a `step` begins, with the optimizer and whether it has a closure still to run.
+    `after_step` is called with the optimizer as a `step` ends.
     Only `stepped` and `steps` wait for the device, which alone knows if a fused optimizer skipped a step.
     """
 
-    def __init__(self, start: int = 0, before_step: BeforeStep | None = None) -> None:
-        self._before_step = before_step
+    def __init__(
+        self,
+        start: int = 0,
+        before_step: BeforeStep | None = None,
+        after_step: Callable[[Optimizer], object] | None = None,
+    ) -> None:
+        self._before_step, self._after_step = before_step, after_step
         self._hooks: ExitStack | None = None
         self._optimizers: list[Optimizer] = []
         self._module: nn.Module | None = None  # during a batch
@@ -135,7 +141,9 @@ class StepCounter:
         self._parameter_ids = set
 
     def _has_advanced(self, trainer: "pl.Trainer") -> bool:
-        return self._global_step not in (None, trainer.global_step)
+        # Opacus gathers a large batch from small ones, in calls of `step` that update nothing.
+        is_gathering = any(getattr(each, "_is_last_step_skipped", False) for each in self._optimizers)
+        return self._global_step not in (None, trainer.global_step) and not is_gathering
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
         """Other threads ask too, and the batch may end between any two lines."""
@@ -153,6 +161,8 @@ class StepCounter:
             self._has_seen_a_call, self._probe = True, None
             # A GradScaler calls a fused optimizer even on an overflow, and leaves the skipping to its kernel.
             self._skips.append(self.is_skipping or getattr(optimizer, "found_inf", False))
+            if self._after_step:
+                self._after_step(optimizer)
 
 
 class _WeightProbe:

@@ -1,7 +1,7 @@
 """One collector for each kind of number. A new statistic is such a class, and an entry in `COLLECTORS`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -60,14 +60,24 @@ class Collector:
 
 class GradientNorms(Collector):
     kind = "gradients"
+    _last_read: Collection[str] = ()
 
     def wants_before_step(self, parameters: Parameters) -> Mapping[str, Tensor]:
         return gradients_of(parameters, self.watcher.backend)
 
     def before_step(self, optimizer: Optimizer, parameters: Parameters, found: dict[str, Summary]) -> None:
-        if found and (scale := self.watcher.scaling.remaining_scale(optimizer)) != 1:
-            found = {name: summary.divided(scale) for name, summary in found.items()}
-        super().before_step(optimizer, parameters, found)
+        self._last_read = {name for name in found if name not in self.summaries}
+        super().before_step(optimizer, parameters, self._unscaled(found, optimizer))
+
+    def read_again(self, optimizer: Optimizer, parameters: Parameters) -> None:
+        """The optimizer that was read last has changed the gradients of these parameters."""
+        own = {name: each for name, each in parameters.items() if name in self._last_read}
+        (found,) = self.watcher.summarize(self.wants_before_step(own))
+        self.summaries |= self._unscaled(found, optimizer)
+
+    def _unscaled(self, found: dict[str, Summary], optimizer: Optimizer) -> dict[str, Summary]:
+        scale = self.watcher.scaling.remaining_scale(optimizer) if found else 1
+        return found if scale == 1 else {name: summary.divided(scale) for name, summary in found.items()}
 
     def scalars(self) -> dict[str, float]:
         norms = {f"grad_norm/{name}": summary.norm for name, summary in self.summaries.items()}

@@ -1,8 +1,9 @@
 """One fit under watch: which steps are read, and when the collectors' numbers are sent."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 from weakref import WeakSet
 
 import pytorch_lightning as pl
@@ -12,10 +13,11 @@ from torch.optim import Optimizer
 from lightning_kit.core.collector import without_collections
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.errors import LightningKitError
-from lightning_kit.trainer.lightning import among, logger_step
+from lightning_kit.trainer.lightning import among, logger_step, private
 from lightning_kit.trainer.ranks import over_ranks
 from lightning_kit.trainer.scaling import LossScaling
 from lightning_kit.trainer.steps import StepCounter
+from lightning_kit.trainer.wrapping import wrapping
 from lightning_kit.watch.activations import Activations
 from lightning_kit.watch.charts import send
 from lightning_kit.watch.collectors import (
@@ -25,6 +27,7 @@ from lightning_kit.watch.collectors import (
     UpdateRatios,
     nonfinite_counts,
 )
+from lightning_kit.watch.handover import Handover
 from lightning_kit.watch.history import order_key
 from lightning_kit.watch.nonfinite import NonfiniteCounts
 from lightning_kit.watch.statistics import Summary, summarize
@@ -61,7 +64,13 @@ class Watcher:
         self.collectors[NonfiniteCounts] = self.nonfinite
         # Batches since the last watched step that tried to step. The counter has those that succeeded.
         self._tries = logger_step(trainer) % settings.every
-        self._counter = StepCounter(self._tries, self._before_any_step)
+        self._counter = StepCounter(self._tries, self._before_any_step, self._after_any_step)
+        self._handover = Handover(self)
+        self._wrappers = ExitStack()
+        if GradientNorms in self.collectors and any(map(self._handover.may_happen_in, trainer.optimizers)):
+            private(trainer.precision_plugin, "_after_closure")
+            clipping = wrapping([trainer.precision_plugin], "_after_closure", self._handover.around_clipping)
+            self._wrappers.enter_context(clipping)
         # Optimizers that sat out the last watched step, as in a GAN. Each is read when it next steps.
         self._late: list[Optimizer] = []
         self._read: list[Optimizer] = []
@@ -103,10 +112,20 @@ class Watcher:
         if has_closure:  # Its gradients are still to come.
             return
         self._others.add(optimizer)
+        if self._handover.has_changed_before(optimizer):
+            self._read_gradients_again(optimizer)
         if not (
             self._is_reading() and self._announced.issuperset(map(id, self.backend.parameters_of(optimizer)))
         ):
             self._read_optimizer(optimizer)
+
+    def _after_any_step(self, optimizer: Optimizer) -> None:
+        if self._handover.has_changed_after(optimizer):
+            self._read_gradients_again(optimizer)
+
+    def _read_gradients_again(self, optimizer: Optimizer) -> None:
+        norms = cast(GradientNorms, self.collectors[GradientNorms])
+        norms.read_again(self._handover.optimizer or optimizer, self.parameters_in(optimizer))
 
     def _read_optimizer(self, optimizer: Optimizer) -> None:
         self._tried = True
@@ -123,6 +142,7 @@ class Watcher:
 
     def end_batch(self) -> None:
         self.end_forward()
+        self._handover.end()
         is_unseen = not self._tried or (self._is_reading() and self._ran_backward and not self.saw_gradients)
         if is_skipped := self._counter.is_skipping:
             self.scaling.forget_losses()
@@ -150,6 +170,7 @@ class Watcher:
     def close(self) -> None:
         self.end_forward()
         self._counter.close()
+        self._wrappers.close()
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """The watched parameters, looked up once in a batch."""
@@ -207,6 +228,8 @@ class Watcher:
         for kind, collector in self.collectors.items():
             collector.before_step(optimizer, updated, found[kind])
         self._read.append(optimizer)
+        if GradientNorms in self.collectors:
+            self._handover.begin(optimizer)
         self.nonfinite.warn_of("gradients", broken)
         # A training_step that returns None leaves no gradient at all, and means to.
         if self._has_gradients(optimizer):

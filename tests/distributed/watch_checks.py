@@ -125,6 +125,19 @@ def check_watch_describes_whole_tensors_from_rank_zero(make_trainer, shard):
         optimizer.step()
 
 
+def check_watch_logs_the_gradient_that_a_private_optimizer_used(make_trainer, shard):
+    class Private(torch.optim.SGD):
+        def step(self, closure):
+            closure()
+            local(self.param_groups[0]["params"][-1].grad).fill_(3)  # Sharded, this bias is on one rank.
+            super().step()
+
+    model, board = Uneven(shard), Board()
+    model.configure_optimizers = lambda: Private(model.parameters(), lr=0.01)
+    train(make_trainer, model, WatchCallback(log_freq=1), board)
+    assert [row["grad_norm/net.4.bias"] for row in board.rows.values()] == ([] if rank() else [3] * 4)
+
+
 def check_watch_collectives_do_not_grow_with_the_model(make_trainer, shard):
     def count(depth, log_freq):
         # Rank zero alone has a logger, as some scripts arrange it.

@@ -1,0 +1,96 @@
+"""Gradients that an optimizer changes within its `step`, as a private one does when it clips and adds noise.
+
+The update is made of the changed ones, and the others may be what that optimizer is there to keep secret.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_kit.core.content import checksums, is_dense
+from lightning_kit.trainer.ranks import over_ranks
+from lightning_kit.trainer.wrapping import Original
+
+if TYPE_CHECKING:
+    from lightning_kit.watch.watcher import Watcher
+
+
+class Handover:
+    """Follows the optimizer whose gradients were read last, until a step is made of them."""
+
+    def __init__(self, watcher: "Watcher") -> None:
+        self._watcher = watcher
+        self.optimizer: Optimizer | None = None
+        self._marks: dict[str, tuple[Tensor | None, int]] = {}  # each gradient, and its checksum
+        self._is_unclipped = False
+
+    def may_happen_in(self, optimizer: Optimizer) -> bool:
+        """torch's own optimizers use what they are given, and an engine keeps its gradients to itself."""
+        return not _has_torchs_step(type(optimizer)) and self._watcher.backend.steps_taken() is None
+
+    def begin(self, optimizer: Optimizer) -> None:
+        self.end()
+        if self.may_happen_in(optimizer):
+            self.optimizer, self._marks, self._is_unclipped = optimizer, self._take_marks(optimizer), True
+
+    def end(self) -> None:
+        self.optimizer, self._marks, self._is_unclipped = None, {}, False
+
+    def around_clipping(self, original: Original, *args: Any, **kwargs: Any) -> None:
+        """What the Trainer does to the gradients is not the optimizer's doing."""
+        original(*args, **kwargs)
+        if self.optimizer is not None and self._is_unclipped:
+            self._marks, self._is_unclipped = self._take_marks(self.optimizer), False
+
+    def has_changed_before(self, inner: Optimizer) -> bool:
+        """As a `step` begins within the optimizer's own."""
+        if not self._concerns(inner):
+            return False
+        marks = self._take_marks(inner)
+        earlier = {name: self._marks[name] for name in marks if name in self._marks}
+        self._marks |= {name: marks[name] for name in earlier}
+        return self._on_any_rank(any(marks[name][1] != checksum for name, (_, checksum) in earlier.items()))
+
+    def has_changed_after(self, optimizer: Optimizer) -> bool:
+        """As a `step` ends. `super().step()` runs no hook, unless that class has had an instance."""
+        if not self._concerns(optimizer):
+            return False
+        earlier = {name: self._marks.pop(name, (None, 0)) for name in self._watcher.parameters_in(optimizer)}
+        if optimizer is not self.optimizer or self._watcher.scaling.is_scaled(optimizer):
+            return False
+        marks = self._take_marks(optimizer)
+        # Others may have used a gradient's memory for their own sums. A checksum of 0 is a cleared gradient.
+        trusts_writes = _extends_torchs_step(optimizer)
+        return self._on_any_rank(
+            any(
+                checksum not in (0, earlier[name][1]) and (trusts_writes or gradient is not earlier[name][0])
+                for name, (gradient, checksum) in marks.items()
+            )
+        )
+
+    def _concerns(self, optimizer: Optimizer) -> bool:
+        return bool(self._marks) and not self._marks.keys().isdisjoint(self._watcher.parameters_in(optimizer))
+
+    def _take_marks(self, optimizer: Optimizer) -> dict[str, tuple[Tensor | None, int]]:
+        gradients = {name: each.grad for name, each in self._watcher.parameters_in(optimizer).items()}
+        local = self._watcher.backend.local
+        parts = {name: local(each) for name, each in gradients.items() if each is not None}
+        dense = {name: part for name, part in parts.items() if is_dense(part)}
+        sums = dict(zip(dense, checksums(list(dense.values())), strict=True))
+        return {name: (gradient, sums.get(name, 0)) for name, gradient in gradients.items()}
+
+    def _on_any_rank(self, found: bool) -> bool:
+        watcher = self._watcher
+        return bool(over_ranks(watcher.trainer, int(found), "max")) if watcher.settings.sharded else found
+
+
+def _has_torchs_step(kind: type) -> bool:
+    return str(getattr(getattr(kind, "step", None), "__module__", "")).startswith("torch.")
+
+
+def _extends_torchs_step(optimizer: Optimizer) -> bool:
+    """Of torch's optimizers, only SGD with Nesterov's momentum writes to the gradients."""
+    bases = (kind for kind in type(optimizer).__mro__ if kind is not Optimizer)
+    is_nesterov = any(group.get("nesterov") for group in optimizer.param_groups)
+    return any(map(_has_torchs_step, bases)) and not is_nesterov
