@@ -5,7 +5,7 @@ import os
 import pytest
 import pytorch_lightning as pl
 
-from lightning_kit.core.versions import NEEDS, is_at_least
+from lightning_kit.core.versions import NEEDS, is_at_least, takes_weights_only
 
 
 def has(feature):
@@ -36,7 +36,7 @@ ModelParallelStrategy = _or_skip(pl.strategies, "ModelParallelStrategy")
 
 def weights_only(value):
     """The argument for a Trainer's or a module's loader. Before Lightning 2.6, torch's variable stands in."""
-    if is_at_least("pytorch-lightning", "2.6"):
+    if takes_weights_only(pl.__version__):
         return {"weights_only": value}
     os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = str(int(not value))
     return {}

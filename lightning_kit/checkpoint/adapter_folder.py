@@ -4,22 +4,28 @@ import posixpath
 from functools import partial
 from typing import IO, Any
 
-from lightning_kit.checkpoint.trained import refuse_trained_outside
+from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.checkpoint.trained import check_rest_of_module
 from lightning_kit.core.messages import first_names, warn
-from lightning_kit.core.names import join
+from lightning_kit.core.names import clean_key, join
+from lightning_kit.core.parallel_keys import without_parallel
 from lightning_kit.core.state import State
 from lightning_kit.errors import ConfigError
+from lightning_kit.io.formats import KEY
 from lightning_kit.io.outputs import check_folder, write_folder
 from lightning_kit.io.storage import PathLike, absolute
 from lightning_kit.io.tensor_file import save_tensors
 
 _WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
+_STATISTICS = (".running_mean", ".running_var")
+_COPY = ".modules_to_save."  # An adapter's own copy of a layer, which PEFT does save.
 # With an adapter in its folder, a pretrained model no longer loads as itself.
 _RIVALS = ("model.safetensors", "pytorch_model", "diffusion_pytorch_model")
 
 
-def choose_adapters(described: dict[str, Any], submodule: str | None, path: PathLike) -> dict[str, Any]:
+def choose_adapters(reader: CheckpointReader, submodule: str | None) -> dict[str, Any]:
     """The adapters of the one PeftModel, or of the one that `submodule` names."""
+    path, described = reader.path, reader.checkpoint.get(KEY, {}).get("adapters", {})
     names = [name for name in described if submodule in (None, name)]
     if len(names) != 1:
         raise ConfigError(
@@ -34,16 +40,24 @@ def choose_adapters(described: dict[str, Any], submodule: str | None, path: Path
             f"PEFT needs the model itself to write the adapter {first_names(unwritable)}. "
             "Call load_weights on the model, and then its save_pretrained."
         )
+    keys = [
+        without_parallel(clean_key(key), reader.sections.parallel)
+        for key in reader.checkpoint[reader.state_key]
+    ]
     if submodule is None:
-        for adapter in adapters.values():
-            refuse_trained_outside(prefix, adapter.get("trained_outside", ()))
-    return {name: _with_left_out(adapter, prefix) for name, adapter in adapters.items()}
+        trained = next(iter(adapters.values())).get("trained_outside")
+        # A file that does not say what trained gets a warning for all the rest.
+        check_rest_of_module(prefix, trained or (), keys if trained is None else ())
+    return {name: _with_base_tensors(adapter, prefix, keys) for name, adapter in adapters.items()}
 
 
-def _with_left_out(adapter: dict[str, Any], prefix: str) -> dict[str, Any]:
-    """PEFT saves no trained tensor of the base, but loads one that it finds, as it does with `bias="all"`."""
-    carried = {name: join(prefix, name) for name in adapter["left_out"]}
-    return {**adapter, "keys": {**adapter["keys"], **carried}}
+def _with_base_tensors(adapter: dict[str, Any], prefix: str, keys: list[str]) -> dict[str, Any]:
+    """PEFT saves nothing that moved in the base, but loads what it finds, as it does with `bias="all"`."""
+    start = join(prefix, "")
+    # Running statistics move in a frozen layer too.
+    statistics = [key for key in keys if key.startswith(start) and key.endswith(_STATISTICS)]
+    moved = [*adapter["left_out"], *(key.removeprefix(start) for key in statistics if _COPY not in key)]
+    return {**adapter, "keys": {**{name: start + name for name in moved}, **adapter["keys"]}}
 
 
 def write_adapters(adapters: dict[str, Any], state: State, out: PathLike, *, overwrite: bool) -> None:

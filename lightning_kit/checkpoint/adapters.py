@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_kit.checkpoint.trained import outside, trained_names
+from lightning_kit.checkpoint.trained import Trained, outside
+from lightning_kit.core.attached import attached
 from lightning_kit.core.content import is_dtensor
 from lightning_kit.core.names import clean_key, join, named_modules, own_class, unwrap_model
 from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
@@ -22,51 +23,42 @@ def describe_adapters(module: nn.Module, optimizers: Iterable[Optimizer] = ()) -
     if (peft := sys.modules.get("peft")) is None:
         return {}
     models = {name: model for name, model in named_modules(module) if isinstance(model, peft.PeftModel)}
-    trained = trained_names(module, optimizers) if models else ()
-    return {
-        prefix: {name: _describe(peft, model, prefix, name, trained) for name in model.peft_config}
-        for prefix, model in models.items()
-    }
+    trained = attached(module, Trained).note(optimizers) if models else ()
+    return {prefix: _describe(peft, model, prefix, trained) for prefix, model in models.items()}
 
 
-def _describe(
-    peft: Any, model: Any, prefix: str, adapter: str, trained: Collection[str]
-) -> dict[str, Any] | None:
-    """None if PEFT computes what it saves, where LoRA and most others only rename it."""
-    config = model.peft_config[adapter]
-    if config.is_prompt_learning:
-        return None
+def _describe(peft: Any, model: Any, prefix: str, trained: Collection[str]) -> dict[str, Any]:
+    """An adapter is None if PEFT computes what it saves, where LoRA and most others only rename it."""
     # PEFT would gather shards, of which only the names are wanted.
     state = {
         clean_key(key): torch.empty(value.shape, device="meta") if is_dtensor(value) else value
         for key, value in model.state_dict(keep_vars=True).items()
     }
     parallel = parallel_parts(model)
-    own_keys = {id(value): without_parallel(key, parallel) for key, value in state.items()}
-    is_resized = _is_resized(model, config.base_model_name_or_path)
-    saved = _saved_by_peft(peft, model, state, adapter, is_resized=bool(is_resized))
-    if not all(id(value) in own_keys for value in saved.values()):
-        return None
-    keys = {key: own_keys[id(value)] for key, value in saved.items()}
-    in_adapter = set(map(id, saved.values()))
-    return {
-        "config": json.dumps(_config(model, config), indent=2, default=jsonable),
-        "keys": {key: join(prefix, own) for key, own in keys.items()},
-        "left_out": [
-            name
-            for identity, name in own_keys.items()
-            if join(prefix, name) in trained
-            and identity not in in_adapter
-            and not _belongs_to_an_adapter(name, model.peft_config)
-        ],
-        "trained_outside": outside(prefix, trained),
-        "unknown_base": config.base_model_name_or_path if is_resized is None else None,
-    }
-
-
-def _belongs_to_an_adapter(name: str, adapters: Collection[str]) -> bool:
-    """`original_module` is the idle twin of a layer that `modules_to_save` has copied."""
-    return not {*adapters, "original_module"}.isdisjoint(name.split("."))
+    identities = {without_parallel(key, parallel): id(value) for key, value in state.items()}
+    names = {identity: name for name, identity in identities.items()}
+    described: dict[str, Any] = dict.fromkeys(model.peft_config)
+    held: dict[str, set[int]] = {}
+    for adapter, config in model.peft_config.items():
+        if config.is_prompt_learning:
+            continue
+        is_resized = _is_resized(model, config.base_model_name_or_path)
+        saved = _saved_by_peft(peft, model, state, adapter, is_resized=bool(is_resized))
+        if all(id(value) in names for value in saved.values()):
+            held[adapter] = set(map(id, saved.values()))
+            described[adapter] = {
+                "config": json.dumps(_config(model, config), indent=2, default=jsonable),
+                "keys": {key: join(prefix, names[id(value)]) for key, value in saved.items()},
+                "trained_outside": outside(prefix, trained),
+                "unknown_base": config.base_model_name_or_path if is_resized is None else None,
+            }
+    # What an adapter saves without its name is the base's, such as a bias.
+    of_adapters = {each for adapter in held for each in held[adapter] if adapter in names[each].split(".")}
+    moved = set(trained)
+    in_base = [n for n, each in identities.items() if join(prefix, n) in moved and each not in of_adapters]
+    for adapter in held:
+        described[adapter]["left_out"] = [name for name in in_base if identities[name] not in held[adapter]]
+    return described
 
 
 def _is_resized(model: Any, base: str | None) -> bool | None:

@@ -89,8 +89,7 @@ class Export:
             check_file(out, self.format, overwrite=self.overwrite)
         notes = check_export(reader, weights, submodule, allow=self.allow_nonfinite)
         if self.format == "peft":
-            described = reader.checkpoint.get(KEY, {}).get("adapters", {})
-            adapters = choose_adapters(described, submodule, reader.path)
+            adapters = choose_adapters(reader, submodule)
             state = reader.state(weights, only=adapter_keys(adapters))
             write_adapters(adapters, state, out, overwrite=self.overwrite)
         elif self.format == "pretrained":

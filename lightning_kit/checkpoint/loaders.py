@@ -20,6 +20,7 @@ from lightning_kit.checkpoint.nonfinite import describe_mark
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.restore_averages import bring_averages
 from lightning_kit.checkpoint.sections import is_unmerged
+from lightning_kit.checkpoint.trained import Trained
 from lightning_kit.checkpoint.weight_sets import SavedWeightSets
 from lightning_kit.core.arguments import choice, flag
 from lightning_kit.core.attached import attached
@@ -171,6 +172,8 @@ def _load_with_averages(
 @contextmanager
 def _as_saved(module: nn.Module, reader: CheckpointReader, submodule: str | None) -> Iterator[None]:
     with reloading(module) if is_unmerged(reader.checkpoint) else nullcontext():
+        if not submodule:
+            attached(module, Trained).adopt(reader.checkpoint)
         if reader.sections.has_base and not submodule:
             attached(module, Base).adopt(reader.sections.base.digests(), reader.sections.base.file)
         yield

@@ -21,6 +21,7 @@ from lightning_kit.checkpoint.sections import (
     sections_of,
 )
 from lightning_kit.checkpoint.slots import Slots
+from lightning_kit.checkpoint.trained import Trained
 from lightning_kit.checkpoint.trainer_io import base_files_of
 from lightning_kit.checkpoint.weight_sets import SavedWeightSets
 from lightning_kit.core.attached import attached
@@ -99,6 +100,7 @@ class Loading:
                     state = backend.loadable(module, checkpoint["state_dict"], self._path, strict=strict)
                 fitted = {**checkpoint, "state_dict": state}
                 backend.load(trainer, partial(original, fitted), fitted, strict=strict)
+            attached(module, Trained).adopt(checkpoint)
             restore_averages(trainer, self._slots.averages, self._saved, checkpoint, self._path)
 
     def _needed(self, checkpoint: Checkpoint) -> set[str]:

@@ -29,12 +29,13 @@ from lightning_kit.checkpoint.sections import (
     sections_of,
 )
 from lightning_kit.checkpoint.slots import Slots
+from lightning_kit.checkpoint.trained import Trained
 from lightning_kit.checkpoint.trainer_io import read_checkpoint, write_checkpoint
 from lightning_kit.core.arguments import invalid
 from lightning_kit.core.attached import attached
 from lightning_kit.core.collector import without_collections
 from lightning_kit.core.messages import warn
-from lightning_kit.core.versions import unpickles_checkpoints
+from lightning_kit.core.versions import takes_weights_only, unpickles_checkpoints
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.ema.schedule import Schedule
 from lightning_kit.ema.selection import Selection
@@ -73,6 +74,9 @@ class PipelineCallback(Callback):
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         before_training(trainer)
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        attached(pl_module, Trained).note(trainer.optimizers)
 
 
 class Averager(PipelineCallback):
@@ -319,7 +323,10 @@ class Pipeline:
     def _read(self, original: Original, checkpoint_path: PathLike, *args: Any, **kwargs: Any) -> Any:
         path, trainer = str(checkpoint_path), self.trainer
         weights_only = args[0] if args else kwargs.get("weights_only")
-        trusted = unpickles_checkpoints(namespace(trainer).__version__, weights_only)
+        version = namespace(trainer).__version__
+        trusted = unpickles_checkpoints(version, weights_only)
+        if path.startswith("http") and not (trusted or args) and takes_weights_only(version):
+            kwargs["weights_only"] = True  # For a download, Lightning takes None for False.
 
         def read(source: PathLike) -> Any:
             return original(source, *args, **kwargs)

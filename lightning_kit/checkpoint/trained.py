@@ -1,33 +1,49 @@
-"""Which tensors training has moved, so that the export of a part leaves none behind unnoticed."""
+"""Which parameters training has moved, so that the export of a part leaves none behind unnoticed."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_kit.core.messages import first_names
-from lightning_kit.core.names import join, named_parameters, named_tensors
+from lightning_kit.core.messages import first_names, warn
+from lightning_kit.core.names import join, named_parameters
 from lightning_kit.errors import ConfigError
-
-_STATISTICS = (".running_mean", ".running_var")
-
-
-def trained_names(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict[str, None]:
-    """Parameters that train or did, and running statistics, which move in a frozen layer too."""
-    stepped = {id(parameter) for each in optimizers for parameter in getattr(each, "state", ())}
-    parameters = [name for name, p in named_parameters(module) if p.requires_grad or id(p) in stepped]
-    statistics = [name for name in named_tensors(module) if name.endswith(_STATISTICS)]
-    return dict.fromkeys([*parameters, *statistics])
+from lightning_kit.io.formats import KEY
 
 
-def outside(part: str, trained: Collection[str]) -> list[str]:
-    """The trained parameters that are not beneath a part."""
-    return [name for name in trained if not (name.startswith(join(part, "")) or name.endswith(_STATISTICS))]
+class Trained:
+    """The names of a module's parameters that train or once did, in any of its runs."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._names: set[str] = set()
+
+    def note(self, optimizers: Iterable[Optimizer]) -> list[str]:
+        """Add those that train now or have an optimizer's state, and return all in the module's order."""
+        stepped = {id(parameter) for each in optimizers for parameter in getattr(each, "state", ())}
+        parameters = dict(named_parameters(self._module))
+        self._names.update(name for name, p in parameters.items() if p.requires_grad or id(p) in stepped)
+        return [name for name in parameters if name in self._names]
+
+    def adopt(self, checkpoint: Mapping[str, Any]) -> None:
+        """Add those that a checkpoint's adapters name, as its weights are loaded."""
+        for prefix, adapters in checkpoint.get(KEY, {}).get("adapters", {}).items():
+            for adapter in filter(None, adapters.values()):
+                self._names.update(join(prefix, name) for name in adapter["left_out"])
+                self._names.update(adapter.get("trained_outside", ()))
 
 
-def refuse_trained_outside(part: str, names: Collection[str]) -> None:
-    if names:
+def outside(part: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if not name.startswith(join(part, ""))]
+
+
+def check_rest_of_module(part: str, trained: Collection[str], keys: Iterable[str]) -> None:
+    """For a folder that holds one part, which the user has not named. `trained` are the names outside it."""
+    if trained:
         raise ConfigError(
-            f"The folder can hold only {part}, and {first_names(names)} trained outside it. Export to a "
+            f"The folder can hold only {part}, and {first_names(trained)} trained outside it. Export to a "
             f".safetensors file, which has every weight, or pass submodule={part!r} for that part alone."
         )
+    if rest := outside(part, keys):
+        warn(f"The folder will hold {part} alone, without {first_names(rest)}.")

@@ -39,6 +39,11 @@ def require(feature: str) -> None:
         )
 
 
+def takes_weights_only(lightning_version: str) -> bool:
+    """Whether a Trainer's methods and its strategy's `load_checkpoint` have that argument."""
+    return Version(lightning_version).release >= (2, 6)
+
+
 def unpickles_checkpoints(lightning_version: str, weights_only: bool | None) -> bool:
     """Whether Lightning alone would run a file's code, given that argument and torch's two switches."""
     if _is_switched_on("TORCH_FORCE_WEIGHTS_ONLY_LOAD"):

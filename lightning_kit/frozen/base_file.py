@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import xxhash
@@ -12,7 +13,6 @@ from safetensors import SafetensorError, safe_open
 from lightning_kit.core.content import digest
 from lightning_kit.core.messages import progress
 from lightning_kit.core.state import State
-from lightning_kit.errors import CheckpointError
 from lightning_kit.frozen.base import BaseSection
 from lightning_kit.io.archive import load_file
 from lightning_kit.io.storage import (
@@ -55,11 +55,12 @@ class BaseFiles:
     def name_for(self, digests: Iterable[str]) -> str:
         return f"base-{xxhash.xxh3_64_hexdigest(''.join(sorted(digests)).encode())}{self.suffix}"
 
-    def write(self, path: str, values: State, index: dict[str, str], full_tensors: Iterator[Any]) -> None:
-        """`full_tensors` supplies each of the values whole, in turn."""
+    def write(self, path: str, values: State, index: dict[str, str], full_tensors: Iterator[Any]) -> bool:
+        """Returns whether the base is safe. `full_tensors` supplies each value whole, in turn."""
         make_folder(posixpath.dirname(path))
         with atomic_write(path) as file:
             stream_tensors(file, values, index, full_tensors)
+        return True
 
     def read(self, path: str, digests: Collection[str]) -> Iterator[tuple[str, Any]]:
         """Yield those of the digests that the file holds undamaged, each with its value."""
@@ -90,15 +91,15 @@ class PluginBaseFiles(BaseFiles):
     def __init__(self, plugin: Any) -> None:
         self._plugin = plugin
 
-    def write(self, path: str, values: State, index: dict[str, str], full_tensors: Iterator[Any]) -> None:
+    def write(self, path: str, values: State, index: dict[str, str], full_tensors: Iterator[Any]) -> bool:
+        """A plugin may expect a whole checkpoint, or change the tensors, so what it wrote is read back."""
         state = dict(zip(values, full_tensors, strict=True))
-        try:
+        with suppress(Exception):  # A full disk shows again at the checkpoint itself.
             self._plugin.save_checkpoint({"state_dict": state}, path)
-        except KeyError as error:
-            raise CheckpointError(
-                f"{type(self._plugin).__name__} needs {error} in all that it saves, and the frozen base has "
-                "only a state_dict. Let it save such a file, or pass save_base=False."
-            ) from error
+            if self.is_sound(path, index):
+                return True
+            self._plugin.remove_checkpoint(path)
+        return False
 
     def _load(self, path: str) -> Any:
         return self._plugin.load_checkpoint(path)

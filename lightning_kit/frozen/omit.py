@@ -17,7 +17,7 @@ from lightning_kit.core.content import (
     is_dense,
     is_dense_or_dtensor,
 )
-from lightning_kit.core.messages import first_names, format_size
+from lightning_kit.core.messages import first_names, format_size, warn
 from lightning_kit.core.names import clean_key, matching, named_parameters, select
 from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
 from lightning_kit.core.state import State
@@ -60,6 +60,7 @@ class FrozenFilter:
     save_base: bool | str
     on_base_mismatch: str
     _sound_versions: dict[str, str | None] = field(default_factory=dict)  # of the files known to be whole
+    _is_base_storable: bool = True
     _reported: set[str] = field(default_factory=set)
 
     @property
@@ -91,6 +92,8 @@ class FrozenFilter:
 
         The tensors named in `exported` must be had without the model, so they stay if there is no base file.
         """
+        if not self._is_base_storable:
+            return BaseSection()
         base = attached(module, Base)
         frozen = self._frozen_entries(state, module, () if self.save_base else exported)
         backend = backend_of(module)
@@ -114,7 +117,9 @@ class FrozenFilter:
                     self._write_file, files, posixpath.join(folder, section.file), values, index, full_tensors
                 )
                 # Every rank goes through every gather, even if the writer's disk is full.
-                on_writer(write, lambda: deque(full_tensors, maxlen=0))
+                self._is_base_storable = on_writer(write, lambda: deque(full_tensors, maxlen=0))
+                if not self._is_base_storable:
+                    return BaseSection()
             base.adopt(set(index), section.file)
             if folder != folder_of(path) and is_local(folder) and is_local(path):
                 section.folders = ways_to(folder, folder_of(path))
@@ -156,13 +161,19 @@ class FrozenFilter:
 
     def _write_file(
         self, files: BaseFiles, path: str, values: State, index: dict[str, str], full_tensors: Iterator[Any]
-    ) -> None:
-        files.write(path, values, index, full_tensors)
+    ) -> bool:
+        if not files.write(path, values, index, full_tensors):
+            warn(
+                "The CheckpointIO did not give the frozen base back as it was saved, so every checkpoint "
+                "keeps it. If you can always build the same base, pass save_base=False."
+            )
+            return False
         self._sound_versions[path] = version_of(path)
         log.info(
             f"Wrote the frozen base ({format_size(sum(map(content_size, values.values())))}) once, to "
             f"{path}. Keep it with the checkpoints. For a pretrained base, save_base=False skips it."
         )
+        return True
 
 
 def _delete(state: State, keys: set[str]) -> None:

@@ -4,6 +4,7 @@ Only an earlier output is replaced unasked. Its contents do not tell it from a T
 pretrained model, so each output bears a mark. docs/formats.md says where.
 """
 
+import hashlib
 import os
 import posixpath
 import struct
@@ -13,6 +14,8 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
+
+import xxhash
 
 from lightning_kit.core.messages import first_names
 from lightning_kit.errors import ConfigError, LightningKitError
@@ -117,14 +120,27 @@ def check_folder(out: PathLike, names: Iterable[str], rivals: tuple[str, ...], *
     if kind_of(out) == "file":
         raise ConfigError(f"{out} is a file, and the result is a folder. Name a folder.")
     present = set(names_in(out))
-    taken = sorted(present.intersection(names).difference(_listed(out)))
-    if taken and not overwrite:
+    listed = _listed(out)
+    replaced = [] if overwrite else sorted(present.intersection(names))
+    if taken := [name for name in replaced if _line(posixpath.join(absolute(out), name), name) not in listed]:
         raise ConfigError(f"{out} has {first_names(taken)}, and not from an earlier export. {_OVERWRITE}")
     if stale := sorted(name for name in present.difference(names) if name.startswith(rivals)):
         raise ConfigError(
             f"{out} already holds {first_names(stale)}, which from_pretrained would load too. "
             "Choose another folder."
         )
+
+
+def _line(path: PathLike, name: str) -> str:
+    """A file's entry in the manifest."""
+    filesystem, inner = locate(path)
+    with filesystem.open(inner, "rb") as file:
+        return f"{hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()} {name}"
+
+
+def _write_manifest(folder: str, lines: Iterable[str]) -> None:
+    with atomic_write(posixpath.join(folder, MANIFEST)) as file:
+        file.write("".join(f"{line}\n" for line in sorted(lines)).encode())
 
 
 def _listed(folder: PathLike) -> list[str]:
@@ -139,15 +155,16 @@ def write_folder(out: PathLike, files: Mapping[str, Writer], config: str) -> Non
     """
     make_folder(out)
     folder = absolute(out)
+    lines = set()
     with ExitStack() as replacing:
         for name in sorted(files, key=lambda name: name != config):
             file = replacing.enter_context(atomic_write(posixpath.join(folder, name)))
             files[name](file)
             file.flush()
-        listed = sorted({*_listed(out), *files})
-        with atomic_write(posixpath.join(folder, MANIFEST)) as file:
-            file.write("".join(f"{name}\n" for name in listed).encode())
+            lines.add(_line(file.name, name))
+        _write_manifest(folder, lines.union(_listed(out)))  # An export that is cut short can be repeated.
         discard(posixpath.join(folder, config))
+    _write_manifest(folder, lines)
 
 
 def check_writable(path: PathLike) -> None:

@@ -16,7 +16,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -235,8 +235,7 @@ def upload(source: Path, url: PathLike) -> None:
     """Replace a remote file, all or nothing."""
     filesystem, inner = locate(url)
     if not _has_rename(filesystem):
-        # Outside a transaction, an exception would commit the part written.
-        with filesystem.transaction:
+        with _all_or_nothing(filesystem):
             filesystem.put_file(str(source), inner)
         return
     uploaded, old = f"{inner}.{uuid.uuid4().hex}{TEMPORARY}", old_name(inner)
@@ -250,6 +249,15 @@ def upload(source: Path, url: PathLike) -> None:
         _discard_file(filesystem, uploaded)
         raise
     _discard_file(filesystem, old)
+
+
+def _all_or_nothing(filesystem: Any) -> AbstractContextManager[Any]:
+    """fsspec's own `put_file` commits the part written on an exception, unless a transaction is open.
+
+    S3 and its like have their own upload, and one instance for all threads, whose writes would join ours.
+    """
+    is_generic = getattr(filesystem.put_file, "__func__", None) is AbstractFileSystem.put_file
+    return filesystem.transaction if is_generic and not filesystem._intrans else nullcontext()
 
 
 def _renamed(filesystem: Any, source: str, target: str) -> bool:

@@ -228,6 +228,46 @@ def test_an_adapter_carries_what_trained_in_its_base(name, is_frozen_again, llam
     torch.testing.assert_close(pretrained("adapter").eval()(TOKENS).logits, model.net(TOKENS).logits)
 
 
+def served_as_trained(model, folder="adapter", load=pretrained):
+    from peft import PeftModel
+
+    (with_transformers := load()).load_adapter(folder)
+    for served in (PeftModel.from_pretrained(load(), folder), with_transformers):
+        torch.testing.assert_close(served.eval()(TOKENS).logits, model.net.eval()(TOKENS).logits)
+
+
+@pytest.mark.parametrize("options", [{}, {"modules_to_save": ["lm_head"]}], ids=str)
+def test_an_adapter_carries_a_tied_weight_that_trained(options):
+    model = Lora(**options)
+    train_adapter(thawed(model, "transformer.wte.weight"))
+    export_weights("one.ckpt", "adapter", format="peft")
+    served_as_trained(model, load=language_model)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_an_adapter_carries_what_an_earlier_stage_trained(is_loaded, llama):
+    train_adapter(model := thawed(adapted(pretrained()), "model.norm.weight"))
+    if is_loaded:
+        load_weights(model := adapted(pretrained()), "one.ckpt", averages=True)
+    model.net.get_base_model().model.norm.requires_grad_(False)
+    train_adapter(model)
+    export_weights("one.ckpt", "adapter", format="peft")
+    served_as_trained(model)
+
+
+def test_each_adapter_has_its_own_tensors_and_the_bases_whatever_it_is_called(llama):
+    from peft import LoraConfig
+
+    model = adapted(pretrained())
+    model.net.add_adapter("mlp", LoraConfig(target_modules=["v_proj"], task_type="CAUSAL_LM"))
+    model.net.set_adapter("mlp")
+    train_adapter(thawed(model, "model.layers.0.mlp.up_proj.weight"))
+    export_weights("one.ckpt", "adapter", format="peft")
+    served_as_trained(model, "adapter/mlp")
+    stored = safetensors.torch.load_file("adapter/adapter_model.safetensors")
+    assert sorted(key.split(".")[-2] for key in stored) == ["lora_A", "lora_B", "up_proj"]
+
+
 def test_an_adapter_carries_the_statistics_that_a_frozen_base_gathered():
     from peft import LoraConfig, PeftModel, get_peft_model
 
@@ -248,6 +288,12 @@ def test_an_adapter_leaves_the_rest_of_a_trained_module_behind_only_on_request()
     assert not Path("adapter").exists()
     export_weights("one.ckpt", "adapter", format="peft", submodule="net")
     assert Path("adapter/adapter_model.safetensors").exists()
+
+    earlier = torch.load("one.ckpt")
+    del earlier["lightning_kit"]["adapters"]["net"]["default"]["trained_outside"]
+    torch.save(earlier, "one.ckpt")
+    with pytest.warns(LightningKitWarning, match=r"hold net alone, without head\.weight"):
+        export_weights("one.ckpt", "adapter", format="peft")
 
 
 def test_exported_lightning_checkpoint_builds_a_module_that_takes_a_config():

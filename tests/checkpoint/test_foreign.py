@@ -86,7 +86,7 @@ def test_the_average_comes_along_also_from_safetensors(run):
 def test_a_file_with_the_average_alone(run):
     ema = ema_pytorch.EMA(run[1].net, include_online_model=False)
     safetensors.torch.save_file(ema.state_dict(), "alone.safetensors")
-    with pytest.raises(CheckpointError, match="was never updated"):
+    with pytest.raises(CheckpointError, match="counts no update"):
         load_weights(Plain().net, "alone.safetensors", weights="ema")
     ema.update()
     safetensors.torch.save_file(ema.state_dict(), "alone.safetensors")
@@ -97,15 +97,20 @@ def test_a_file_with_the_average_alone(run):
 
 
 @pytest.mark.parametrize("build", [AveragedModel, ema_pytorch.EMA])
-def test_an_average_that_was_never_updated_stands_for_the_training_weights(build):
+def test_an_average_that_was_never_updated_is_refused(build):
     train(old := holding(lambda module: build(module.net), lambda *_: None), epochs=1)
-    for options in ({}, {"averages": True}):
-        load_weights(new := Plain(), "epoch=0.ckpt", weights="ema", **options)
-        assert_identical(weights(new.net), weights(old.net))
-    import_checkpoint("epoch=0.ckpt", "ours.ckpt")
-    load_weights(new := Plain(), "ours.ckpt")
+    for attempt in (
+        lambda: load_weights(Plain(), "epoch=0.ckpt", weights="ema"),
+        lambda: load_weights(Plain(), "epoch=0.ckpt", averages=True),
+        lambda: import_checkpoint("epoch=0.ckpt", "ours.ckpt"),
+    ):
+        with pytest.raises(CheckpointError, match="counts no update"):
+            attempt()
+    load_weights(new := Plain(), "epoch=0.ckpt", weights="training")
     assert_identical(weights(new.net), weights(old.net))
-    assert read_metadata("ours.ckpt")["averages"] == {"ema": 0}
+    copy = "ema.module" if build is AveragedModel else "ema.ema_model"
+    load_weights(new.net, "epoch=0.ckpt", submodule=copy)
+    assert_identical(weights(new.net), weights(Plain().net))
 
 
 @pytest.mark.parametrize("asked", [None, "ema", "training"])

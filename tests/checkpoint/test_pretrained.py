@@ -333,6 +333,7 @@ def test_an_export_replaces_its_like_but_does_not_join_an_adapter():
 @pytest.mark.parametrize("format", ["pretrained", "peft"])
 def test_a_folder_that_the_library_saved_is_replaced_only_on_request(format):
     train(Tuned(lora(llama())))
+    export_weights("one.ckpt", "theirs", format=format)
     (llama() if format == "pretrained" else lora(llama())).save_pretrained("theirs")
     before = {file.name: file.read_bytes() for file in Path("theirs").iterdir()}
     with pytest.raises(ConfigError, match=r"not from an earlier export.*overwrite=True"):

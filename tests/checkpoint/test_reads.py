@@ -1,5 +1,9 @@
 """What a Trainer's read passes on, and what a read of the user's leaves alone."""
 
+import os
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
 import pytest
 import torch
 from pytorch_lightning.callbacks import LambdaCallback
@@ -46,6 +50,27 @@ def test_torchs_switch_trusts_a_file_unless_the_argument_says_otherwise(monkeypa
     if weights_only(True):
         with pytest.raises(CheckpointError, match="weights_only=False"):
             make_trainer(EMACallback()).fit(Noted(), loader(), ckpt_path="one.ckpt", weights_only=True)
+
+
+class Planted:
+    def __reduce__(self):
+        return os.mkdir, (os.path.abspath("ran"),)
+
+
+@needs("pytorch-lightning", "2.6")
+def test_a_download_runs_no_code_unasked(monkeypatch):
+    fit(Model(), max_epochs=1).save_checkpoint("one.ckpt")
+    torch.save({**torch.load("one.ckpt"), "planted": Planted()}, "one.ckpt")
+    monkeypatch.setenv("TORCH_HOME", os.path.abspath("cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            url = f"http://127.0.0.1:{server.server_port}/one.ckpt"
+            make_trainer(TrainableOnlyCheckpoint()).test(Model(), loader(1), ckpt_path=url)
+        finally:
+            server.shutdown()
+    assert not os.path.exists("ran")
 
 
 @pytest.mark.parametrize("read", ["one.ckpt", "other.ckpt"])

@@ -11,7 +11,7 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 
-from lightning_kit import CheckpointError, ConfigError, TrainableOnlyCheckpoint, load_weights
+from lightning_kit import ConfigError, LightningKitWarning, TrainableOnlyCheckpoint, load_weights
 from tests.cli.folders import run, run_json
 from tests.frozen.helpers import base_files, loaded, omitted, saved
 from tests.helpers import Model, assert_identical, fit, loader, make_trainer, weights
@@ -147,10 +147,25 @@ def test_the_tools_read_a_base_that_a_plugin_wrote_plainly():
     assert_identical(weights(other), weights(model))
 
 
-def test_a_plugin_that_takes_only_whole_checkpoints_gets_the_remedy():
-    class Strict(TorchCheckpointIO):
-        def save_checkpoint(self, checkpoint, path, storage_options=None):
-            super().save_checkpoint(checkpoint, f"{path}.{checkpoint['epoch']}")
+def needs_an_epoch(checkpoint):
+    checkpoint["epoch"] += 0
 
-    with pytest.raises(CheckpointError, match=r"Strict needs 'epoch'.*save_base=False"):
-        saved(Model(), trainer_options={"plugins": [Strict()]})
+
+def rounds(checkpoint):
+    state = checkpoint["state_dict"]
+    state.update({key: value.half() for key, value in state.items() if value.is_floating_point()})
+
+
+@pytest.mark.parametrize("habit", [needs_an_epoch, rounds])
+def test_a_base_that_a_plugin_cannot_store_stays_in_the_checkpoints(habit):
+    class Particular(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            habit(checkpoint)
+            super().save_checkpoint(checkpoint, path)
+
+    trainer = fit(model := Model(), TrainableOnlyCheckpoint(), plugins=[Particular()])
+    with pytest.warns(LightningKitWarning, match="every checkpoint keeps it"):
+        trainer.save_checkpoint("run/first.ckpt")
+    trainer.save_checkpoint("run/one.ckpt")
+    assert sorted(os.listdir("run")) == ["first.ckpt", "one.ckpt"]
+    torch.testing.assert_close(weights(loaded(Model(seed=1))), weights(model), atol=1e-3, rtol=1e-3)

@@ -139,6 +139,17 @@ def test_an_interrupted_upload_to_an_object_store_commits_nothing(monkeypatch):
     assert read("memory://interrupted/a.bin") == b"previous"
 
 
+@pytest.mark.parametrize("url", [servers.memory, servers.s3], indirect=True)
+def test_an_upload_leaves_the_users_transaction_open(url):
+    filesystem, inner = fsspec.url_to_fs(url)
+    with filesystem.transaction:
+        write(f"{url}/ours.bin", b"ours")
+        with filesystem.open(f"{inner}/theirs.bin", "wb") as file:
+            file.write(b"theirs")
+        assert "theirs.bin" not in names_in(url)
+    assert (read(f"{url}/ours.bin"), read(f"{url}/theirs.bin")) == (b"ours", b"theirs")
+
+
 def test_a_check_before_training_leaves_nothing_on_a_server(url):
     check_writable(f"{url}/a.bin")
     assert names_in(url) == []

@@ -90,15 +90,14 @@ class ForeignWeights:
     def average(self, name: str) -> State:
         """The tensors of an average, under each key that they have in `training`."""
         found = self.found[name]
+        if not found.has_begun:
+            raise CheckpointError(
+                f"The {found.layout} average in {self.path} counts no update, so it holds the initial "
+                "weights. Take weights='training'. If you filled it by hand, name its copy with submodule=."
+            )
         if not self.training and isinstance(found.tensors, Mapping) and found.is_copy:
-            if not found.has_begun:
-                raise CheckpointError(
-                    f"The {found.layout} average in {self.path} was never updated, and holds the initial "
-                    "weights. Load a file with the training weights."
-                )
             return dict(found.tensors)
-        placed = self._placed(name, found.flat())
-        return placed if found.has_begun else {key: self.training[key] for key in placed}
+        return self._placed(name, found.flat())
 
     def _placed(self, name: str, tensors: list[Any]) -> State:
         placed = dict(zip(self.keys(name), tensors, strict=True))

@@ -17,9 +17,9 @@ from pydantic import BaseModel
 from lightning_kit.checkpoint.pretrained.merge import inject_adapters, merge_adapters
 from lightning_kit.checkpoint.pretrained.record import Pretrained, from_json, model_classes, owner_of
 from lightning_kit.checkpoint.reader import CheckpointReader
-from lightning_kit.checkpoint.trained import refuse_trained_outside
+from lightning_kit.checkpoint.trained import check_rest_of_module
 from lightning_kit.core.content import digest
-from lightning_kit.core.messages import first_names, warn
+from lightning_kit.core.messages import first_names
 from lightning_kit.core.names import clean_key, join
 from lightning_kit.core.parallel_keys import without_parallel
 from lightning_kit.core.state import State
@@ -76,11 +76,8 @@ class PretrainedPart:
         if self.record.config_kind:
             require("A folder for transformers")
         if not submodule:
-            owner = owner_of(self.name)
-            refuse_trained_outside(owner, self.record.trained_outside)
             keys = map(self._plain, reader.checkpoint[reader.state_key])
-            if outside := [key for key in keys if not key.startswith(join(owner, ""))]:
-                warn(f"The folder will hold {owner} alone, without {first_names(outside)}.")
+            check_rest_of_module(owner_of(self.name), self.record.trained_outside, keys)
 
     def _plain(self, key: str) -> str:
         return without_parallel(clean_key(key), self.reader.sections.parallel)

@@ -11,7 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_kit.checkpoint.adapters import jsonable
-from lightning_kit.checkpoint.trained import outside, trained_names
+from lightning_kit.checkpoint.trained import Trained, outside
+from lightning_kit.core.attached import attached
 from lightning_kit.core.internals import removed_children
 from lightning_kit.core.names import class_name, join, unwrap_model
 from lightning_kit.core.secret_keys import looks_secret
@@ -57,7 +58,7 @@ def describe_pretrained(module: nn.Module, optimizers: Iterable[Optimizer] = ())
     """Each outermost such model, by name."""
     classes, described = model_classes(), {}
     found = list(_find(module, "", {}, classes)) if classes else []
-    trained = trained_names(module, optimizers) if found else ()
+    trained = attached(module, Trained).note(optimizers) if found else ()
     for name, model, adapters in found:
         try:
             record = _describe(model, adapters)
