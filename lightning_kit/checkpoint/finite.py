@@ -1,6 +1,7 @@
 """`last-finite.ckpt`: saves of weights that went to NaN or inf must not cost a run its last good file.
 
 A healthy save is only noted. The copy is made when a bad one comes, before it replaces or removes anything.
+A save of weights that have exploded is a bad one too, though it gets no mark.
 """
 
 import math
@@ -19,6 +20,7 @@ import pytorch_lightning as pl
 import xxhash
 
 from lightning_kit.checkpoint.finite_check import FiniteCheck, entries_in_parts
+from lightning_kit.checkpoint.growth import Growth
 from lightning_kit.checkpoint.nonfinite import describe_mark, entries_of, mark_of
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.resumable import refuse_nonfinite
@@ -56,7 +58,7 @@ class _File(NamedTuple):
 
 
 def last_finite(trainer: pl.Trainer, max_step: float = math.inf) -> str | None:
-    """The newest existing checkpoint with finite weights that this Trainer wrote or resumed from."""
+    """The newest existing good checkpoint that this Trainer wrote or resumed from."""
     return keeper.newest(max_step=max_step) if (keeper := _keeper(trainer)) else None
 
 
@@ -71,13 +73,16 @@ def _keeper(trainer: pl.Trainer) -> "LastFinite | None":
 
 
 class LastFinite:
-    """Knows a Trainer's files with finite weights. All ranks know the same, and rank zero copies."""
+    """Knows a Trainer's good files. All ranks know the same, and rank zero copies."""
 
     def __init__(self, trainer: pl.Trainer, wrap: Callable[[object, str, Callable[..., Any]], None]) -> None:
         self._trainer, self._wrap = trainer, wrap
         self._files: dict[str, _File] = {}  # Of equal files, the later entry counts.
         self._copies: set[str] = set()
+        self._growth = Growth()
+        self._exploded: set[str] = set()  # the files that hold such weights
         self._mark: NonfiniteSection | None = None  # that of the first bad save, until the weights recover
+        self._was_bad = False  # the latest save
         self._resumed: str | None = None
         self.has_started = False  # whether this run has begun to train
 
@@ -105,6 +110,9 @@ class LastFinite:
         if dead and resumed:  # Lightning alone writes no mark.
             self._files.pop(resumed, None)
             warn(f"{resumed} has NaN in {first_names(dead)}. Resume from an earlier checkpoint.")
+        elif resumed:
+            self._growth = Growth()
+            self._growth.note(self._trainer.global_step, self._check.sizes)
 
     def review(self, checkpoint: Checkpoint, path: str) -> None:
         """Note the file that the Trainer loads, and refuse it or warn if it is marked."""
@@ -127,7 +135,7 @@ class LastFinite:
         """Write the checkpoint. A bad one is marked, and comes after the copy of the last good one."""
         trainer, backend, ours = self._trainer, trainer_backend(self._trainer), checkpoint[KEY]
         path, file = _resolved(filepath, follow_link=False), _describe(checkpoint)
-        mark, is_safe, good = None, True, None
+        mark, is_safe, good, has_exploded = None, True, None, False
         if self._resumed:  # A resumed fit may save before its first batch.
             self.start()
         if not backend.obstacle:
@@ -138,21 +146,27 @@ class LastFinite:
             else:
                 entries = entries_of(checkpoint.get("state_dict", {}), averages) if is_written else {}
             mark = self._check.check(trainer, entries)
+            has_exploded = not mark and self._growth.note(file.step, self._check.sizes)
             if constant := self._check.constant_nan():
                 ours["constant_nan"] = constant
-        if mark:
+        self._was_bad = bool(mark) or has_exploded
+        if self._was_bad:
             self._wrap(trainer.strategy, "remove_checkpoint", self._remove)
             outcome = on_rank_zero(trainer, partial(self._before_bad_write, path))
             self._files, self._copies, is_safe, good, link = outcome
+        if mark:
             ours["nonfinite"] = {**mark.model_dump(), "step": (self._mark or mark).step, **link}
         if is_safe:
             with failing_together(trainer):
                 write()
             self._files.pop(path, None)
             self._copies.discard(path)
+            self._exploded.discard(path)
         if mark and not self._mark:
             self._mark = mark
             warn(f"The weights are no longer finite: they have {describe_mark(mark)}. {_advice(good)}")
+        elif has_exploded:
+            self._exploded.add(path)
         elif not (mark or backend.obstacle):
             self._files[path] = file
             # A weights-only file has one set of weights, and the others may still be bad.
@@ -172,7 +186,7 @@ class LastFinite:
         return self._files, self._copies, is_safe, good, link
 
     def _remove(self, original: Original, filepath: PathLike, *args: Any, **kwargs: Any) -> None:
-        is_at_risk = self._mark and self._trainer.is_global_zero
+        is_at_risk = (self._mark or self._was_bad) and self._trainer.is_global_zero
         if not is_at_risk or self._keep(_resolved(filepath, follow_link=False)):
             original(filepath, *args, **kwargs)
 
@@ -181,9 +195,8 @@ class LastFinite:
         folder = base_folder_of(self._trainer, path)
         full, newest = self.newest(folder, to_resume=True), self.newest(folder)
         # An earlier process may have got further than this one.
-        is_ahead = path not in self._files and _finite_step(path) > (
-            self._files[newest].step if newest else -1
-        )
+        is_known = path in self._files or path in self._exploded
+        is_ahead = not is_known and _finite_step(path) > (self._files[newest].step if newest else -1)
         try:
             if source := full or newest:
                 self._copy_own(source, f"{folder}/last-finite.ckpt")
@@ -208,7 +221,7 @@ class LastFinite:
 
 
 def _advice(good: str | None) -> str:
-    return f"The last checkpoint with finite weights is {good}." if good else "No finite checkpoint is known."
+    return f"The last good checkpoint is {good}." if good else "No finite checkpoint is known."
 
 
 def _describe(checkpoint: Checkpoint) -> _File:

@@ -1,15 +1,17 @@
 """Telling weights that went to NaN or inf from those that were built so, such as a mask's."""
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lightning_kit.checkpoint.growth import Sizes
 from lightning_kit.checkpoint.nonfinite import Entries, by_weights, entries_of
 from lightning_kit.checkpoint.sections import AveragesSection, NonfiniteSection
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import content_size
-from lightning_kit.core.extremes import nonfinite_values
+from lightning_kit.core.extremes import extremes_of, nonfinite_among
 from lightning_kit.core.names import clean_key, named_tensors
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.frozen.base import SMALLEST_OMITTED
@@ -22,12 +24,19 @@ if TYPE_CHECKING:
 Found = dict[tuple[str, str], set[str]]
 
 
+class _Reading(NamedTuple):
+    found: Found
+    shapes: dict[str, torch.Size | None]  # of the tensors in `found`
+    sizes: Sizes
+
+
 class FiniteCheck:
     """What each of a module's tensors held when training began. Every rank must make the same calls."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.broken: set[str] = set()  # Another fit must not take these for constants.
+        self.sizes: Sizes = {}  # at the latest `record` or `check`
         self._shapes: dict[str, torch.Size | None] = {}
         self._allowed: dict[str, set[str]] = {}
 
@@ -38,7 +47,8 @@ class FiniteCheck:
         tensors = {
             key: each for key, each in views.items() if parameters[key].requires_grad or _is_small(each)
         } | self._buffers()
-        found, _ = _gather(trainer, {("", key): each for key, each in tensors.items()})
+        found, _, sizes = _gather(trainer, {("", key): each for key, each in tensors.items()})
+        self.sizes = {key: size for key, size in sizes.items() if key in parameters}
         trained = {key for key, parameter in parameters.items() if parameter.requires_grad}
         dead = [key for (_, key), values in found.items() if "nan" in values and key in trained]
         self.broken.update(dead)
@@ -48,7 +58,7 @@ class FiniteCheck:
 
     def before_load(self, trainer: "pl.Trainer", mark: NonfiniteSection | None) -> None:
         """A buffer that is built as inf, such as an observer's, may go back to it after a resume too."""
-        found, _ = _gather(trainer, {("", key): each for key, each in self._buffers().items()})
+        found = _gather(trainer, {("", key): each for key, each in self._buffers().items()}).found
         self._allow({entry: values - {"nan"} for entry, values in found.items()})  # It may be uninitialised.
         self.broken = {key for keys in mark.tensors.values() for key in keys} if mark else set()
 
@@ -61,8 +71,9 @@ class FiniteCheck:
         """The mark for these entries, and for those that the other ranks give."""
         if not self._shapes:  # A save before any training.
             self.record(trainer)
-        found, shapes = _gather(trainer, entries)
-        parameters = self._parameters() if found else {}
+        found, shapes, sizes = _gather(trainer, entries)
+        parameters = self._parameters()
+        self.sizes = {key: size for key, size in sizes.items() if key in parameters}
 
         def allowed(key: str) -> set[str]:
             if key in self._shapes and self._shapes[key] == shapes[key]:
@@ -114,17 +125,27 @@ def _shape(tensor: Tensor) -> torch.Size | None:
     return None if nn.parameter.is_lazy(tensor) or tensor.is_nested else tensor.shape
 
 
-def _gather(trainer: "pl.Trainer", entries: Entries) -> tuple[Found, dict[str, torch.Size | None]]:
-    """What all ranks find in their parts, and the shapes of those tensors."""
+def _gather(trainer: "pl.Trainer", entries: Entries) -> _Reading:
+    """What all ranks find in their parts."""
     local = trainer_backend(trainer).local
-    parts = {entry: local(value) for entry, value in entries.items() if isinstance(value, Tensor)}
-    own = [(entry, values, _shape(entries[entry])) for entry, values in nonfinite_values(parts).items()]
+    extremes = extremes_of(
+        {entry: local(each) for entry, each in entries.items() if isinstance(each, Tensor)}
+    )
+    own_found = [
+        (entry, values, _shape(entries[entry])) for entry, values in nonfinite_among(extremes).items()
+    ]
+    own_sizes = [(key, max(map(abs, numbers))) for (_, key), numbers in extremes.items()]
+    own = own_found, own_sizes
     if trainer.interrupted:  # Only the strategy's collectives know whether the other ranks are there.
         reports = [trainer.strategy.broadcast(own, rank) for rank in range(trainer.world_size)]
     else:
         reports = from_each_rank(trainer, own)
-    found: Found = {}
-    shapes = {}
-    for entry, values, shape in (each for report in reports for each in report):
-        found[entry], shapes[entry[1]] = found.get(entry, set()) | values, shape
-    return found, shapes
+    reading = _Reading({}, {}, {})
+    for found, sizes in reports:
+        for entry, values, shape in found:
+            reading.found.setdefault(entry, set()).update(values)
+            reading.shapes[entry[1]] = shape
+        for key, size in sizes:
+            if math.isfinite(size):
+                reading.sizes[key] = max(size, reading.sizes.get(key, 0))
+    return reading

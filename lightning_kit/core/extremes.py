@@ -16,9 +16,19 @@ from lightning_kit.core.norms import SMALL, reading, stacks
 K = TypeVar("K")
 
 
-@reading()
 def nonfinite_values(entries: Mapping[K, Any]) -> dict[K, set[str]]:
     """Which of "nan", "inf" and "-inf" each entry holds, if any. A NaN hides the infinities beside it."""
+    return nonfinite_among(extremes_of(entries))
+
+
+def nonfinite_among(extremes: Mapping[K, list[float]]) -> dict[K, set[str]]:
+    found = {key: set(map(str, filterfalse(math.isfinite, numbers))) for key, numbers in extremes.items()}
+    return {key: values for key, values in found.items() if values}
+
+
+@reading()
+def extremes_of(entries: Mapping[K, Any]) -> dict[K, list[float]]:
+    """The least and the greatest value in each floating-point part of each entry."""
     places = {key: address(value) for key, value in entries.items() if isinstance(value, Tensor)}
     small: list[tuple[Hashable, Tensor]] = []
     by_device: dict[torch.device, list[tuple[list[Hashable], Tensor]]] = defaultdict(list)
@@ -32,12 +42,11 @@ def nonfinite_values(entries: Mapping[K, Any]) -> dict[K, set[str]]:
                     by_device[part.device].append(([place], torch.stack(torch.aminmax(part))[None]))
     for owners, matrix in stacks(small):
         by_device[matrix.device].append((owners, torch.stack([matrix.amin(1), matrix.amax(1)], 1)))
-    found = defaultdict(set)
+    found: dict[Hashable, list[float]] = defaultdict(list)
     for pairs in by_device.values():
         rows = torch.cat([extremes for _, extremes in pairs]).tolist()
         for place, row in zip((place for owners, _ in pairs for place in owners), rows, strict=True):
-            for number in filterfalse(math.isfinite, row):
-                found[place].add(str(number))
+            found[place] += row
     return {key: found[place] for key, place in places.items() if place in found}
 
 

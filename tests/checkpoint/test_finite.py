@@ -131,6 +131,51 @@ def test_a_healthy_run_copies_nothing():
     assert finite.last_finite(trainer) is None
 
 
+class Explodes(pl.LightningModule):
+    """Its learning rate is too high from the third step on."""
+
+    def __init__(self, depth, lr):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net, self.lr = nn.Sequential(*(nn.Linear(128, 128) for _ in range(depth))), lr
+
+    def training_step(self, batch):
+        self.optimizers().param_groups[0]["lr"] = self.lr if self.global_step >= 2 else 0.01
+        return self.loss(batch)
+
+    def loss(self, batch):
+        return (self.net(batch[0]) - batch[0]).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+@pytest.mark.parametrize("options", [{}, {"save_last": False, "save_top_k": 1}], ids=str)
+@pytest.mark.parametrize(("depth", "lr"), [(1, 200), (4, 30), (4, 1e12)], ids=["slowly", "fast", "at once"])
+@pytest.mark.parametrize("resumes", [False, True])
+def test_the_file_is_from_before_the_weights_exploded(depth, lr, options, resumes):
+    def train(**more):
+        callbacks = kit.EMACallback(), saver(every_n_train_steps=1, **options)
+        return run(Explodes(depth, lr), *callbacks, limit_val_batches=0, max_epochs=-1, **more)
+
+    if resumes:
+        train(max_steps=2)
+    path = next(Path("run").iterdir()) if resumes else None
+    _, (warning,) = train(max_steps=80 if depth == 1 else 12, ckpt_path=path)
+    assert absolute(GOOD) in warning
+    assert [each.name for each in Path("run").glob("last-*")] == ["last-finite.ckpt"]
+    for which in ("training", "ema"):
+        kit.load_weights(model := Explodes(depth, lr), GOOD, weights=which)
+        assert all(model.loss(batch).isfinite() for batch in loader())
+
+
+def test_weights_that_grow_once_and_train_on_are_good_again():
+    grow = After({3: lambda module: module.head[3].bias.fill_(100)})
+    run(Spoiled(161), section(), grow, saver(every_n_train_steps=2), max_epochs=41, limit_val_batches=0)
+    assert mark()["last_finite_step"] == 160
+    assert sorted(os.listdir("run")) == ["last-finite.ckpt", "last.ckpt"]
+
+
 class InPlace(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint, path, storage_options=None):
         os.makedirs(os.path.dirname(path), exist_ok=True)

@@ -5,7 +5,7 @@ import warnings
 
 import torch.distributed as dist
 
-from lightning_kit import LightningKitWarning, PostHocEMACallback, load_weights
+from lightning_kit import LightningKitWarning, PostHocEMACallback, load_weights, read_metadata
 from lightning_kit.checkpoint.finite import last_finite
 from lightning_kit.io.storage import names_in
 from tests.checkpoint.test_finite import After, mark, saver
@@ -14,6 +14,16 @@ from tests.distributed.storage_checks import url_of
 from tests.distributed.weight_checks import fit, small
 from tests.helpers import assert_identical
 from tests.versions import ModelParallelStrategy
+
+
+def check_all_ranks_agree_that_one_ranks_weights_have_exploded(make_trainer, shard):
+    def explode(module):
+        if dist.get_rank() == int(shard):
+            local(module.head[0].bias).fill_(1e30)
+
+    trainer = fit(make_trainer, Uneven(shard), After({4: explode}), *small(), saver("exploded"), max_steps=4)
+    assert last_finite(trainer).endswith("exploded/last-finite.ckpt")
+    assert (read_metadata(last_finite(trainer))["step"], mark("exploded/last.ckpt")) == (2, None)
 
 
 def check_all_ranks_agree_on_the_last_finite_checkpoint(make_trainer, shard):

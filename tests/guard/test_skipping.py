@@ -468,15 +468,15 @@ def test_too_many_in_a_row_stop_the_run_and_name_the_last_good_checkpoint():
 
 
 @pytest.mark.parametrize(
-    ("kept", "advice"),
-    [(-1, "last good checkpoint is .*step=3"), (1, "step=6.ckpt, has the diverged weights")],
+    ("every", "advice"),
+    [(1, "last good checkpoint is .*last-finite.ckpt"), (6, "step=6.ckpt, has the diverged weights")],
 )
-def test_a_checkpoint_of_diverged_weights_is_not_called_good(kept, advice):
+def test_a_checkpoint_of_diverged_weights_is_not_called_good(every, advice):
     def diverge(trainer, module, outputs, batch, index):
         if index == 3:
             module.head[3].weight.data.fill_(1e30)
 
-    saver = ModelCheckpoint("run", "{step}", every_n_train_steps=1, save_top_k=kept)
+    saver = ModelCheckpoint("run", "{step}", every_n_train_steps=every)
     with pytest.raises(LightningKitError, match=advice):
         run(
             Model(),
@@ -485,6 +485,8 @@ def test_a_checkpoint_of_diverged_weights_is_not_called_good(kept, advice):
             DivergenceGuard(max_skips=3),
             saver,
         )
+    if every == 1:
+        assert torch.load("run/last-finite.ckpt")["global_step"] == 3
 
 
 def test_raise_stops_at_the_first_with_the_weights_from_before_it():
