@@ -22,7 +22,10 @@ from lightning_kit.core.rng import get_rng_state
 from lightning_kit.guard.batches import Call
 from lightning_kit.guard.buffers import BufferBackup
 from lightning_kit.guard.diagnosis import Diagnosis
+from lightning_kit.guard.logged import LoggedValues
 from lightning_kit.guard.measure import measure
+from lightning_kit.guard.raised import NanCatcher, Raised
+from lightning_kit.guard.tallies import TallyBackup
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.ranks import over_ranks
@@ -54,6 +57,12 @@ class GuardedFit:
         self._trainer, self._module, self._find_spike = trainer, trainer.lightning_module, find_spike
         self._backend = trainer_backend(trainer)
         self._backup = BufferBackup(self._module, self._backend.held)
+        self._tallies = TallyBackup(self._module)
+        self._logged: LoggedValues | None = None  # from when the tallies were copied
+        self._catcher = NanCatcher(trainer, self._backend)
+        self._raised: Raised | None = None  # since the last verdict
+        self._has_raised = False  # in the latest `training_step`
+        self._was_skipped = False  # until Lightning has ended the batch
         self._skipping = attached(self._module, Skipping)
         self.bad: BadStep | None = None  # until the end of its batch
         self.has_judged = False  # in this batch
@@ -74,7 +83,9 @@ class GuardedFit:
             (trainer.strategy, "training_step", self._training_step),
             (trainer.strategy, "backward", self._backward),
             (trainer.precision_plugin, "optimizer_step", self._optimizer_step),
-            (private(trainer, "fit_loop.epoch_loop.val_loop"), "on_run_start", self._with_finite_buffers),
+            (private(trainer, "fit_loop.epoch_loop.val_loop"), "on_run_start", self._pause),
+            (private(trainer, "_logger_connector"), "epoch_end_reached", self._pause),
+            (private(trainer, "_logger_connector"), "on_batch_end", self._after_hooks),
             (trainer, "save_checkpoint", self._with_finite_buffers),
         ):
             self._wrappers.enter_context(wrapping([owner], name, function))
@@ -85,12 +96,14 @@ class GuardedFit:
         self._skipping.is_set = False
         with suppress(RuntimeError):  # The fit may be ending because the device has failed.
             self._check_buffers()
+            self._forget_skipped_batch()
 
     def start_batch(self, batch_idx: int) -> None:
         if self._is_over:
             self._calls, self._losses, self._kept_bytes = [], [], 0
         self.bad, self._call, self._batch_idx = None, None, batch_idx
         self.has_judged = self._covers_gradients = self._skipping.is_set = False
+        self._catcher.is_updating = False
         self._counter.start_batch(self._trainer)
 
     def end_batch(self) -> BadStep | None:
@@ -112,6 +125,7 @@ class GuardedFit:
             self._check_buffers()
             self._end_step()
         bad, self.bad = self.bad, None  # A learning rate finder may run before our next batch.
+        self._was_skipped = bad is not None
         return bad
 
     def diagnose(self, bad: BadStep) -> str:
@@ -121,6 +135,7 @@ class GuardedFit:
         calls = self._calls[-over_ranks(self._trainer, len(self._calls), "min") :]
         diagnosis = Diagnosis(self._trainer, self._backend, self._undo)
         self._counter.start_batch(self._trainer)  # Or an optimizer of the module's own would step.
+        self._catcher.is_updating = False
         with overridden(self, bad=bad):
             text = diagnosis.save_worst(calls) if bad.is_spike else diagnosis.explain(calls, self._healthy)
         if diagnosis.has_diverged and self._healthy:
@@ -129,17 +144,37 @@ class GuardedFit:
 
     def _training_step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if self.bad:  # The diagnosis runs it again.
-            return original(*args, **kwargs)
+            return self._run(partial(original, *args, **kwargs))
         if not self._is_open:
-            self._is_open = True
+            self._is_open, self._logged = True, None
             self._backup.take()
+        if self._logged is None:
+            self._logged = LoggedValues(self._trainer)
+            self._tallies.take(private(self._trainer, "callbacks"))
         if self._keeps_batches and self._call is None:
             self._keep(args)
         self._has_unchecked_buffers = True
-        output = original(*args, **kwargs)
+        output = self._run(partial(original, *args, **kwargs))
         if self.bad and not self._module.automatic_optimization:
             self._end_step()  # Before the hooks that may read or save the module.
         return output
+
+    def _run(self, training_step: Callable[[], Any]) -> Any:
+        """A step that a NaN has ended goes on as one whose loss is NaN, with no backward pass."""
+        self._has_raised = False
+        output = self._catcher.run(training_step)
+        if not isinstance(output, Raised):
+            return output
+        self._has_raised = True
+        if not self.bad:
+            self._raised = self._raised or output
+        strategy = self._trainer.strategy
+        loss = torch.tensor(math.nan if output.is_here else 0.0, device=strategy.root_device)
+        if not self._module.automatic_optimization:
+            strategy.backward(loss, None)
+            self._is_bad(self._trainer.optimizers[0])
+            LossScaling(self._trainer, self._backend).forget_step()
+        return loss
 
     def _keep(self, arguments: tuple[Any, ...]) -> None:
         if self._calls:
@@ -153,12 +188,13 @@ class GuardedFit:
 
     def _backward(self, original: Original, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         self._note_loss(loss)
-        return original(loss, *args, **kwargs)
+        return loss if self._has_raised else original(loss, *args, **kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_loss(self, loss: Tensor) -> None:
         self._covers_gradients = False
         if not self.bad:
+            self._catcher.is_updating = True
             self._losses.append(loss.detach())
             if self._call:
                 self._call.losses.append(loss.detach())
@@ -169,13 +205,21 @@ class GuardedFit:
         """Lightning's way to a step. Its closure runs the forward and the backward pass, or nothing."""
         try:
             judged = partial(self._closure, optimizer, closure)
-            return original(optimizer, *args, closure=judged, **kwargs)
+            result = original(optimizer, *args, closure=judged, **kwargs)
+            self._catcher.is_updating = False
+            return result
         except _Skip as skip:
+            self._catcher.is_updating = False
             LossScaling(self._trainer, self._backend).forget_step()
             self._backend.drop_gradients(ends_step=True)
             if self._module.automatic_optimization:
                 self._end_step()
             return skip.args[0]
+        except BaseException:
+            if not self._module.automatic_optimization:  # The run may go on, with this still timed.
+                with suppress(ValueError):
+                    private(self._trainer, "profiler").stop("optimizer_step")
+            raise
         finally:
             self._is_stepping = False
 
@@ -213,11 +257,11 @@ class GuardedFit:
         self._covers_gradients = is_covered or (bool(losses) and index >= 0)
         is_new = losses or (index >= 0 and reading.norm and not is_covered)
         if fault := reading.fault():
-            self.bad = BadStep(fault, is_spike=False)
+            self.bad = BadStep(self._raised.reason if self._raised else fault, is_spike=False)
         elif self._find_spike and reading.has_finite_gradients and is_new:
             reason = self._find_spike(index, reading.loss, reading.norm)
             self.bad = BadStep(reason, is_spike=True) if reason else None
-        self._skipping.is_set = self.bad is not None
+        self._raised, self._skipping.is_set = None, self.bad is not None
         return self.bad is not None
 
     def _is_as_judged(self, optimizer: Optimizer) -> bool:
@@ -230,25 +274,54 @@ class GuardedFit:
         self._check_buffers()
         return original(*args, **kwargs)
 
+    def _pause(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """Within a step, a validation or an epoch's end reads the tallies. A later skip must not undo it."""
+        if self._is_open and self._logged:
+            self._check_buffers()
+            if over_ranks(self._trainer, int(self._has_bad_loss()), "max"):
+                self._restore_tallies()
+                self._tallies.cut_lists()
+            self._logged = None
+        return original(*args, **kwargs)
+
+    def _after_hooks(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        self._forget_skipped_batch()
+        return original(*args, **kwargs)
+
+    def _forget_skipped_batch(self) -> None:
+        """Again, as `on_train_batch_end` may have logged or counted the batch's outputs."""
+        if self._was_skipped:
+            self._was_skipped = False
+            self._restore_tallies()
+            self._tallies.cut_lists()
+
+    def _restore_tallies(self) -> None:
+        if self._logged:
+            self._logged.restore()
+            self._tallies.restore()
+
+    def _has_bad_loss(self) -> bool:
+        return not all(self._backend.local(each).isfinite().all() for each in self._losses)
+
     def _check_buffers(self) -> None:
         """Within an accumulated step, a bad batch's statistics must not be scored or saved."""
         is_due, self._has_unchecked_buffers = self._is_open and self._has_unchecked_buffers, False
-        if is_due and (
-            self._backup.has_spoiled_statistics(self._trainer.strategy.root_device)
-            or not all(self._backend.local(each).isfinite().all() for each in self._losses)
-        ):
+        device = self._trainer.strategy.root_device
+        if is_due and (self._backup.has_spoiled_statistics(device) or self._has_bad_loss()):
             self._backup.settle()
             self._backup.restore()
+            self._tallies.restore()
 
     def _end_step(self) -> None:
         if self._is_open:
-            self._is_open = False
+            self._is_open, self._raised = False, None
             self._backup.settle()
             if self.bad:
                 self._undo()
 
     def _undo(self) -> None:
         self._backup.restore()
+        self._restore_tallies()
         for parameter in (
             *self._module.parameters(),
             *self._backend.parameters_of(*self._trainer.optimizers),

@@ -1,10 +1,18 @@
 """One rank's bad batch is skipped by all."""
 
-import torch
+from unittest import mock
 
-from lightning_kit import DivergenceGuard, EMACallback
+import pytest
+import torch
+import torch.distributed as dist
+from pytorch_lightning.strategies import DDPStrategy
+
+from lightning_kit import DivergenceGuard, EMACallback, LightningKitError
+from lightning_kit.guard import lockstep
 from tests.distributed.models import Uneven, whole
 from tests.guard.runs import batches, run, without
+from tests.guard.test_raised import likelihood, with_loss
+from tests.guard.test_tallies import ManualTallies, Tallies
 from tests.helpers import Model, assert_identical
 
 
@@ -44,3 +52,110 @@ def check_a_model_whose_steps_use_different_layers(make_trainer, sharded):
         run(models[0], data, DivergenceGuard(), **options)
         run(models[1], without(data, 2), **options)
         assert_identical(*map(whole, models))
+
+
+def bad_on_rank_one(*corrupt):
+    return batches(16, [2 * index + 1 for index in corrupt])[dist.get_rank() :: 2]
+
+
+def raising(base):
+    class Raises(base):
+        def forward(self, x):
+            out = super().forward(x)
+            likelihood(out, torch.zeros(()))
+            self.all_gather(out)
+            return out
+
+    return Raises
+
+
+def check_the_epochs_means_and_a_nan_that_raises_on_one_rank(make_trainer, sharded):
+    setups = [
+        (Tallies, [0, 3], [0, 3], 1, {}),
+        (raising(Tallies), [0, 3, 7], [0, 3, 7], 1, {}),
+        (raising(Tallies), [2, 7], [2, 3, 6, 7], 2, {}),
+        (raising(Tallies), [3, 4], [2, 3, 4, 5], 2, {"find_unused_parameters": True}),
+        (raising(ManualTallies), [0, 3], [0, 3], 1, {}),
+        (with_loss(likelihood, Tallies), [0, 3], [0, 3], 1, {"static_graph": True}),
+        (with_loss(likelihood, Tallies), [3, 4], [2, 3, 4, 5], 2, {"gradient_as_bucket_view": True}),
+    ]
+    for build, corrupt, gone, accumulated, ddp in [] if sharded else setups:
+        data, models = bad_on_rank_one(*corrupt), [build(sync_dist=True) for _ in range(2)]
+        for model in models:
+            model.outputs.append(torch.zeros(()))
+            model.rank.update(torch.arange(3.0), torch.arange(3.0))
+        options = {"build": make_trainer, "accumulate_grad_batches": accumulated}
+        _, messages = run(models[0], data, guard := DivergenceGuard(), strategy=DDPStrategy(**ddp), **options)
+        run(models[1], without(data, *gone), strategy=DDPStrategy(**ddp), **options)
+        assert guard.skipped == len(corrupt)
+        assert_identical(*(dict(model.named_parameters()) for model in models))
+        # A baseline goes back only on the rank where it was spoiled.
+        assert_identical(*(model.epochs[0][:4] for model in models))
+        assert all("Rank 1: The cause is in the input" in each for each in messages)
+
+
+def check_a_layer_that_only_the_accumulated_batches_before_an_exception_used(make_trainer, sharded):
+    class Branches(with_loss(likelihood)):
+        def __init__(self):
+            super().__init__()
+            self.extra = torch.nn.Parameter(torch.ones(()))
+
+        def training_step(self, batch):
+            return self.loss(batch[:2]) * (self.extra if batch[2] else 1)
+
+    if not sharded:
+        data = [[*batch, index == 2] for index, batch in enumerate(bad_on_rank_one(3))]
+        strategy = "ddp_find_unused_parameters_true"
+        options = {"build": make_trainer, "strategy": strategy, "accumulate_grad_batches": 2}
+        run(guarded := Branches(), data, DivergenceGuard(), **options)
+        run(clean := Branches(), without(data, 2, 3), **options)
+        assert_identical(whole(guarded), whole(clean))
+
+
+def check_a_compiled_module_with_collectives_is_not_compiled_at_each_step(make_trainer, sharded):
+    class Gathers(Model):
+        def training_step(self, batch):
+            loss = self.loss(batch)
+            self.all_gather(loss)
+            return loss
+
+    def graphs(*callbacks):
+        torch.compiler.reset()
+        compiled = []
+        model = torch.compile(Gathers(), backend=lambda graph, _: compiled.append(graph) or graph.forward)
+        with torch._dynamo.config.patch(cache_size_limit=6, fail_on_cache_limit_hit=True):
+            run(model, batches(), *callbacks, build=make_trainer)
+        return len(compiled)
+
+    if not sharded and torch.__version__ >= "2.7":  # torch 2.6 fails to compile it, with no guard too.
+        assert 0 < graphs() == graphs(DivergenceGuard())
+
+
+def check_an_exception_surfaces_where_the_ranks_cannot_stay_in_step(make_trainer, sharded):
+    def failure(model, data):
+        with pytest.raises((ValueError, KeyError, LightningKitError)) as caught:
+            run(model, data, DivergenceGuard(), build=make_trainer)
+        return " ".join([repr(caught.value), *getattr(caught.value, "__notes__", ())])
+
+    if sharded:
+        model = with_loss(likelihood, Uneven)(shard=True)
+        assert "ModelParallelStrategy cannot leave" in failure(model, batches(corrupt=[2]))
+        return
+
+    def has_a_bug(out, y):
+        return {0: out.sum()}[dist.get_rank()]
+
+    assert "KeyError" in failure(with_loss(has_a_bug)(), batches())
+
+    for blocks in (True, False):
+
+        def gathers(out, y, blocks=blocks):
+            loss = likelihood(out, y)
+            dist.all_reduce(torch.ones(()), async_op=not blocks)
+            return loss
+
+        with mock.patch.object(lockstep, "SECONDS_TO_WAIT", 1 if blocks else 60):
+            said = failure(with_loss(gathers)(), bad_on_rank_one(2))
+        if dist.get_rank() == 1:
+            dist.all_reduce(torch.ones(()))  # Rank zero is still in it.
+        assert ["failed on another rank", "went on to a collective"][dist.get_rank()] in said
