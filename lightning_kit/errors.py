@@ -13,7 +13,9 @@ _CREDENTIALS = (
     # A token in the place of the user's name.
     re.compile(r"(https?://)[^\s/:]+(?=@)"),
     # A parameter whose name sounds secret, and any that is long enough to be a token.
-    re.compile(rf"(?i)([?&#](?=[\w.-]*?(?:sig|key|token|secret|pass|pwd|cred|auth))[\w.-]++=){_VALUE}+"),
+    re.compile(
+        rf"(?i)([?&#](?=[\w.-]*?(?:sig|key|token|secret|pass|pwd|cred|auth(?!ors?=)))[\w.-]++=){_VALUE}+"
+    ),
     re.compile(rf"([?&#][\w.-]++=){_VALUE}{{16,}}"),
 )
 

@@ -40,7 +40,7 @@ def test_only_the_credentials_of_a_url_are_masked(url, secret):
 @pytest.mark.parametrize(
     "text",
     [
-        "https://host:8080/a@b?rev=2&split=train",
+        "https://host:8080/a@b?rev=2&split=train&author=bob",
         "abfs://container@account.dfs.core.windows.net/a.ckpt",
         "zip://a.ckpt::s3://bucket/a@1.zip",
         "runs/epoch=3-val_loss=0.1234567890123456.ckpt",

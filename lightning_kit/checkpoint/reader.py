@@ -43,17 +43,22 @@ class CheckpointReader:
         read_tensors: bool = True,
         lazy: bool = False,
         downloaded: Path | None = None,
+        checkpoint: Checkpoint | None = None,  # if it has been read already
     ) -> None:
-        with local_copy(downloaded or path) as local_path:
-            self.is_safetensors = local_path.is_file() and is_safetensors(first_bytes(local_path))
-            if local_path.is_dir():
-                checkpoint = read_folder(
-                    local_path, path, trusted=trusted, read_tensors=read_tensors, read_optimizers=not lazy
-                )
-            elif self.is_safetensors:
-                checkpoint = {"model": load_tensors(local_path, path)}
-            else:
-                checkpoint = load_file(local_path, path, trusted=trusted, verify=read_tensors, mapped=lazy)
+        self.is_safetensors = False
+        if checkpoint is None:
+            with local_copy(downloaded or path) as local_path:
+                self.is_safetensors = local_path.is_file() and is_safetensors(first_bytes(local_path))
+                if local_path.is_dir():
+                    checkpoint = read_folder(
+                        local_path, path, trusted=trusted, read_tensors=read_tensors, read_optimizers=not lazy
+                    )
+                elif self.is_safetensors:
+                    checkpoint = {"model": load_tensors(local_path, path)}
+                else:
+                    checkpoint = load_file(
+                        local_path, path, trusted=trusted, verify=read_tensors, mapped=lazy
+                    )
         entries = checkpoint if isinstance(checkpoint, dict) else {}
         self.state_key = state_key_of(entries)
         if not self.state_key:

@@ -11,7 +11,7 @@ import pytorch_lightning as pl
 from lightning_kit.checkpoint import engine_io, sharded_io
 from lightning_kit.checkpoint.folders import read_folder
 from lightning_kit.checkpoint.sections import Checkpoint
-from lightning_kit.core.versions import copies_before_async_write
+from lightning_kit.core.versions import copies_before_async_write, takes_weights_only
 from lightning_kit.frozen.base_file import BaseFiles, PluginBaseFiles
 from lightning_kit.io.archive import verified, write_file
 from lightning_kit.io.around_objects import has_objects, load_around_objects
@@ -45,6 +45,16 @@ def own_writer(trainer: pl.Trainer) -> Any:
 def base_files_of(trainer: pl.Trainer) -> BaseFiles:
     plugin = own_writer(trainer)
     return BaseFiles() if plugin is None else PluginBaseFiles(plugin)
+
+
+def read_through_own_plugin(trainer: pl.Trainer, path: str) -> Checkpoint | None:
+    """A file of this run's, if a plugin of the user's has its own ways to write and to read it."""
+    if own_writer(trainer) is None or _reads_plain_files(trainer) or trainer_backend(trainer).has_own_folders:
+        return None
+    trust: dict[str, Any] = (
+        {"weights_only": False} if takes_weights_only(namespace(trainer).__version__) else {}
+    )
+    return trainer.strategy.checkpoint_io.load_checkpoint(path, **trust)
 
 
 def default_io(trainer: pl.Trainer) -> Any:

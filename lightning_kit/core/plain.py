@@ -57,8 +57,11 @@ def to_plain(value: Any) -> Any:
 class Converter:
     """One walk, with one budget. A subclass may replace interpolations, texts and converted entries."""
 
+    max_values = MAX_VALUES
+    max_items = MAX_ITEMS
+
     def __init__(self) -> None:
-        self._room = MAX_VALUES
+        self._room = self.max_values
         self._ancestors: list[object] = []
         self._cuts: list[str] = []
 
@@ -102,8 +105,8 @@ class Converter:
         entries: dict[str, Any] = {}
         for key, child in _items(container, self.interpolation):
             # One long table must not use up the room of the settings that follow it.
-            if len(entries) >= MAX_ITEMS or self._room <= 0:
-                limit = f"{MAX_ITEMS} entries" if self._room > 0 else f"{MAX_VALUES} values in all"
+            if len(entries) >= self.max_items or self._room <= 0:
+                limit = f"{self.max_items} entries" if self._room > 0 else f"{self.max_values} values in all"
                 entries[CUT] = self._cut(path, f"over {limit}")
                 break
             typed = key if type(key) is str else str(self.convert(key, path))
@@ -195,9 +198,10 @@ def _contents(value: Any) -> Any:
             return f"<{type(value).__name__} of shape {list(value.shape)}, {value.dtype}>"
         return _simplify(value.tolist())
     if (names := _field_names(type(value))) is not None:
+        declared = {name: getattr(value, name, "???") for name in names}
         with suppress(Exception):  # A Hugging Face config's fields lack its type and the added settings.
-            return dict(type(value).to_dict(value))
-        return {name: getattr(value, name, "???") for name in names}
+            declared.update(type(value).to_dict(value))
+        return declared
     if hasattr(type(value), "model_fields") or hasattr(type(value), "__fields_set__"):  # pydantic 2 and 1
         return dict(value)
     is_table = hasattr(type(value), "shape")

@@ -11,6 +11,7 @@ from lightning_kit.checkpoint.loaders import load_from_reader
 from lightning_kit.checkpoint.model_state import only_copies
 from lightning_kit.checkpoint.nonfinite import describe_mark
 from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.checkpoint.trainer_io import own_writer, read_through_own_plugin
 from lightning_kit.core.names import clean_key, join
 from lightning_kit.core.parallel_keys import without_parallel
 from lightning_kit.errors import CheckpointError, ConfigError
@@ -59,9 +60,13 @@ def _open_best(trainer: pl.Trainer, *, lazy: bool) -> CheckpointReader:
     recorded = tracker.best_model_path
     if not recorded:
         raise CheckpointError(f"export_best=True, but no checkpoint was saved for {tracker.monitor!r}.")
-    for path in filter(exists, _places(trainer, recorded, tracker.dirpath)):
+    found = list(filter(exists, _places(trainer, recorded, tracker.dirpath)))
+    # A plugin may keep its files where no file system shows them.
+    for path in found or ([recorded] if own_writer(trainer) else []):
         # The module's hyperparameters may be pickled in it, and it is no stranger's file.
-        reader = CheckpointReader(path, trusted=True, lazy=lazy)
+        reader = CheckpointReader(
+            path, trusted=True, lazy=lazy, checkpoint=read_through_own_plugin(trainer, path)
+        )
         # A best file names itself, which tells it from another run's file of the same name.
         state = reader.checkpoint.get("callbacks", {}).get(tracker.state_key, {})
         if path == recorded or state.get("best_model_path", recorded) == recorded:

@@ -65,9 +65,10 @@ class Call:
                 yield path, part
 
     def from_batch(self, *, batch_has_values: bool) -> Self:
-        """For a watched call. Beside a batch of tensors alone, a bare string or number is a setting."""
+        """For a watched call. Beside a batch of tensors alone, a bare value or a tuple is a setting."""
         values = self.plain_values()
-        settings = {name for name in self.arguments.keys() & values if children(values[name]) is None}
+        bare = self.arguments.keys() & values
+        settings = {name for name in bare if type(values[name]) is tuple or children(values[name]) is None}
         return replace(self, private=frozenset(values if batch_has_values else values.keys() - settings))
 
     def describe(self, shapes: Shapes | None = None, unread: Collection[str] = ()) -> dict[str, Input]:

@@ -4,6 +4,7 @@ import os
 import uuid
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
@@ -13,7 +14,7 @@ from lightning_kit.checkpoint.finite_check import check_finite
 from lightning_kit.checkpoint.nonfinite import entries_of
 from lightning_kit.checkpoint.pipeline import evaluated_weights
 from lightning_kit.core.arguments import suggest
-from lightning_kit.core.messages import first_names
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import class_name, clean_key, join, named_modules
 from lightning_kit.core.parallel_keys import parallel_parts, with_parallel
 from lightning_kit.core.rng import isolated_rng
@@ -22,15 +23,15 @@ from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.export.best import load_best, loads_alone
 from lightning_kit.export.call import Call
 from lightning_kit.export.call_check import show_all
-from lightning_kit.export.load import ONE_AT_A_TIME
+from lightning_kit.export.load import ONE_AT_A_TIME, read_record
 from lightning_kit.export.rebuilt_call import rebuilt_call
 from lightning_kit.export.record import Input, Record
 from lightning_kit.export.standalone import forbidding_calls_to, gather_shards, standalone_copy
 from lightning_kit.export.trace import write_executable
-from lightning_kit.io.storage import atomic_write, folder_of, make_folder
+from lightning_kit.io.storage import atomic_write, folder_of, local_copy, make_folder
 from lightning_kit.trainer.backends import backend_of, trainer_backend
 from lightning_kit.trainer.log import KitLogger
-from lightning_kit.trainer.ranks import failing_together
+from lightning_kit.trainer.ranks import failing_together, on_rank_zero
 
 log = KitLogger(__name__)
 
@@ -87,8 +88,19 @@ class Exporter:
         try:
             self._export(trainer, rebuilt_call(inputs) if is_rebuilt else call, record)
         except Exception as error:
-            advice = " No batch ran that could show the inputs: set example_input_array." * is_rebuilt
-            raise CheckpointError(f"{self.path} was not written: {error}{advice}") from error
+            if not (is_rebuilt and isinstance(error, ConfigError)):
+                raise CheckpointError(f"{self.path} was not written: {error}") from error
+            cause = f"{error} No batch ran that could show the inputs: set example_input_array."
+            if not on_rank_zero(trainer, partial(self._has_export_of, trainer.global_step, record.seed)):
+                raise CheckpointError(f"{self.path} was not written: {cause}") from error
+            warn(f"{self.path} has this run's seed and step, and stays. It was not written again: {cause}")
+
+    def _has_export_of(self, step: int, seed: int) -> bool:
+        with suppress(CheckpointError, FileNotFoundError), local_copy(self.path) as local_path:
+            earlier = read_record(local_path, self.path)
+            if earlier and earlier.seed == seed and earlier.step is not None:
+                return earlier.step <= step if self.best else earlier.step == step
+        return False
 
     def _export(self, trainer: pl.Trainer, call: Call | None, record: Record) -> None:
         with ExitStack() as weights:

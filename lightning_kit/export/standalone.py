@@ -8,11 +8,12 @@ the accelerator's memory, and leaves closures pointing at the original.
 import copy
 import threading
 import weakref
+from argparse import Namespace
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -88,9 +89,11 @@ def _module_name(hook: Any) -> str:
 
 
 def _takes_part_in_loads(value: Any) -> bool:
-    """An object with a state of its own, such as torch-ema's, or torch's wrapper around a load hook."""
+    """An object with a state of its own, such as torch-ema's, a namespace, or torch's wrapper of a hook."""
     has_state = hasattr(type(value), "load_state_dict") and hasattr(value, "__dict__")
-    return has_state or type(value).__name__ == "_WrappedHook"
+    return (
+        has_state or isinstance(value, Namespace | SimpleNamespace) or type(value).__name__ == "_WrappedHook"
+    )
 
 
 class _Copier:
@@ -128,7 +131,8 @@ class _Copier:
             return partial(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
         if type(value) in (tuple, set):
             return type(value)(map(self.copy, value))
-        if type(value) in (list, deque, dict, OrderedDict, defaultdict):
+        is_hparams = self._for_a_load and type(value).__name__ == "AttributeDict"
+        if is_hparams or type(value) in (list, deque, dict, OrderedDict, defaultdict):
             container = self._copies[id(value)] = copy.copy(value)  # Noted first, as it may hold itself.
             for key in value if isinstance(value, dict) else range(len(value)):
                 container[key] = self.copy(value[key])

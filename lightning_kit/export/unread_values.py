@@ -27,12 +27,12 @@ Trace = Callable[[Mapping[str, Any]], ExportedProgram]
 def trace_without_values(call: Call, trace: Trace) -> tuple[ExportedProgram, set[str]]:
     """The program, and the names of the plain inputs that it does without."""
     values = call.plain_values()
-    if values and (program := _trace_without(values, trace)):
-        return program, set(values)
     program = trace({})
+    if values and (leaner := _trace_without(values, trace, like=program)):
+        return leaner, set(values)
     unread: dict[str, Any] = {}
     for name, value in values.items():
-        if leaner := _trace_without(unread | {name: value}, trace):
+        if leaner := _trace_without(unread | {name: value}, trace, like=program):
             program, unread[name] = leaner, value
     if read := sorted(call.private - unread.keys()):
         raise ConfigError(
@@ -43,13 +43,19 @@ def trace_without_values(call: Call, trace: Trace) -> tuple[ExportedProgram, set
     return program, set(unread)
 
 
-def _trace_without(values: Mapping[str, Any], trace: Trace) -> ExportedProgram | None:
+def _trace_without(values: Mapping[str, Any], trace: Trace, like: ExportedProgram) -> ExportedProgram | None:
     uses: list[str] = []  # The model may catch the error.
     with suppress(ConfigError):
         program = trace({name: _stand_in(name, type(value), uses) for name, value in values.items()})
-        if not uses:
+        # No stand-in can notice `type(value)` or `value is other`, but the program shows what they changed.
+        if not uses and _operations(program) == _operations(like):
             return program
     return None
+
+
+def _operations(program: ExportedProgram) -> list[str]:
+    nodes = (node for node in program.graph.nodes if node.op != "placeholder")
+    return [f"{node.target} {node.args} {node.kwargs}" for node in nodes]
 
 
 def _stand_in(name: str, kind: type, uses: list[str]) -> Any:

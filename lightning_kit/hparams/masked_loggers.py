@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from lightning_kit.core.rng import isolated_rng
@@ -17,6 +18,12 @@ class Masking(Wrapper):
     def __init__(self, logger: Any, secrets: Secrets) -> None:
         super().__init__(logger, "log_hyperparams", self._log)
         self.secrets = secrets
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned rank does the logging. It is sent the secrets through a pipe; no other copy gets them.
+        if get_spawning_popen() and not self._was_own:
+            return Masking, (self._owner, self.secrets)
+        return super().__reduce__()
 
     def _log(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
         if args:

@@ -220,6 +220,8 @@ def _is_plain(text: str) -> bool:
 class _Finder(_Masker):
     """Looks into objects as well: loggers write their text, and hparams.yaml has their attributes."""
 
+    max_values = max_items = 100_000  # What is not masked goes to the loggers uncut.
+
     def convert(self, value: Any, path: str = "") -> Any:
         if is_opaque(value):
             with suppress(Exception):  # Other people's objects run code when they are looked at.

@@ -3,6 +3,7 @@
 import shutil
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from lightning_kit import (
     read_metadata,
 )
 from tests.checkpoint.test_finite import Spoiled, run
+from tests.frozen.test_base_file import Scrambling
 from tests.helpers import Model, assert_identical, fit, weights
 
 X = torch.randn(5, 128, generator=torch.Generator().manual_seed(2))
@@ -108,3 +110,25 @@ def test_a_best_file_with_nan_is_refused_unless_the_part_is_finite():
     assert not Path("model.pt2").exists()
     run(Spoiled(1), exporting(export_module="base"), ModelCheckpoint("part", monitor="val_loss"))
     torch.testing.assert_close(load_executable("model.pt2")(X), Model().base(X))
+
+
+def test_a_load_hook_writes_to_copies_of_the_hyperparameters_and_of_a_namespace():
+    class Noting(FirstIsBest):
+        def on_load_checkpoint(self, checkpoint):
+            self.hparams.epoch = self.notes.epoch = checkpoint["epoch"]
+
+    model = Noting()
+    model.save_hyperparameters({"epoch": None})
+    model.notes = SimpleNamespace(epoch=None)
+    fit(model, exporting(), ModelCheckpoint("run", monitor="val_loss"))
+    assert (model.hparams.epoch, model.notes.epoch) == (None, None)
+
+
+def test_the_best_file_is_read_through_the_users_plugin():
+    outputs = []
+    for folder, plugins in (("plain", []), ("scrambled", [Scrambling()])):
+        saver = ModelCheckpoint(folder, monitor="val_loss")
+        fit(FirstIsBest(), exporting(), TrainableOnlyCheckpoint(), saver, plugins=plugins)
+        outputs.append(load_executable("model.pt2")(X))
+        Path("model.pt2").unlink()
+    assert_identical(*outputs)

@@ -6,7 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_kit import CheckpointError, EMACallback, ExecutableMetadataCallback, load_executable
+from lightning_kit import (
+    CheckpointError,
+    EMACallback,
+    ExecutableMetadataCallback,
+    LightningKitWarning,
+    load_executable,
+)
 from tests.helpers import Model, assert_identical, fit
 
 X = torch.randn(5, 128, generator=torch.Generator().manual_seed(2))
@@ -71,6 +77,18 @@ def test_a_value_that_the_checkpoint_lacks_is_not_made_up():
     model.example_input_array = (X, 2.0)
     fit_and_save(model, ckpt_path="end.ckpt")
     assert_identical(load_executable("model.pt2")(X, 2.0), expected)
+
+
+def test_the_runs_own_export_stays_where_it_cannot_be_made_again():
+    fit_and_save(Scaled())
+    before = Path("model.pt2").read_bytes()
+    with pytest.warns(LightningKitWarning, match="has this run's seed and step, and stays"):
+        fit_and_save(Scaled(), ckpt_path="end.ckpt")
+    assert Path("model.pt2").read_bytes() == before
+    fit_and_save(Scaled(), ckpt_path="end.ckpt", max_epochs=3)
+    Path("model.pt2").write_bytes(before)
+    with pytest.raises(CheckpointError, match="not written"):
+        fit_and_save(Scaled(), ckpt_path="end.ckpt", max_epochs=3)
 
 
 def test_a_fit_without_a_batch_or_a_record_raises():

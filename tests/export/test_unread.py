@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from lightning_kit import ConfigError, ExecutableMetadataCallback, load_executable
 from tests.export.helpers import Function, exported, unpacked
-from tests.helpers import Model, assert_identical, make_trainer
+from tests.helpers import Model, assert_identical, fit, make_trainer
 
 X = torch.randn(8, 128, generator=torch.Generator().manual_seed(3))
 TEXT, NUMBER = "Jane Roe's scan", 730418265
@@ -165,3 +165,25 @@ def test_a_setting_beside_a_batch_of_tensors_is_built_in():
     model = Scaled()
     make_trainer(ExecutableMetadataCallback(export_path="model.pt2")).fit(model, DataLoader(X, batch_size=4))
     torch.testing.assert_close(load_executable("model.pt2")(X, 0.5), model.eval()(X, 0.5))
+
+
+def test_a_value_whose_type_alone_is_looked_at_is_built_in():
+    class Net(nn.Module):
+        def forward(self, x, scale):
+            return x * scale if type(scale) is float else x.clone()
+
+    program = exported(Net(), (X, 1.0))
+    with pytest.raises(ConfigError, match="an export fixes plain values"):
+        program(X, 3.0)
+
+
+def test_a_tuple_beside_a_batch_of_tensors_is_a_setting():
+    class Shaped(Model):
+        def forward(self, x, size):
+            return super().forward(x).view(-1, *size)
+
+        def loss(self, batch):
+            return self(batch[0], size=(1, 2)).square().mean()
+
+    fit(Shaped(), ExecutableMetadataCallback(export_path="model.pt2"))
+    assert load_executable("model.pt2")(X, size=(1, 2)).shape == (8, 1, 2)

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import dataclasses
 import pickle
 from pathlib import Path
 
@@ -199,3 +200,27 @@ def test_a_released_pickle_works_and_does_not_pass_its_checksums_on():
     assert not logs_with(SECRET)
     assert checksum in released
     assert checksum not in pickle.dumps(callback)
+
+
+@dataclasses.dataclass
+class Reticent:
+    password: str = SECRET
+
+    def to_dict(self):
+        return {}
+
+
+@pytest.mark.parametrize("value", [Reticent(), {**dict.fromkeys(map(str, range(1200))), "password": SECRET}])
+def test_a_secret_is_found_where_the_kits_own_log_would_not_look(value):
+    fit(Served(store=value), HparamLogger({}), logger=local_loggers(), max_epochs=1)
+    assert logs_with("store")
+    assert not logs_with(SECRET)
+
+
+def test_a_logger_goes_on_masking_in_a_spawned_rank():
+    model, logger = Served(api_key=SECRET), pl.loggers.CSVLogger("logs")
+    log_hyperparameters(logger, {}, model)
+    assert SECRET.encode() not in pickle.dumps(logger)
+    fit(model, logger=logger, strategy="ddp_spawn", max_epochs=1)
+    assert logs_with("api_key")
+    assert not logs_with(SECRET)
