@@ -30,7 +30,7 @@ def refuse_nonfinite(mark: NonfiniteSection, path: str, last_finite: str | None,
     keys = {key for each in mark.tensors.values() for key in each}
     if all(key.rpartition(".")[0] in bookkeepers and key not in weights for key in keys):
         return
-    remedy = f"Resume from {last_finite}, the last checkpoint with finite weights"
+    remedy = f"Resume from {last_finite}, the last good checkpoint"
     raise CheckpointError(
         f"{path} is marked: it has {describe_mark(mark)}. "
         f"{remedy if last_finite else 'No finite checkpoint is known. Resume from an earlier one'}. To go on "
