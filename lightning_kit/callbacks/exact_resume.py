@@ -65,7 +65,7 @@ class ExactResume(PlainPickle, CheckpointSection):
     def review(self, trainer: pl.Trainer, saved: Any, checkpoint: dict[str, Any], path: str) -> None:
         fit = self._fit
         # An engine's read has taken the optimizers' state out. Weights-only files lack the schedulers' too.
-        if fit is not None and fit.is_restoring and "lr_schedulers" in checkpoint:
+        if fit is not None and trainer.state.fn == "fit" and "lr_schedulers" in checkpoint:
             resume(fit, saved, path, self.seed)
 
 

@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 from torch.utils.data import Subset
 from tqdm.auto import tqdm
 
-from lightning_kit.core.rng import Place, isolated_rng
+from lightning_kit.core.rng import Place, fingerprints, isolated_rng
 from lightning_kit.resume.first_seeding import FirstSeededLoader, FirstSeeding
 from lightning_kit.resume.generators import draw_seed, generators_of, set_states
 from lightning_kit.resume.seeded_loader import LoaderView, SeededLoader, has_persistent_workers, sampler_seeds
@@ -35,6 +35,7 @@ class FitData:
     def __init__(self, trainer: pl.Trainer, seeding: Seeding) -> None:
         self.trainer, self.seeding = trainer, seeding
         self._views: list[SeededLoader] = []
+        self._left_by_loaders: list[str] = []  # The global generators after `train_dataloader` last ran.
         self._states_at_epoch_start: dict[str, Any] = {"loaders": []}
         # For workers that are not running: before a resume starts them, and after the fit.
         self._worker_states: list[tuple[object, list[Any]]] = []
@@ -48,11 +49,17 @@ class FitData:
         # Lightning calls this between making the loaders and starting on them, which it does too early to
         # be of use. Placeholders keep it from reading, and from moving a stateful loader to mid-epoch.
         def hold_back(*_: Any, **__: Any) -> None:
+            self._left_by_loaders = fingerprints(self.trainer.strategy.root_device)
             stack.enter_context(_replacing_loaders(fit_loop, map(_placeholder, self._loaders())))
 
         with ExitStack() as stack, overridden(fit_loop, _load_combined_loader_states=hold_back):
             self._build_loaders(original)
         fit_loop._last_train_dl_reload_epoch = self._reload_epoch()
+
+    def prepare_new_epoch(self) -> None:
+        """Reload ahead of the epoch's start hooks, since `train_dataloader` may seed the ranks apart."""
+        self.trainer.fit_loop.setup_data()
+        self.seeding.split_groups(self._left_by_loaders)
 
     def build_validation_loaders(self, original: Callable[[], None]) -> None:
         self._build_loaders(original)

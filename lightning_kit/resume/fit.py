@@ -27,7 +27,7 @@ from lightning_kit.trainer.lightning import among, namespace, private
 from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.ranks import over_ranks
 from lightning_kit.trainer.steps import StepCounter
-from lightning_kit.trainer.wrapping import Original, Wrapper, around, overridden, wrapping
+from lightning_kit.trainer.wrapping import Original, Wrapper, around, wrapping
 
 log = KitLogger(__name__)
 
@@ -78,12 +78,10 @@ class ResumableFit:
         # The metrics from before a validation or an epoch's end hooks, which a resume runs from their start.
         self._metrics_before: dict[str, Any] | None = None
         self._shared_validation_batches = 0
-        self.is_restoring = False  # The Trainer is reading the file that it goes on from.
         self._is_training = False  # From the first epoch's start to the hooks that end the run.
         self._has_shared_generators = False
 
         wrappers: dict[str, Callable[[Any], Any]] = {
-            "_checkpoint_connector.resume_start": self._read_checkpoint,
             "_signal_connector._sigterm_notifier_fn": lambda call: self.stop.record(*call.args),
             "_signal_connector._slurm_sigusr_handler_fn": lambda call: self.stop.record(*call.args),
             "fit_loop.run": self._run,
@@ -208,10 +206,6 @@ class ResumableFit:
     def _reseed_step(self, *occasion: int | str) -> None:
         self.seeding.reseed_rank(self.position.epoch, self.position.batch, *occasion)
 
-    def _read_checkpoint(self, original: Original) -> None:
-        with overridden(self, is_restoring=True):
-            original()
-
     @contextmanager
     def _running(self) -> Iterator[None]:
         with _THREADS_LOCK:
@@ -285,6 +279,7 @@ class ResumableFit:
                 callback.on_train_epoch_start(self.trainer, self.trainer.lightning_module)
         else:
             self.position = Position(self.trainer.current_epoch)
+            self.data.prepare_new_epoch()
             self._reseed("epoch start")
             original()
 

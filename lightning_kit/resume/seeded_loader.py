@@ -122,12 +122,8 @@ class SeededLoader(LoaderView):
         """As in torch, the loader's generator seeds its workers. Loaders without any never augment alike."""
         if self.loader.generator is None:
             return place
-        return (
-            self.seeding.seed,
-            self.own_seeds[0],
-            0 if self.loader.num_workers else self.number,
-            place[-1],
-        )
+        # `self.place` has the epoch, since a generator may be given the same seed for each.
+        return (*self.place, self.own_seeds[0], 0 if self.loader.num_workers else self.number, place[-1])
 
     def _starting_workers(self, place: Place) -> AbstractContextManager[None]:
         seed = derive_seeds((*self._loading_place(place), "workers", self.seeding.rank))[0]

@@ -83,6 +83,12 @@ class Seeding:
         if not self._groups:
             self._groups = self._find_groups(self._left_by_callbacks)
 
+    def split_groups(self, marks: list[str]) -> None:
+        """Ranks that drew alike go on doing so only where they have the same fingerprint in `marks`."""
+        if marks:
+            self.reseed_group("split")
+            self._groups = self._find_groups([marks])
+
     def note_start_of_epoch(self) -> None:
         self._groups = self._find_groups([])
 

@@ -201,6 +201,42 @@ def check_ranks_that_were_seeded_apart_draw_apart(make_trainer, shard):
         assert_apart(options={**options, "worker_init_fn": by_rank})
 
 
+def check_train_dataloader_seeds_ranks_apart_until_a_hook_seeds_them_alike(make_trainer, shard):
+    def trained(*callbacks, since, period, path=None, **hooks):
+        class Seeded(Reader):
+            def train_dataloader(self):
+                if self.current_epoch >= since:
+                    torch.manual_seed(100 + self.global_rank)
+                return DataLoader(Sampling(), 2)
+
+        pl.seed_everything(0)
+        model = Seeded(shard, **hooks)
+        trainer = make_trainer(*callbacks, max_epochs=2, reload_dataloaders_every_n_epochs=period)
+        trainer.fit(model, val_dataloaders=shuffled(8), ckpt_path=path)
+        return from_all_ranks(model.read)
+
+    def alike_in_each_epoch(first, second):
+        return [first[:8] == second[:8], first[8:] == second[8:]]
+
+    def seed_alike(module):
+        torch.manual_seed(module.current_epoch)
+
+    cases = [
+        ({"since": 0, "period": 0}, [False, False]),
+        ({"since": 1, "period": 1}, [True, False]),
+        ({"since": 0, "period": 1, "on_train_epoch_start": seed_alike}, [True, True]),
+    ]
+    for number, (options, alike) in enumerate(cases[: 1 if shard else None]):
+        folder = f"resume-apart-{number}"
+        whole = trained(ExactResume(), every_step(folder), **options)
+        assert alike_in_each_epoch(*whole) == alike
+        # Lightning fetches the run's first batch before any hook.
+        assert alike_in_each_epoch(*trained(**options))[1] == alike[1]
+        for step in (1, 4, 5):
+            resumed = trained(ExactResume(), path=saved_files(folder)[step - 1], **options)
+            assert resumed == [each[2 * step :] for each in whole]
+
+
 def check_inexact_resumes_give_their_reason(make_trainer, shard):
     class Crash(pl.Callback):
         def on_train_batch_start(self, trainer, *_):

@@ -118,6 +118,26 @@ def test_a_generator_that_a_hook_seeds_for_each_epoch_decides_the_order():
     assert fit(PAIRS["apart"], None, model=Repeating, path=saved_files()[0]).seen == whole[1:]
 
 
+def test_a_loader_that_is_built_anew_with_one_seed_keeps_its_order_and_augments_anew():
+    def fitted(*callbacks, num_workers=0, **options):
+        class Reloading(Reads):
+            def train_dataloader(self):
+                return [numbers(generator=generator(), num_workers=num_workers)]
+
+        options |= {"model": Reloading, "max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}
+        return fit(None, None, *callbacks, **options)
+
+    def what_repeats(seen):
+        """In the last two epochs. Lightning opens a reloaded loader twice, so its first epoch differs."""
+        return what_is_alike([first + second for first, second in zip(seen[3:6], seen[6:], strict=True)])
+
+    whole = fitted(every_step()).seen
+    assert what_repeats(whole) == what_repeats(fitted(exact=False).seen) == [True, False]
+    assert fitted(num_workers=1).seen == whole
+    for step in (1, 3, 4):
+        assert fitted(path=saved_files()[step - 1]).seen == whole[step:]
+
+
 def test_a_stream_that_seeds_itself_draws_what_it_draws_alone():
     def train():
         return [DataLoader(Shuffling(seed=5), 4)]
@@ -198,6 +218,15 @@ def test_reading_a_checkpoint_through_the_strategy_changes_nothing(hook, is_resu
             assert trainer.strategy.load_checkpoint(each)["global_step"]
 
     assert_same_run(run(LambdaCallback(**{hook: read}), path=path), run(path=path))
+
+
+def test_validating_an_earlier_checkpoint_after_the_fit_does_not_move_the_saved_position():
+    trainer = run(every_step())
+    trainer.save_checkpoint("before.ckpt")
+    trainer.validate(trainer.lightning_module, shuffled(4), ckpt_path=saved_files()[0], verbose=False)
+    trainer.save_checkpoint("after.ckpt")
+    before, after = (torch.load(f"{name}.ckpt")["lightning_kit"]["resume"] for name in ("before", "after"))
+    assert after["position"] == before["position"]
 
 
 def test_fits_that_shared_the_generators_in_two_threads_say_so_on_a_resume():
