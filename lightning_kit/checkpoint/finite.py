@@ -1,7 +1,7 @@
 """`last-finite.ckpt`: saves of weights that went to NaN or inf must not cost a run its last good file.
 
 A healthy save is only noted. The copy is made when a bad one comes, before it replaces or removes anything.
-A save of weights that have exploded is a bad one too, though it gets no mark.
+A save of weights that have exploded is a bad one too, though nothing refuses its file.
 """
 
 import math
@@ -24,7 +24,13 @@ from lightning_kit.checkpoint.growth import Growth
 from lightning_kit.checkpoint.nonfinite import describe_mark, entries_of, mark_of
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.resumable import refuse_nonfinite
-from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, NonfiniteSection, sections_of
+from lightning_kit.checkpoint.sections import (
+    AveragesSection,
+    Checkpoint,
+    ExplodedSection,
+    NonfiniteSection,
+    sections_of,
+)
 from lightning_kit.checkpoint.trainer_io import base_folder_of
 from lightning_kit.core.attached import attached
 from lightning_kit.core.messages import first_names, warn
@@ -111,13 +117,13 @@ class LastFinite:
             self._files.pop(resumed, None)
             warn(f"{resumed} has NaN in {first_names(dead)}. Resume from an earlier checkpoint.")
         elif resumed:
-            self._growth = Growth()
-            self._growth.note(self._trainer.global_step, self._check.sizes)
+            self._growth.resume(self._trainer.global_step, self._check.sizes)
 
     def review(self, checkpoint: Checkpoint, path: str) -> None:
         """Note the file that the Trainer loads, and refuse it or warn if it is marked."""
-        mark = sections_of(checkpoint, path).nonfinite
-        good = named_by(mark, path) if mark else _resolved(path)
+        sections = sections_of(checkpoint, path)
+        mark, link = sections.nonfinite, sections.nonfinite or sections.exploded
+        good = named_by(link, path) if link else _resolved(path)
         if mark and self._trainer.state.fn == "fit":
             refuse_nonfinite(mark, path, good, self._trainer.lightning_module)
         if not trainer_backend(self._trainer).obstacle:
@@ -126,8 +132,11 @@ class LastFinite:
             own = _describe(checkpoint)
             self._files = {other: file for other, file in self._files.items() if file.step <= own.step}
             if good:
-                self._files[good] = own._replace(step=mark.last_finite_step or 0) if mark else own
-            self._mark, self._resumed = mark, None if mark else good
+                self._files[good] = own._replace(step=link.last_finite_step or 0) if link else own
+            self._mark, self._resumed = mark, None if mark else _resolved(path)
+            self._growth = Growth(sections.exploded.sizes if sections.exploded else None)
+            if sections.exploded and good:
+                self._exploded.add(_resolved(path))
         if mark:
             warn(f"{path} is marked: it has {describe_mark(mark)}. {_advice(good)}")
 
@@ -146,7 +155,10 @@ class LastFinite:
             else:
                 entries = entries_of(checkpoint.get("state_dict", {}), averages) if is_written else {}
             mark = self._check.check(trainer, entries)
+            had_exploded = bool(self._growth.exploded)
             has_exploded = not mark and self._growth.note(file.step, self._check.sizes)
+            if had_exploded and not self._growth.exploded:
+                self._copies.clear()  # The recovery is a guess, so the copy from before it must stay.
             if constant := self._check.constant_nan():
                 ours["constant_nan"] = constant
         self._was_bad = bool(mark) or has_exploded
@@ -156,6 +168,8 @@ class LastFinite:
             self._files, self._copies, is_safe, good, link = outcome
         if mark:
             ours["nonfinite"] = {**mark.model_dump(), "step": (self._mark or mark).step, **link}
+        elif has_exploded:
+            ours["exploded"] = {"sizes": self._growth.exploded, **link}
         if is_safe:
             with failing_together(trainer):
                 write()
@@ -254,7 +268,7 @@ def _finite_step(path: str) -> int:
     return -1
 
 
-def named_by(mark: NonfiniteSection, path: str) -> str | None:
+def named_by(mark: NonfiniteSection | ExplodedSection, path: str) -> str | None:
     """The good file of a marked one. A later run may have given it a version number, and taken its name."""
     if not mark.last_finite:
         return None

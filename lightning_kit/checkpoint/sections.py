@@ -15,7 +15,7 @@ RESERVED = (
     *("format", "averages", "base", "hyperparameters", "stored_values"),
     *("adapters", "module_versions", "parallel", "pretrained_models", "unmerged"),
     *("nonfinite", "constant_nan", "checkpoint_scores", "unaveraged_buffers", "averaged_from"),
-    *("excluded", "unpicklable_hyperparameters"),
+    *("excluded", "unpicklable_hyperparameters", "exploded"),
 )
 
 Checkpoint = dict[str, Any]
@@ -61,6 +61,15 @@ class NonfiniteSection(BaseModel):
         return self.model_dump(exclude={"last_finite_digest"})
 
 
+class ExplodedSection(BaseModel):
+    """The note in a file whose weights are finite, but have exploded."""
+
+    sizes: dict[str, float]  # the largest magnitudes that those parameters had before
+    last_finite: str | None = None
+    last_finite_step: int | None = None
+    last_finite_digest: str | None = None
+
+
 class Sections(BaseModel):
     """The sections that loading depends on. The others only describe the run."""
 
@@ -71,6 +80,7 @@ class Sections(BaseModel):
     unpicklable_hyperparameters: list[str] = []  # Lightning has left them out.
     parallel: list[str] = []  # the DataParallel and DDP parts, whose keys have `module.`
     nonfinite: NonfiniteSection | None = None
+    exploded: ExplodedSection | None = None
     excluded: list[str] = []  # the keys that DeepSpeed's exclude_frozen_parameters left out
     constant_nan: list[str] = []  # the keys that held NaN before training began
 

@@ -173,7 +173,32 @@ def test_weights_that_grow_once_and_train_on_are_good_again():
     grow = After({3: lambda module: module.head[3].bias.fill_(100)})
     run(Spoiled(161), section(), grow, saver(every_n_train_steps=2), max_epochs=41, limit_val_batches=0)
     assert mark()["last_finite_step"] == 160
+    assert sorted(os.listdir("run")) == ["last-finite-v1.ckpt", "last-finite.ckpt", "last.ckpt"]
+    assert_holds_step("run/last-finite-v1.ckpt", 2)
+
+
+class Stalls(Spoiled):
+    """From the fifth step on it learns nothing, so that huge weights stay finite."""
+
+    def training_step(self, batch, batch_idx):
+        return (
+            super().training_step(batch, batch_idx) if self.global_step < 4 else self.head[3].bias.sum() * 0
+        )
+
+
+@pytest.mark.parametrize(("size", "stop", "end"), [(1e30, None, 120), (1e30, 8, 120), (1e3, 8, 12)])
+def test_weights_that_stay_exploded_displace_no_good_file(size, stop, end):
+    def train(**options):
+        actions = {5: lambda m: m.head[3].bias.fill_(size), end: lambda m: m.head[3].bias.fill_(math.nan)}
+        callbacks = section(), After(actions), saver(every_n_train_steps=4)
+        return run(Stalls(), *callbacks, max_epochs=-1, limit_val_batches=0, **options)
+
+    if stop:
+        train(max_steps=stop)
+    _, (warning,) = train(max_steps=end, ckpt_path="run/last.ckpt" if stop else None)
+    assert absolute(GOOD) in warning
     assert sorted(os.listdir("run")) == ["last-finite.ckpt", "last.ckpt"]
+    assert_holds_step(GOOD, 4)
 
 
 class InPlace(TorchCheckpointIO):
