@@ -16,11 +16,11 @@ def registries(module: nn.Module, *, buffers: bool = True) -> list[dict[str, Any
 
 def all_modules(model: nn.Module) -> list[nn.Module]:
     """As `modules()`, several times faster. Parents come before their children."""
-    found, seen = [model], {model, None}
+    found, seen = [model], {id(model), id(None)}  # A torchmetric's hash reads all that it has gathered.
     for module in found:
         for child in module._modules.values():
-            if child not in seen:
-                seen.add(child)
+            if id(child) not in seen:
+                seen.add(id(child))
                 found.append(cast(nn.Module, child))
     return found
 

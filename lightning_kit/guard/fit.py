@@ -86,6 +86,7 @@ class GuardedFit:
             (private(trainer, "fit_loop.epoch_loop.val_loop"), "on_run_start", self._pause),
             (private(trainer, "_logger_connector"), "epoch_end_reached", self._pause),
             (private(trainer, "_logger_connector"), "on_batch_end", self._after_hooks),
+            (private(trainer, "fit_loop.epoch_loop"), "update_lr_schedulers", self._update_schedulers),
             (trainer, "save_checkpoint", self._with_finite_buffers),
         ):
             self._wrappers.enter_context(wrapping([owner], name, function))
@@ -279,8 +280,7 @@ class GuardedFit:
         if self._is_open and self._logged:
             self._check_buffers()
             if over_ranks(self._trainer, int(self._has_bad_loss()), "max"):
-                self._restore_tallies()
-                self._tallies.cut_lists()
+                self._restore_tallies(for_hooks=False)
             self._logged = None
         return original(*args, **kwargs)
 
@@ -292,13 +292,19 @@ class GuardedFit:
         """Again, as `on_train_batch_end` may have logged or counted the batch's outputs."""
         if self._was_skipped:
             self._was_skipped = False
-            self._restore_tallies()
-            self._tallies.cut_lists()
+            self._restore_tallies(for_hooks=False)
 
-    def _restore_tallies(self) -> None:
+    def _restore_tallies(self, *, for_hooks: bool) -> None:
         if self._logged:
-            self._logged.restore()
+            self._logged.restore(for_hooks=for_hooks)
             self._tallies.restore()
+            if not for_hooks:
+                self._tallies.restore_containers()
+
+    def _update_schedulers(self, original: Original, interval: str, update_plateau_schedulers: bool) -> None:
+        """A skipped step has no value for ReduceLROnPlateau to judge."""
+        if not (self._skipping.is_set and interval == "step" and update_plateau_schedulers):
+            original(interval, update_plateau_schedulers)
 
     def _has_bad_loss(self) -> bool:
         return not all(self._backend.local(each).isfinite().all() for each in self._losses)
@@ -321,7 +327,7 @@ class GuardedFit:
 
     def _undo(self) -> None:
         self._backup.restore()
-        self._restore_tallies()
+        self._restore_tallies(for_hooks=True)
         for parameter in (
             *self._module.parameters(),
             *self._backend.parameters_of(*self._trainer.optimizers),

@@ -90,10 +90,14 @@ class Lockstep:
                 self._vote(has_raised=True)
                 self._report(reason, _GONE)
 
-    def forget_used_parameters(self) -> None:
-        """After all have left: only a reduction clears DDP's note of those that accumulated batches used."""
+    def reset_ddp(self) -> None:
+        """After all have left, each at a point of its own."""
+        if self._store is None:
+            return
         ddp: Any = self._trainer.strategy.model
-        if self._store is not None and ddp.find_unused_parameters and not ddp.static_graph:
+        ddp.require_forward_param_sync = False  # The end of a forward pass sets it, and not all got there.
+        # Only a reduction clears the note of the parameters that accumulated batches used.
+        if ddp.find_unused_parameters and not ddp.static_graph:
             trained = (each for each in private(ddp, "_module_parameters") if each.requires_grad)
             with torch.enable_grad():
                 anchor = min(trained, key=torch.Tensor.dim).sum()  # Not an embedding, which may be sparse.

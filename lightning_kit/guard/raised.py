@@ -1,9 +1,11 @@
 """A NaN that raises inside `training_step`: telling it from other exceptions, and going on after it."""
 
 import itertools
+import linecache
+import math
 import re
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -29,6 +31,10 @@ _NAMES_NAN = re.compile(
 )
 # Checks that finite values can fail too: torch.distributions, binary cross entropy, Cholesky, scipy.
 _NAMES_A_RANGE = re.compile(r"invalid values|between 0 and 1|positive.definite|infeasible|\binf(s|inity)?\b")
+# Shapes, types, and what a message quotes.
+_READS_NO_VALUES = re.compile(
+    r"\b(len|isinstance)\([\w.]+|[\w.]+\.(shape|size|n?dim|numel|dtype|device)\b|\{[^}]*\}"
+)
 
 
 class Raised(NamedTuple):
@@ -56,7 +62,7 @@ class NanCatcher:
         except Exception as error:
             raised = self._leave(error)
         put_back_switches()
-        self._lockstep.forget_used_parameters()
+        self._lockstep.reset_ddp()
         return raised
 
     def _leave(self, error: Exception) -> Raised:
@@ -77,26 +83,46 @@ class NanCatcher:
 
 
 def is_about_nan(error: Exception) -> bool:
-    """Its words must fit, since a healthy step may hold NaN and inf too: in missing labels, or in a mask."""
+    """A healthy step may hold NaN and inf too, in missing labels or a mask. So look at what was checked."""
     is_wanted = isinstance(error, LightningKitError) or torch.is_anomaly_enabled()
     if is_wanted or not isinstance(error, _VALUE_ERRORS):
         return False
-    text, frames = str(error), [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if isinstance(error, AssertionError):  # A matcher asserts that its boxes have a size, with no message.
-        text += f" {traceback.extract_tb(error.__traceback__)[-1].line}"
-        if any(each.grad_fn and nonfinite_kind(each) == "NaN" for f in frames for each in _tensors(f)):
-            return True
-    if _NAMES_NAN.search(text):
-        return True
-    if not _NAMES_A_RANGE.search(text):
-        return False
-    checked = next(filter(None, (list(_tensors(frame)) for frame in reversed(frames))), [])
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    code = _code(traceback.extract_tb(error.__traceback__)[-1])
+    checked = list(_tensors(_named(code, frames[-1])))
+    is_assertion = isinstance(error, AssertionError)
+    # A tensor that an assertion prints says nothing of what it checked.
+    text = f"{str(error).partition('([')[0]} {code}" if is_assertion else str(error)
+    if not (_NAMES_NAN.search(text) or _NAMES_A_RANGE.search(text)):
+        # A matcher asserts that its boxes have a size, with no message.
+        return is_assertion and "NaN" in map(nonfinite_kind, checked)
+    if code.startswith("raise") or not checked:  # The check was on an earlier line.
+        held = (list(_tensors(list(frame.f_locals.values()))) for frame in reversed(frames))
+        checked = next(filter(None, held), [])
     return any(map(nonfinite_kind, checked))
 
 
-def _tensors(frame: FrameType) -> Iterator[Tensor]:
-    """Its variables, and one level into them. They may be a whole data set, or refer to themselves."""
-    for variable in list(frame.f_locals.values()):
+def _code(place: traceback.FrameSummary) -> str:
+    """The call or the statement that raised. Its columns count bytes."""
+    first = place.lineno or 1
+    lines = [
+        linecache.getline(place.filename, n).encode() for n in range(first, (place.end_lineno or first) + 1)
+    ]
+    lines[-1] = lines[-1][: place.end_colno]
+    return b"".join(lines)[place.colno :].decode(errors="ignore").strip()
+
+
+def _named(code: str, frame: FrameType) -> list[Any]:
+    """The variables whose values the code reads, and their attributes that it names."""
+    names = set(re.findall(r"\w+", _READS_NO_VALUES.sub("", code)))
+    variables = [value for name, value in frame.f_locals.items() if name in names]
+    attributes = [getattr(each, "__dict__", {}) for each in variables]
+    return variables + [own[name] for own in attributes for name in names if name in own]
+
+
+def _tensors(variables: Iterable[Any]) -> Iterator[Tensor]:
+    """One level into them. They may be a whole data set, or refer to themselves."""
+    for variable in variables:
         if isinstance(variable, dict):
             variable = dict.values(variable)  # A subclass may be half built, and run code of its own.
         elif type(variable) not in (list, tuple):
@@ -104,6 +130,8 @@ def _tensors(frame: FrameType) -> Iterator[Tensor]:
         for value in itertools.islice(variable, _MOST_MEMBERS):
             if isinstance(value, np.ndarray) and value.dtype.kind == "f":
                 yield torch.from_numpy(value.astype(float))
+            elif isinstance(value, float | np.floating) and not math.isfinite(value):
+                yield torch.tensor(float(value))
             elif is_dense(value):
                 yield value
 

@@ -1,8 +1,10 @@
-"""A copy of what a step adds up outside buffers: torchmetrics, and the module's own lists and totals."""
+"""A copy of what a step adds up outside buffers: torchmetrics, and the module's own containers and totals."""
 
 import copy
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator
+from numbers import Real
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -13,6 +15,39 @@ from lightning_kit.core.names import is_metric
 from lightning_kit.guard.buffers import SMALL_BYTES, write_back
 
 _GROUPS = "_groups"  # A MetricCollection merges for good the metrics that its first batch leaves equal.
+_MOST_MEMBERS = 1024  # of a container that is copied at each step
+_TORCHS_OWN = frozenset(vars(nn.Module()))
+_CONTAINERS = (list, deque, dict)
+
+
+class _Contents:
+    """What a list, a deque or a dict held. Of a long one only the end is noted, which costs nothing."""
+
+    def __init__(self, container: Any) -> None:
+        self._container, self._length = container, len(container)
+        self._last = next(reversed(container), None)
+        self.members: Any = None
+        if self._length <= _MOST_MEMBERS:
+            self.members = dict(container.items()) if isinstance(container, dict) else list(container)
+
+    def restore(self) -> None:
+        """It writes only what has changed, as some subclasses take no write."""
+        now, before = self._container, self.members
+        if before is None:
+            # A full window is no longer than it was.
+            ends = (count for count, each in enumerate(reversed(now)) if each is self._last)
+            remove_last = now.popitem if isinstance(now, dict) else now.pop
+            for _ in range(max(len(now) - self._length, 0) or next(ends, 0)):
+                remove_last()
+        elif isinstance(now, dict):
+            for key in now.keys() - before.keys():
+                del now[key]
+            for key, value in before.items():
+                if key not in now or now[key] is not value:
+                    now[key] = value
+        elif list(map(id, now)) != list(map(id, before)):
+            now.clear()
+            now.extend(before)
 
 
 class _Copy(NamedTuple):
@@ -27,30 +62,33 @@ class TallyBackup:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._metrics: list[tuple[dict[str, Any], dict[str, Any]]] = []  # attributes, now and before
-        self._members: list[tuple[list[Any], list[Any]]] = []  # list states, now and before
-        self._totals: dict[str, Tensor | float] = {}
-        self._lengths: list[tuple[list[Any], int]] = []
+        self._members: dict[int, tuple[list[Any], list[Any]]] = {}  # their list states, now and before
+        self._attributes: dict[str, Any] = {}
+        self._contents: dict[int, _Contents] = {}
+        self._tensors: list[Tensor] = []
         self._copies: dict[int, _Copy] = {}
 
     def take(self, callbacks: Iterable[object]) -> None:
         earlier, self._copies = self._copies, {}
-        self._metrics, self._members = [], []
-        for attributes in map(vars, _metrics_of(self._module, callbacks)):
+        members, self._members = self._members, {}
+        own = vars(self._module)
+        self._attributes = {name: value for name, value in own.items() if name not in _TORCHS_OWN}
+        self._metrics, self._contents = [], {}
+        held = list(self._look_into(self._attributes.values()))
+        self._tensors = [each for each in held if _is_small(each)]
+        for tensor in self._tensors:
+            self._copy(tensor, 0, earlier)
+        held += [each for callback in callbacks for each in vars(callback).values()]
+        for attributes in map(vars, _metrics_of(self._module, held)):
             before = attributes.copy()
             if _GROUPS in before:
                 before[_GROUPS] = copy.deepcopy(before[_GROUPS])
             self._metrics.append((attributes, before))
             for value in before.values():
                 if isinstance(value, list):
-                    self._members.append((value, value.copy()))
+                    self._members[id(value)] = value, _caught_up(*members.get(id(value), (value, [])))
                 elif isinstance(value, Tensor) and is_dense(value):
                     self._copy(value, before.get("_update_count", 0), earlier)
-        own = vars(self._module)
-        self._totals = {name: value for name, value in own.items() if _is_total(value)}
-        for value in self._totals.values():
-            if isinstance(value, Tensor):
-                self._copy(value, 0, earlier)
-        self._lengths = [(each, len(each)) for each in _lists_in(own)]
 
     def restore(self) -> None:
         for attributes, before in self._metrics:
@@ -59,19 +97,34 @@ class TallyBackup:
                 attributes[_GROUPS] = copy.deepcopy(before[_GROUPS])
             for value in before.values():
                 self._write_back(value)
-        for members, earlier in self._members:
+        for members, earlier in self._members.values():
             members[:] = earlier
         # Other attributes may count or describe anything, so only those that were spoiled go back.
         own = vars(self._module)
-        for name, total in self._totals.items():
-            if _is_total(own.get(name)) and not _is_finite(own[name]):
-                own[name] = total
-                self._write_back(total)
+        for name, before in self._attributes.items():
+            if before is not None and _is_spoiled(own.get(name)):
+                own[name] = before
+        for tensor in filter(_is_spoiled, self._tensors):
+            self._write_back(tensor)
 
-    def cut_lists(self) -> None:
-        """Call this after the batch's last hook, which may look for what `training_step` has appended."""
-        for members, length in self._lengths:
-            del members[length:]
+    def restore_containers(self) -> None:
+        """Call this after the batch's last hook, which may look for what `training_step` has left."""
+        own = vars(self._module)
+        for name, before in self._attributes.items():
+            if isinstance(before, _CONTAINERS) or _is_spoiled(own.get(name)):
+                own[name] = before
+        for contents in self._contents.values():
+            contents.restore()
+
+    def _look_into(self, values: Iterable[Any]) -> Iterator[Any]:
+        """Note the containers among the values and in their dicts. Yield the other values."""
+        for value in values:
+            if not isinstance(value, _CONTAINERS):
+                yield value
+            elif id(value) not in self._contents:
+                contents = self._contents[id(value)] = _Contents(value)
+                if isinstance(contents.members, dict):
+                    yield from self._look_into(contents.members.values())
 
     def _copy(self, tensor: Tensor, updates: int, earlier: dict[int, _Copy]) -> None:
         writes = count_of_writes(tensor), updates
@@ -86,9 +139,16 @@ class TallyBackup:
             write_back(value, known.values)
 
 
-def _metrics_of(module: nn.Module, callbacks: Iterable[object]) -> Iterator[nn.Module]:
-    held = [each for one in callbacks for each in vars(one).values() if _is_metric_or_collection(each)]
-    for root in (module, *held):
+def _caught_up(state: list[Any], copied: list[Any]) -> list[Any]:
+    """A metric appends to its list or empties it, so only the new members need copying."""
+    if not 0 < len(copied) <= len(state) or state[len(copied) - 1] is not copied[-1]:
+        return state.copy()
+    copied.extend(state[len(copied) :])
+    return copied
+
+
+def _metrics_of(module: nn.Module, held: Iterable[Any]) -> Iterator[nn.Module]:
+    for root in (module, *filter(_is_metric_or_collection, held)):
         modules = all_modules(root)
         samples = dict(zip(map(type, modules), modules, strict=True))  # A large model has few classes.
         kinds = {kind for kind, each in samples.items() if _is_metric_or_collection(each)}
@@ -99,17 +159,12 @@ def _is_metric_or_collection(value: Any) -> bool:
     return is_metric(value) or hasattr(type(value), "add_metrics")
 
 
-def _lists_in(attributes: dict[str, Any]) -> Iterator[list[Any]]:
-    for value in attributes.values():
-        candidates = value.values() if isinstance(value, dict) else [value]
-        yield from (each for each in candidates if isinstance(each, list))
+def _is_small(value: Any) -> bool:
+    is_tensor = isinstance(value, Tensor) and is_dense(value)
+    return is_tensor and value.is_floating_point() and value.nbytes <= SMALL_BYTES
 
 
-def _is_total(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return is_dense(value) and value.is_floating_point() and value.nbytes <= SMALL_BYTES
-    return isinstance(value, float)
-
-
-def _is_finite(total: Tensor | float) -> bool:
-    return bool(total.float().isfinite().all()) if isinstance(total, Tensor) else math.isfinite(total)
+def _is_spoiled(value: Any) -> bool:
+    if _is_small(value):
+        return not value.float().isfinite().all()
+    return isinstance(value, Real) and not isinstance(value, int) and not math.isfinite(value)

@@ -112,6 +112,26 @@ def check_a_layer_that_only_the_accumulated_batches_before_an_exception_used(mak
         assert_identical(whole(guarded), whole(clean))
 
 
+def check_manual_accumulation_whose_first_batch_raises(make_trainer, sharded):
+    class Accumulates(with_loss(likelihood)):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            loss, optimizer = self.loss(batch), self.optimizers()
+            with optimizer.toggle_model(sync_grad=batch_idx % 2 == 1):
+                self.manual_backward(loss)
+            if batch_idx % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    if not sharded:
+        run(model := Accumulates(), bad_on_rank_one(0), guard := DivergenceGuard(), build=make_trainer)
+        assert guard.skipped == 1
+        weight = model.head[0].weight.detach()
+        assert_identical(*model.all_gather(weight))
+        assert weight.isfinite().all()
+
+
 def check_a_compiled_module_with_collectives_is_not_compiled_at_each_step(make_trainer, sharded):
     class Gathers(Model):
         def training_step(self, batch):

@@ -1,5 +1,6 @@
 """A NaN that raises inside `training_step` is skipped, and no other exception is."""
 
+import math
 from functools import partial
 
 import pytest
@@ -40,7 +41,16 @@ def checked(out, y):
     return (out - y).square().mean()
 
 
+def checked_as_a_float(out, y):
+    loss = (out - y).square().mean()
+    value = loss.item()
+    assert math.isfinite(value)
+    return loss
+
+
 LOSSES = {
+    "float": checked_as_a_float,
+    "multinomial": lambda out, y: out[torch.multinomial(out.detach()[:, 0].exp(), 8).sort().values].mean(),
     "normal": likelihood,
     "categorical": lambda out, y: -Categorical(logits=out).log_prob(y.argmax(1)).mean(),
     "matcher": matched,
@@ -162,6 +172,17 @@ def wrong_shape(out, y):
     assert y.shape == (3,)
 
 
+def wrong_length(out, y):
+    error = out - y
+    assert len(error) == 3, f"Not a whole batch: {error}"
+
+
+def too_small(out, y):
+    error = out - y
+    assert (out > 100).all()
+    return error
+
+
 def out_of_memory(out, y):
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
@@ -172,11 +193,24 @@ def out_of_memory(out, y):
         (lambda out, y: Normal(out, 0.0), ValueError, []),
         (lambda out, y: nn.functional.binary_cross_entropy(out * 0 + 2, out.sigmoid()), RuntimeError, []),
         (wrong_shape, AssertionError, []),
+        (wrong_length, AssertionError, []),
+        (too_small, AssertionError, []),
+        (lambda out, y: y[torch.multinomial(-out.abs(), 1)], RuntimeError, []),
         (lambda out, y: out.view(7), RuntimeError, [0]),
         (lambda out, y: {}["nan"], KeyError, [0]),
         (out_of_memory, torch.OutOfMemoryError, [0]),
     ],
-    ids=["zero scale", "out of range", "assertion", "shape", "key", "memory"],
+    ids=[
+        "zero scale",
+        "out of range",
+        "assertion",
+        "length",
+        "other values",
+        "negative weights",
+        "shape",
+        "key",
+        "memory",
+    ],
 )
 def test_any_other_exception_is_the_users_to_see_whatever_nan_lies_around(function, kind, corrupt):
     data, guard = batches(1, corrupt), DivergenceGuard()

@@ -1,6 +1,8 @@
 """What a skipped step logged, counted or queued is gone."""
 
 import csv
+import tracemalloc
+from collections import Counter, defaultdict, deque
 
 import pytest
 import torch
@@ -93,6 +95,85 @@ def test_the_loggers_get_no_value_for_a_skipped_step():
     run(Tallies(), batches(4, corrupt=[2]), DivergenceGuard(), **options)
     with open("logs/metrics.csv") as file:
         assert [row["step"] for row in csv.DictReader(file) if row["latest"]] == ["0", "1", "3"]
+
+
+@pytest.mark.parametrize("corrupt", [[0], [0, 1, 4]])
+def test_what_reads_a_logged_value_at_each_step(corrupt):
+    class Reads(Tallies):
+        def on_train_batch_end(self, *_):
+            assert self.trainer.callback_metrics["latest"].shape == ()
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.head.parameters(), 0.01)
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+            return [optimizer], [{"scheduler": scheduler, "monitor": "latest", "interval": "step"}]
+
+    data, stopper = batches(corrupt=corrupt), EarlyStopping("loss_epoch")
+    run(guarded := Reads(), data, DivergenceGuard(), stopper)
+    run(clean := Reads(), without(data, *corrupt))
+    assert_identical(guarded.epochs, clean.epochs)
+    assert stopper.best_score == clean.epochs[0][0]["loss_epoch"]
+
+
+class Gathers(Model):
+    def __init__(self, length):
+        super().__init__()
+        start = [float(each) for each in range(length)]
+        self.by_name, self.by_value, self.counts = defaultdict(list), dict.fromkeys(start), Counter()
+        self.queue, self.window, self.rebuilt = deque(start), deque(start, max(length, 3)), start
+        self.nested = {
+            "train": {"float": 0.0, "tensor": torch.zeros(()), "mse": torchmetrics.MeanSquaredError()}
+        }
+        self.total, self.smooth, self.values = 0, None, torchmetrics.CatMetric()
+        self.values.value.extend(torch.ones(1) for _ in start)
+
+    def training_step(self, batch):
+        loss, sums = self.loss(batch), self.nested["train"]
+        value = loss.item()
+        for each in (self.by_name["loss"], self.queue, self.window):
+            each.append(value)
+        self.by_value[value] = None
+        self.counts["steps"] += 1
+        self.rebuilt = [*self.rebuilt, value]
+        self.total += value
+        self.smooth = value if self.smooth is None else (self.smooth + value) / 2
+        sums["float"] += value
+        sums["tensor"] += value
+        sums["mse"].update(batch[0], batch[0] * 2)
+        self.values.update(torch.ones(1))
+        return loss
+
+    def gathered(self):
+        sums = self.nested["train"]
+        lists = map(list, (self.by_name["loss"], self.by_value, self.queue, self.window, self.rebuilt))
+        numbers = self.counts["steps"], self.total, self.smooth, sums["float"], sums["tensor"]
+        return *lists, *numbers, sums["mse"].compute(), self.values.compute()
+
+
+@pytest.mark.parametrize("diagnose", [False, True])
+@pytest.mark.parametrize("length", [0, 2000])
+def test_the_modules_own_containers_and_totals(length, diagnose):
+    data = batches(corrupt=[0, 6])
+    run(guarded := Gathers(length), data, DivergenceGuard(diagnose=diagnose))
+    run(clean := Gathers(length), without(data, 0, 6))
+    assert_identical(guarded.gathered(), clean.gathered())
+
+
+def test_what_has_been_gathered_is_not_copied_at_each_step():
+    model, peaks = Model(), []
+    model.values, model.outputs = torchmetrics.CatMetric(), [0.0] * 10**6
+    model.window, model.by_id = deque(model.outputs, 10**6), dict.fromkeys(range(10**5))
+    model.values.value.extend([torch.ones(1)] * 10**6)
+
+    def measure(trainer, module, outputs, batch, index):
+        if index == 0:
+            tracemalloc.start()
+        else:
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+
+    run(model, batches(2), LambdaCallback(on_train_batch_end=measure), DivergenceGuard())
+    assert 0 < peaks[0] < 2**20
 
 
 def test_a_metric_of_a_callback():
