@@ -40,9 +40,11 @@ from lightning_kit.io.storage import (
 MARK = "lightning-kit output"
 MANIFEST = ".lightning-kit-output"
 
-_FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".ckpt": "lightning", "": "safetensors"}
 _TORCH_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".tar", ".pkl")
-_OTHER_SUFFIXES = (".pt2", ".onnx", ".gguf", ".h5", ".npz", ".npy", ".msgpack", ".json", ".gz")
+_OTHER_SUFFIXES = (
+    *(".pt2", ".onnx", ".gguf", ".engine", ".tflite", ".mlpackage", ".pb", ".keras", ".h5"),
+    *(".npz", ".npy", ".msgpack", ".json", ".gz"),
+)
 _OVERWRITE = "Choose another path, or pass overwrite=True (--overwrite)."
 
 Writer = Callable[[IO[bytes]], object]
@@ -54,13 +56,8 @@ def _suffix(path: PathLike) -> str:
 
 
 def format_of(out: PathLike) -> str:
-    """The format that a name asks for."""
-    if _suffix(out) not in _FORMAT_BY_SUFFIX:
-        raise ConfigError(
-            f"The suffix of {out} names no format of weights. End it in .safetensors or .ckpt, or pass "
-            "format= (--format). export_executable writes .pt2 files."
-        )
-    return _FORMAT_BY_SUFFIX[_suffix(out)]
+    """The format for a name. `check_suffix` refuses one that promises a third."""
+    return "lightning" if _suffix(out) == ".ckpt" else "safetensors"
 
 
 def check_suffix(out: PathLike, format: str) -> None:
@@ -69,7 +66,9 @@ def check_suffix(out: PathLike, format: str) -> None:
     if _suffix(out) in {".safetensors", *_TORCH_SUFFIXES, *_OTHER_SUFFIXES}.difference(own):
         remedy = f"End it in {own[0]}" if own else "Name a folder"
         kind = "a file of torch.save's" if format == "lightning" else format
-        raise ConfigError(f"{out} would hold {kind}, which its suffix belies. {remedy}.")
+        raise ConfigError(
+            f"{out} would hold {kind}, which its suffix belies. {remedy}, or choose another format."
+        )
 
 
 def refuse_inputs(out: PathLike, inputs: Iterable[PathLike]) -> None:

@@ -57,8 +57,11 @@ def test_todays_checkpoint_has_the_keys_of_the_released_one():
         torch.load(folder / "full.ckpt", weights_only=False)
         for folder in (Path(), ROOT / "tests/fixtures/format1")
     )
+    # What has been added since, and a released reader skips.
     for each in today["lightning_kit"]["averages"]["progress"].values():
-        del each["folders"]  # A released reader skips it.
+        del each["folders"]
+    resume = today["lightning_kit"]["resume"]
+    del resume["seeding"], resume["data"]["the start of the data's split"]
     for name in ("averages", "base", "resume", "metadata"):
         assert keys_of(today["lightning_kit"][name]) == keys_of(released["lightning_kit"][name])
     progress = (each["lightning_kit"]["averages"]["progress"]["ema"] for each in (today, released))

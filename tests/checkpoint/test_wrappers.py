@@ -39,7 +39,7 @@ def wrapped(monkeypatch):
     ("name", "expected"),
     [
         ("watch", set()),
-        ("hparams", SECTION),
+        ("hparams", {*SECTION, "CSVLogger.log_hyperparams"}),
         ("executable", {*SECTION, "Model.forward"}),
         ("ema", WEIGHTS),
         ("posthoc", WEIGHTS),
@@ -84,7 +84,7 @@ def test_every_wrapper_forwards_an_argument_that_it_does_not_know(monkeypatch):
             return call(self, *args, **kwargs)
         called.add(name)
         original = partial(lightnings, name, self.__wrapped__)
-        return self._function(original, *args, **kwargs, from_a_later_release=True)
+        return self._function(original, *args, **{**kwargs, "from_a_later_release": True})
 
     class Board(TensorBoardLogger):
         def log_hyperparams(self, *args, **kwargs):  # It is called later, once the wrapper has gone.

@@ -100,14 +100,14 @@ def test_the_suffix_picks_the_format():
     expected = weights(Model.load_from_checkpoint("out.ckpt"))
     for name in ("out.safetensors", "OUT2.SAFETENSORS", "bare"):
         assert_identical(safetensors.torch.load_file(name), expected)
-    kit.export_weights("a/last.ckpt", "model-v1.5", format="safetensors")
+    kit.export_weights("a/last.ckpt", "model-v1.5")
     assert Path("model-v1.5").read_bytes() == Path("bare").read_bytes()
 
 
 @pytest.mark.parametrize(
     "command",
     [
-        *(f"export a/last.ckpt model.{suffix}" for suffix in ("onnx", "pt2", "pt", "gguf", "anything")),
+        *(f"export a/last.ckpt model.{suffix}" for suffix in ("onnx", "pt2", "pt", "gguf")),
         "export a/last.ckpt model.ckpt --format safetensors",
         "export a/last.ckpt model.onnx --format lightning",
         "export a/last.ckpt model.safetensors --format peft",

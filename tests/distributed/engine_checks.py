@@ -452,7 +452,9 @@ def check_a_full_checkpoint_is_checked_before_it_is_loaded(make_trainer, engine)
     with pytest.raises(CheckpointError, match=r"head.3.weight is \[2, 1\], not \[1, 2\]"):
         fit(make_trainer, engine, model, *kit, ckpt_path=path)
 
-    trainer = fit(make_trainer, engine, Net(), TrainableOnlyCheckpoint(save_base=path / "base"), max_epochs=1)
+    blocked = path.with_name("blocked")
+    trainer = fit(make_trainer, engine, Net(), TrainableOnlyCheckpoint(save_base=blocked / "a"), max_epochs=1)
+    blocked.touch()
     with pytest.raises((OSError, CheckpointError), match="Not a directory"):
         trainer.save_checkpoint(path.with_name("two.ckpt"))
 

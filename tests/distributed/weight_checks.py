@@ -18,6 +18,7 @@ from lightning_kit import (
     EMA,
     BaseMismatchError,
     CheckpointError,
+    ConfigError,
     EMACallback,
     HparamLogger,
     LightningKitWarning,
@@ -98,7 +99,10 @@ def check_an_error_on_one_rank_ends_all_with_it(make_trainer, shard):
     with pytest.raises(CheckpointError, match=r"rank1.* is truncated"):
         fit(make_trainer, Uneven(shard), *small(), ckpt_path=own)
 
-    trainer = fit(make_trainer, Uneven(shard), *small(save_base="errors/one.ckpt/meta.pt/base"), max_epochs=1)
+    trainer = fit(make_trainer, Uneven(shard), *small(save_base="errors/blocked/base"), max_epochs=1)
+    Path("errors/blocked").touch()
+    with pytest.raises(ConfigError, match="cannot be written"):
+        fit(make_trainer, Uneven(shard), *small(save_base="errors/blocked/base"))
     with pytest.raises((OSError, CheckpointError), match="Not a directory"):
         trainer.save_checkpoint("errors/two.ckpt")
 

@@ -11,7 +11,7 @@ import torch
 from click.testing import CliRunner
 from safetensors.torch import load_file
 
-from lightning_kit import LightningKitWarning, read_metadata
+from lightning_kit import CheckpointError, LightningKitWarning, read_metadata
 from lightning_kit.cli import main as command_line
 from lightning_kit.core.versions import is_at_least
 from tests import wandb_log
@@ -88,7 +88,7 @@ SERVE = """
 import sys, torch
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
-from lightning_kit import load_executable
+from lightning_kit import CheckpointError, load_executable
 
 pixels, labels = load_digits(return_X_y=True)
 _, pixels, _, labels = train_test_split(pixels, labels, test_size=360, stratify=labels, random_state=0)
@@ -155,7 +155,7 @@ def test_a_ddp_multirun_writes_into_one_folder():
 
 def test_a_corrupt_sample_ruins_a_run_without_the_guard_and_not_one_with_it(default, capsys):
     ruined, guarded = documented("A corrupt sample")
-    with pytest.warns(LightningKitWarning) as caught:
+    with pytest.warns(LightningKitWarning) as caught, pytest.raises(CheckpointError, match="has NaN or inf"):
         run_here(*ruined, "trainer.max_epochs=4")
     assert any("last-finite.ckpt" in str(each.message) for each in caught)
     kept = torch.load("outputs/ruined/checkpoints/last-finite.ckpt", weights_only=True)
