@@ -301,10 +301,11 @@ class GuardedFit:
             if not for_hooks:
                 self._tallies.restore_containers()
 
-    def _update_schedulers(self, original: Original, interval: str, update_plateau_schedulers: bool) -> None:
+    def _update_schedulers(self, original: Original, interval: str, *args: Any, **kwargs: Any) -> None:
         """A skipped step has no value for ReduceLROnPlateau to judge."""
-        if not (self._skipping.is_set and interval == "step" and update_plateau_schedulers):
-            original(interval, update_plateau_schedulers)
+        is_plateau = kwargs.get("update_plateau_schedulers")
+        if not (self._skipping.is_set and interval == "step" and is_plateau):
+            original(interval, *args, **kwargs)
 
     def _has_bad_loss(self) -> bool:
         return not all(self._backend.local(each).isfinite().all() for each in self._losses)

@@ -1,6 +1,7 @@
 """Averages under FSDPStrategy and DeepSpeed. Each check runs on every rank, for each of its set-ups."""
 
 import itertools
+import os
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -150,7 +151,8 @@ class Recorder(Logger):
 
 
 def new_folder():
-    return Path(f"engine-{next(_numbers)}")
+    """A launch after a failed one has the same working folder, and another port."""
+    return Path(f"engine-{os.environ['MASTER_PORT']}-{next(_numbers)}")
 
 
 def fit(make_trainer, engine, model, *callbacks, ckpt_path=None, settings=(), **options):
