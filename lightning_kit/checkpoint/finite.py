@@ -40,6 +40,7 @@ from lightning_kit.io.storage import (
     PathLike,
     absolute,
     copy_file,
+    discard,
     folder_of,
     is_local,
     kind_of,
@@ -47,6 +48,8 @@ from lightning_kit.io.storage import (
     locate,
     make_folder,
     names_in,
+    old_name,
+    set_aside,
     way_to,
 )
 from lightning_kit.trainer.backends import trainer_backend
@@ -300,8 +303,8 @@ def _copy(source: str, target: str) -> None:
     """No hard link: some writers overwrite a file in place."""
     with local_copy(source) as local:
         if "directory" in (kind_of(source), kind_of(target)) and kind_of(target):
-            filesystem, inner = locate(target)
-            filesystem.rm(inner, recursive=True)
+            set_aside(target)
+            discard(target)  # What is left is no whole checkpoint.
         pairs = [(local, target)]
         if local.is_dir():
             files = sorted(
@@ -312,6 +315,7 @@ def _copy(source: str, target: str) -> None:
                 make_folder(folder)
         for file, place in pairs:
             copy_file(file, place)
+        discard(old_name(target))
         if is_local(target):  # Lightning alone takes the latest file whose name begins with "last".
             with suppress(OSError):
                 shutil.copystat(local, target)
