@@ -42,8 +42,8 @@ def libraries(session):
         *("tests/io", "tests/frozen/test_bitsandbytes.py", "tests/contracts/test_zoo.py"),
         *("tests/resume/test_streams.py", "tests/hparams/test_config.py", "tests/guard/test_skipping.py"),
         *("tests/projects/test_forecasting.py", "tests/test_docs_recipes.py::test_s3"),
-        *("tests/cli/test_ls.py", "tests/checkpoint/test_pretrained_diffusers.py"),
-        *("tests/checkpoint/test_importing.py", "tests/checkpoint/test_foreign.py"),
+        *("tests/cli/test_ls.py", "tests/convert/test_pretrained_diffusers.py"),
+        *("tests/importing/test_continuing.py", "tests/importing/test_layouts.py"),
     ]
     session.run(*PYTEST, "-rs", *(session.posargs or files))
 

@@ -6,7 +6,7 @@ Names are imported on first use, so reading a file or serving a model imports no
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from lightning_kit import compat as compat
+from lightning_kit import old_pickles as old_pickles
 
 __version__ = "0.2.0"
 
@@ -21,7 +21,7 @@ _EXPORTS = {
     "callbacks.watch": ["WatchCallback"],
     "ema.averages": ["use_weights"],
     "ema.standalone": ["EMA"],
-    "checkpoint.pipeline": ["CheckpointSection"],
+    "pipeline.roles": ["CheckpointSection"],
     "trainer.log": ["get_pylogger"],
     "core.names": ["unwrap_model"],
     "checkpoint.model_state": ["get_state_dict"],
@@ -32,12 +32,12 @@ _EXPORTS = {
         "LightningKitError",
         "LightningKitWarning",
     ],
-    "checkpoint.runs.average": ["average_checkpoints"],
-    "checkpoint.convert": ["export_weights"],
-    "checkpoint.foreign.importing": ["import_checkpoint"],
-    "export.load": ["load_executable"],
-    "export.trace": ["export_executable"],
-    "export.metadata": ["read_metadata"],
+    "runs.average": ["average_checkpoints"],
+    "convert.export": ["export_weights"],
+    "importing.rewrite": ["import_checkpoint"],
+    "executable.load": ["load_executable"],
+    "executable.trace": ["export_executable"],
+    "executable.metadata": ["read_metadata"],
     "ema.snapshots": ["reconstruct_ema"],
     "checkpoint.loaders": ["load_from_checkpoint", "load_weights", "save_model_checkpoint"],
     "builders.trainer": ["build_trainer"],
@@ -59,14 +59,11 @@ if TYPE_CHECKING:
     from lightning_kit.callbacks.posthoc import PostHocEMACallback as PostHocEMACallback
     from lightning_kit.callbacks.trainable_only import TrainableOnlyCheckpoint as TrainableOnlyCheckpoint
     from lightning_kit.callbacks.watch import WatchCallback as WatchCallback
-    from lightning_kit.checkpoint.convert import export_weights as export_weights
-    from lightning_kit.checkpoint.foreign.importing import import_checkpoint as import_checkpoint
     from lightning_kit.checkpoint.loaders import load_from_checkpoint as load_from_checkpoint
     from lightning_kit.checkpoint.loaders import load_weights as load_weights
     from lightning_kit.checkpoint.loaders import save_model_checkpoint as save_model_checkpoint
     from lightning_kit.checkpoint.model_state import get_state_dict as get_state_dict
-    from lightning_kit.checkpoint.pipeline import CheckpointSection as CheckpointSection
-    from lightning_kit.checkpoint.runs.average import average_checkpoints as average_checkpoints
+    from lightning_kit.convert.export import export_weights as export_weights
     from lightning_kit.core.names import unwrap_model as unwrap_model
     from lightning_kit.ema.averages import use_weights as use_weights
     from lightning_kit.ema.snapshots import reconstruct_ema as reconstruct_ema
@@ -76,10 +73,13 @@ if TYPE_CHECKING:
     from lightning_kit.errors import ConfigError as ConfigError
     from lightning_kit.errors import LightningKitError as LightningKitError
     from lightning_kit.errors import LightningKitWarning as LightningKitWarning
-    from lightning_kit.export.load import load_executable as load_executable
-    from lightning_kit.export.metadata import read_metadata as read_metadata
-    from lightning_kit.export.trace import export_executable as export_executable
+    from lightning_kit.executable.load import load_executable as load_executable
+    from lightning_kit.executable.metadata import read_metadata as read_metadata
+    from lightning_kit.executable.trace import export_executable as export_executable
     from lightning_kit.hparams.log import log_hyperparameters as log_hyperparameters
+    from lightning_kit.importing.rewrite import import_checkpoint as import_checkpoint
+    from lightning_kit.pipeline.roles import CheckpointSection as CheckpointSection
+    from lightning_kit.runs.average import average_checkpoints as average_checkpoints
     from lightning_kit.trainer.log import get_pylogger as get_pylogger
     from lightning_kit.trainer.loggers import close_loggers as close_loggers
 else:

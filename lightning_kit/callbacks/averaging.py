@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 import pytorch_lightning as pl
 from torch.optim import Optimizer
 
-from lightning_kit.checkpoint.pipeline import Averager
 from lightning_kit.core.attached import attached
 from lightning_kit.core.messages import warn
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.averages import Averages
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.formats import KEY
+from lightning_kit.pipeline.roles import Averager
 from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.interrupts import uninterrupted

@@ -6,10 +6,10 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from lightning_kit.checkpoint.pipeline import CheckpointSection
 from lightning_kit.core.arguments import checked, whole_number
 from lightning_kit.core.versions import require
 from lightning_kit.errors import ConfigError
+from lightning_kit.pipeline.roles import CheckpointSection
 from lightning_kit.resume.fit import ResumableFit
 from lightning_kit.resume.section import resume, section_of
 from lightning_kit.trainer.backends import refuse_unsupported

@@ -9,20 +9,20 @@ import pytorch_lightning as pl
 import torch
 from omegaconf import OmegaConf
 
-from lightning_kit.checkpoint.pipeline import CheckpointSection
 from lightning_kit.core.arguments import checked, choice, flag
 from lightning_kit.core.nested import copy_tensors
 from lightning_kit.core.rng import set_rng_state
 from lightning_kit.errors import ConfigError
-from lightning_kit.export.best import best_tracker
-from lightning_kit.export.call import Call, FirstCall, holds_values
-from lightning_kit.export.exporter import Exporter, find_part
-from lightning_kit.export.record import MISMATCH_POLICIES, Input, compare, parse_record
-from lightning_kit.export.run_record import record_of, rng_of_this_rank, versions
-from lightning_kit.export.standalone import refuse_tensor_parallel
-from lightning_kit.export.trace import check_export_path
+from lightning_kit.executable.best import best_tracker
+from lightning_kit.executable.call import Call, FirstCall, holds_values
+from lightning_kit.executable.exporter import Exporter, find_part
+from lightning_kit.executable.record import MISMATCH_POLICIES, Input, compare, parse_record
+from lightning_kit.executable.run_record import record_of, rng_of_this_rank, versions
+from lightning_kit.executable.standalone import refuse_tensor_parallel
+from lightning_kit.executable.trace import check_export_path
 from lightning_kit.io.outputs import check_writable
 from lightning_kit.io.storage import PathLike, absolute
+from lightning_kit.pipeline.roles import CheckpointSection
 from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.options import options_to_compare

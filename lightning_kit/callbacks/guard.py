@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 import pytorch_lightning as pl
 
-from lightning_kit.checkpoint.finite import last_finite
-from lightning_kit.checkpoint.pipeline import PipelineCallback
 from lightning_kit.core.arguments import checked, choice, flag, number, whole_number
 from lightning_kit.core.messages import warn
 from lightning_kit.errors import LightningKitError
 from lightning_kit.guard.fit import GuardedFit
 from lightning_kit.guard.spikes import Row, SpikeTest
+from lightning_kit.nonfinite.last_finite import last_finite
+from lightning_kit.pipeline.roles import PipelineCallback
 from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import logger_step, refuse_duplicate

@@ -7,7 +7,6 @@ from weakref import WeakSet
 
 import pytorch_lightning as pl
 
-from lightning_kit.checkpoint.pipeline import CheckpointSection
 from lightning_kit.core.arguments import checked, patterns
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.plain import to_plain
@@ -19,6 +18,7 @@ from lightning_kit.hparams.masked_loggers import mask_loggers
 from lightning_kit.hparams.provenance import describe_provenance, hydra_job_config
 from lightning_kit.hparams.secrets import Fingerprints, Secrets
 from lightning_kit.hparams.writer import HparamWriter
+from lightning_kit.pipeline.roles import CheckpointSection
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import among, refuse_duplicate

@@ -10,10 +10,7 @@ from functools import cached_property, partial
 import pytorch_lightning as pl
 
 from lightning_kit.callbacks.averaging import AveragingCallback
-from lightning_kit.checkpoint.finite_check import check_finite
-from lightning_kit.checkpoint.nonfinite import describe_mark
-from lightning_kit.checkpoint.snapshot_folder import checkpoint_folder, snapshot_folder
-from lightning_kit.checkpoint.trainer_io import own_writer
+from lightning_kit.checkpoint.sections import describe_mark
 from lightning_kit.core.arguments import checked, invalid, one_or_several, whole_number
 from lightning_kit.core.messages import warn
 from lightning_kit.ema.posthoc import exponent_of, power_decay
@@ -23,6 +20,9 @@ from lightning_kit.ema.snapshots import other_runs, step_of, write_gathered, wri
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.outputs import check_writable
 from lightning_kit.io.storage import absolute, ways_to
+from lightning_kit.nonfinite.check import check_finite
+from lightning_kit.pipeline.snapshot_folder import checkpoint_folder, snapshot_folder
+from lightning_kit.pipeline.trainer_io import own_writer
 from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.ranks import on_rank_zero

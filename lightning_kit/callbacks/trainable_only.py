@@ -6,12 +6,12 @@ from functools import cached_property
 
 import pytorch_lightning as pl
 
-from lightning_kit.checkpoint.pipeline import FrozenFilterCallback
-from lightning_kit.checkpoint.trainer_io import make_writes_atomic
 from lightning_kit.core.arguments import checked, choice, flag, patterns
 from lightning_kit.errors import ConfigError
 from lightning_kit.frozen.omit import FrozenFilter
 from lightning_kit.io.storage import absolute
+from lightning_kit.pipeline.roles import FrozenFilterCallback
+from lightning_kit.pipeline.trainer_io import make_writes_atomic
 from lightning_kit.trainer.backends import refuse_unsupported, trainer_backend
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import refuse_duplicate

@@ -8,7 +8,6 @@ import pytorch_lightning as pl
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_kit.checkpoint.pipeline import check_resume_without_pipeline
 from lightning_kit.core.arguments import (
     checked,
     choice,
@@ -21,12 +20,14 @@ from lightning_kit.core.arguments import (
 from lightning_kit.core.attached import attached
 from lightning_kit.core.messages import warn
 from lightning_kit.ema.averages import Averages
+from lightning_kit.pipeline.roles import check_resume_without_pipeline
 from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import Callback, PlainPickle
 from lightning_kit.trainer.lightning import among
 from lightning_kit.watch.charts import WITH_GRAPH, WITH_HISTOGRAMS, send_graph
 from lightning_kit.watch.graph import GraphRecorder
-from lightning_kit.watch.watcher import COLLECTORS, Kind, Watcher, WatchSettings
+from lightning_kit.watch.watched import Kind, WatchSettings
+from lightning_kit.watch.watcher import COLLECTORS, Watcher
 from lightning_kit.watch.watchlist import Modules, Watchlist, parse_modules
 
 

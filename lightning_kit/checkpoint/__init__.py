@@ -1,1 +1,1 @@
-"""Checkpoints: the pipeline through which a Trainer saves and loads, and loaders that need no Trainer."""
+"""What a checkpoint is: its sections, its reader, and the loaders."""

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
+from lightning_kit.checkpoint.descriptions.trained import Trained
 from lightning_kit.checkpoint.hyperparameters.entries import opened_entries, opened_entry
 from lightning_kit.checkpoint.hyperparameters.init_arguments import init_arguments, restored_values
 from lightning_kit.checkpoint.model_state import (
@@ -16,11 +17,9 @@ from lightning_kit.checkpoint.model_state import (
     ungathered_state,
     write_together,
 )
-from lightning_kit.checkpoint.nonfinite import describe_mark
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.restore_averages import bring_averages
-from lightning_kit.checkpoint.sections import is_unmerged
-from lightning_kit.checkpoint.trained import Trained
+from lightning_kit.checkpoint.sections import describe_mark, is_unmerged
 from lightning_kit.checkpoint.weight_sets import SavedWeightSets
 from lightning_kit.core.arguments import choice, flag
 from lightning_kit.core.attached import attached

@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from lightning_kit.checkpoint.fitting import beneath, fit_together, for_submodule, with_keys
-from lightning_kit.checkpoint.folders import read_folder
+from lightning_kit.checkpoint.foreign.layouts import Foreign, find_averages, is_same_save
 from lightning_kit.checkpoint.foreign.names import ForeignWeights, add_tied, entries_of, is_inexact
 from lightning_kit.checkpoint.foreign.section import as_section, lightnings_own_average
+from lightning_kit.checkpoint.formats.folders import read_folder
 from lightning_kit.checkpoint.hyperparameters.entries import opened_entry
 from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS
+from lightning_kit.checkpoint.key_mapping import beneath, fit_together, for_submodule, with_keys
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, sections_of
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.messages import first_names, warn
@@ -20,7 +21,6 @@ from lightning_kit.core.names import clean_key, join
 from lightning_kit.core.parallel_keys import without_parallel
 from lightning_kit.core.state import State, renamed
 from lightning_kit.ema.averages import TRAINING
-from lightning_kit.ema.foreign import Foreign, find_averages, is_same_save
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.frozen.base import Omitted
 from lightning_kit.frozen.base_file import places

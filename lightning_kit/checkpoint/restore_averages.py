@@ -3,13 +3,13 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from lightning_kit.checkpoint.foreign.layouts import find_averages
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.weight_sets import SavedWeightSets
 from lightning_kit.core.attached import attached
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.averages import TRAINING, Averages
-from lightning_kit.ema.foreign import find_averages
 from lightning_kit.ema.schedule import Progress, Schedule
 from lightning_kit.ema.selection import Selection
 from lightning_kit.errors import CheckpointError

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ConfigDict
 
+from lightning_kit.core.messages import first_names
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.frozen.base import BaseSection
 from lightning_kit.io.formats import FORMAT, KEY, validated
@@ -101,3 +102,9 @@ def is_unmerged(checkpoint: Checkpoint) -> bool:
 
 def is_lightnings(checkpoint: object) -> bool:
     return isinstance(checkpoint, dict) and "pytorch-lightning_version" in checkpoint
+
+
+def describe_mark(mark: NonfiniteSection) -> str:
+    keys = dict.fromkeys(key for each in mark.tensors.values() for key in each)
+    step = "" if mark.step is None else f" by step {mark.step}"
+    return f"NaN or inf{step} in {first_names(keys)} (weights: {', '.join(mark.tensors)})"

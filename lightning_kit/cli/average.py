@@ -33,7 +33,7 @@ def average(
         raise click.UsageError("Give --best or --last, and not both.")
     if monitor and not best:
         raise click.UsageError("--monitor goes with --best.")
-    from lightning_kit.checkpoint.runs.average import average_files, average_folders
+    from lightning_kit.runs.average import average_files, average_folders
 
     if count := best or last:
         mean = average_folders(paths, out, count, by_score=bool(best), monitor=monitor, **options)

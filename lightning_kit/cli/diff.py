@@ -33,9 +33,9 @@ _LISTS = {
 @trusted_option
 def diff(a: str, b: str, weights: str | None, top: int, as_json: bool, trusted: bool) -> None:
     """Show what changed from checkpoint A to B: settings, tensors, and the layers that moved most."""
-    from lightning_kit.checkpoint.runs.compare import compare_weights
-    from lightning_kit.checkpoint.runs.file_weights import FileWeights
-    from lightning_kit.checkpoint.runs.settings import Settings
+    from lightning_kit.runs.compare import compare_weights
+    from lightning_kit.runs.file_weights import FileWeights
+    from lightning_kit.runs.settings import Settings
 
     files = [FileWeights(path, weights, trusted=trusted) for path in (a, b)]
     old, new = masked_differences([Settings.of(each.reader.checkpoint, each.path) for each in files])

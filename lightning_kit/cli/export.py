@@ -31,7 +31,7 @@ nonfinite_option = click.option(
 @trusted_option
 def export(path: str, out: str, **options: Any) -> None:
     """Write a checkpoint's weights in a format that needs no kit."""
-    from lightning_kit.checkpoint.convert import export_weights
+    from lightning_kit.convert.export import export_weights
 
     export_weights(path, out, **options)
     print_lines(f"Wrote {out}")

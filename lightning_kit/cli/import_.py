@@ -13,6 +13,6 @@ from lightning_kit.cli.terminal import trusted_option
 @trusted_option
 def import_(path: str, out: str, overwrite: bool, trusted: bool) -> None:
     """Take over another library's average, to resume with EMACallback."""
-    from lightning_kit.checkpoint.foreign.importing import import_checkpoint
+    from lightning_kit.importing.rewrite import import_checkpoint
 
     import_checkpoint(path, out, overwrite=overwrite, trusted=trusted)

@@ -17,8 +17,8 @@ from lightning_kit.core.messages import first_names, format_size
 @trusted_option
 def inspect(path: str, as_json: bool, trusted: bool) -> None:
     """Describe a checkpoint, safetensors or an executable."""
-    from lightning_kit.checkpoint.runs.scores import scores_of
     from lightning_kit.checkpoint.summary import quick_summary
+    from lightning_kit.runs.scores import scores_of
 
     facts = quick_summary(path) or lightning_kit.read_metadata(path, trusted=trusted)
     facts.pop("rng", None)

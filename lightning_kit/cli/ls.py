@@ -25,7 +25,7 @@ _MOST_SETTINGS = 6
 @json_option
 def ls(folder: str, monitor: str | None, as_json: bool) -> None:
     """List the checkpoints beneath a folder, best first."""
-    from lightning_kit.checkpoint.runs.listing import Listing
+    from lightning_kit.runs.listing import Listing
 
     listing = Listing(folder)
     entries, monitors = listing.best_first(monitor), listing.monitors(monitor)

@@ -25,7 +25,7 @@ from lightning_kit.cli.terminal import print_lines, trusted_option
 @trusted_option
 def posthoc(dirpath: str, out: str, **options: Any) -> None:
     """Make an average of any width from snapshots, and write it as `export` does."""
-    from lightning_kit.checkpoint.posthoc import export_posthoc
+    from lightning_kit.convert.posthoc import export_posthoc
 
     export_posthoc(dirpath, out, **options)
     print_lines(f"Wrote {out}")

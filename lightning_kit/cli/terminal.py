@@ -8,7 +8,7 @@ import click
 from lightning_kit.errors import without_passwords
 
 if TYPE_CHECKING:
-    from lightning_kit.checkpoint.runs.settings import Settings
+    from lightning_kit.runs.settings import Settings
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 trusted_option = click.option("--trusted", is_flag=True, help="Allow pickled objects, which can run code.")
@@ -36,8 +36,8 @@ def short(value: object, width: int) -> str:
 
 def masked_differences(everyone: "list[Settings]") -> list[dict[str, Any]]:
     """The settings in which each checkpoint differs. Lightning stores hyperparameters with their secrets."""
-    from lightning_kit.checkpoint.runs.settings import differing_settings
     from lightning_kit.hparams.secrets import Secrets
+    from lightning_kit.runs.settings import differing_settings
 
     secrets = Secrets()
     # A secret that all share may stand within a setting that differs.

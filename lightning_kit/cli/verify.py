@@ -14,8 +14,8 @@ from lightning_kit.cli.terminal import for_json, json_option, print_lines, trust
 @trusted_option
 def verify(path: str, as_json: bool, trusted: bool) -> None:
     """Check every byte of a file, and of its base file. Weights that went to NaN or inf give exit code 4."""
-    from lightning_kit.checkpoint.nonfinite import describe_mark
-    from lightning_kit.export import metadata
+    from lightning_kit.checkpoint.sections import describe_mark
+    from lightning_kit.executable import metadata
 
     base, mark, has_checksums = metadata.verify(path, trusted=trusted)
     report: dict[str, Any] = {"path": path, "whole": True, "base": base}

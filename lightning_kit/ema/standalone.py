@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_kit.compat import upgraded
 from lightning_kit.core.arguments import checked
 from lightning_kit.core.content import digest
 from lightning_kit.core.messages import first_names
@@ -18,6 +17,7 @@ from lightning_kit.ema.schedule import Progress, Schedule, Warmup
 from lightning_kit.ema.selection import Selection
 from lightning_kit.ema.swap import Swap
 from lightning_kit.errors import CheckpointError, LightningKitError
+from lightning_kit.old_pickles import upgraded
 from lightning_kit.trainer.backends import backend_of, supported_backend
 from lightning_kit.trainer.interrupts import uninterrupted
 from lightning_kit.trainer.ranks import meet

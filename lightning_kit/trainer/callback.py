@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import pytorch_lightning as pl
 
-from lightning_kit.compat import upgraded
+from lightning_kit.old_pickles import upgraded
 
 if TYPE_CHECKING:
     _Callback = pl.Callback

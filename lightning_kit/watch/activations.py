@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,19 +15,16 @@ from lightning_kit.core.content import is_dtensor
 from lightning_kit.core.messages import warn
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.trainer.lightning import private
-from lightning_kit.watch.collectors import Collector
 from lightning_kit.watch.outputs import OutputHooks
 from lightning_kit.watch.statistics import measure
-
-if TYPE_CHECKING:
-    from lightning_kit.watch.watcher import Watcher
+from lightning_kit.watch.watched import Collector, WatchedFit
 
 
 class Activations(Collector):
     """Rank zero's alone: the ranks' batches may run different modules, so a collective could hang."""
 
-    def __init__(self, watcher: "Watcher") -> None:
-        super().__init__(watcher)
+    def __init__(self, fit: WatchedFit) -> None:
+        super().__init__(fit)
         self._hooks: OutputHooks | None = None
         self._tracker = ModuleTracker()
         self._measured: dict[str, list[Tensor]] = defaultdict(list)
@@ -35,7 +32,7 @@ class Activations(Collector):
         self._has_warned = False
 
     def start_forward(self) -> None:
-        trainer, watchlist = self.watcher.trainer, self.watcher.watchlist
+        trainer, watchlist = self.fit.trainer, self.fit.watchlist
         if trainer.is_global_zero:
             model = trainer.lightning_module
             roots = [root for _, root in watchlist.roots(model)]
@@ -47,7 +44,7 @@ class Activations(Collector):
         self._hooks = None
 
     def after_step(self) -> None:
-        if not (self._measured or self._has_warned) and self.watcher.saw_gradients:
+        if not (self._measured or self._has_warned) and self.fit.saw_gradients:
             self._has_warned = True
             warn(
                 "log='activations' saw no watched module run. It cannot see inside torch.compile: compile "
@@ -74,7 +71,7 @@ class Activations(Collector):
 
     def _observe(self, name: str, output: Any) -> None:
         """Measure now: the next layer may overwrite the output, and keeping it would cost its memory."""
-        in_step = private(self.watcher.trainer.lightning_module, "_current_fx_name") == "training_step"
+        in_step = private(self.fit.trainer.lightning_module, "_current_fx_name") == "training_step"
         if not in_step or self._tracker.is_bw:  # In backward, activation checkpointing repeats a call.
             return
         # What follows the first tensor is states, caches, masks and attention weights. A loss may precede it.
@@ -84,7 +81,7 @@ class Activations(Collector):
         if tensor is not None:
             # Selective checkpointing replays the operations that it sees, by their number.
             with _disable_current_modes(), torch.no_grad():
-                part = self.watcher.backend.local(tensor.detach())
+                part = self.fit.backend.local(tensor.detach())
                 if part.numel():
                     self._measured[name] += measure(part)
                     self._sizes[name] += part.numel()

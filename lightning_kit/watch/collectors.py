@@ -2,60 +2,14 @@
 
 import math
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_kit.trainer.backends import Backend
 from lightning_kit.watch.statistics import Summary, summarize
-
-if TYPE_CHECKING:
-    from lightning_kit.watch.watcher import Watcher
-
-Parameters = Mapping[str, nn.Parameter]
-
-
-class Collector:
-    """Gathers one kind of number over a watched batch, in which each optimizer has its turn.
-
-    A collector names the tensors that it wants summarized, so that all of them take one transfer.
-    """
-
-    kind = ""  # what the summaries are of: it names their histograms, and stands in messages
-
-    def __init__(self, watcher: "Watcher") -> None:
-        self.watcher = watcher
-        self.summaries: dict[str, Summary] = {}
-
-    def start_forward(self) -> None:
-        """A batch of a watched step begins."""
-
-    def end_forward(self) -> None:
-        """The batch has run its modules, or has failed. This may come several times."""
-
-    def wants_before_step(self, parameters: Parameters) -> Mapping[str, Tensor]:
-        """`parameters` are those that an optimizer is about to update."""
-        return {}
-
-    def before_step(self, optimizer: Optimizer, parameters: Parameters, found: dict[str, Summary]) -> None:
-        """Take the summaries. Of two optimizers that share a tensor, the first counts."""
-        for name, summary in found.items():
-            self.summaries.setdefault(name, summary)
-
-    def after_step(self) -> None:
-        """The batch's optimizers have stepped."""
-
-    def scalars(self) -> dict[str, float]:
-        raise NotImplementedError
-
-    def clear(self) -> None:
-        """The batch's numbers are sent, or not wanted."""
-        self.summaries = {}
-
-    def end_step(self) -> None:
-        """No later batch adds to these gradients, whether or not an optimizer took them."""
+from lightning_kit.watch.watched import Collector, Parameters, WatchedFit
 
 
 class GradientNorms(Collector):
@@ -63,7 +17,7 @@ class GradientNorms(Collector):
     _last_read: Collection[str] = ()
 
     def wants_before_step(self, parameters: Parameters) -> Mapping[str, Tensor]:
-        return gradients_of(parameters, self.watcher.backend)
+        return gradients_of(parameters, self.fit.backend)
 
     def before_step(self, optimizer: Optimizer, parameters: Parameters, found: dict[str, Summary]) -> None:
         self._last_read = {name for name in found if name not in self.summaries}
@@ -72,16 +26,16 @@ class GradientNorms(Collector):
     def read_again(self, optimizer: Optimizer, parameters: Parameters) -> None:
         """The optimizer that was read last has changed the gradients of these parameters."""
         own = {name: each for name, each in parameters.items() if name in self._last_read}
-        (found,) = self.watcher.summarize(self.wants_before_step(own))
+        (found,) = self.fit.summarize(self.wants_before_step(own))
         self.summaries |= self._unscaled(found, optimizer)
 
     def _unscaled(self, found: dict[str, Summary], optimizer: Optimizer) -> dict[str, Summary]:
-        scale = self.watcher.scaling.remaining_scale(optimizer) if found else 1
+        scale = self.fit.scaling.remaining_scale(optimizer) if found else 1
         return found if scale == 1 else {name: summary.divided(scale) for name, summary in found.items()}
 
     def scalars(self) -> dict[str, float]:
         norms = {f"grad_norm/{name}": summary.norm for name, summary in self.summaries.items()}
-        if norms and self.watcher.is_due:  # A late optimizer's row has only its share.
+        if norms and self.fit.is_due:  # A late optimizer's row has only its share.
             norms["grad_norm/total"] = math.sqrt(sum(norm * norm for norm in norms.values()))
         return norms
 
@@ -95,16 +49,15 @@ class ParameterNorms(Collector):
 
     def after_step(self) -> None:
         """Read the parameters that this step left alone. A frozen base is read once, not at every step."""
-        parameters = self.watcher.parameters()
-        settled = self._logged_frozen - self.watcher.watchlist.frozen_parts(parameters)
+        parameters = self.fit.parameters()
+        settled = self._logged_frozen - self.fit.watchlist.frozen_parts(parameters)
         rest = {
             name: parameter
             for name, parameter in parameters.items()
             if name not in self.summaries and (parameter.requires_grad or name not in settled)
         }
-        self.summaries = {**self.watcher.summarize(rest)[0], **self.summaries}
+        self.summaries = {**self.fit.summarize(rest)[0], **self.summaries}
         self._logged_frozen = frozenset(name for name, p in parameters.items() if not p.requires_grad)
-        self.watcher.nonfinite.warn_of(self.kind, nonfinite_counts(self.summaries))
 
     def scalars(self) -> dict[str, float]:
         return {f"param_norm/{name}": summary.norm for name, summary in self.summaries.items()}
@@ -113,14 +66,14 @@ class ParameterNorms(Collector):
 class UpdateRatios(Collector):
     """|after - before| / |before|, for which it needs `ParameterNorms` beside it."""
 
-    def __init__(self, watcher: "Watcher") -> None:
-        super().__init__(watcher)
+    def __init__(self, fit: WatchedFit) -> None:
+        super().__init__(fit)
         self._before: dict[str, tuple[Tensor, Tensor]] = {}  # each parameter, and a copy of this rank's part
         self._buffers: dict[str, Tensor] = {}
 
     def before_step(self, optimizer: Optimizer, parameters: Parameters, found: dict[str, Summary]) -> None:
         if new := {name: parameter for name, parameter in parameters.items() if name not in self._before}:
-            parts = list(map(self.watcher.backend.master, new.values()))
+            parts = list(map(self.fit.backend.master, new.values()))
             copies = [self._buffer_for(name, part) for name, part in zip(new, parts, strict=True)]
             with torch.no_grad():
                 torch._foreach_copy_(copies, parts)
@@ -130,11 +83,11 @@ class UpdateRatios(Collector):
         """This uses up the copies."""
         if not self._before:
             return {}
-        backend, (parameters, copies) = self.watcher.backend, zip(*self._before.values(), strict=True)
+        backend, (parameters, copies) = self.fit.backend, zip(*self._before.values(), strict=True)
         with torch.no_grad():
             torch._foreach_sub_(copies, list(map(backend.master, parameters)))
         updates = summarize(list(map(backend.as_dtensor, copies, parameters)), backend, histograms=False)
-        sizes = self.watcher.collectors[ParameterNorms].summaries
+        sizes = self.fit.collectors[ParameterNorms].summaries
         return {
             f"update_ratio/{name}": update.norm / sizes[name].norm
             for name, update in zip(self._before, updates, strict=True)

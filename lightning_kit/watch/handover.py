@@ -3,7 +3,7 @@
 The update is made of the changed ones, and the others may be what that optimizer is there to keep secret.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -11,23 +11,21 @@ from torch.optim import Optimizer
 from lightning_kit.core.content import checksums, is_dense
 from lightning_kit.trainer.ranks import over_ranks
 from lightning_kit.trainer.wrapping import Original
-
-if TYPE_CHECKING:
-    from lightning_kit.watch.watcher import Watcher
+from lightning_kit.watch.watched import WatchedFit
 
 
 class Handover:
     """Follows the optimizer whose gradients were read last, until a step is made of them."""
 
-    def __init__(self, watcher: "Watcher") -> None:
-        self._watcher = watcher
+    def __init__(self, fit: WatchedFit) -> None:
+        self._fit = fit
         self.optimizer: Optimizer | None = None
         self._marks: dict[str, tuple[Tensor | None, int]] = {}  # each gradient, and its checksum
         self._is_unclipped = False
 
     def may_happen_in(self, optimizer: Optimizer) -> bool:
         """torch's own optimizers use what they are given, and an engine keeps its gradients to itself."""
-        return not _has_torchs_step(type(optimizer)) and self._watcher.backend.steps_taken() is None
+        return not _has_torchs_step(type(optimizer)) and self._fit.backend.steps_taken() is None
 
     def begin(self, optimizer: Optimizer) -> None:
         self.end()
@@ -56,8 +54,8 @@ class Handover:
         """As a `step` ends. `super().step()` runs no hook, unless that class has had an instance."""
         if not self._concerns(optimizer):
             return False
-        earlier = {name: self._marks.pop(name, (None, 0)) for name in self._watcher.parameters_in(optimizer)}
-        if optimizer is not self.optimizer or self._watcher.scaling.is_scaled(optimizer):
+        earlier = {name: self._marks.pop(name, (None, 0)) for name in self._fit.parameters_in(optimizer)}
+        if optimizer is not self.optimizer or self._fit.scaling.is_scaled(optimizer):
             return False
         marks = self._take_marks(optimizer)
         # Others may have used a gradient's memory for their own sums. A checksum of 0 is a cleared gradient.
@@ -70,19 +68,19 @@ class Handover:
         )
 
     def _concerns(self, optimizer: Optimizer) -> bool:
-        return bool(self._marks) and not self._marks.keys().isdisjoint(self._watcher.parameters_in(optimizer))
+        return bool(self._marks) and not self._marks.keys().isdisjoint(self._fit.parameters_in(optimizer))
 
     def _take_marks(self, optimizer: Optimizer) -> dict[str, tuple[Tensor | None, int]]:
-        gradients = {name: each.grad for name, each in self._watcher.parameters_in(optimizer).items()}
-        local = self._watcher.backend.local
+        gradients = {name: each.grad for name, each in self._fit.parameters_in(optimizer).items()}
+        local = self._fit.backend.local
         parts = {name: local(each) for name, each in gradients.items() if each is not None}
         dense = {name: part for name, part in parts.items() if is_dense(part)}
         sums = dict(zip(dense, checksums(list(dense.values())), strict=True))
         return {name: (gradient, sums.get(name, 0)) for name, gradient in gradients.items()}
 
     def _on_any_rank(self, found: bool) -> bool:
-        watcher = self._watcher
-        return bool(over_ranks(watcher.trainer, int(found), "max")) if watcher.settings.sharded else found
+        fit = self._fit
+        return bool(over_ranks(fit.trainer, int(found), "max")) if fit.settings.sharded else found
 
 
 def _has_torchs_step(kind: type) -> bool:

@@ -1,13 +1,11 @@
 """One fit under watch: which steps are read, and when the collectors' numbers are sent."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Literal, cast
+from typing import cast
 from weakref import WeakSet
 
 import pytorch_lightning as pl
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_kit.core.collector import without_collections
@@ -15,25 +13,17 @@ from lightning_kit.core.messages import first_names, warn
 from lightning_kit.errors import LightningKitError
 from lightning_kit.trainer.lightning import among, logger_step, private
 from lightning_kit.trainer.ranks import over_ranks
-from lightning_kit.trainer.scaling import LossScaling
 from lightning_kit.trainer.steps import StepCounter
 from lightning_kit.trainer.wrapping import wrapping
 from lightning_kit.watch.activations import Activations
 from lightning_kit.watch.charts import send
-from lightning_kit.watch.collectors import (
-    Collector,
-    GradientNorms,
-    ParameterNorms,
-    UpdateRatios,
-    nonfinite_counts,
-)
+from lightning_kit.watch.collectors import GradientNorms, ParameterNorms, UpdateRatios, nonfinite_counts
 from lightning_kit.watch.handover import Handover
 from lightning_kit.watch.history import order_key
 from lightning_kit.watch.nonfinite import NonfiniteCounts
-from lightning_kit.watch.statistics import Summary, summarize
+from lightning_kit.watch.watched import Collector, Kind, WatchedFit, WatchSettings
 from lightning_kit.watch.watchlist import Watchlist
 
-Kind = Literal["gradients", "parameters", "activations", "all"]
 COLLECTORS: dict[Kind | None, tuple[type[Collector], ...]] = {
     "activations": (Activations,),
     "gradients": (GradientNorms,),
@@ -43,22 +33,11 @@ COLLECTORS: dict[Kind | None, tuple[type[Collector], ...]] = {
 }
 
 
-@dataclass(frozen=True)
-class WatchSettings:
-    every: int
-    kinds: tuple[Kind | None, ...]
-    histograms: bool
-    raises: bool
-    sharded: bool
-
-
-class Watcher:
+class Watcher(WatchedFit):
     """Follows the batches of one fit. Under sharding, or if it raises, every rank must have one."""
 
     def __init__(self, trainer: pl.Trainer, watchlist: Watchlist, settings: WatchSettings) -> None:
-        self.trainer, self.watchlist, self.settings = trainer, watchlist, settings
-        self.backend = watchlist.backend(trainer.lightning_module)
-        self.scaling = LossScaling(trainer, self.backend)
+        super().__init__(trainer, watchlist, settings)
         self.nonfinite = NonfiniteCounts(self)
         self.collectors = {each: each(self) for kind in settings.kinds for each in COLLECTORS[kind]}
         self.collectors[NonfiniteCounts] = self.nonfinite
@@ -76,9 +55,7 @@ class Watcher:
         self._read: list[Optimizer] = []
         self._others: WeakSet[Optimizer] = WeakSet()  # Those that step behind the Trainer's back.
         self._announced: set[int] = set()  # The parameters of the optimizers that Lightning has shown.
-        self._parameters: dict[str, nn.Parameter] | None = None
-        self._places: dict[int, tuple[int, str]] = {}
-        self.is_due = self._tried = self._ran_backward = self.saw_gradients = self._warned_of_unseen = False
+        self._tried = self._ran_backward = self._warned_of_unseen = False
         self._named_in_warnings: set[str] = set()
         self._ordered: set[str] = set()  # The names whose place in the model has been logged.
 
@@ -172,25 +149,6 @@ class Watcher:
         self._counter.close()
         self._wrappers.close()
 
-    def parameters(self) -> dict[str, nn.Parameter]:
-        """The watched parameters, looked up once in a batch."""
-        if self._parameters is None:
-            if self.settings.sharded:
-                self.backend.reshard(self.trainer.lightning_module)
-            self._parameters = self.watchlist.parameters(self.trainer.lightning_module, self.backend)
-            self._places = {id(p): (index, name) for index, (name, p) in enumerate(self._parameters.items())}
-        return self._parameters
-
-    def parameters_in(self, *optimizers: Optimizer) -> dict[str, nn.Parameter]:
-        watched = self.parameters()
-        places = filter(None, map(self._places.get, map(id, self.backend.parameters_of(*optimizers))))
-        return {name: watched[name] for _, name in sorted(places)}
-
-    def summarize(self, *groups: Mapping[str, Tensor]) -> list[dict[str, Summary]]:
-        tensors = [tensor for group in groups for tensor in group.values()]
-        summaries = iter(summarize(tensors, self.backend, histograms=self.settings.histograms))
-        return [{name: next(summaries) for name in group} for group in groups]
-
     def _has_gradients(self, optimizer: Optimizer) -> bool:
         return any(map(self.backend.has_gradient, self.backend.parameters_of(optimizer)))
 
@@ -244,6 +202,8 @@ class Watcher:
     def _finish_step(self) -> None:
         for collector in self.collectors.values():
             collector.after_step()
+        if norms := self.collectors.get(ParameterNorms):
+            self.nonfinite.warn_of(norms.kind, nonfinite_counts(norms.summaries))
         optimized = self.parameters_in(*self.trainer.optimizers, *self._others)
         strays = [name for name, p in self.parameters().items() if p.requires_grad and name not in optimized]
         remedy = "Their gradients are not logged. Return them from configure_optimizers, or freeze them."

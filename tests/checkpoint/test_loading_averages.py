@@ -14,8 +14,8 @@ from lightning_kit import (
     load_weights,
 )
 from tests.averaging import averaged
-from tests.checkpoint.test_averages import Renaming
 from tests.helpers import Model, assert_identical, fit, weights
+from tests.pipeline.test_averages import Renaming
 
 NAMES = ("training", "ema", "slow")
 

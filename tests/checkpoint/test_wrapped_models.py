@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import lightning_kit as kit
-from lightning_kit.checkpoint.adapters import describe_adapters
+from lightning_kit.checkpoint.descriptions.adapters import describe_adapters
 from tests.fixtures.wrapped import in_fabric, parallel
 from tests.helpers import ROOT, Model, assert_identical, fit, make_trainer, weights
 from tests.zoo import Task, batches

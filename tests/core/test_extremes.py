@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from lightning_kit.checkpoint.nonfinite import entries_of
 from lightning_kit.core.extremes import nonfinite_values
+from lightning_kit.nonfinite.mark import entries_of
 
 FORMS = {
     "float32": lambda x: x,

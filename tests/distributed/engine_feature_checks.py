@@ -34,7 +34,6 @@ from lightning_kit import (
 from lightning_kit.trainer.backends import backend_of
 from lightning_kit.watch.statistics import SAMPLE_SIZE, summarize
 from tests.averaging import assert_close
-from tests.checkpoint.test_finite import mark
 from tests.distributed.engine_checks import (
     DECAY,
     InUnits,
@@ -50,6 +49,7 @@ from tests.distributed.engine_checks import (
 from tests.distributed.models import Uneven
 from tests.guard.runs import batches, run, without
 from tests.helpers import assert_identical, loader
+from tests.nonfinite.test_last_finite import mark
 from tests.resume_helpers import Rows, every_step, noise, saved_files
 
 

@@ -27,7 +27,7 @@ from lightning_kit import (
     load_weights,
     read_metadata,
 )
-from lightning_kit.export import exporter
+from lightning_kit.executable import exporter
 from tests.distributed.models import local, reshard
 from tests.helpers import Model, assert_identical, loader
 

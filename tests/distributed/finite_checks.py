@@ -6,13 +6,13 @@ import warnings
 import torch.distributed as dist
 
 from lightning_kit import LightningKitWarning, PostHocEMACallback, load_weights, read_metadata
-from lightning_kit.checkpoint.finite import last_finite
 from lightning_kit.io.storage import names_in
-from tests.checkpoint.test_finite import After, mark, saver
+from lightning_kit.nonfinite.last_finite import last_finite
 from tests.distributed.models import Uneven, local, whole
 from tests.distributed.storage_checks import url_of
 from tests.distributed.weight_checks import fit, small
 from tests.helpers import assert_identical
+from tests.nonfinite.test_last_finite import After, mark, saver
 from tests.versions import ModelParallelStrategy
 
 

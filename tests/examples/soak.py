@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load_file
 
 from lightning_kit import load_executable, read_metadata, reconstruct_ema
-from lightning_kit.export.metadata import verify
+from lightning_kit.executable.metadata import verify
 from tests.examples.script import EXAMPLES, assert_same_end, python_path
 
 STEPS, PATIENCE = 60 * 18, 300

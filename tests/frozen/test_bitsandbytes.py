@@ -11,7 +11,7 @@ from torch import nn
 
 import lightning_kit as kit
 from lightning_kit.hparams.log import count_parameters
-from tests.checkpoint.test_convert import TOKENS, Lora
+from tests.convert.test_export import TOKENS, Lora
 from tests.helpers import Model, assert_identical, fit, loader, make_trainer, weights
 
 bnb = pytest.importorskip("bitsandbytes")

@@ -3,10 +3,10 @@
 import pytest
 
 import lightning_kit as kit
-from lightning_kit.checkpoint import finite
 from lightning_kit.io.storage import names_in
-from tests.checkpoint.test_finite import Spoiled, assert_holds_step, run, saver
+from lightning_kit.nonfinite import last_finite
 from tests.helpers import ROOT, Model
+from tests.nonfinite.test_last_finite import Spoiled, assert_holds_step, run, saver
 from tests.servers import shown
 
 
@@ -23,11 +23,11 @@ def test_it_is_kept_and_a_resume_from_last_names_it(url):
 @pytest.mark.parametrize("folder", [".", "memory://copies"])
 def test_a_folders_copy_outlives_a_failed_replacement(folder, monkeypatch):
     source, target = ROOT / "tests/fixtures/format1/sharded.ckpt", f"{folder}/last-finite.ckpt"
-    finite._copy(str(source), target)
+    last_finite._copy(str(source), target)
     with monkeypatch.context() as patch:
-        patch.setattr(finite, "copy_file", lambda *_: 1 / 0)
+        patch.setattr(last_finite, "copy_file", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            finite._copy(str(source), target)
+            last_finite._copy(str(source), target)
     assert kit.read_metadata(target) == kit.read_metadata(source)
-    finite._copy(str(source), target)
+    last_finite._copy(str(source), target)
     assert names_in(folder) == ["last-finite.ckpt"]

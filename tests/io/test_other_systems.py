@@ -15,7 +15,7 @@ import pytest
 from fsspec.implementations import local
 
 from lightning_kit import ConfigError, average_checkpoints, export_weights, save_model_checkpoint
-from lightning_kit.checkpoint.sharded_folder import read_index
+from lightning_kit.checkpoint.formats.dcp_folder import read_index
 from lightning_kit.frozen import base_file
 from lightning_kit.frozen.base import BaseSection
 from lightning_kit.io import storage

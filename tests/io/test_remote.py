@@ -10,7 +10,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFile
 
 from lightning_kit import CheckpointError, read_metadata
-from lightning_kit.export.metadata import verify
+from lightning_kit.executable.metadata import verify
 from lightning_kit.io.outputs import check_writable
 from lightning_kit.io.storage import atomic_write, kind_of, local_copy, make_folder, names_in, set_aside
 from tests import servers

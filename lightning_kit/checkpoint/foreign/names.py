@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_kit.checkpoint.foreign.layouts import Foreign, flattened
 from lightning_kit.checkpoint.weight_sets import holds
 from lightning_kit.core.content import address, is_dense
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.names import clean_key
 from lightning_kit.core.state import State, renamed
-from lightning_kit.ema.foreign import Foreign, flattened
 from lightning_kit.errors import CheckpointError, ConfigError
 
 Keys = list[str]  # for each tensor of an average, in its order, the key of the tensor that it follows

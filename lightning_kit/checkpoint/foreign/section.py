@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from lightning_kit.checkpoint.foreign.layouts import Foreign, weight_averaging
 from lightning_kit.checkpoint.foreign.names import ForeignWeights, is_inexact
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
 from lightning_kit.checkpoint.weight_sets import holds
 from lightning_kit.core.content import address, is_dense
 from lightning_kit.core.state import State, renamed
 from lightning_kit.ema.averages import TRAINING
-from lightning_kit.ema.foreign import Foreign, weight_averaging
 from lightning_kit.ema.schedule import Progress
 
 

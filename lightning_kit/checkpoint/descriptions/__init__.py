@@ -1,0 +1,1 @@
+"""What a save notes of the module and the run, for the tools that have neither."""

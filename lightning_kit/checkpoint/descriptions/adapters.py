@@ -1,0 +1,114 @@
+"""Noting at save time how to write each PEFT adapter, so that an export needs neither PEFT nor the model."""
+
+import json
+import sys
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_kit.checkpoint.descriptions.trained import Trained, outside
+from lightning_kit.core.attached import attached
+from lightning_kit.core.content import is_dtensor
+from lightning_kit.core.names import clean_key, join, named_modules, own_class, unwrap_model
+from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
+from lightning_kit.core.state import State
+
+
+def describe_adapters(module: nn.Module, optimizers: Iterable[Optimizer] = ()) -> dict[str, Any]:
+    """For each PeftModel in the module, by name: its adapters' configs, and what PEFT calls each tensor."""
+    if (peft := sys.modules.get("peft")) is None:
+        return {}
+    models = {name: model for name, model in named_modules(module) if isinstance(model, peft.PeftModel)}
+    trained = attached(module, Trained).note(optimizers) if models else ()
+    return {prefix: _describe(peft, model, prefix, trained) for prefix, model in models.items()}
+
+
+def _describe(peft: Any, model: Any, prefix: str, trained: Collection[str]) -> dict[str, Any]:
+    """An adapter is None if PEFT computes what it saves, where LoRA and most others only rename it."""
+    # PEFT would gather shards, of which only the names are wanted.
+    state = {
+        clean_key(key): torch.empty(value.shape, device="meta") if is_dtensor(value) else value
+        for key, value in model.state_dict(keep_vars=True).items()
+    }
+    parallel = parallel_parts(model)
+    identities = {without_parallel(key, parallel): id(value) for key, value in state.items()}
+    names = {identity: name for name, identity in identities.items()}
+    described: dict[str, Any] = dict.fromkeys(model.peft_config)
+    held: dict[str, set[int]] = {}
+    for adapter, config in model.peft_config.items():
+        if config.is_prompt_learning:
+            continue
+        is_resized = _is_resized(model, config.base_model_name_or_path)
+        saved = _saved_by_peft(peft, model, state, adapter, is_resized=bool(is_resized))
+        if all(id(value) in names for value in saved.values()):
+            held[adapter] = set(map(id, saved.values()))
+            described[adapter] = {
+                "config": json.dumps(_config(model, config), indent=2, default=jsonable),
+                "keys": {key: join(prefix, names[id(value)]) for key, value in saved.items()},
+                "trained_outside": outside(prefix, trained),
+                "unknown_base": config.base_model_name_or_path if is_resized is None else None,
+            }
+    # What an adapter saves without its name is the base's, such as a bias.
+    of_adapters = {each for adapter in held for each in held[adapter] if adapter in names[each].split(".")}
+    moved = set(trained)
+    in_base = [n for n, each in identities.items() if join(prefix, n) in moved and each not in of_adapters]
+    for adapter in held:
+        described[adapter]["left_out"] = [name for name in in_base if identities[name] not in held[adapter]]
+    return described
+
+
+def _is_resized(model: Any, base: str | None) -> bool | None:
+    """Whether the vocabulary differs from the pretrained model's. None if its config is not at hand."""
+    size = getattr(getattr(model, "config", None), "vocab_size", None)
+    if not (size and base):
+        return False
+    try:
+        file = sys.modules["transformers"].utils.cached_file(base, "config.json", local_files_only=True)
+        return bool(size != type(model.config).from_pretrained(file).vocab_size) if file else None
+    except OSError:
+        return None
+
+
+def _saved_by_peft(peft: Any, model: Any, state: State, adapter: str, *, is_resized: bool) -> State:
+    config = model.peft_config[adapter]
+    # With the base's name PEFT would ask the Hub. Without it, "auto" still finds targeted embeddings.
+    base, config.base_model_name_or_path = config.base_model_name_or_path, None
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
+            saved: State = peft.get_peft_model_state_dict(
+                model, dict(state), adapter, save_embedding_layers=is_resized or "auto"
+            )
+            return saved
+    finally:
+        config.base_model_name_or_path = base
+
+
+def _config(model: Any, config: Any) -> dict[str, Any]:
+    """The config as `save_pretrained` completes it."""
+    base, fields = unwrap_model(model.get_base_model()), {**config.to_dict(), "inference_mode": True}
+    if config.base_model_name_or_path is None:
+        fields["base_model_name_or_path"] = vars(base).get("name_or_path") or None
+    if config.task_type is None:
+        kind = own_class(base)
+        fields["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    return fields
+
+
+def jsonable(value: Any) -> Any:
+    """For what `json.dumps` does not know. A config may hold sets, arrays and OmegaConf's containers."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    is_several = isinstance(value, Iterable)
+    return sorted(value) if isinstance(value, set) else list(value) if is_several else str(value)
+
+
+def adapter_keys(*models: dict[str, Any]) -> set[str]:
+    """Our names for the tensors that these models' adapters hold."""
+    return {key for model in models for each in model.values() if each for key in each["keys"].values()}

@@ -1,0 +1,1 @@
+"""The containers that a checkpoint comes in, read in one process."""

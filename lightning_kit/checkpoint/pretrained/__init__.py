@@ -1,1 +1,0 @@
-"""Folders for the `from_pretrained` of transformers and diffusers."""

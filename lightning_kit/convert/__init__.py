@@ -1,0 +1,1 @@
+"""A checkpoint's weights in formats that need no kit."""

@@ -1,0 +1,98 @@
+"""Writing PEFT adapters as `save_pretrained` does, from what a checkpoint notes of them."""
+
+import posixpath
+from functools import partial
+from typing import IO, Any
+
+from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.convert.rest_of_module import check_rest_of_module
+from lightning_kit.core.messages import first_names, warn
+from lightning_kit.core.names import clean_key, join
+from lightning_kit.core.parallel_keys import without_parallel
+from lightning_kit.core.state import State
+from lightning_kit.errors import ConfigError
+from lightning_kit.io.formats import KEY
+from lightning_kit.io.outputs import check_folder, write_folder
+from lightning_kit.io.storage import PathLike, absolute
+from lightning_kit.io.tensor_file import save_tensors
+
+_WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
+_STATISTICS = (".running_mean", ".running_var")
+_COPY = ".modules_to_save."  # An adapter's own copy of a layer, which PEFT does save.
+# With an adapter in its folder, a pretrained model no longer loads as itself.
+_RIVALS = ("model.safetensors", "pytorch_model", "diffusion_pytorch_model")
+
+
+def choose_adapters(reader: CheckpointReader, submodule: str | None) -> dict[str, Any]:
+    """The adapters of the one PeftModel, or of the one that `submodule` names."""
+    path, described = reader.path, reader.checkpoint.get(KEY, {}).get("adapters", {})
+    names = [name for name in described if submodule in (None, name)]
+    if len(names) != 1:
+        raise ConfigError(
+            f"Name one of the PEFT models in {path} with submodule=: {', '.join(described)}."
+            if described
+            else f"{path} describes no PEFT adapter. That takes a module with a PeftModel in it, and a "
+            "Trainer with TrainableOnlyCheckpoint. Use format='safetensors' for other files."
+        )
+    prefix, adapters = names[0], described[names[0]]
+    if unwritable := [name for name, adapter in adapters.items() if adapter is None]:
+        raise ConfigError(
+            f"PEFT needs the model itself to write the adapter {first_names(unwritable)}. "
+            "Call load_weights on the model, and then its save_pretrained."
+        )
+    keys = [
+        without_parallel(clean_key(key), reader.sections.parallel)
+        for key in reader.checkpoint[reader.state_key]
+    ]
+    if submodule is None:
+        trained = next(iter(adapters.values())).get("trained_outside")
+        # A file that does not say what trained gets a warning for all the rest.
+        check_rest_of_module(prefix, trained or (), keys if trained is None else ())
+    return {name: _with_base_tensors(adapter, prefix, keys) for name, adapter in adapters.items()}
+
+
+def _with_base_tensors(adapter: dict[str, Any], prefix: str, keys: list[str]) -> dict[str, Any]:
+    """PEFT saves nothing that moved in the base, but loads what it finds, as it does with `bias="all"`."""
+    start = join(prefix, "")
+    # Running statistics move in a frozen layer too.
+    statistics = [key for key in keys if key.startswith(start) and key.endswith(_STATISTICS)]
+    moved = [*adapter["left_out"], *(key.removeprefix(start) for key in statistics if _COPY not in key)]
+    return {**adapter, "keys": {**{name: start + name for name in moved}, **adapter["keys"]}}
+
+
+def write_adapters(adapters: dict[str, Any], state: State, out: PathLike, *, overwrite: bool) -> None:
+    """The adapter called "default" goes into the folder, and any other into a subfolder."""
+    folders = {name: _folder_of(name, out) for name in adapters}
+    for name, adapter in adapters.items():
+        check_folder(folders[name], (_WEIGHTS, _CONFIG), _RIVALS, overwrite=overwrite)
+        _check_adapter(adapter, state)
+    for name, adapter in adapters.items():
+        tensors = {key: state[own] for key, own in adapter["keys"].items()}
+        files = {
+            _WEIGHTS: partial(save_tensors, tensors=tensors),
+            _CONFIG: partial(_write_text, adapter["config"]),
+        }
+        write_folder(folders[name], files, config=_CONFIG)
+
+
+def _write_text(text: str, file: IO[bytes]) -> None:
+    file.write(text.encode())
+
+
+def _folder_of(name: str, out: PathLike) -> PathLike:
+    if name in ("", ".", "..") or set(name) & set("/\\:"):
+        raise ConfigError(f"The adapter's name {name!r} cannot be a folder's. Use format='safetensors'.")
+    return out if name == "default" else posixpath.join(absolute(out), name)
+
+
+def _check_adapter(adapter: dict[str, Any], state: State) -> None:
+    if missing := [key for key in adapter["keys"].values() if key not in state]:
+        raise ConfigError(
+            f"The module's save hook dropped or renamed {first_names(missing)}. "
+            "Call load_weights on the model, and then its save_pretrained."
+        )
+    if base := adapter.get("unknown_base"):
+        warn(
+            f"The config of {base} was not on the machine that saved, so the vocabulary is taken to be "
+            "unchanged. If it was resized, call load_weights on the model, and then its save_pretrained."
+        )

@@ -1,0 +1,136 @@
+"""Writing a checkpoint's weights in formats that need no kit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any, Self
+
+from lightning_kit.checkpoint.descriptions.adapters import adapter_keys
+from lightning_kit.checkpoint.descriptions.scores import without_scores
+from lightning_kit.checkpoint.hyperparameters.init_arguments import lightnings_hyperparameters
+from lightning_kit.checkpoint.hyperparameters.stand_ins import OPTIMIZATION
+from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.checkpoint.sections import is_unmerged
+from lightning_kit.checkpoint.weight_sets import label_of
+from lightning_kit.convert.adapter_folder import choose_adapters, write_adapters
+from lightning_kit.convert.pretrained_folder import PretrainedPart
+from lightning_kit.core.arguments import choice, flag
+from lightning_kit.core.messages import first_names
+from lightning_kit.core.parallel_keys import with_parallel
+from lightning_kit.core.state import renamed
+from lightning_kit.ema.averages import TRAINING
+from lightning_kit.errors import ConfigError
+from lightning_kit.io.archive import write_file
+from lightning_kit.io.formats import FORMAT, KEY
+from lightning_kit.io.outputs import MARK, check_file, check_suffix, format_of, refuse_inputs
+from lightning_kit.io.storage import PathLike, atomic_write
+from lightning_kit.io.tensor_file import is_native, save_tensors
+from lightning_kit.nonfinite.mark import check_export
+
+FORMATS = ("safetensors", "peft", "pretrained", "lightning")
+
+
+def export_weights(
+    path: PathLike,
+    out: PathLike,
+    *,
+    weights: str | None = None,
+    submodule: str | None = None,
+    format: str | None = None,
+    overwrite: bool = False,
+    trusted: bool = False,
+    allow_nonfinite: bool = False,
+) -> None:
+    """Write one set of a checkpoint's weights to `out`.
+
+    Args:
+        path: A checkpoint or a sharded folder.
+        out: The file to write; for "peft" and "pretrained", the folder.
+        weights: None for the weights that were evaluated, "training", or an average's name.
+        submodule: Write only the part with this dotted name, with the prefix stripped.
+        format: "safetensors", "peft" for an adapter, "pretrained" for the `from_pretrained` of transformers
+            or diffusers, with adapters merged in, or "lightning" for a full, ordinary checkpoint.
+            That of an average has no optimizer's state. By default `out` says which: .safetensors or .ckpt.
+        overwrite: Replace whatever is at `out`. Otherwise only an earlier export or mean is replaced.
+        trusted: Allow a file with pickled objects, which can run code as they load.
+        allow_nonfinite: Export weights that went to NaN or inf, too.
+    """
+    export = Export.checked(out, format, submodule, overwrite, allow_nonfinite)
+    export.write(CheckpointReader(path, trusted=trusted), weights)
+
+
+@dataclass(frozen=True)
+class Export:
+    """What to write, and where."""
+
+    out: PathLike
+    format: str
+    submodule: str | None
+    overwrite: bool
+    allow_nonfinite: bool
+
+    @classmethod
+    def checked(
+        cls, out: PathLike, format: str | None, submodule: str | None, overwrite: Any, allow_nonfinite: Any
+    ) -> Self:
+        format = format_of(out) if format is None else choice("format", format, FORMATS)
+        check_suffix(out, format)
+        if format == "lightning" and submodule:
+            raise ConfigError(
+                "A Lightning checkpoint holds a whole module. Use format='safetensors' for a submodule."
+            )
+        flags = flag("overwrite", overwrite), flag("allow_nonfinite", allow_nonfinite)
+        return cls(out, format, submodule, *flags)
+
+    def write(self, reader: CheckpointReader, weights: str | None) -> None:
+        out, submodule = self.out, self.submodule
+        refuse_inputs(out, reader.files)
+        if self.format in ("safetensors", "lightning"):
+            check_file(out, self.format, overwrite=self.overwrite)
+        notes = check_export(reader, weights, submodule, allow=self.allow_nonfinite)
+        if self.format == "peft":
+            adapters = choose_adapters(reader, submodule)
+            state = reader.state(weights, only=adapter_keys(adapters))
+            write_adapters(adapters, state, out, overwrite=self.overwrite)
+        elif self.format == "pretrained":
+            part = PretrainedPart(reader, submodule)
+            part.write(part.state(weights), out, overwrite=self.overwrite)
+        elif self.format == "lightning":
+            checkpoint = _ordinary_checkpoint(reader, weights)
+            if notes:
+                ours = checkpoint.setdefault(KEY, {"format": FORMAT, "parallel": reader.sections.parallel})
+                ours.update(notes)
+            write_file(checkpoint, out, is_output=True)
+        else:
+            _write_safetensors(reader.state(weights, submodule), out)
+
+
+def _write_safetensors(state: Mapping[str, Any], out: PathLike) -> None:
+    """Tied tensors are written under each name, so that a strict `load_state_dict` takes the result."""
+    if foreign := [key for key, value in state.items() if not is_native(value)]:
+        raise ConfigError(f"safetensors cannot hold {first_names(foreign)}. Use format='lightning'.")
+    with atomic_write(out) as file:
+        save_tensors(file, state, made_as=MARK)
+
+
+def _ordinary_checkpoint(reader: CheckpointReader, weights: str | None) -> dict[str, Any]:
+    parallel, held = reader.sections.parallel, reader.name_of(weights)
+    state = renamed(reader.state(weights), lambda key: with_parallel(key, parallel))
+    other_copies = (KEY, "current_model_state", "averaging_state")
+    checkpoint = {key: value for key, value in reader.with_state(state).items() if key not in other_copies}
+    checkpoint.setdefault("state_dict", state)  # No Trainer wrote a file that lacks one of these.
+    checkpoint.setdefault("pytorch-lightning_version", version("pytorch-lightning"))
+    if held != reader.evaluated:
+        checkpoint = without_scores(checkpoint)
+    if held != TRAINING:  # A file with no label is taken to hold the training weights.
+        checkpoint[KEY] = {"format": FORMAT, "averages": label_of(held).model_dump(), "parallel": parallel}
+        for key in OPTIMIZATION:  # Their state belongs to the training weights.
+            checkpoint.pop(key, None)
+    if is_unmerged(reader.checkpoint):  # Or a module in eval mode would take the adapters for merged.
+        checkpoint.setdefault(KEY, {"format": FORMAT, "parallel": parallel})["unmerged"] = True
+    checkpoint.update(lightnings_hyperparameters(reader, with_optimizers=held == TRAINING))
+    if "callbacks" in checkpoint:  # Lightning would ask for our callbacks by the state that they left.
+        checkpoint["callbacks"] = {
+            key: state for key, state in checkpoint["callbacks"].items() if KEY not in state
+        }
+    return checkpoint

@@ -1,0 +1,18 @@
+"""A folder holds one model. The rest of the module must not be left behind unnoticed."""
+
+from collections.abc import Collection, Iterable
+
+from lightning_kit.checkpoint.descriptions.trained import outside
+from lightning_kit.core.messages import first_names, warn
+from lightning_kit.errors import ConfigError
+
+
+def check_rest_of_module(part: str, trained: Collection[str], keys: Iterable[str]) -> None:
+    """For a folder that holds one part, which the user has not named. `trained` are the names outside it."""
+    if trained:
+        raise ConfigError(
+            f"The folder can hold only {part}, and {first_names(trained)} trained outside it. Export to a "
+            f".safetensors file, which has every weight, or pass submodule={part!r} for that part alone."
+        )
+    if rest := outside(part, keys):
+        warn(f"The folder will hold {part} alone, without {first_names(rest)}.")

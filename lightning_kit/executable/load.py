@@ -1,0 +1,126 @@
+"""Reading an executable: a `torch.export` archive with the kit's record inside."""
+
+import json
+import threading
+import warnings
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from lightning_kit.core.arguments import choice
+from lightning_kit.core.versions import require
+from lightning_kit.errors import CheckpointError, ConfigError
+from lightning_kit.executable.call_check import CallCheck, show_all
+from lightning_kit.executable.record import (
+    MISMATCH_POLICIES,
+    Record,
+    compare,
+    current_versions,
+    parse_record,
+)
+from lightning_kit.io.archive import open_archive, verify_archive
+from lightning_kit.io.storage import PathLike, local_copy
+
+RECORD_NAME = "extra/lightning_kit.json"
+_RECORD_LIMIT = 256 * 2**20
+# To trace or to load, torch changes the whole process and then puts back what it found: two threads would
+# put back each other's changes, for good.
+ONE_AT_A_TIME = threading.RLock()
+
+
+class Executable:
+    """An exported model. Call it as the model was called; `metadata` is its record."""
+
+    def __init__(self, program: torch.nn.Module, record: Record, device: torch.device) -> None:
+        self.metadata = record.to_dict()
+        self._program = program
+        self._record = record
+        self._device = device
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = CallCheck(self._record.inputs or {}, self._record.sizes).conform(args, kwargs)
+        args, kwargs = call.map(lambda _, tensor: tensor.to(self._device)).split()
+        try:
+            return self._program(*args, **kwargs)
+        except AssertionError as error:  # How torch reports a condition on sizes that the trace relied on.
+            raise ConfigError(f"{self!r} was not exported for inputs of these sizes. {error}") from error
+
+    def __repr__(self) -> str:
+        return f"{self._record.model}({show_all(self._record.inputs or {})})"
+
+
+def load_executable(
+    path: PathLike, *, device: str | torch.device | None = None, on_mismatch: str = "warn"
+) -> Executable:
+    """Load an exported model, without its source and without Lightning.
+
+    An executable is code: loading one can run anything. Load it only from a source that you trust.
+
+    Args:
+        path: The `.pt2` file, as a path or URL.
+        device: Where the model runs, the CPU by default. Inputs are moved there.
+        on_mismatch: "warn", "error" or "ignore", for a file from other versions of torch, Python or the kit.
+    """
+    require("An executable")
+    choice("on_mismatch", on_mismatch, MISMATCH_POLICIES)
+    target = _usable_device(device)
+    with local_copy(path) as local:
+        if local.is_dir():
+            raise CheckpointError(f"{path} is a folder, not an executable. Name a .pt2 file.")
+        verify_archive(local, str(path))
+        record = read_record(local, path)
+        if record is None:
+            raise CheckpointError(
+                f"{path} is not an executable of lightning_kit. Read a checkpoint with load_weights, and "
+                "another .pt2 file with torch.export.load."
+            )
+        compare(record, path, on_mismatch, current_versions(), {})
+        try:
+            with local.open("rb") as file:
+                program = load_program(file)
+        except Exception as error:
+            raise CheckpointError(
+                f"torch {torch.__version__} cannot open {path}, which torch {record.versions.get('torch')} "
+                "wrote. Use that version, and first import any library whose operators the model calls."
+            ) from error
+    if target.type != "cpu":
+        from torch.export.passes import move_to_device_pass
+
+        program = move_to_device_pass(program, target)
+    return Executable(program.module(), record, target)
+
+
+def load_program(file: IO[bytes]) -> torch.export.ExportedProgram:
+    with ONE_AT_A_TIME, warnings.catch_warnings():
+        # torch 2.11 warns about its own way of reading the weights.
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        return torch.export.load(file)
+
+
+def read_record(local: PathLike, shown: PathLike) -> Record | None:
+    """A local executable's record, read without running anything in it. None for any other zip file."""
+    try:
+        with open_archive(Path(local)) as archive:
+            # What is left of a cut file may end in one of the zip files that torch nests in it.
+            if any(first.header_offset for first in archive.infolist()[:1]):
+                raise ValueError("it is truncated")
+            entry = next((e for e in archive.infolist() if e.filename.partition("/")[2] == RECORD_NAME), None)
+            if entry is None:
+                return None
+            if entry.file_size > _RECORD_LIMIT:
+                raise ValueError("its record is larger than 256 MiB")
+            with archive.open(entry) as stream:  # Without a size, all is unpacked before it is cut to length.
+                saved = json.loads(stream.read(entry.file_size))
+    except (zipfile.BadZipFile, zlib.error, ValueError, RecursionError) as error:
+        raise CheckpointError(f"{shown} is damaged ({error}). Use another copy.") from error
+    return parse_record(saved, shown)
+
+
+def _usable_device(device: str | torch.device | None) -> torch.device:
+    try:
+        return torch.empty(0, device="cpu" if device is None else device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise ConfigError(f"device={device!r} cannot be used here: {error}") from error

@@ -1,0 +1,68 @@
+"""What a checkpoint or an executable says about itself, and whether it is whole."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.checkpoint.sections import NonfiniteSection
+from lightning_kit.checkpoint.summary import parts_of, summary
+from lightning_kit.core.content import address, content_size
+from lightning_kit.core.nested import tensors_in
+from lightning_kit.executable.load import read_record
+from lightning_kit.executable.record import Record
+from lightning_kit.io.archive import has_checksums, verify_archive
+from lightning_kit.io.outline import contents_file
+from lightning_kit.io.storage import PathLike, local_copy
+from lightning_kit.nonfinite.mark import mark_of
+
+
+def read_metadata(path: PathLike, *, trusted: bool = False) -> dict[str, Any]:
+    """Describe a checkpoint or an executable, without reading its weights.
+
+    No code from the file runs, unless `trusted` allows a checkpoint with pickled objects.
+    """
+    with local_copy(path) as local_path:
+        reader = _open(local_path, path, trusted=trusted, check_bytes=False)
+    if isinstance(reader, Record):
+        return reader.to_dict()
+    return {
+        **summary(reader.checkpoint, reader.evaluated, reader.updates, _sizes(parts_of(reader.checkpoint))),
+        "layout": ", ".join(dict.fromkeys(each.layout for each in reader.foreign.values())) or None,
+        "nonfinite": mark.summary() if (mark := reader.sections.nonfinite) else None,
+    }
+
+
+def verify(path: PathLike, *, trusted: bool) -> tuple[str, NonfiniteSection | None, bool]:
+    """Check a file and its base file. Returns the base's state, any mark, and whether there are checksums."""
+    with local_copy(path) as local_path:
+        reader = _open(local_path, path, trusted=trusted, check_bytes=True)
+        is_checked = has_checksums(Path(contents_file(local_path)))
+    if isinstance(reader, Record):
+        return "included", None, is_checked
+    return _verify_base(reader), mark_of(reader), is_checked
+
+
+def _verify_base(reader: CheckpointReader) -> str:
+    if not reader.sections.base.tensors:
+        return "included"
+    if reader.sections.base.file is None:
+        return "not saved"
+    reader.state()
+    return "verified"
+
+
+def _open(local_path: Path, path: PathLike, *, trusted: bool, check_bytes: bool) -> CheckpointReader | Record:
+    if not (zipfile.is_zipfile(local_path) and (record := read_record(local_path, path))):
+        return CheckpointReader(path, trusted=trusted, read_tensors=check_bytes, downloaded=local_path)
+    if check_bytes:
+        verify_archive(local_path, path)
+    return record
+
+
+def _sizes(sections: dict[str, Any]) -> dict[str, int]:
+    sizes = {}
+    for name, section in sections.items():
+        distinct = {address(tensor): tensor for tensor in tensors_in(section).values()}
+        sizes[name] = sum(t.nbytes if t.is_meta else content_size(t) for t in distinct.values())
+    return sizes

@@ -1,0 +1,41 @@
+"""An example made from a checkpoint's record, for a resumed fit in which no batch is left to run."""
+
+from typing import Any
+
+import torch
+from pytorch_lightning.utilities import AttributeDict
+
+from lightning_kit.errors import ConfigError
+from lightning_kit.executable.call import Call
+from lightning_kit.executable.record import Input, Value
+
+_PLAIN: dict[str, type] = {kind.__name__: kind for kind in (str, int, float, list, tuple, dict)}
+
+
+def rebuilt_call(inputs: dict[str, Input] | None) -> Call:
+    """A trace depends on no tensor's values. Plain values are not recorded, so it may read none of them."""
+    if not inputs:
+        raise ConfigError("The inputs of forward are unknown.")
+    unknown: set[str] = set()
+    generator = torch.Generator().manual_seed(0)
+
+    def build(name: str, value: Value) -> Any:
+        if value.shape is not None:
+            dtype, shape = getattr(torch, str(value.dtype)), list(map(int, value.shape))
+            if dtype.is_floating_point:
+                return torch.rand(shape, generator=generator).to(dtype)
+            return torch.zeros(shape, dtype=dtype)  # Any table has a row zero.
+        if value.items is not None:
+            parts = {key: build(f"{name}.{key}", part) for key, part in value.items.items()}
+            # A dataclass is recorded as a dict.
+            return AttributeDict(parts) if value.type == "dict" else _PLAIN[value.type](parts.values())
+        if value.type == "NoneType" or value.value is not None:
+            return value.value
+        if value.type not in _PLAIN:
+            raise ConfigError(f"The checkpoint does not have the value of the input {name}.")
+        unknown.add(name)
+        return _PLAIN[value.type]()
+
+    arguments = {name: build(name, value) for name, value in inputs.items()}
+    positions = {name: value.position for name, value in inputs.items() if value.position is not None}
+    return Call(arguments, sum(not value.keyword for value in inputs.values()), positions, frozenset(unknown))

@@ -1,0 +1,1 @@
+"""Rewriting a checkpoint with another library's average as one of ours."""

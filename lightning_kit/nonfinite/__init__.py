@@ -1,0 +1,1 @@
+"""Weights that went to NaN or inf: the check, the mark, and the last good file."""

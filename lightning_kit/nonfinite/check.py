@@ -1,0 +1,151 @@
+"""Telling weights that went to NaN or inf from those that were built so, such as a mask's."""
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_kit.checkpoint.sections import AveragesSection, NonfiniteSection
+from lightning_kit.core.attached import attached
+from lightning_kit.core.content import content_size
+from lightning_kit.core.extremes import extremes_of, nonfinite_among
+from lightning_kit.core.names import clean_key, named_tensors
+from lightning_kit.ema.averages import TRAINING, Averages
+from lightning_kit.frozen.base import SMALLEST_OMITTED
+from lightning_kit.nonfinite.growth import Sizes
+from lightning_kit.nonfinite.mark import Entries, by_weights, entries_of
+from lightning_kit.trainer.backends import Backend, trainer_backend
+from lightning_kit.trainer.ranks import from_each_rank
+
+if TYPE_CHECKING:
+    import pytorch_lightning as pl
+
+Found = dict[tuple[str, str], set[str]]
+
+
+class _Reading(NamedTuple):
+    found: Found
+    shapes: dict[str, torch.Size | None]  # of the tensors in `found`
+    sizes: Sizes
+
+
+class FiniteCheck:
+    """What each of a module's tensors held when training began. Every rank must make the same calls."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.broken: set[str] = set()  # Another fit must not take these for constants.
+        self.sizes: Sizes = {}  # at the latest `record` or `check`
+        self._shapes: dict[str, torch.Size | None] = {}
+        self._allowed: dict[str, set[str]] = {}
+
+    def record(self, trainer: "pl.Trainer") -> list[str]:
+        """Note how training begins, without reading a frozen base. Return the trainable weights with NaN."""
+        parameters, view = self._parameters(), trainer_backend(trainer).whole_view
+        views = {key: view(each) for key, each in parameters.items()}
+        tensors = {
+            key: each for key, each in views.items() if parameters[key].requires_grad or _is_small(each)
+        } | self._buffers()
+        found, _, sizes = _gather(trainer, {("", key): each for key, each in tensors.items()})
+        self.sizes = {key: size for key, size in sizes.items() if key in parameters}
+        trained = {key for key, parameter in parameters.items() if parameter.requires_grad}
+        dead = [key for (_, key), values in found.items() if "nan" in values and key in trained]
+        self.broken.update(dead)
+        self._allow(found)
+        self._shapes = {key: _shape(each) for key, each in tensors.items()}
+        return dead
+
+    def before_load(self, trainer: "pl.Trainer", mark: NonfiniteSection | None) -> None:
+        """A buffer that is built as inf, such as an observer's, may go back to it after a resume too."""
+        found = _gather(trainer, {("", key): each for key, each in self._buffers().items()}).found
+        self._allow({entry: values - {"nan"} for entry, values in found.items()})  # It may be uninitialised.
+        self.broken = {key for keys in mark.tensors.values() for key in keys} if mark else set()
+
+    def _allow(self, found: Found) -> None:
+        for (_, key), values in found.items():
+            if key not in self.broken:
+                self._allowed.setdefault(key, set()).update(values)
+
+    def check(self, trainer: "pl.Trainer", entries: Entries) -> NonfiniteSection | None:
+        """The mark for these entries, and for those that the other ranks give."""
+        if not self._shapes:  # A save before any training.
+            self.record(trainer)
+        found, shapes, sizes = _gather(trainer, entries)
+        parameters = self._parameters()
+        self.sizes = {key: size for key, size in sizes.items() if key in parameters}
+
+        def allowed(key: str) -> set[str]:
+            if key in self._shapes and self._shapes[key] == shapes[key]:
+                return self._allowed.get(key, set())
+            # It was not seen finite: it may be a mask that a forward pass has built or enlarged.
+            is_trained = key in parameters and parameters[key].requires_grad
+            return set() if is_trained else {"inf", "-inf", *self._allowed.get(key, ())}
+
+        broken = [entry for entry, values in found.items() if not values <= allowed(entry[1])]
+        self.broken.update(key for _, key in broken)
+        return NonfiniteSection(step=trainer.global_step, tensors=by_weights(broken)) if broken else None
+
+    def constant_nan(self) -> list[str]:
+        return sorted(key for key, values in self._allowed.items() if "nan" in values)
+
+    def _parameters(self) -> dict[str, Tensor]:
+        return {clean_key(key): p for key, p in self.module.named_parameters(remove_duplicate=False)}
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return {clean_key(key): each for key, each in self.module.named_buffers(remove_duplicate=False)}
+
+
+def check_finite(trainer: "pl.Trainer", entries: Entries) -> NonfiniteSection | None:
+    return attached(trainer.lightning_module, FiniteCheck).check(trainer, entries)
+
+
+def entries_in_parts(module: nn.Module, backend: Backend, section: AveragesSection | None) -> Entries:
+    """This rank's parts of what an engine is about to write. The module holds the evaluated weights."""
+    if section:
+        averages, tensors = attached(module, Averages), named_tensors(module)
+        parts = {which: averages.by_name[which].shadow for which in section.progress}
+        parts[TRAINING] = averages.swap.backup
+        weights = {
+            which: {
+                name: backend.as_dtensor(parts[which][name], tensors[name]) if name in parts[which] else key
+                for name, key in entries.items()
+            }
+            for which, entries in section.weights.items()
+        }
+        section = section.model_copy(update={"weights": weights})
+    return entries_of(backend.state_dict(module), section)
+
+
+def _is_small(parameter: Tensor) -> bool:
+    return content_size(parameter) < SMALLEST_OMITTED
+
+
+def _shape(tensor: Tensor) -> torch.Size | None:
+    return None if nn.parameter.is_lazy(tensor) or tensor.is_nested else tensor.shape
+
+
+def _gather(trainer: "pl.Trainer", entries: Entries) -> _Reading:
+    """What all ranks find in their parts."""
+    local = trainer_backend(trainer).local
+    extremes = extremes_of(
+        {entry: local(each) for entry, each in entries.items() if isinstance(each, Tensor)}
+    )
+    own_found = [
+        (entry, values, _shape(entries[entry])) for entry, values in nonfinite_among(extremes).items()
+    ]
+    own_sizes = [(key, max(map(abs, numbers))) for (_, key), numbers in extremes.items()]
+    own = own_found, own_sizes
+    if trainer.interrupted:  # Only the strategy's collectives know whether the other ranks are there.
+        reports = [trainer.strategy.broadcast(own, rank) for rank in range(trainer.world_size)]
+    else:
+        reports = from_each_rank(trainer, own)
+    reading = _Reading({}, {}, {})
+    for found, sizes in reports:
+        for entry, values, shape in found:
+            reading.found.setdefault(entry, set()).update(values)
+            reading.shapes[entry[1]] = shape
+        for key, size in sizes:
+            if math.isfinite(size):
+                reading.sizes[key] = max(size, reading.sizes.get(key, 0))
+    return reading

@@ -1,0 +1,98 @@
+"""The mark of a checkpoint whose weights went to NaN or inf, and what such a file is refused for."""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+
+from lightning_kit.checkpoint.reader import CheckpointReader
+from lightning_kit.checkpoint.sections import AveragesSection, NonfiniteSection, describe_mark
+from lightning_kit.core.content import address
+from lightning_kit.core.extremes import nonfinite_values
+from lightning_kit.core.names import clean_key, is_metric, named_modules, named_parameters
+from lightning_kit.core.nested import tensors_in
+from lightning_kit.core.parallel_keys import with_parallel, without_parallel
+from lightning_kit.core.quantized import weight_key
+from lightning_kit.core.state import State
+from lightning_kit.ema.averages import TRAINING
+from lightning_kit.errors import CheckpointError
+
+Entries = dict[tuple[str, str], Any]  # by the name of a set of weights, and the key
+
+
+def entries_of(state: State, averages: AveragesSection | None = None) -> Entries:
+    """Each set of weights that a checkpoint holds, whole. They share most of their tensors."""
+    # A quantised layer may pack its codes into floats, which then look like NaN.
+    codes = {weight_key(key) for key in state if weight_key(key) != key}
+    state = {clean_key(key): value for key, value in state.items() if key not in codes}
+    sets = {averages.evaluated if averages else TRAINING: state}
+    if averages:
+        for which, own in averages.weights.items():
+            tensors = {**averages.weights[TRAINING], **own}
+            tensors |= {key: tensors[name] for key, name in averages.names.items()}
+            sets[which] = state | {key: each for key, each in tensors.items() if not isinstance(each, str)}
+    return {(which, key): value for which, each in sets.items() for key, value in each.items()}
+
+
+def by_weights(found: Collection[tuple[str, str]]) -> dict[str, list[str]]:
+    return {which: [key for other, key in found if other == which] for which in dict(found)}
+
+
+def mark_of(reader: CheckpointReader) -> NonfiniteSection | None:
+    """A file's mark. One that has none may come from Lightning alone, so its tensors are searched for NaN."""
+    if reader.sections.nonfinite:
+        return reader.sections.nonfinite
+    entries = entries_of(reader.checkpoint[reader.state_key], reader.averages)
+    stored = set(map(address, entries.values()))
+    for name, each in reader.foreign.items():  # Some stand outside the state dict.
+        entries |= {(name, k): t for k, t in tensors_in(each.tensors).items() if address(t) not in stored}
+    found = nonfinite_values(entries)
+    constant = reader.sections.constant_nan
+    broken = [entry for entry, values in found.items() if "nan" in values and entry[1] not in constant]
+    return NonfiniteSection(step=_step(reader), tensors=by_weights(broken)) if broken else None
+
+
+def _step(reader: CheckpointReader) -> int | None:
+    return step if isinstance(step := reader.checkpoint.get("global_step"), int) else None
+
+
+def check_export(
+    reader: CheckpointReader, weights: str | None, submodule: str | None, *, allow: bool
+) -> dict[str, Any]:
+    """Refuse weights that are not finite, unless allowed. Return the sections for a checkpoint of them."""
+    sections, mark, which = reader.sections, reader.sections.nonfinite, reader.name_of(weights)
+    notes: dict[str, Any] = {"constant_nan": sections.constant_nan} if sections.constant_nan else {}
+    prefix = f"{without_parallel(clean_key(submodule), sections.parallel)}." if submodule else ""
+    # No mark names a post-hoc or another library's average, so the chosen tensors are searched as well.
+    marked = {key for keys in mark.tensors.values() for key in keys} if mark else set()
+    keys = [*mark.tensors.get(which, [])] if mark else []
+    for (_, plain), values in nonfinite_values(entries_of(reader.state(weights, only=()))).items():
+        key = with_parallel(plain, sections.parallel)
+        if key not in keys and (key in marked or ("nan" in values and key not in sections.constant_nan)):
+            keys.append(key)
+    keys = [key for key in keys if without_parallel(key, sections.parallel).startswith(prefix)]
+    if not keys:
+        return notes
+    own = NonfiniteSection(step=mark.step if mark else _step(reader), tensors={which: keys})
+    if not allow:
+        good = (mark and mark.last_finite) or "an earlier checkpoint"
+        raise CheckpointError(
+            f"{reader.path} is not exported: it has {describe_mark(own)}. Export {good} instead, or pass "
+            "allow_nonfinite=True (on the command line: --allow-nonfinite)."
+        )
+    return {**notes, "nonfinite": own.model_dump()}
+
+
+def refuse_nonfinite(mark: NonfiniteSection, path: str, last_finite: str | None, module: nn.Module) -> None:
+    """A score that the module or a metric keeps beside the weights may be NaN in a healthy run."""
+    bookkeepers = {name for name, part in named_modules(module) if not name or is_metric(part)}
+    weights = dict(named_parameters(module))
+    keys = {key for each in mark.tensors.values() for key in each}
+    if all(key.rpartition(".")[0] in bookkeepers and key not in weights for key in keys):
+        return
+    remedy = f"Resume from {last_finite}, the last good checkpoint"
+    raise CheckpointError(
+        f"{path} is marked: it has {describe_mark(mark)}. "
+        f"{remedy if last_finite else 'No finite checkpoint is known. Resume from an earlier one'}. To go on "
+        "from these weights all the same, load them with load_weights and start a new fit."
+    )

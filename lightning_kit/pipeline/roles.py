@@ -1,0 +1,154 @@
+"""The kinds of callback that take part in a save and a load, and the slots that they fill."""
+
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
+from typing import Any, ClassVar, Self
+
+import pytorch_lightning as pl
+
+from lightning_kit.checkpoint.descriptions.trained import Trained
+from lightning_kit.checkpoint.sections import (
+    RESERVED,
+    Checkpoint,
+    sections_of,
+)
+from lightning_kit.core.arguments import invalid
+from lightning_kit.core.attached import attached
+from lightning_kit.ema.averages import TRAINING, Averages
+from lightning_kit.ema.schedule import Schedule
+from lightning_kit.ema.selection import Selection
+from lightning_kit.errors import ConfigError
+from lightning_kit.frozen.omit import FrozenFilter
+from lightning_kit.nonfinite.last_finite import before_training, named_by
+from lightning_kit.nonfinite.mark import refuse_nonfinite
+from lightning_kit.pipeline import find_last
+from lightning_kit.pipeline.pipeline import Pipeline
+from lightning_kit.pipeline.resumable import refuse_forgotten_averages
+from lightning_kit.pipeline.slots import Slots
+from lightning_kit.trainer.callback import Callback
+from lightning_kit.trainer.lightning import callbacks_of
+
+
+class PipelineCallback(Callback):
+    """A callback with a slot in the pipeline."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if (args or kwargs) and cls.__init__ is object.__init__:  # Python leaves this check to a __new__.
+            raise TypeError(f"{cls.__name__}() takes no arguments")
+        find_last.install(PipelineCallback)  # Lightning resolves ckpt_path="last" before it calls any hook.
+        return super().__new__(cls)
+
+    @property
+    def _exports(self) -> bool:
+        """Whether it may make an executable of a checkpoint's weights."""
+        return False
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        Pipeline.of(trainer, partial(_slots, trainer)).start_run(pl_module, _set_up_parent)
+        if stage == "fit":
+            attached(pl_module, Averages).hold_training_weights()
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        before_training(trainer)
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        attached(pl_module, Trained).note(trainer.optimizers)
+
+
+class Averager(PipelineCallback):
+    """Keeps named averages, of which the `evaluated` one goes into `state_dict`."""
+
+    evaluated: str | None = None
+
+    @property
+    def stays_in_module(self) -> bool:
+        """Whether a run leaves the `evaluated` average in the module."""
+        return False
+
+    @cached_property
+    def settings(self) -> dict[str, tuple[Schedule, Selection]]:
+        raise NotImplementedError
+
+
+class FrozenFilterCallback(PipelineCallback):
+    """Decides how the file is written: without the base."""
+
+    pickle_hyperparameters = False
+
+    @cached_property
+    def frozen_filter(self) -> FrozenFilter:
+        raise NotImplementedError
+
+
+class CheckpointSection(PipelineCallback):
+    """A callback that keeps a section of its own in every checkpoint, weights-only ones included.
+
+    Set `section` to the section's name, and write `describe` and, if needed, `review`. A subclass that has
+    its own `setup` must call `super().setup(...)`.
+    """
+
+    __module__ = "lightning_kit"  # Pickles find it there, wherever this file is.
+
+    section: ClassVar[str]
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        name = getattr(self, "section", None)
+        if not isinstance(name, str) or name in RESERVED:
+            raise invalid(f"{type(self).__name__}.section", name, f"a name other than {', '.join(RESERVED)}")
+        for other in callbacks_of(trainer, CheckpointSection):
+            is_related = isinstance(other, type(self)) or isinstance(self, type(other))
+            if getattr(other, "section", None) == name and not is_related:
+                raise ConfigError(
+                    f"{type(self).__name__} and {type(other).__name__} both write the section {name!r}, so "
+                    "one would be lost. Give each its own name, or remove one."
+                )
+        super().setup(trainer, pl_module, stage)
+
+    def describe(self, trainer: pl.Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Return the section, as tensors and primitives. All ranks are asked; rank zero's answer is kept."""
+        raise NotImplementedError
+
+    def review(self, trainer: pl.Trainer, saved: Any, checkpoint: Checkpoint, path: str) -> None:
+        """Look at the section of a file being loaded (None if it has none), before any weight is touched."""
+
+
+def _slots(trainer: pl.Trainer, module: pl.LightningModule) -> Slots:
+    averagers, filters = callbacks_of(trainer, Averager), callbacks_of(trainer, FrozenFilterCallback)
+    # With no averager nothing is swapped, so what is there is scored.
+    unswapped = TRAINING if averagers else attached(module, Averages).default
+    return Slots(
+        sections=sorted(
+            callbacks_of(trainer, CheckpointSection), key=lambda each: str(getattr(each, "section", ""))
+        ),
+        averages=sorted(name for each in averagers for name in each.settings),
+        evaluated=next((each.evaluated for each in averagers if each.evaluated), unswapped),
+        frozen_filter=next((each.frozen_filter for each in filters), None),
+        pickle_hyperparameters=any(each.pickle_hyperparameters for each in filters),
+        is_exported=any(each._exports for each in callbacks_of(trainer, PipelineCallback)),
+    )
+
+
+def evaluated_weights(trainer: pl.Trainer) -> AbstractContextManager[None]:
+    """Inside the block, the module holds the weights that this Trainer's evaluation scores."""
+    module = trainer.lightning_module
+    attached(module, Averages).drop_stale()
+    return _slots(trainer, module).using_evaluated(module)
+
+
+def check_resume_without_pipeline(trainer: pl.Trainer, checkpoint: Checkpoint) -> None:
+    """For a callback that wraps nothing, and may be the only one of ours."""
+    if trainer.state.fn != "fit" or callbacks_of(trainer, PipelineCallback):
+        return
+    path = str(trainer.ckpt_path)
+    sections = sections_of(checkpoint, path)
+    if sections.nonfinite:
+        refuse_nonfinite(
+            sections.nonfinite, path, named_by(sections.nonfinite, path), trainer.lightning_module
+        )
+    refuse_forgotten_averages(sections, (), path)
+
+
+def _set_up_parent(trainer: pl.Trainer) -> None:
+    """The parent of a spawned run runs no `setup`, and must yet save the right weights."""
+    for callback in (*callbacks_of(trainer, Averager), *callbacks_of(trainer, FrozenFilterCallback)):
+        callback.setup(trainer, trainer.lightning_module, "fit")

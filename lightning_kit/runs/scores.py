@@ -1,0 +1,88 @@
+"""Which scores belong to a checkpoint's weights.
+
+`ModelCheckpoint` stores `current_score` in every file, but sets it only for those that it ranks: in any other
+file it is the score of earlier weights.
+"""
+
+import posixpath
+import re
+from contextlib import suppress
+from typing import Any, Literal
+
+from pydantic.dataclasses import dataclass
+
+from lightning_kit.checkpoint.descriptions.scores import SECTION
+from lightning_kit.core.paths import path_parts, shared_length
+from lightning_kit.errors import CheckpointError
+from lightning_kit.io.formats import KEY
+from lightning_kit.io.outline import Outline, contents_file, read_outline
+from lightning_kit.io.storage import PathLike, real_path
+
+
+@dataclass(frozen=True)
+class Score:
+    monitor: str
+    mode: Literal["min", "max"] | None  # None if the file does not say.
+    value: float  # Lightning stores NaN as the worse infinity.
+
+
+def scores_in(outline: Outline, path: PathLike, *, ask_others: bool = True) -> list[Score]:
+    """The file's own scores, and those of a file that the same run ranked at the same step."""
+    checkpoint, path = outline.contents, real_path(path)
+    noted = checkpoint.get(KEY, {}).get(SECTION)
+    scores = [Score(**each) for each in noted or () if each["value"] is not None]
+    callbacks = checkpoint.get("callbacks")
+    states = {
+        str(key): state
+        for key, state in (callbacks.items() if isinstance(callbacks, dict) else ())
+        if isinstance(state, dict) and "best_model_path" in state
+    }
+    written_as, step = _written_as(path, [*states.values()]), checkpoint.get("global_step")
+    for key, state in states.items():
+        ranked, value = state.get("best_k_models"), outline.number(state.get("current_score"))
+        if not ranked or value is None:
+            continue
+        mode: Any = next((each for each in ("min", "max") if f"'mode': '{each}'" in key), None)
+        score = Score(str(state["monitor"]), mode, value)
+        scored = written_as if written_as in ranked else next(reversed(ranked))
+        if score in scores or outline.number(ranked[scored]) != value:
+            continue
+        name = path_parts(str(scored))[-1]
+        if scored == written_as:
+            is_own = noted is None
+        else:
+            other = posixpath.join(posixpath.dirname(path), name)
+            is_own = bool(re.search(rf"(?<![A-Za-z_])step={step}(?!\d)", name)) or (
+                ask_others and _has_score(other, step, score)
+            )
+        if is_own:
+            scores.append(score)
+    return scores
+
+
+def scores_of(path: PathLike) -> list[Score]:
+    """A file whose outline cannot be read has none."""
+    with suppress(OSError, CheckpointError), read_outline(contents_file(path)) as outline:
+        return scores_in(outline, path)
+    return []
+
+
+def _has_score(path: str, step: Any, score: Score) -> bool:
+    with suppress(OSError, CheckpointError), read_outline(contents_file(path)) as other:
+        return other.contents.get("global_step") == step and score in scores_in(other, path, ask_others=False)
+    return False
+
+
+def _written_as(path: str, states: list[dict[str, Any]]) -> str | None:
+    """Of the paths that the callbacks wrote, the one that ends most like this one: folders get moved."""
+    name, parts = posixpath.basename(path), path_parts(path)[::-1]
+    written = (
+        each
+        for state in states
+        for each in (*state.get("best_k_models", ()), state["best_model_path"], state.get("last_model_path"))
+        if isinstance(each, str) and each.endswith(name)
+    )
+    likeness = {each: shared_length(parts, path_parts(each)[::-1]) for each in written}
+    most = max(likeness.values(), default=0)
+    likest = [each for each in likeness if likeness[each] == most > 0]
+    return likest[0] if len(likest) == 1 else None
