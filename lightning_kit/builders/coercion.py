@@ -41,7 +41,8 @@ def _read(key: str, value: Any, kinds: set[str]) -> Any:
         return None
     if type(value) in (int, float) and "str" in kinds and kinds <= {"str", *_STRUCTURE}:
         return str(value)  # YAML reads `name: 7` as a number.
-    if type(read := from_text(value)) is bool and "bool" in kinds:
+    read = from_text(value)
+    if type(read) is bool and "bool" in kinds:
         return read
     # Where a name is as good as an integer, "007" is a name.
     is_name = isinstance(value, str) and "str" in kinds and "float" not in kinds
@@ -50,7 +51,8 @@ def _read(key: str, value: Any, kinds: set[str]) -> Any:
         and (number := _NUMBERS.get(("int" in kinds, "float" in kinds)))
         and not is_name
     ):
-        if (exact := coerced(read, number)) is not None:
+        exact = coerced(read, number)
+        if exact is not None:
             return exact  # Adam refuses `betas: [0, 0.99]`.
         if not math.isfinite(read):
             return read

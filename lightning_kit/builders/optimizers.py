@@ -41,7 +41,8 @@ def _scheduler(key: str, spec: Any, optimizer: Optimizer) -> Any:
     key, target, arguments = _choose(key, spec, torch.optim.lr_scheduler, LRScheduler)
     if str(arguments.get("T_max")).startswith("-"):  # torch takes it, and halts every second epoch.
         raise invalid(f"{key}.T_max", arguments["T_max"], "the run's length. Set it if max_epochs is -1")
-    if isinstance(parts := arguments.get("schedulers"), list):
+    parts = arguments.get("schedulers")
+    if isinstance(parts, list):
         built = [_scheduler(f"{key}.schedulers.{i}", part, optimizer) for i, part in enumerate(parts)]
         return call(key, target, {**arguments, "schedulers": built, "optimizer": optimizer})
     return call(key, target, arguments, optimizer)

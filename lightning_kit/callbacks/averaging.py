@@ -122,12 +122,16 @@ class AveragingCallback(PlainPickle, Averager):
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
         with uninterrupted():  # Or a save on Ctrl-C could find the step neither taken in nor owed.
-            if (overflowed := self._step_counter.overflowed(trainer)) is None:
+            overflowed = self._step_counter.overflowed(trainer)
+            if overflowed is None:
                 self._note_pending_step(trainer)
             may_have_stepped = self._step_counter.end_batch(trainer)
             self._step_counter.restart()  # The averages keep the count.
             for average in self._averages() if may_have_stepped else ():
-                average.step() if overflowed is None else average.step_unless(overflowed)
+                if overflowed is None:
+                    average.step()
+                else:
+                    average.step_unless(overflowed)
         if may_have_stepped:
             self._has_stepped = True
             self.after_step(trainer)
@@ -162,7 +166,8 @@ def _refuse_conflicts(trainer: pl.Trainer) -> None:
     names = [name for each in averagers for name in each.settings]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise ConfigError(f"Two averages are called {repeated.pop()!r}. Give each EMACallback its own name=.")
-    if len(evaluated := [each.evaluated for each in averagers if each.evaluated]) > 1:
+    evaluated = [each.evaluated for each in averagers if each.evaluated]
+    if len(evaluated) > 1:
         raise ConfigError(
             f"The averages {' and '.join(map(repr, evaluated))} both have evaluate=True, and evaluation can "
             "score only one. Set evaluate=False on the others, and score them with use_weights."

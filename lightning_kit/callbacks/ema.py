@@ -153,7 +153,8 @@ class EMACallback(AveragingCallback):
         averages = attached(pl_module, Averages)
         if self.evaluated and not averages.requests:  # A use_weights block around the run has the last word.
             self._evaluation = Evaluation(averages, self.evaluated, is_in_fit=trainer.state.fn == "fit")
-            if isinstance(model := trainer.strategy.model, DistributedDataParallel):
+            model = trainer.strategy.model
+            if isinstance(model, DistributedDataParallel):
                 self._syncs_buffers_next = model.require_forward_param_sync
 
     def _begin_batch(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:

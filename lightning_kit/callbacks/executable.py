@@ -98,11 +98,15 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
                 best_tracker(trainer)
             on_rank_zero(trainer, partial(check_writable, self._exporter.path))
         if stage == "fit" or id(pl_module) != self._module_id:
-            self._module_id, self._inputs, self._example = id(pl_module), None, None
+            self._module_id = id(pl_module)
+            self._inputs = None
+            self._example = None
             self._seed = int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed()))
         if stage == "fit":  # Ranks may have seeds of their own, and the record has rank zero's.
             self._seed = trainer.strategy.broadcast(self._seed)
-        self._may_resume, self._fit_ended, self._rng = stage == "fit", False, None
+        self._may_resume = stage == "fit"
+        self._fit_ended = False
+        self._rng = None
 
     def describe(self, trainer: pl.Trainer, checkpoint: dict[str, Any]) -> dict[str, Any]:
         # A load that follows a save of this run is a tuner's, which goes back to its temporary file.

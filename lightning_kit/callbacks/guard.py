@@ -98,10 +98,13 @@ class DivergenceGuard(PlainPickle, PipelineCallback):
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not (fit := self._fit):
+        fit = self._fit
+        if not fit:
             return
-        if not (bad := fit.end_batch()):
-            self._in_a_row *= not fit.has_judged
+        bad = fit.end_batch()
+        if not bad:
+            if fit.has_judged:
+                self._in_a_row = 0
             return
         self.skipped += 1
         self._in_a_row += 1

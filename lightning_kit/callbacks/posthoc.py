@@ -52,7 +52,8 @@ class PostHocEMACallback(AveragingCallback):
         dirpath: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
-        if not (widths := one_or_several(sigma_rels)):
+        widths = one_or_several(sigma_rels)
+        if not widths:
             raise invalid("sigma_rels", sigma_rels, "one width or several")
         self._exponents = {exponent_of("sigma_rels", each): f"posthoc-{float(each):g}" for each in widths}
         self._interval = whole_number("snapshot_every_n_steps", snapshot_every_n_steps, 1)

@@ -144,7 +144,9 @@ class WatchCallback(PlainPickle, Callback):
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
         if self._recorder:
-            nodes, self._recorder, self._graph_is_due = self._recorder.stop(), None, False
+            nodes = self._recorder.stop()
+            self._recorder = None
+            self._graph_is_due = False
             if nodes:
                 send_graph(trainer.loggers, nodes)
             else:

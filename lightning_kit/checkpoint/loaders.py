@@ -126,10 +126,12 @@ def load_from_checkpoint(
     reader = _open(path, trusted=trusted)
     module: Any = cls(**init_arguments(cls, reader, init_args or {}))
     if not isinstance(module, nn.Module):
-        if (key := cls.__qualname__) in reader.checkpoint:
+        key = cls.__qualname__
+        if key in reader.checkpoint:
             module.load_state_dict(opened_entry(key, reader.checkpoint[key], path))
         return cast(M, module)
-    if callable(configure_model := getattr(module, "configure_model", None)):
+    configure_model = getattr(module, "configure_model", None)
+    if callable(configure_model):
         configure_model()
     load(module, reader, weights, None, "error")
     if map_location is not None:

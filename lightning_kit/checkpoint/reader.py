@@ -66,7 +66,9 @@ class CheckpointReader:
                 f"{path} is not a checkpoint: it has no 'state_dict' or 'model' entry. "
                 "A bare state dict loads with module.load_state_dict(torch.load(path))."
             )
-        self.path, self.checkpoint, self.trusted = path, entries, trusted
+        self.path = path
+        self.checkpoint = entries
+        self.trusted = trusted
         self.checkpoint = self.with_state(opened_entry(self.state_key, entries[self.state_key], path))
         self._open = partial(CheckpointReader, trusted=trusted, read_tensors=read_tensors, lazy=lazy)
         self.sections = sections_of(entries, path)
@@ -169,7 +171,8 @@ class CheckpointReader:
     ) -> tuple[State, AveragesSection]:
         """The state dict that goes with the averages, and their section, both spelled for the module."""
         state, omitted = renamed(self.checkpoint[self.state_key], clean_key), self.sections.base.tensors
-        if not (averages := self.averages) and self.foreign:
+        averages = self.averages
+        if not averages and self.foreign:
             parts, old = self.foreign_weights(None if submodule else module, needs_training=True), state
             state, averages = as_section(parts, self.checkpoint)
             omitted = self._with_old_entries(state, old, parts, submodule, module)

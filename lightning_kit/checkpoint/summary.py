@@ -57,9 +57,8 @@ def quick_summary(path: PathLike) -> dict[str, Any] | None:
         ours = checkpoint.get(KEY, {"format": FORMAT})
         if not state_key_of(checkpoint) or ours["format"] != FORMAT or "nonfinite" in ours:
             return None
-        if not (averages := ours.get("averages")) and (
-            str(path).endswith(SIBLING) or exists(sibling_of(path))
-        ):
+        averages = ours.get("averages")
+        if not averages and (str(path).endswith(SIBLING) or exists(sibling_of(path))):
             return None
         parts = parts_of(checkpoint).items()
         tensors = {name: dict(_tensors(name, part, may_hide_average=not averages)) for name, part in parts}

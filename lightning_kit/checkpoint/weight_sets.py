@@ -27,7 +27,8 @@ def averages_section(
     weights: dict[str, dict[str, Tensor]] = {name: {} for name in (TRAINING, *saved)}
     model_tensors: dict[str, Tensor] = {}
     for name in saved:
-        if (average := averages.by_name[name]).has_content:
+        average = averages.by_name[name]
+        if average.has_content:
             model_tensors.update(average.model_tensors())
             weights[TRAINING].update(averages.training_weights(average))
             weights[name].update(average.shadow)
@@ -85,7 +86,9 @@ class SavedWeightSets:
     """A file's sets of weights, from before the module's load hooks run until they have run."""
 
     def __init__(self, section: AveragesSection, state: State, module: nn.Module) -> None:
-        self.section, self.module, self._backend = section, module, backend_of(module)
+        self.section = section
+        self.module = module
+        self._backend = backend_of(module)
         state = {clean_key(key): value for key, value in state.items()}
         self.weights: dict[str, dict[str, Tensor]] = {}
         for which, entries in section.weights.items():
@@ -138,7 +141,8 @@ class SavedWeightSets:
             elif found and not holds(self._scored[name], self.weights[TRAINING][name]):
                 ambiguous.append(name)
 
-        if not (lost := [name for name in lost if name not in arrived]):
+        lost = [name for name in lost if name not in arrived]
+        if not lost:
             return arrived, []
         from_file = {each for entry in self._entries for each in self._digests_as(entry, dtypes)}
         is_migrated = any(

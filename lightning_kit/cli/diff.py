@@ -41,7 +41,10 @@ def diff(a: str, b: str, weights: str | None, top: int, as_json: bool, trusted: 
     old, new = masked_differences([Settings.of(each.reader.checkpoint, each.path) for each in files])
     config = {key: {n: side[key] for n, side in (("a", old), ("b", new)) if key in side} for key in old | new}
     report = {"a": a, "b": b, "config": config, **compare_weights(*files)}
-    print_json(report) if as_json else _print_report(report, top)
+    if as_json:
+        print_json(report)
+    else:
+        _print_report(report, top)
 
 
 def _print_report(report: dict[str, Any], top: int) -> None:

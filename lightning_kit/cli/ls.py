@@ -51,7 +51,10 @@ def ls(folder: str, monitor: str | None, as_json: bool) -> None:
         print_json({"checkpoints": rows, "unused_bases": [{"path": p, "size": s} for p, s in unused.items()]})
         return
     prefix = f"{folder.rstrip('/')}/"
-    _print_rows(rows, monitors, prefix) if rows else print_lines(f"{folder} holds no checkpoint.")
+    if rows:
+        _print_rows(rows, monitors, prefix)
+    else:
+        print_lines(f"{folder} holds no checkpoint.")
     if unused:
         click.echo("\nBase files that none of these checkpoints uses:")
         print_table([[f"  {path.removeprefix(prefix)}", format_size(size)] for path, size in unused.items()])

@@ -19,7 +19,8 @@ weights_option = click.option(
 
 def printable(text: str) -> str:
     """Escape control characters: text from a file must not steer the terminal. Mask passwords in URLs."""
-    if (text := without_passwords(text)).isprintable():
+    text = without_passwords(text)
+    if text.isprintable():
         return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 

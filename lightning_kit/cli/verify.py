@@ -27,6 +27,9 @@ def verify(path: str, as_json: bool, trusted: bool) -> None:
         report["nonfinite"] = mark.summary()
         text += f", but has {describe_mark(mark)}"
         text += f". The last finite checkpoint was {mark.last_finite}" if mark.last_finite else ""
-    click.echo(json.dumps(for_json(report))) if as_json else print_lines(f"{text}. Base: {base}.")
+    if as_json:
+        click.echo(json.dumps(for_json(report)))
+    else:
+        print_lines(f"{text}. Base: {base}.")
     if mark:
         raise click.exceptions.Exit(4)

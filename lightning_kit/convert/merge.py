@@ -37,7 +37,9 @@ def merge_adapters(model: nn.Module, record: Pretrained) -> None:
 
 def _merged(name: str, layer: Any, state: AdaptedLayer) -> nn.Module:
     """A copy takes the merge, so that a weight that is tied to this one stays as it is."""
-    layer, base, inputs = deepcopy(layer).eval(), None, None
+    layer = deepcopy(layer).eval()
+    base = None
+    inputs = None
     if hasattr(type(layer), "get_base_layer"):
         base = layer.get_base_layer()
         dtype = next(base.parameters()).dtype

@@ -70,21 +70,24 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 def number(name: str, value: Any, valid: str, accept: Callable[[float], bool]) -> float:
     """Read a number, quoted or not, that `accept` passes. `valid` describes the range in the error."""
-    if (read := coerced(from_text(value), float)) is None or not accept(read):
+    read = coerced(from_text(value), float)
+    if read is None or not accept(read):
         raise invalid(name, value, valid)
     return float(read)
 
 
 def whole_number(name: str, value: Any, minimum: int) -> int:
     """Read an integer, also when typed as `1e3` or "100"."""
-    if (read := coerced(from_text(value), int)) is None or read < minimum:
+    read = coerced(from_text(value), int)
+    if read is None or read < minimum:
         raise invalid(name, value, f"a whole number, {minimum} or more")
     return int(read)
 
 
 def flag(name: str, value: Any) -> bool:
     """Read a boolean. A quoted "false" is false, where `bool` would call it true."""
-    if (read := coerced(value, bool)) is None:
+    read = coerced(value, bool)
+    if read is None:
         raise invalid(name, value, "true or false")
     return bool(read)
 

@@ -120,7 +120,8 @@ def select(argument: str, patterns: Iterable[str], names: Collection[str]) -> se
     """As `matching`, but a pattern that selects nothing is an error that names its `argument`."""
     selected: set[str] = set()
     for pattern in patterns:
-        if not (found := matching([pattern], names)):
+        found = matching([pattern], names)
+        if not found:
             known = dict.fromkeys([*names, *(name.rpartition(".")[0] for name in names)])
             near = difflib.get_close_matches(pattern, filter(None, known), n=3, cutoff=0)
             raise ConfigError(

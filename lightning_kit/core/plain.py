@@ -197,7 +197,8 @@ def _contents(value: Any) -> Any:
         if math.prod(value.shape) > MAX_ARRAY or getattr(value, "is_meta", False):
             return f"<{type(value).__name__} of shape {list(value.shape)}, {value.dtype}>"
         return _simplify(value.tolist())
-    if (names := _field_names(type(value))) is not None:
+    names = _field_names(type(value))
+    if names is not None:
         declared = {name: getattr(value, name, "???") for name in names}
         with suppress(Exception):  # A Hugging Face config's fields lack its type and the added settings.
             declared.update(type(value).to_dict(value))

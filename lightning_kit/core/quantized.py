@@ -28,7 +28,8 @@ def true_shape(parameter: Tensor) -> torch.Size:
 
 def bitsandbytes_layers(module: nn.Module) -> Iterator[tuple[str, Any]]:
     """Each such layer, under each name that the module has for it."""
-    if (bnb := sys.modules.get("bitsandbytes")) is not None:
+    bnb = sys.modules.get("bitsandbytes")
+    if bnb is not None:
         for name, layer in module.named_modules(remove_duplicate=False):
             if any(isinstance(p, bnb.nn.Params4bit | bnb.nn.Int8Params) for p in layer.parameters(False)):
                 yield name, layer

@@ -23,7 +23,9 @@ from lightning_kit.trainer.interrupts import uninterrupted
 
 class Average:
     def __init__(self, model: nn.Module, schedule: Schedule, selection: Selection) -> None:
-        self.model, self.schedule, self.selection = model, schedule, selection
+        self.model = model
+        self.schedule = schedule
+        self.selection = selection
         self.reset()
 
     def reset(self, shadow: dict[str, Tensor] | None = None, progress: Progress | None = None) -> None:
@@ -110,7 +112,9 @@ class Average:
         if scan.backend.holds_whole_tensors:  # An engine may free the weights' memory.
             packs = self._pairs.packs if self._tensors else pack(updated)
         self._pairs = Pairs(updated, packs)
-        self._shadow, self._tensors, self._scan = shadow, scan.tensors, scan
+        self._shadow = shadow
+        self._tensors = scan.tensors
+        self._scan = scan
         self.backend = scan.backend
 
     @contextmanager
@@ -176,7 +180,8 @@ class Average:
         """Count one optimizer step, and update the average if the schedule says so."""
         self.prepare()
         with uninterrupted(), torch.inference_mode():
-            if (decay := self.schedule.advance(self.progress)) is not None:
+            decay = self.schedule.advance(self.progress)
+            if decay is not None:
                 self._pairs.lerp(1 - decay)
                 self._last_decay, self._is_repaired = decay, False
 

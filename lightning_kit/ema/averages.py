@@ -46,7 +46,8 @@ class Averages:
 
     def push(self, weights: str) -> None:
         """Call `drop_stale` first."""
-        if weights not in (names := [TRAINING, *self.by_name]):
+        names = [TRAINING, *self.by_name]
+        if weights not in names:
             raise ConfigError(
                 f"This {type(self.model).__name__} has no weights called {weights!r}. "
                 f"{suggest(weights, names)} "
@@ -139,7 +140,8 @@ class Averages:
         return {name: backup.get(name, average.backend.local(t).detach()) for name, t in tensors.items()}
 
     def record_fingerprint(self, name: str) -> None:
-        if (average := self.by_name[name]).has_content:
+        average = self.by_name[name]
+        if average.has_content:
             self.fingerprints[name] = self._fingerprint(average)
 
     def renew_fingerprints(self) -> None:
@@ -176,7 +178,8 @@ class Averages:
         """Drop each average whose module has been given other weights since its fingerprint was taken."""
         if self.requests or not self.fingerprints:
             return  # The outermost request has looked already.
-        if (active := self.swap.average) and active.backend.on_any_rank(self._was_overwritten(active)):
+        active = self.swap.average
+        if active and active.backend.on_any_rank(self._was_overwritten(active)):
             self.adopt_module()
         self._drop_changed(self.fingerprints)
 

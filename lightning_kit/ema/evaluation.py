@@ -26,7 +26,9 @@ class Evaluation:
     """Swaps the average in. Call `start_steps` and `end_steps` around the batches, and then `end`."""
 
     def __init__(self, averages: Averages, name: str, *, is_in_fit: bool) -> None:
-        self._averages, self._name, self._is_in_fit = averages, name, is_in_fit
+        self._averages = averages
+        self._name = name
+        self._is_in_fit = is_in_fit
         self._forward_writes = attached(averages.model, ForwardWrites).names
         self._are_steps_running = False
         self._attributes: list[Attributes] = []
@@ -94,7 +96,8 @@ class Evaluation:
             self._signs = self._read_signs()
 
     def _read_signs(self) -> dict[str, Sign]:
-        if (average := self._average) is None:
+        average = self._average
+        if average is None:
             return {}
         average.backend.reshard(average.model)
         tensors = average.model_tensors().items()
@@ -115,7 +118,8 @@ class Evaluation:
 
     def _settle_writes(self) -> None:
         """Keep the weights that hooks have written, or refuse the run."""
-        if (average := self._average) is None or current_failure():
+        average = self._average
+        if average is None or current_failure():
             return
         before, now = self._signs, self._read_signs()
         self._signs = {}

@@ -56,7 +56,8 @@ def other_runs(dirpath: PathLike, run: str) -> list[str]:
 
 
 def _newest(dirpath: PathLike) -> str:
-    if not (listing := _listing(dirpath)):
+    listing = _listing(dirpath)
+    if not listing:
         raise CheckpointError(f"{dirpath} holds no snapshots. Pass the dirpath of a PostHocEMACallback.")
     if others := other_runs(dirpath, listing[-1]["run"]):
         warn(
@@ -144,7 +145,8 @@ def reconstruct_ema(
             for key in tensors:
                 profiles[key].append(Profile(step_of(name), stored))
     solutions = {group: combine(group, wanted) for group in {tuple(each) for each in profiles.values()}}
-    if (error := max((error for _, error in solutions.values()), default=0)) > _LARGEST_PROFILE_ERROR:
+    error = max((error for _, error in solutions.values()), default=0)
+    if error > _LARGEST_PROFILE_ERROR:
         warn(
             f"The snapshots cannot represent sigma_rel={sigma_rel} at step {wanted.step}: the nearest "
             f"profile is {error:.0%} off. Ask for a snapshot's step and a width near those kept, or take "

@@ -126,10 +126,14 @@ class Swap:
     def _restore(self, active: Average) -> None:
         tensors, shadow = active.read()
         active.backend.reshard(active.model)
-        local, cached, edited = active.backend.local, self._cached, self._edited_statistics(active)
+        local = active.backend.local
+        cached = self._cached
+        edited = self._edited_statistics(active)
         with torch.inference_mode():
             for name, tensor in tensors.items():
-                weight, average, backup = local(tensor).detach(), shadow[name], self.backup[name]
+                weight = local(tensor).detach()
+                average = shadow[name]
+                backup = self.backup[name]
                 if not isinstance(tensor, nn.Parameter) and weight.shape == average.shape:
                     if name in edited:
                         backup.copy_(weight)

@@ -71,7 +71,9 @@ class _Buffers:
     """Those of one layer."""
 
     def __init__(self, prefix: str, layer: nn.Module, averaged: set[int]) -> None:
-        self.layer, self._prefix, self._averaged = layer, prefix, averaged
+        self.layer = layer
+        self._prefix = prefix
+        self._averaged = averaged
         self.training = self._copies()
         self.derived: dict[str, Tensor] = {}  # as the latest forward pass left them
         self._before_steps = self.training

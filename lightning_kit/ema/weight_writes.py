@@ -44,7 +44,8 @@ class ForwardWrites:
             self._before = self._read()
 
     def after_forward(self) -> None:
-        if (before := self._before) is not None:
+        before = self._before
+        if before is not None:
             now, self._before = self._read(), None
             self.names = {name for name in before if now.get(name) != before[name]}
 

@@ -147,7 +147,8 @@ def _resize(call: Call, sizes: Mapping[tuple[str, int], int]) -> Call:
 
     def resize(name: str, tensor: Tensor) -> Tensor:
         for dim, old in enumerate(tensor.shape):
-            if (new := sizes.get((name, dim), old)) != old:
+            new = sizes.get((name, dim), old)
+            if new != old:
                 tensor = tensor.index_select(dim, torch.arange(new, device=tensor.device) % old)
         return tensor.clone(memory_format=torch.contiguous_format)
 

@@ -44,7 +44,8 @@ def restore_frozen(
     find_in_module = _finder(own, backend, {record.dtype for record in section.tensors.values()})
     missing = {}
     for key, record in section.tensors.items():
-        if (value := find_in_module(key, record)) is None:
+        value = find_in_module(key, record)
+        if value is None:
             missing[key] = record
         else:
             state[key] = value

@@ -46,7 +46,9 @@ class Diagnosis:
     """`reset` puts back what a forward and a backward pass leave: buffers and gradients."""
 
     def __init__(self, trainer: pl.Trainer, backend: Backend, reset: Callable[[], None]) -> None:
-        self._trainer, self._backend, self._reset = trainer, backend, reset
+        self._trainer = trainer
+        self._backend = backend
+        self._reset = reset
         self._module = trainer.lightning_module
         self._failure: Exception | None = None
         self.has_diverged = False

@@ -54,7 +54,9 @@ class GuardedFit:
     """A step runs from a `training_step` to the end of the batch in which an optimizer is called."""
 
     def __init__(self, trainer: pl.Trainer, find_spike: FindSpike | None, *, keeps_batches: bool) -> None:
-        self._trainer, self._module, self._find_spike = trainer, trainer.lightning_module, find_spike
+        self._trainer = trainer
+        self._module = trainer.lightning_module
+        self._find_spike = find_spike
         self._backend = trainer_backend(trainer)
         self._backup = BufferBackup(self._module, self._backend.held)
         self._tallies = TallyBackup(self._module)
@@ -101,8 +103,12 @@ class GuardedFit:
 
     def start_batch(self, batch_idx: int) -> None:
         if self._is_over:
-            self._calls, self._losses, self._kept_bytes = [], [], 0
-        self.bad, self._call, self._batch_idx = None, None, batch_idx
+            self._calls = []
+            self._losses = []
+            self._kept_bytes = 0
+        self.bad = None
+        self._call = None
+        self._batch_idx = batch_idx
         self.has_judged = self._covers_gradients = self._skipping.is_set = False
         self._catcher.is_updating = False
         self._counter.start_batch(self._trainer)

@@ -41,7 +41,9 @@ def measure(
     losses: Sequence[Tensor],
     has_spoiled_statistics: Tensor,
 ) -> Reading:
-    device, ranks, scaling = trainer.strategy.root_device, trainer.world_size, LossScaling(trainer, backend)
+    device = trainer.strategy.root_device
+    ranks = trainer.world_size
+    scaling = LossScaling(trainer, backend)
     gradients = backend.gradients_in(*optimizers)
     if backend.reduction_device(gradients) is None:
         squares = squared_norm(gradients, device) / ranks

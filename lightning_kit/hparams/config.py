@@ -14,7 +14,8 @@ def lightning_cli_config(callback: object) -> Any:
     A Trainer does not know its CLI, and has no `SaveConfigCallback` if the user turned that off.
     """
     modules = filter(None, map(sys.modules.get, ("pytorch_lightning.cli", "lightning.pytorch.cli")))
-    if not (classes := tuple(module.LightningCLI for module in modules)):
+    classes = tuple(module.LightningCLI for module in modules)
+    if not classes:
         return None
     for cli in gc.get_objects():
         if issubclass(type(cli), classes):

@@ -145,7 +145,9 @@ def _send_to_mlflow(logger: Any, values: dict[str, Any]) -> None:
         if len(text) > _MLFLOW_VALUE_LENGTH:
             warn(f"MLflow keeps only the first {_MLFLOW_VALUE_LENGTH} characters of {key}.")
             text = text[: _MLFLOW_VALUE_LENGTH - len(CUT)] + CUT
-        latest, free, version = None, name, 1
+        latest = None
+        free = name
+        version = 1
         while free in stored:
             latest, version = stored[free], version + 1
             free = f"{name} v{version}"

@@ -45,7 +45,8 @@ def _copies(optimizer: Optimizer, old: State, omitted: int, weights: ForeignWeig
     copies = [key for key, original in parameters.items() if original is not None]
     if not (stateless and copies):
         return set()
-    if len(names := [name for group in groups for name in group.get("param_names", ())]) == len(numbers):
+    names = [name for group in groups for name in group.get("param_names", ())]
+    if len(names) == len(numbers):
         pairs = zip(numbers, map(clean_key, names), strict=True)
         return {number for number, name in pairs if number in stateless and name in copies}
 
@@ -64,7 +65,8 @@ def _copies(optimizer: Optimizer, old: State, omitted: int, weights: ForeignWeig
         return set()
     if len(copies) == len(originals) and [*parameters] == [*originals, *copies]:
         halves = [group["params"][len(group["params"]) // 2 :] for group in groups]
-        if (found := {number for half in halves for number in half}) <= stateless:
+        found = {number for half in halves for number in half}
+        if found <= stateless:
             return found if 2 * len(found) == len(numbers) else None
     return stateless if len(stateless) == len(copies) else None
 

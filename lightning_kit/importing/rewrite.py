@@ -135,7 +135,9 @@ def _report(
 
 def _selection(name: str, weights: ForeignWeights, moved: Collection[str]) -> dict[str, list[str]]:
     """`include` and `buffers`, where the defaults would not average what the library did."""
-    found, averaged, own = weights.found[name], weights.average(name), weights.own
+    found = weights.found[name]
+    averaged = weights.average(name)
+    own = weights.own
     keys = [key for key, value in weights.training.items() if is_inexact(value)]
     statistics = [key for key in keys if key.endswith(STATISTICS)]
     buffers = {*statistics, *(key for key in keys if key in own and not isinstance(own[key], nn.Parameter))}

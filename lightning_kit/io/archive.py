@@ -117,7 +117,8 @@ def _first_damaged(archive: zipfile.ZipFile) -> str | None:
 def _is_stored_soundly(file: Any, record: zipfile.ZipInfo) -> bool:
     """A shortcut for a small record, five times as fast as zipfile's reader, which judges all the others."""
     file.seek(record.header_offset)
-    if len(header := file.read(30)) < 30 or not header.startswith(b"PK\x03\x04") or record.compress_type:
+    header = file.read(30)
+    if len(header) < 30 or not header.startswith(b"PK\x03\x04") or record.compress_type:
         return False
     name_size, extra_size = struct.unpack("<HH", header[26:])
     rest = file.read(name_size + extra_size + record.file_size)

@@ -111,7 +111,8 @@ class Outline:
         torch = sys.modules.get("torch")
         with suppress(RuntimeError, zipfile.BadZipFile):
             self._archive = torch.PyTorchFileReader(file) if torch else _Archive(file)
-        if (archive := self._archive) is None or not archive.has_record("data.pkl"):
+        archive = self._archive
+        if archive is None or not archive.has_record("data.pkl"):
             if archive and not is_torchs:
                 return None  # An executable.
             error = CheckpointError if is_torchs else OtherFormat

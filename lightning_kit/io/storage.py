@@ -151,7 +151,8 @@ def last_written(path: str) -> str | None:
 
 def set_aside(path: str) -> None:
     """Free the name of a file for a folder, or that of a folder for a file. Readers still find it."""
-    if (last := last_written(path)) is None:
+    last = last_written(path)
+    if last is None:
         return
     filesystem, inner = locate(path)
     discard(old_name(path))

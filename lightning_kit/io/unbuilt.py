@@ -24,7 +24,9 @@ class Unbuilt(dict[Any, Any]):
         if name_of(cls) == "builtins.getattr" and is_reference(arguments[0]):  # A class within a class.
             return reference(arguments[0].__module__, f"{arguments[0].__qualname__}.{arguments[1]}")
         self = super().__new__(cls)
-        self.arguments, self.keywords, self.appended = arguments, keywords, []
+        self.arguments = arguments
+        self.keywords = keywords
+        self.appended = []
         return self
 
     def __init__(self, /, *_: Any, **__: Any) -> None:

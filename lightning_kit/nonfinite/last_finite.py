@@ -145,9 +145,14 @@ class LastFinite:
 
     def write(self, checkpoint: Checkpoint, filepath: PathLike, write: Callable[[], None]) -> None:
         """Write the checkpoint. A bad one is marked, and comes after the copy of the last good one."""
-        trainer, backend, ours = self._trainer, trainer_backend(self._trainer), checkpoint[KEY]
+        trainer = self._trainer
+        backend = trainer_backend(self._trainer)
+        ours = checkpoint[KEY]
         path, file = _resolved(filepath, follow_link=False), _describe(checkpoint)
-        mark, is_safe, good, has_exploded = None, True, None, False
+        mark = None
+        is_safe = True
+        good = None
+        has_exploded = False
         if self._resumed:  # A resumed fit may save before its first batch.
             self.start()
         if not backend.obstacle:

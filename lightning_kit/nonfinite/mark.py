@@ -60,7 +60,9 @@ def check_export(
     reader: CheckpointReader, weights: str | None, submodule: str | None, *, allow: bool
 ) -> dict[str, Any]:
     """Refuse weights that are not finite, unless allowed. Return the sections for a checkpoint of them."""
-    sections, mark, which = reader.sections, reader.sections.nonfinite, reader.name_of(weights)
+    sections = reader.sections
+    mark = reader.sections.nonfinite
+    which = reader.name_of(weights)
     notes: dict[str, Any] = {"constant_nan": sections.constant_nan} if sections.constant_nan else {}
     prefix = f"{without_parallel(clean_key(submodule), sections.parallel)}." if submodule else ""
     # No mark names a post-hoc or another library's average, so the chosen tensors are searched as well.

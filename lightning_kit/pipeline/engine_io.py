@@ -61,7 +61,8 @@ def write(
     if "averages" not in checkpoint[KEY]:
         original(path)
         return
-    if not is_local(path := trainer.strategy.broadcast(str(path))):
+    path = trainer.strategy.broadcast(str(path))
+    if not is_local(path):
         raise CheckpointError(
             f"{type(trainer.strategy).__name__} cannot write a folder to {path}. Save to a file system that "
             "all ranks see."

@@ -69,7 +69,8 @@ def _state_dict(trainer: pl.Trainer, backend: Backend, original: Original) -> An
     module = trainer.lightning_module
     state, tensors = renamed(backend.state_dict(module), clean_key), named_tensors(module)
     frozen = large_entries({k: v for k, v in state.items() if k in tensors and not tensors[k].requires_grad})
-    if not (in_place := {key for key, value in frozen.items() if backend.layout(value)}):
+    in_place = {key for key, value in frozen.items() if backend.layout(value)}
+    if not in_place:
         return original()
     dtypes = backend.saved_dtypes()
     for key, value in state.items():

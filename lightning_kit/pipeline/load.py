@@ -40,13 +40,17 @@ from lightning_kit.trainer.ranks import failing_together
 
 class Loading:
     def __init__(self, trainer: pl.Trainer, slots: Slots, path: str, *, is_resume: bool) -> None:
-        self._trainer, self._slots, self._path = trainer, slots, path
+        self._trainer = trainer
+        self._slots = slots
+        self._path = path
         self.is_resume = is_resume  # or a read of the user's, through the strategy
         self._saved: SavedWeightSets | None = None
 
     def prepare(self, checkpoint: Checkpoint, *, trusted: bool) -> None:
         """Review the sections, and make the checkpoint whole again."""
-        trainer, module, path = self._trainer, self._trainer.lightning_module, self._path
+        trainer = self._trainer
+        module = self._trainer.lightning_module
+        path = self._path
         together = partial(failing_together, trainer) if self.is_resume else nullcontext
         with together():
             sections = sections_of(checkpoint, path)

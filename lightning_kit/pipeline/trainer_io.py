@@ -115,7 +115,8 @@ def write_checkpoint(
 
 
 def make_writes_atomic(trainer: pl.Trainer) -> None:
-    if (plugin := default_io(trainer)) and not isinstance(plugin.save_checkpoint, Wrapper):
+    plugin = default_io(trainer)
+    if plugin and not isinstance(plugin.save_checkpoint, Wrapper):
         Wrapper(plugin, "save_checkpoint", _save)
 
 

@@ -191,7 +191,8 @@ class FitData:
 
     def layout(self) -> dict[str, Any]:
         """The settings that decide what is in each batch."""
-        if not (loaders := self._loaders()):
+        loaders = self._loaders()
+        if not loaders:
             return {}
         return {
             "the batch size": ", ".join(str(_batch_size(loader)) for loader in loaders),

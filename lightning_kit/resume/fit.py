@@ -121,7 +121,9 @@ class ResumableFit:
         self, position: Position, seeding: Seeding, rank_state: dict[str, Any], check: Callable[[], object]
     ) -> None:
         """`check` is called once the resumed epoch is open."""
-        self.position, self._resumed, self._check = position, rank_state, check
+        self.position = position
+        self._resumed = rank_state
+        self._check = check
         self.data.seeding = seeding
 
     def current_position(self) -> Position:

@@ -67,8 +67,12 @@ class SeededLoader(LoaderView):
         by_index: bool,
     ) -> None:
         super().__init__(loader)
-        self.seeding, self.place, self.number = seeding, (seeding.seed, *place), number
-        self.name, self.own_seeds, self.by_index = name, own_seeds, by_index
+        self.seeding = seeding
+        self.place = (seeding.seed, *place)
+        self.number = number
+        self.name = name
+        self.own_seeds = own_seeds
+        self.by_index = by_index
         self.skip = 0
         self.first_batch: str | None = None
         self.worker_states: list[Any] = []  # For persistent workers that have yet to start.
@@ -87,7 +91,8 @@ class SeededLoader(LoaderView):
         for _ in islice(order, self.skip):
             self.skip -= 1
             yield None
-        if (first := next(order, None)) is None:
+        first = next(order, None)
+        if first is None:
             return
         loader = self.loader
         # A seeded index reseeds the worker that receives it. Without workers, this process does the loading.
@@ -142,7 +147,8 @@ class SeededLoader(LoaderView):
         loader = self.loader
         if not has_persistent_workers(loader):
             return _open_afresh(loader)
-        if (setup := running_setup(loader)) is None:
+        setup = running_setup(loader)
+        if setup is None:
             _retire_workers(loader)
             setup = self._worker_setup(loader.worker_init_fn, self.worker_states)
         generator = self._seed_persistent_workers(setup, place)

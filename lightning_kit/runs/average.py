@@ -109,7 +109,9 @@ def average_files(
         )
     refuse_inputs(out, paths)
     check_file(out, "lightning", overwrite=flag("overwrite", overwrite))
-    mean, seen, base_files = None, dict[str, str](), []
+    mean = None
+    seen = dict[str, str]()
+    base_files = []
     with tempfile.TemporaryFile() as scratch:
         for path in progress(paths, "Averaging"):
             file = _open(path, weights, trusted=trusted)

@@ -42,7 +42,8 @@ class FileWeights:
 
     def values(self, keys: Collection[str]) -> State:
         """At least these entries. The base file is read only for those that were omitted."""
-        if not (lacking := set(keys) - self.held.keys()):
+        lacking = set(keys) - self.held.keys()
+        if not lacking:
             return self.held
         state = self.reader.state(self._weights, only=lacking)
         state.update(self.held)

@@ -117,14 +117,16 @@ class Listing:
 
     def _find(self, top: str) -> Iterator[tuple[str, int]]:
         """Each file or sharded folder that may be a checkpoint, with its size."""
-        if (kind := kind_of(top)) is None:
+        kind = kind_of(top)
+        if kind is None:
             raise not_found(top)
         if kind == "file":
             yield top, self._size_of(top) or 0
             return
         folders, seen = deque([top if top.endswith("://") else top.rstrip("/") or "/"]), set()
         while folders:
-            if (real := real_path(folder := folders.popleft())) in seen:
+            real = real_path(folder := folders.popleft())
+            if real in seen:
                 continue
             seen.add(real)
             try:
@@ -148,7 +150,8 @@ class Listing:
 
     def _read(self, path: str, size: int) -> Iterator[Entry]:
         """Yields nothing for what is whole but no checkpoint, such as a post-hoc snapshot."""
-        if (file := contents_file(path)) != path and kind_of(file) is None:
+        file = contents_file(path)
+        if file != path and kind_of(file) is None:
             raise CheckpointError(
                 f"{path} is a folder, but no whole sharded checkpoint: it has no {META_FILE}."
             )
@@ -162,7 +165,8 @@ class Listing:
             if averages := ours.get("averages"):
                 names = [*averages["progress"]] or [averages["evaluated"]]
             else:  # Others' averages show in the keys, so one file answers for all that have the same.
-                if (keys := (*checkpoint, *(state or ()))) not in self._averages:
+                keys = (*checkpoint, *(state or ()))
+                if keys not in self._averages:
                     self._averages[keys] = _others_averages(checkpoint)
                 names = self._averages[keys]
             step = checkpoint.get("global_step")

@@ -47,7 +47,8 @@ class Changes:
 
     def undo_tensors(self) -> None:
         for registry, name, earlier in self.tensors:
-            if (part := self.local(registry[name])).shape != earlier.shape:
+            part = self.local(registry[name])
+            if part.shape != earlier.shape:
                 part.data = earlier.to(part.device)
             with torch.inference_mode():
                 part.data.copy_(earlier)

@@ -14,7 +14,8 @@ _IS_HANDLED = "_lightning_kit_is_handled"
 
 def start_run() -> None:
     """A run may start in an `except` block, as after a failed resume. That exception is not the run's."""
-    if (exception := sys.exception()) is not None:
+    exception = sys.exception()
+    if exception is not None:
         vars(exception)[_IS_HANDLED] = True
 
 

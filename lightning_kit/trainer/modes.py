@@ -90,7 +90,10 @@ class Modes:
 
     def _switch(self, layer: nn.Module, training: bool) -> bool:
         with suppress(Exception):  # A layer that cannot change its mode has nothing that depends on one.
-            layer.eval() if layer is self._model and not training else layer.train(training)
+            if layer is self._model and not training:
+                layer.eval()
+            else:
+                layer.train(training)
             return True
         return False
 

@@ -131,12 +131,16 @@ class StepCounter:
     def close(self) -> None:
         if self._hooks is not None:
             self._hooks.close()
-        self._optimizers, self._hooks, self._has_seen_a_call = [], None, False
+        self._optimizers = []
+        self._hooks = None
+        self._has_seen_a_call = False
         self._backend = Backend()
         self._end()
 
     def _end(self) -> None:
-        self._skips, self._global_step, self._engine_steps = [], None, None
+        self._skips = []
+        self._global_step = None
+        self._engine_steps = None
         self._module = self._probe = None
         self._parameter_ids = set
 

@@ -29,7 +29,9 @@ class Wrapper:
     """
 
     def __init__(self, owner: object, name: str, function: Callable[..., Any]) -> None:
-        self._owner, self._name, self._function = owner, name, function
+        self._owner = owner
+        self._name = name
+        self._function = function
         self._was_own = name in vars(owner)
         self.__wrapped__ = getattr(owner, name)
         vars(owner)[name] = self

@@ -33,7 +33,9 @@ class Handover:
             self.optimizer, self._marks, self._is_unclipped = optimizer, self._take_marks(optimizer), True
 
     def end(self) -> None:
-        self.optimizer, self._marks, self._is_unclipped = None, {}, False
+        self.optimizer = None
+        self._marks = {}
+        self._is_unclipped = False
 
     def around_clipping(self, original: Original, *args: Any, **kwargs: Any) -> None:
         """What the Trainer does to the gradients is not the optimizer's doing."""

@@ -145,7 +145,8 @@ def _header(lines: Iterable[str]) -> tuple[list[str], str]:
     for line in filter(str.strip, lines):
         is_empty = False
         for delimiter in filter(line.__contains__, ",;\t"):
-            if "step" in (cells := _cells(line, delimiter)):
+            cells = _cells(line, delimiter)
+            if "step" in cells:
                 return cells, delimiter
     if not is_empty:
         raise ValueError("it has no header with a step column, between commas, semicolons or tabs")

@@ -18,7 +18,9 @@ class NonfiniteCounts(Collector):
 
     def screen(self, optimizer: Optimizer) -> bool:
         """Look for NaN and inf at the cost of one norm. Return whether a scaler's overflow explains them."""
-        fit, trainer, backend = self.fit, self.fit.trainer, self.fit.backend
+        fit = self.fit
+        trainer = self.fit.trainer
+        backend = self.fit.backend
         together = fit.settings.raises or fit.settings.sharded
         every_gradient = backend.gradients_in(optimizer)
         suspect = int(may_be_nonfinite(every_gradient, backend))

@@ -8,7 +8,9 @@ from typing import Any
 from lightning_kit.watch.history import TOTAL, History, Key, Steps, layers
 
 _VANISHED = 1e-5  # of the largest early gradient, taken as between 0.001 and 1
-_GROWTH, _OVER_ALL, _HUGE = 100, 10, 1e6
+_GROWTH = 100
+_OVER_ALL = 10
+_HUGE = 1e6
 _DEAD = 0.99
 
 

@@ -26,7 +26,10 @@ _RUN = 1024
 # Below this, squares start to vanish in float32.
 _TINY = 1e-15
 # The table's columns. The minimum is negated, so that one reduction finds both extremes.
-_EXTREMES, _SQUARES, _NONFINITE, _COUNTS = slice(0, 2), 2, 3, slice(4, None)
+_EXTREMES = slice(0, 2)
+_SQUARES = 2
+_NONFINITE = 3
+_COUNTS = slice(4, None)
 
 _Rows = list[tuple[int, Tensor]]
 

@@ -27,7 +27,9 @@ class WatchSettings:
 
 class WatchedFit:
     def __init__(self, trainer: pl.Trainer, watchlist: Watchlist, settings: WatchSettings) -> None:
-        self.trainer, self.watchlist, self.settings = trainer, watchlist, settings
+        self.trainer = trainer
+        self.watchlist = watchlist
+        self.settings = settings
         self.backend = watchlist.backend(trainer.lightning_module)
         self.scaling = LossScaling(trainer, self.backend)
         self.collectors: dict[type[Collector], Collector] = {}

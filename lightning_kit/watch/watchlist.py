@@ -28,7 +28,8 @@ def parse_modules(modules: Modules) -> Modules:
             "modules must be a name pattern, a list of them, or a mapping from names to networks, "
             "such as {'teacher': teacher}."
         )
-    if (names := patterns("modules", modules)) == ():
+    names = patterns("modules", modules)
+    if names == ():
         raise ConfigError("modules is empty, so nothing would be watched. Pass None to watch everything.")
     return networks or names
 

@@ -20,7 +20,8 @@ from lightning_kit.core.state import State
 
 def describe_adapters(module: nn.Module, optimizers: Iterable[Optimizer] = ()) -> dict[str, Any]:
     """For each PeftModel in the module, by name: its adapters' configs, and what PEFT calls each tensor."""
-    if (peft := sys.modules.get("peft")) is None:
+    peft = sys.modules.get("peft")
+    if peft is None:
         return {}
     models = {name: model for name, model in named_modules(module) if isinstance(model, peft.PeftModel)}
     trained = attached(module, Trained).note(optimizers) if models else ()

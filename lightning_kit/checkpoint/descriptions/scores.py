@@ -23,7 +23,8 @@ def describe_scores(trainer: Any, path: PathLike) -> list[dict[str, Any]]:
 def without_scores(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """For a copy with other weights than those that were scored. ModelCheckpoint never reads this back."""
     result = dict(checkpoint)
-    if isinstance(callbacks := checkpoint.get("callbacks"), dict):
+    callbacks = checkpoint.get("callbacks")
+    if isinstance(callbacks, dict):
         scored = {k: s for k, s in callbacks.items() if isinstance(s, dict) and "current_score" in s}
         result["callbacks"] = callbacks | {k: {**s, "current_score": None} for k, s in scored.items()}
     if KEY in checkpoint:

@@ -135,7 +135,8 @@ def weight_averaging(checkpoint: Entries) -> Foreign | None:
     if "current_model_state" not in checkpoint or "averaging_state" not in checkpoint:
         return None
     state = {f"module.{key}": value for key, value in checkpoint["state_dict"].items()}
-    if not (found := _averaged_model({**state, **checkpoint["averaging_state"]}, "")):
+    found = _averaged_model({**state, **checkpoint["averaging_state"]}, "")
+    if not found:
         return None
     callbacks = [k for k, s in checkpoint.get("callbacks", {}).items() if set(s) == {"latest_update_step"}]
     current = _beneath("", checkpoint["current_model_state"])
@@ -174,7 +175,8 @@ def _nemo(checkpoint: Entries, sibling: Entries | None) -> Foreign | None:
     advice = "The file does not store the settings: fill in the decay that you gave NeMo."
     found = Foreign("NeMo", groups, None, {"decay": "decay", "warmup": "'none'"}, advice)
     # In the second file, the optimizers hold the state dict's own tensors.
-    if (averaged := set(map(address, found.flat())) & set(map(address, state.values()))) or sibling:
+    averaged = set(map(address, found.flat())) & set(map(address, state.values()))
+    if averaged or sibling:
         found.tensors = {key: t for key, t in state.items() if not averaged or address(t) in averaged}
         found.training = None if sibling else {}
     if optimizers:

@@ -41,7 +41,8 @@ def as_section(weights: ForeignWeights, checkpoint: Checkpoint) -> tuple[State, 
 
 def lightnings_own_average(checkpoint: Checkpoint, name: str) -> AveragesSection | None:
     """The section for a file of WeightAveraging's, whose state dict has the average in it already."""
-    if (found := weight_averaging(checkpoint)) is None:
+    found = weight_averaging(checkpoint)
+    if found is None:
         return None
     assert isinstance(found.training, Mapping)
     pairs = zip(found.training.items(), found.flat(), strict=True)

@@ -64,7 +64,9 @@ def read_index(file: Path, shown: PathLike, *, trusted: bool) -> Any:
 
 class Folder:
     def __init__(self, path: Path, shown: PathLike | None = None, *, trusted: bool) -> None:
-        self.path, self.shown, self.trusted = path, shown or path, trusted
+        self.path = path
+        self.shown = shown or path
+        self.trusted = trusted
         if not (path / META_FILE).is_file():
             raise CheckpointError(
                 f"{self.shown} is a folder, but no whole sharded checkpoint: it has no {META_FILE}."

@@ -63,7 +63,8 @@ class PartFiles:
     def _read(self, which: str, name: str, start: int, stop: int) -> Tensor:
         pieces: dict[int, Tensor] = {}
         for path in self._paths:
-            if (part := self._part(path, which, name)) is None:
+            part = self._part(path, which, name)
+            if part is None:
                 continue
             first = max(start, part.start)
             piece = part.values[first - part.start : max(stop - part.start, 0)]

@@ -34,7 +34,9 @@ class _Inert:
 class ZeroFolder:
     def __init__(self, path: Path, shown: PathLike, *, trusted: bool, verify: bool = True) -> None:
         self._folder = path / Path((path / LATEST_FILE).read_text().strip()).name
-        self._shown, self._trusted, self._verify = shown, trusted, verify
+        self._shown = shown
+        self._trusted = trusted
+        self._verify = verify
 
     def checkpoint(self, *, read_tensors: bool, keep: Keep = lambda _, whole: whole) -> Checkpoint:
         """Assemble Lightning's entries and a `state_dict`. Trained tensors are the fp32 masters.
@@ -90,7 +92,8 @@ class ZeroFolder:
 
     def _load(self, pattern: str, *, verify: bool = True) -> Any:
         """The file is mapped, so that the optimizer's state stays on disk."""
-        if (path := next(self._folder.glob(pattern), None)) is None:
+        path = next(self._folder.glob(pattern), None)
+        if path is None:
             raise CheckpointError(
                 f"{self._shown} is incomplete: {pattern} is missing. Copy it from its node."
             )

@@ -152,7 +152,8 @@ class PlainBuilder(Builder):
         if is_config(source):
             return self._configs.build(source)
         # Not with this builder's values: torch's functions call the classes that they are given.
-        if (value := self._torchs.build(source)) is not source:
+        value = self._torchs.build(source)
+        if value is not source:
             return value
         if is_reference(source):  # Some Pythons pickle an enum's member by its name.
             owner, _, member = source.__qualname__.rpartition(".")

@@ -65,7 +65,9 @@ class RestoredValues:
         self.lacking: dict[Place, str] = {}
         self.kinds = {tuple(where): kind for where, kind in sections.hyperparameters if kind in _REBUILD}
         self._stored = {tuple(each.where): each for each in sections.stored_values.values}
-        self._path, self._trusted, self._read_state = path, trusted, read_state
+        self._path = path
+        self._trusted = trusted
+        self._read_state = read_state
         self._for_a_copy = for_a_copy
         self._tensors: dict[int, Tensor] = {}
 
@@ -79,7 +81,8 @@ class RestoredValues:
                     entries[f"{prefix}hparams_type"] = type(entries[key])
                 elif f"{prefix}hparams_type" in self._guarded:
                     entries[f"{prefix}hparams_type"] = None
-                if (name := f"{prefix}hparams_name") in self.checkpoint:
+                name = f"{prefix}hparams_name"
+                if name in self.checkpoint:
                     entries[name] = self.checkpoint[name]
         return entries
 

@@ -26,7 +26,8 @@ def guard(checkpoint: Checkpoint, places: Collection[Where], lightning_version: 
     """Make other loaders fail on the entries that hold these places. Return what had to make way."""
     moved: dict[str, Any] = {}
     for key, prefix in HYPERPARAMETERS.items():
-        if not (names := [place_name(where) for where in places if where[0] == key]):
+        names = [place_name(where) for where in places if where[0] == key]
+        if not names:
             continue
         saved, sole = checkpoint[key], checkpoint.get(f"{prefix}hparams_name")
         if sole not in (None, "kwargs"):  # Lightning would pass all entries as this one argument, unread.

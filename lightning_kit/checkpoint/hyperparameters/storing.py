@@ -138,7 +138,8 @@ class _Store:
         return STAND_IN.format(dotted_name(type(value)))
 
     def _stored(self, value: Any) -> dict[str, Any]:
-        if (tensor := self._as_tensor(value)) is not None:
+        tensor = self._as_tensor(value)
+        if tensor is not None:
             return {"plain": type(value).__name__, "key": self._model.key_of(tensor)}
         data, tensors = pickled(value, self._model, self._met)
         return {"pickle": data, "tensors": tensors}

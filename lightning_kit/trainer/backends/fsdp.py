@@ -125,7 +125,8 @@ class FSDPBackend(FlatBackend):
         own = {clean_key(key): value for key, value in self.state_dict(module).items() if self.layout(value)}
         parts, misfits = renamed(state, clean_key), []
         for key, value in parts.items():
-            if (tensor := own.get(key)) is None:
+            tensor = own.get(key)
+            if tensor is None:
                 continue
             if value.shape == tensor.shape:
                 parts[key] = self.own_part(value, tensor)
@@ -148,7 +149,8 @@ class FSDPBackend(FlatBackend):
             module.load_state_dict(checkpoint["state_dict"], strict=strict)
         if trainer.state.fn != "fit" or "optimizer_states" not in checkpoint:
             return
-        if len(states := checkpoint["optimizer_states"]) != len(trainer.optimizers):
+        states = checkpoint["optimizer_states"]
+        if len(states) != len(trainer.optimizers):
             raise CheckpointError(
                 f"The checkpoint has {len(states)} optimizers, and the module {len(trainer.optimizers)}. "
                 "Resume with the optimizers that it had."

@@ -65,7 +65,8 @@ class ZeroBackend(FlatBackend):
         if not _setting(config, "zero_optimization.stage"):
             self.refuse("Without ZeRO its fp32 weights are out of reach. Set stage=1, or use strategy='ddp'.")
         for name, harmless in _UNSUPPORTED.items():
-            if (value := _setting(config, name)) not in (None, *harmless):
+            value = _setting(config, name)
+            if value not in (None, *harmless):
                 self.refuse(f"{name}={value!r} is not supported. Remove that setting.")
 
     def _layout_of(self, parameter: Any) -> FlatLayout | None:
@@ -111,7 +112,8 @@ class ZeroBackend(FlatBackend):
             self.master(model_tensor).copy_(part)
 
     def publish(self, module: nn.Module, written: Iterable[Any]) -> None:
-        if (exception := current_failure()) and not all_ranks_failed():
+        exception = current_failure()
+        if exception and not all_ranks_failed():
             exception.add_note("The module's weights are a mixture: other ranks hold parts, and went on.")
             raise exception
         for tensor in written:
