@@ -586,7 +586,7 @@ def check_the_commands_get_a_lora_adapters_average_out(make_trainer, engine):
     assert exported.keys() == expected.keys()
     assert_rounded(exported, expected)
 
-    export_weights(path, path.with_name("adapter"), format="peft")
+    export_weights(path, path.with_name("adapter"), format="peft", submodule="base")
     adapter = safetensors.torch.load_file(path.with_name("adapter") / "adapter_model.safetensors")
     assert len(adapter) == 4
     for key, tensor in adapter.items():
