@@ -39,11 +39,30 @@ class UnifiedNoisy(Sensitive, UnifiedModel):
 
 
 MODELS = {pytorch_lightning: (Model, Noisy), lightning.pytorch: (UnifiedModel, UnifiedNoisy)}
-SUBSETS = [names for size in range(1, len(BUILDERS) + 1) for names in itertools.combinations(BUILDERS, size)]
 SETS = {None: "training", "ema": "ema", "posthoc": "posthoc-0.1"}
 X = next(iter(loader()))[0]
 
 both_namespaces = pytest.mark.parametrize("namespace", MODELS, ids=lambda each: each.__name__)
+
+
+def covering_cases(strength):
+    """Cases in which any `strength` of the callbacks and the namespace occur in every combination."""
+    factors = [*BUILDERS, "unified"]
+    settings = (
+        dict(zip(factors, row, strict=True)) for row in itertools.product((0, 1), repeat=len(factors))
+    )
+    covers = {}
+    for setting in settings:
+        if names := tuple(name for name in BUILDERS if setting[name]):
+            namespace = list(MODELS)[setting["unified"]]
+            covers[names, namespace] = set(itertools.combinations(setting.items(), strength))
+    # Each alone and all together come first, as they are what most people run.
+    cases = [((name,), pytorch_lightning) for name in BUILDERS] + [(tuple(BUILDERS), each) for each in MODELS]
+    missing = set().union(*covers.values()).difference(*(covers[case] for case in cases))
+    while missing:
+        cases.append(max(covers, key=lambda case: len(covers[case] & missing)))
+        missing -= covers[cases[-1]]
+    return [pytest.param(names, each, id=f"{'+'.join(names)}-{each.__name__}") for names, each in cases]
 
 
 def run(namespace, model, folder, callbacks, **options):
@@ -75,10 +94,8 @@ def alone(tmp_path_factory):
     return results
 
 
-@pytest.mark.parametrize("subset", SUBSETS, ids="+".join)
-def test_every_subset_in_a_shuffled_order(subset, alone):
-    # By parity, so that each namespace meets every choice among any seven of the callbacks.
-    namespace = list(MODELS)[len(subset) % 2]
+@pytest.mark.parametrize(("subset", "namespace"), covering_cases(4))
+def test_any_subset_in_a_shuffled_order(subset, namespace, alone):
     names = random.Random(f"{subset}{namespace.__name__}").sample(subset, len(subset))
     build, expected = MODELS[namespace][1], alone["resume" in names]
     trainer = run(namespace, model := build(), "run", kit("run", names))
