@@ -36,7 +36,7 @@ from lightning_kit.io.outputs import check_suffix
 from lightning_kit.io.storage import PathLike
 from lightning_kit.trainer.backends import backend_of, supported_backend
 from lightning_kit.trainer.modes import Modes, reloading, unmerged
-from lightning_kit.trainer.ranks import meet
+from lightning_kit.trainer.ranks import gather_from_ranks
 
 M = TypeVar("M")
 
@@ -54,7 +54,7 @@ def save_model_checkpoint(
     with unmerged(model) as was_merged:
         state, dropped = ungathered_state(model, backend, drop_untrained_params)
         is_split = any(map(backend.layout, (*state.values(), *dropped.values())))
-        paths = meet("save_model_checkpoint", str(save_path)) if is_split else []
+        paths = gather_from_ranks("save_model_checkpoint", str(save_path)) if is_split else []
         ours: dict[str, Any] = {}
         if dropped:
             digests = attached(model, Base).digests_of(dropped, backend)

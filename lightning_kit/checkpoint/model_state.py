@@ -16,7 +16,7 @@ from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.io.archive import write_file
 from lightning_kit.io.storage import PathLike
 from lightning_kit.trainer.backends import Backend, backend_of, supported_backend
-from lightning_kit.trainer.ranks import meet
+from lightning_kit.trainer.ranks import gather_from_ranks
 
 
 def get_state_dict(model: nn.Module, drop_untrained_params: bool = True) -> State:
@@ -28,7 +28,7 @@ def get_state_dict(model: nn.Module, drop_untrained_params: bool = True) -> Stat
     backend = supported_backend(model, "get_state_dict")
     state = ungathered_state(model, backend, drop_untrained_params)[0]
     if backend.hides_weights and (split := [key for key, value in state.items() if backend.layout(value)]):
-        meet("get_state_dict")
+        gather_from_ranks("get_state_dict")
         state.update({key: backend.full_tensor(state[key]).cpu() for key in split})
     return state
 
@@ -86,7 +86,7 @@ def write_together(contents: dict[str, Any], path: PathLike, paths: list[Any], b
         failure = f"Rank {distributed.get_rank()} could not write {path}: {error}"
         raise
     finally:
-        failures = meet("save_model_checkpoint", failure)
+        failures = gather_from_ranks("save_model_checkpoint", failure)
     if failure := next(filter(None, failures), None):
         raise CheckpointError(failure)
 
@@ -145,7 +145,7 @@ def backend_to_load(model: nn.Module) -> Backend:
     """The model's backend, unless a load would go wrong on it."""
     backend = supported_backend(model, "load_weights", writes_masters=True)
     if type(backend) is not Backend and _split_keys(unwrap_model(model), backend):
-        meet("load_weights")
+        gather_from_ranks("load_weights")
     if not backend.hides_weights:
         return backend
     with backend.parts_as_state(model):

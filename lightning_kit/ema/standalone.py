@@ -20,7 +20,7 @@ from lightning_kit.errors import CheckpointError, LightningKitError
 from lightning_kit.old_pickles import upgraded
 from lightning_kit.trainer.backends import backend_of, supported_backend
 from lightning_kit.trainer.interrupts import uninterrupted
-from lightning_kit.trainer.ranks import meet
+from lightning_kit.trainer.ranks import gather_from_ranks
 
 
 class EMA:
@@ -102,7 +102,7 @@ class EMA:
         """
         shadow, backend = dict(self.shadow), self._average.backend
         if shadow and self._average.is_split:
-            meet("EMA.state_dict")
+            gather_from_ranks("EMA.state_dict")
             tensors = self._average.model_tensors()
             shadow = {
                 n: backend.full_tensor(backend.as_dtensor(t, tensors[n])).cpu() for n, t in shadow.items()
@@ -161,7 +161,7 @@ class EMA:
 
 def _refuse_one_ranks_parts(saved: dict[str, Tensor]) -> None:
     """Earlier releases gave each rank its own parts as the state, and those still load on that rank."""
-    if len(set(meet("EMA.load_state_dict", digest(saved)))) == 1:
+    if len(set(gather_from_ranks("EMA.load_state_dict", digest(saved)))) == 1:
         raise CheckpointError(
             "The saved average is another model's, or holds only one rank's part of each tensor. Build the "
             "model as it was when the average was saved, or start a new average."

@@ -10,7 +10,6 @@ import re
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from itertools import count
 from operator import itemgetter
 from pathlib import Path
@@ -66,6 +65,12 @@ class _File(NamedTuple):
     can_resume: bool
 
 
+class _Kept(NamedTuple):
+    may_replace: bool  # False if the path holds a good file, of which no copy could be made
+    good: str | None
+    link: dict[str, Any]  # the entries by which the bad file names the good one
+
+
 def last_finite(trainer: pl.Trainer, max_step: float = math.inf) -> str | None:
     """The newest existing good checkpoint that this Trainer wrote or resumed from."""
     return keeper.newest(max_step=max_step) if (keeper := _keeper(trainer)) else None
@@ -115,7 +120,7 @@ class LastFinite:
         if self.has_started:
             return
         self.has_started, resumed, self._resumed = True, self._resumed, None
-        dead = [] if trainer_backend(self._trainer).obstacle else self._check.record(self._trainer)
+        dead = [] if trainer_backend(self._trainer).why_unsupported else self._check.record(self._trainer)
         if dead and resumed:  # Lightning alone writes no mark.
             self._files.pop(resumed, None)
             warn(f"{resumed} has NaN in {first_names(dead)}. Resume from an earlier checkpoint.")
@@ -129,7 +134,7 @@ class LastFinite:
         good = named_by(link, path) if link else _resolved(path)
         if mark and self._trainer.state.fn == "fit":
             refuse_nonfinite(mark, path, good, self._trainer.lightning_module)
-        if not trainer_backend(self._trainer).obstacle:
+        if not trainer_backend(self._trainer).why_unsupported:
             self._check.before_load(self._trainer, mark)
         if self._trainer.state.fn == "fit":
             own = _describe(checkpoint)
@@ -145,58 +150,89 @@ class LastFinite:
 
     def write(self, checkpoint: Checkpoint, filepath: PathLike, write: Callable[[], None]) -> None:
         """Write the checkpoint. A bad one is marked, and comes after the copy of the last good one."""
-        trainer = self._trainer
-        backend = trainer_backend(self._trainer)
-        ours = checkpoint[KEY]
-        path, file = _resolved(filepath, follow_link=False), _describe(checkpoint)
-        mark = None
-        is_safe = True
-        good = None
-        has_exploded = False
+        path = _resolved(filepath, follow_link=False)
         if self._resumed:  # A resumed fit may save before its first batch.
             self.start()
-        if not backend.obstacle:
-            averages = AveragesSection.model_construct(**ours["averages"]) if "averages" in ours else None
-            is_written = trainer.is_global_zero or backend.saves_shards
-            if backend.has_own_folders:
-                entries = entries_in_parts(trainer.lightning_module, backend, averages)
-            else:
-                entries = entries_of(checkpoint.get("state_dict", {}), averages) if is_written else {}
-            mark = self._check.check(trainer, entries)
-            had_exploded = bool(self._growth.exploded)
-            has_exploded = not mark and self._growth.note(file.step, self._check.sizes)
-            if had_exploded and not self._growth.exploded:
-                self._copies.clear()  # The recovery is a guess, so the copy from before it must stay.
-            if constant := self._check.constant_nan():
-                ours["constant_nan"] = constant
-        self._was_bad = bool(mark) or has_exploded
-        if self._was_bad:
-            self._wrap(trainer.strategy, "remove_checkpoint", self._remove)
-            outcome = on_rank_zero(trainer, partial(self._before_bad_write, path))
-            self._files, self._copies, is_safe, good, link = outcome
+        self._was_bad = False
+        if trainer_backend(self._trainer).why_unsupported:
+            self._replace(path, write)
+            return
+        mark = self._find_nonfinite(checkpoint)
         if mark:
-            ours["nonfinite"] = {**mark.model_dump(), "step": (self._mark or mark).step, **link}
-        elif has_exploded:
-            ours["exploded"] = {"sizes": self._growth.exploded, **link}
-        if is_safe:
-            with failing_together(trainer):
-                write()
-            self._files.pop(path, None)
-            self._copies.discard(path)
-            self._exploded.discard(path)
-        if mark and not self._mark:
-            self._mark = mark
-            warn(f"The weights are no longer finite: they have {describe_mark(mark)}. {_advice(good)}")
-        elif has_exploded:
-            self._exploded.add(path)
-        elif not (mark or backend.obstacle):
-            self._files[path] = file
-            # A weights-only file has one set of weights, and the others may still be bad.
-            if file.can_resume or "averages" not in ours:
-                self._mark, self._check.broken = None, set()
+            self._write_nonfinite(checkpoint, path, write, mark)
+        elif self._has_exploded(checkpoint):
+            self._write_exploded(checkpoint, path, write)
+        else:
+            self._write_good(checkpoint, path, write)
 
-    def _before_bad_write(self, path: str) -> tuple[Any, ...]:
-        is_safe, folder = self._keep(path), run_folder_of(self._trainer, path)
+    def _find_nonfinite(self, checkpoint: Checkpoint) -> NonfiniteSection | None:
+        trainer, ours = self._trainer, checkpoint[KEY]
+        backend = trainer_backend(trainer)
+        averages = AveragesSection.model_construct(**ours["averages"]) if "averages" in ours else None
+        entries = {}
+        if backend.has_own_folders:
+            entries = entries_in_parts(trainer.lightning_module, backend, averages)
+        elif trainer.is_global_zero or backend.saves_shards:
+            entries = entries_of(checkpoint.get("state_dict", {}), averages)
+        mark = self._check.check(trainer, entries)
+        if constant := self._check.constant_nan():
+            ours["constant_nan"] = constant
+        return mark
+
+    def _has_exploded(self, checkpoint: Checkpoint) -> bool:
+        had_exploded = bool(self._growth.exploded)
+        has_exploded = self._growth.note(_describe(checkpoint).step, self._check.sizes)
+        if had_exploded and not self._growth.exploded:
+            self._copies.clear()  # The recovery is a guess, so the copy from before it must stay.
+        return has_exploded
+
+    def _write_good(self, checkpoint: Checkpoint, path: str, write: Callable[[], None]) -> None:
+        self._replace(path, write)
+        self._files[path] = _describe(checkpoint)
+        # A weights-only file has one set of weights, and the others may still be bad.
+        if self._files[path].can_resume or "averages" not in checkpoint[KEY]:
+            self._mark = None
+            self._check.broken = set()
+
+    def _write_exploded(self, checkpoint: Checkpoint, path: str, write: Callable[[], None]) -> None:
+        kept = self._keep_on_rank_zero(path)
+        checkpoint[KEY]["exploded"] = {"sizes": self._growth.exploded, **kept.link}
+        if kept.may_replace:
+            self._replace(path, write)
+        self._exploded.add(path)
+
+    def _write_nonfinite(
+        self, checkpoint: Checkpoint, path: str, write: Callable[[], None], mark: NonfiniteSection
+    ) -> None:
+        kept = self._keep_on_rank_zero(path)
+        checkpoint[KEY]["nonfinite"] = {**mark.model_dump(), "step": (self._mark or mark).step, **kept.link}
+        if kept.may_replace:
+            self._replace(path, write)
+        if not self._mark:
+            self._mark = mark
+            warn(f"The weights are no longer finite: they have {describe_mark(mark)}. {_advice(kept.good)}")
+
+    def _replace(self, path: str, write: Callable[[], None]) -> None:
+        with failing_together(self._trainer):
+            write()
+        self._files.pop(path, None)
+        self._copies.discard(path)
+        self._exploded.discard(path)
+
+    def _keep_on_rank_zero(self, path: str) -> _Kept:
+        """Before a bad save. All ranks learn of the copies."""
+        self._was_bad = True
+        self._wrap(self._trainer.strategy, "remove_checkpoint", self._remove)
+
+        def keep() -> tuple[_Kept, dict[str, _File], set[str]]:
+            return self._keep_and_link(path), self._files, self._copies
+
+        kept, self._files, self._copies = on_rank_zero(self._trainer, keep)
+        return kept
+
+    def _keep_and_link(self, path: str) -> _Kept:
+        may_replace = self._keep(path)
+        folder = run_folder_of(self._trainer, path)
         good = self.newest(folder, to_resume=True) or self.newest(to_resume=True) or self.newest()
         link = {}
         if good and (folder_of(good) == folder_of(path) or (is_local(good) and is_local(path))):
@@ -205,7 +241,7 @@ class LastFinite:
                 "last_finite_step": self._files[good].step,
                 "last_finite_digest": _digest(good),
             }
-        return self._files, self._copies, is_safe, good, link
+        return _Kept(may_replace, good, link)
 
     def _remove(self, original: Original, filepath: PathLike, *args: Any, **kwargs: Any) -> None:
         is_at_risk = (self._mark or self._was_bad) and self._trainer.is_global_zero

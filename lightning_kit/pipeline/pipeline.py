@@ -114,7 +114,7 @@ class Pipeline:
     def _wrap_weight_phases(self) -> None:
         """Wrap whatever moves the weights, for a module that has averages or a base, or may get them."""
         trainer, strategy = self.trainer, self.trainer.strategy
-        if not trainer_backend(trainer).obstacle:
+        if not trainer_backend(trainer).why_unsupported:
             self._wrap(strategy, "setup", around(self._set_up))
             self._wrap(strategy, "load_model_state_dict", self._load)
 

@@ -77,7 +77,7 @@ def read_checkpoint(
 ) -> Checkpoint:
     """Read with the strategy's own method where it can, and verify all that no plugin of the user's reads."""
     backend = trainer_backend(trainer)
-    if backend.hides_weights and not backend.obstacle and is_local(path):
+    if backend.hides_weights and not backend.why_unsupported and is_local(path):
         with local_copy(path) as local_path:
             if local_path.is_dir():
                 return engine_io.read(trainer, read, local_path, path)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-SECONDS_TO_MEET = 480  # Less than NCCL gives the others, whose error would name no cause.
+SECONDS_TO_WAIT = 480  # Less than NCCL gives the others, whose error would name no cause.
 
 
 def from_each_rank(trainer: "pl.Trainer", own: T) -> list[T]:
@@ -26,7 +26,7 @@ def from_each_rank(trainer: "pl.Trainer", own: T) -> list[T]:
     return _from_each(own)
 
 
-def meet(call: str, own: T | None = None) -> list[T | None]:
+def gather_from_ranks(call: str, own: T | None = None) -> list[T | None]:
     """The ranks' values in order, without a Trainer. The store is asked first, since it can time out."""
     store = private(dist, "distributed_c10d._get_default_store")()
     calls = f"lightning_kit/{call}/{dist.get_rank()}"
@@ -34,12 +34,12 @@ def meet(call: str, own: T | None = None) -> list[T | None]:
     if store.add(arrived, 1) == dist.get_world_size():
         store.set(f"{arrived}/all", "")
     try:
-        store.wait([f"{arrived}/all"], timedelta(seconds=SECONDS_TO_MEET))
+        store.wait([f"{arrived}/all"], timedelta(seconds=SECONDS_TO_WAIT))
     except dist.DistError as error:
         for counter in (calls, arrived):
             store.add(counter, -1)
         raise ConfigError(
-            f"{call} waited {SECONDS_TO_MEET} seconds for the other ranks, which hold parts of the model. "
+            f"{call} waited {SECONDS_TO_WAIT} seconds for the other ranks, which hold parts of the model. "
             "Call it on every rank."
         ) from error
     return _from_each(own)

@@ -294,7 +294,7 @@ def check_a_save_needs_all_ranks_and_fails_on_all(make_trainer, engine):
             save_model_checkpoint(loop.model, folder / "one.pt", optimizer=optimizer)
 
     if dist.get_rank():
-        impatient = mock.patch("lightning_kit.trainer.ranks.SECONDS_TO_MEET", 0.05)
+        impatient = mock.patch("lightning_kit.trainer.ranks.SECONDS_TO_WAIT", 0.05)
         with impatient, pytest.raises(ConfigError, match="Call it on every rank"):
             save_model_checkpoint(loop.model, folder / "one.pt")
     dist.barrier()

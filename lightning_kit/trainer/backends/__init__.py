@@ -47,13 +47,15 @@ def backend_of(*modules: nn.Module) -> Backend:
 def supported_backend(model: nn.Module, who: str, *, writes_masters: bool = False) -> Backend:
     """As `backend_of`, for a model that a user passes. Afterwards its engine is known inside it too."""
     backend = backend_of(model)
-    obstacle = backend.obstacle
+    why_unsupported = backend.why_unsupported
     if writes_masters and "deepspeed" in sys.modules and not vars(unwrap_model(model)).get("_trainer"):
         has_masters = any({"_hp_mapping", "_z3_optimizer"} & vars(each).keys() for each in model.parameters())
         if has_masters and not _engines([model], all_modules(model), DEEPSPEED, "DeepSpeedStrategy"):
-            obstacle = "DeepSpeed keeps masters of them. Pass what deepspeed.initialize or Fabric returned."
-    if obstacle:
-        raise ConfigError(f"{who} cannot see the true weights of this module. {obstacle}")
+            why_unsupported = (
+                "DeepSpeed keeps masters of them. Pass what deepspeed.initialize or Fabric returned."
+            )
+    if why_unsupported:
+        raise ConfigError(f"{who} cannot see the true weights of this module. {why_unsupported}")
     return backend
 
 
@@ -113,7 +115,7 @@ def _of_class(instances: Any, name: str) -> list[Any]:
 
 def refuse_unsupported(trainer: Any, who: str) -> None:
     """For a feature that reaches the weights only through the backend."""
-    if obstacle := trainer_backend(trainer).obstacle:
+    if why_unsupported := trainer_backend(trainer).why_unsupported:
         raise ConfigError(
-            f"{who} cannot see the true weights under {type(trainer.strategy).__name__}. {obstacle}"
+            f"{who} cannot see the true weights under {type(trainer.strategy).__name__}. {why_unsupported}"
         )

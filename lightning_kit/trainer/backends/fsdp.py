@@ -41,7 +41,7 @@ class FSDPBackend(FlatBackend):
         else:
             for handle in self._handles:
                 self._add(handle)
-        self.hides_sizes = self.obstacle is not None
+        self.hides_sizes = self.why_unsupported is not None
 
     def _add(self, handle: Any) -> None:
         flat = handle.flat_param
@@ -60,7 +60,9 @@ class FSDPBackend(FlatBackend):
         if id(parameter) in self._places:
             return self._places[id(parameter)][2]
         if hasattr(parameter, "_fsdp_flattened"):
-            reason = self.obstacle or "They belong to an FSDP wrapper around it. Pass that wrapper instead."
+            reason = (
+                self.why_unsupported or "They belong to an FSDP wrapper around it. Pass that wrapper instead."
+            )
             raise ConfigError(f"lightning_kit cannot see the true weights of this module. {reason}")
         return None
 

@@ -40,7 +40,7 @@ class Backend:
     To change weights, call `reshard`, then `write` for each tensor, then `publish`.
     """
 
-    obstacle: str | None = None  # Why this set-up is not supported, and the remedy.
+    why_unsupported: str | None = None  # with the remedy
     hides_weights = False  # The module's tensors may not show their shapes or values: only the backend does.
     hides_sizes = False
     # A save needs every rank, and the strategy's read overwrites weights.
@@ -54,9 +54,9 @@ class Backend:
     def __init__(self, strategy: object = None) -> None:
         self.sums_gradients_in_buckets = is_a(strategy, "DDPStrategy")
 
-    def refuse(self, obstacle: str) -> None:
+    def refuse(self, why_unsupported: str) -> None:
         """Leave saves and loads to the strategy, for the callbacks that need no weights."""
-        self.obstacle = obstacle
+        self.why_unsupported = why_unsupported
         self.uses_distributed_checkpoint = self.saves_shards = self.has_own_folders = self.loads_files = False
 
     @property
@@ -214,4 +214,6 @@ class Backend:
 
 class XLABackend(Backend):
     hides_weights, loads_files = True, False
-    obstacle = "Its tensors are lazy. Use strategy='ddp' or ModelParallelStrategy, or remove the callback."
+    why_unsupported = (
+        "Its tensors are lazy. Use strategy='ddp' or ModelParallelStrategy, or remove the callback."
+    )
