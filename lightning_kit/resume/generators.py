@@ -5,6 +5,7 @@ An epoch draws one seed from each, and that seed decides its order. Nothing else
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch import Generator, Tensor
 
 from lightning_kit.core.rng import remember_rng
 from lightning_kit.resume.streams import with_samplers
+
+_MOST_AT_ONCE = 256
 
 
 def generators_of(*loaders: object) -> list[Generator]:
@@ -31,20 +34,28 @@ def set_states(generators: Iterable[Generator], states: Iterable[Tensor]) -> Non
 
 
 def drawn_apart(
-    open_items: Callable[[], Iterator[Any]], generators: list[Generator], seed: Callable[[], None]
+    open_items: Callable[[], Iterator[Any]],
+    generators: list[Generator],
+    seed: Callable[[], None],
+    skip: int = 0,
 ) -> Iterator[Any]:
-    """Items whose random numbers follow from `seed` alone, and change nobody else's."""
+    """Items whose random numbers follow from `seed` alone, and change nobody else's.
+
+    Nothing runs between the first `skip`, so many share one exchange of the generators' states.
+    """
     items, go_on = None, seed
     while True:
+        count = min(max(skip, 1), _MOST_AT_ONCE)
+        skip -= count
         give_back = remember_rng(generators)
         try:
             go_on()
             if items is None:
                 items = open_items()
-            item = next(items)
+            drawn = list(islice(items, count))
             go_on = remember_rng(generators)
-        except StopIteration:
-            return
         finally:
             give_back()
-        yield item
+        yield from drawn
+        if len(drawn) < count:
+            return

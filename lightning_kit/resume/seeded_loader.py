@@ -121,7 +121,7 @@ class SeededLoader(LoaderView):
         """Workers ask for indices ahead of time, and a sampler may draw whenever it is asked."""
         groups = [0 for _ in self._groups] if self._shares_order else self._groups
         seed = partial(self._seed_pass, place, groups)
-        return drawn_apart(partial(iter, self.loader._index_sampler), self._generators, seed)
+        return drawn_apart(partial(iter, self.loader._index_sampler), self._generators, seed, self.skip)
 
     def _loading_place(self, place: Place) -> Place:
         """As in torch, the loader's generator seeds its workers. Loaders without any never augment alike."""

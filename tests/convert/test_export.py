@@ -19,6 +19,7 @@ from lightning_kit import (
     read_metadata,
     use_weights,
 )
+from lightning_kit.core.versions import is_at_least
 from tests.averaging import averaged
 from tests.helpers import Model, assert_identical, fit, make_trainer, weights
 from tests.versions import weights_only
@@ -231,8 +232,11 @@ def test_an_adapter_carries_what_trained_in_its_base(name, is_frozen_again, llam
 def served_as_trained(model, folder="adapter", load=pretrained):
     from peft import PeftModel
 
-    (with_transformers := load()).load_adapter(folder)
-    for served in (PeftModel.from_pretrained(load(), folder), with_transformers):
+    models = [PeftModel.from_pretrained(load(), folder)]
+    if is_at_least("transformers", "5.1"):  # 5.0 loads no adapter of a GPT-2 rightly, not even a plain one.
+        models.append(load())
+        models[-1].load_adapter(folder)
+    for served in models:
         torch.testing.assert_close(served.eval()(TOKENS).logits, model.net.eval()(TOKENS).logits)
 
 
