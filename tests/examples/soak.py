@@ -93,7 +93,7 @@ def read_every_file():
         torch.load(path, weights_only=True)
     for path in RUN.rglob("*.safetensors"):
         load_file(path)
-    for path in RUN.glob("posthoc/*.pt"):
+    for path in RUN.glob("checkpoints/posthoc/*.pt"):
         torch.load(path, weights_only=True)
     for path in RUN.glob("*.pt2"):
         load_executable(path)
@@ -115,7 +115,7 @@ def finish_like(uninterrupted):
     assert_same_end(RUN, uninterrupted)
     images = torch.rand(8, 1, 8, 8)
     ours, theirs = (
-        [reconstruct_ema(run / "posthoc", 0.08), load_executable(run / "model.pt2")(images)]
+        [reconstruct_ema(run / "checkpoints/posthoc", 0.08), load_executable(run / "model.pt2")(images)]
         for run in (RUN, uninterrupted)
     )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
