@@ -4,6 +4,7 @@ import posixpath
 from functools import partial
 from typing import IO, Any
 
+from lightning_kit.checkpoint.foreign.names import STATISTICS
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.convert.rest_of_module import check_rest_of_module
 from lightning_kit.core.messages import first_names, warn
@@ -17,7 +18,6 @@ from lightning_kit.io.storage import PathLike, absolute
 from lightning_kit.io.tensor_file import save_tensors
 
 _WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
-_STATISTICS = (".running_mean", ".running_var")
 _COPY = ".modules_to_save."  # An adapter's own copy of a layer, which PEFT does save.
 # With an adapter in its folder, a pretrained model no longer loads as itself.
 _RIVALS = ("model.safetensors", "pytorch_model", "diffusion_pytorch_model")
@@ -55,7 +55,7 @@ def _with_base_tensors(adapter: dict[str, Any], prefix: str, keys: list[str]) ->
     """PEFT saves nothing that moved in the base, but loads what it finds, as it does with `bias="all"`."""
     start = join(prefix, "")
     # Running statistics move in a frozen layer too.
-    statistics = [key for key in keys if key.startswith(start) and key.endswith(_STATISTICS)]
+    statistics = [key for key in keys if key.startswith(start) and key.rpartition(".")[2] in STATISTICS]
     moved = [*adapter["left_out"], *(key.removeprefix(start) for key in statistics if _COPY not in key)]
     return {**adapter, "keys": {**{name: start + name for name in moved}, **adapter["keys"]}}
 

@@ -25,13 +25,14 @@ from lightning_kit.core.names import clean_key, named_tensors
 from lightning_kit.core.state import renamed
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.archive import load_file
-from lightning_kit.io.formats import KEY, LATEST_FILE, META_FILE
+from lightning_kit.io.formats import KEY, META_FILE
 from lightning_kit.io.storage import (
     PathLike,
     copy_permissions,
     discard,
     is_local,
     kind_of,
+    last_written,
     local_copy,
     locate,
     make_folder,
@@ -93,9 +94,7 @@ def write_folder(trainer: pl.Trainer, target: Path, original: Callable[[PathLike
     original(new)  # It begins with a broadcast from rank zero, and ends once every rank has written.
     if trainer.is_global_zero:
         if target.is_dir() and not target.is_symlink():
-            if any(target.iterdir()) and not any(
-                (target / name).exists() for name in (META_FILE, LATEST_FILE)
-            ):
+            if any(target.iterdir()) and not last_written(target.as_posix()):
                 raise CheckpointError(
                     f"{target} is a folder with other files in it. The checkpoint is in {new}."
                 )
