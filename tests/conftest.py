@@ -70,6 +70,9 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Lightning leaves Ctrl-C ignored after one, and so does a shell for its background jobs.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # TensorBoard reads a second's files in the order of their numbers as text, so 100 would come before 99.
+    if events := sys.modules.get("tensorboard.summary.writer.event_file_writer"):
+        monkeypatch.setattr(events, "_global_uid", events.AtomicCounter(0))
     environment = dict(os.environ)
     yield
     HydraConfig.instance().cfg = None  # A multirun leaves it set.
