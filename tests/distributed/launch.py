@@ -110,7 +110,16 @@ class SharedProcesses:
         return self._outcomes[check]
 
 
-def fork_ranks(count, modules):
+def spread(accelerator, ranks):
+    """The Trainer's devices and nodes. Where GPUs are too few, each rank is a node, and all share one."""
+    import torch
+
+    if accelerator == "cuda" and torch.cuda.device_count() < ranks:
+        return {"devices": 1, "num_nodes": ranks}
+    return {"devices": ranks, "num_nodes": 1}
+
+
+def fork_ranks(accelerator, count, modules):
     """Import once for all ranks, which is most of what a launch costs. This process becomes rank zero."""
     from lightning_fabric.utilities import registry
 
@@ -120,7 +129,11 @@ def fork_ranks(count, modules):
         importlib.import_module(f"tests.distributed.{name}")
     gc.freeze()
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE=str(count))
-    os.environ["LOCAL_RANK"] = str(next((rank for rank in range(1, count) if os.fork() == 0), 0))
+    rank = next((rank for rank in range(1, count) if os.fork() == 0), 0)
+    node, local_rank = divmod(rank, spread(accelerator, count)["devices"])
+    # NCCL refuses two ranks on one GPU unless it takes them for two hosts.
+    os.environ.update(NCCL_HOSTID=f"node-{node}", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(NODE_RANK=str(node), LOCAL_RANK=str(local_rank))
 
 
 def main(strategy, devices, nodes):
@@ -137,14 +150,14 @@ def main(strategy, devices, nodes):
         chosen = ModelParallelStrategy(int(devices), 1) if strategy == "fsdp2" else strategy
         defaults = {"strategy": chosen, "devices": int(devices), "num_nodes": int(nodes)}
         if strategy in ("cpu", "cuda"):
-            defaults["accelerator"] = strategy
+            defaults |= {"accelerator": strategy, **spread(strategy, int(devices))}
         return helpers.make_trainer(*callbacks, **{**defaults, **options})
 
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", LightningKitWarning)
     rank, checks = 0, Path("checks.txt").read_text().splitlines()
     if strategy in ("cpu", "cuda"):
-        fork_ranks(int(devices), {name.partition(".")[0] for name in checks})
+        fork_ranks(strategy, int(devices), {name.partition(".")[0] for name in checks})
     if strategy in ("ddp", "fsdp2", "cpu", "cuda"):
         # Lightning starts the other ranks here, and they run this script from the top.
         first = make_trainer(strategy="ddp").strategy

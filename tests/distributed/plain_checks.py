@@ -28,6 +28,7 @@ from lightning_kit import (
 from tests import helpers
 from tests.averaging import debiased
 from tests.distributed.engine_checks import DECAY, assert_rounded, new_folder, under
+from tests.distributed.launch import spread
 from tests.distributed.models import local, reshard
 from tests.helpers import assert_identical
 
@@ -86,7 +87,7 @@ class Loop:
         precision = "bf16-mixed" if "bf16" in engine else "16-mixed" if "fp16" in engine else "32-true"
         options = {
             "accelerator": engine.accelerator,
-            "devices": dist.get_world_size(),
+            **spread(engine.accelerator, dist.get_world_size()),
             "precision": precision,
         }
         self.fabric = Fabric(strategy=self._strategy(settings), **options)

@@ -6,7 +6,6 @@ DeepSpeed's cases skip unless it is installed. So do most of FSDP's in engine_fe
 from importlib.util import find_spec
 
 import pytest
-import torch
 
 from tests.distributed.launch import SharedProcesses, cases_of
 from tests.versions import needs
@@ -35,8 +34,6 @@ def outcome(request, tmp_path_factory):
         key = _, ranks, needs_deepspeed = launch_of(accelerator, case)
         if needs_deepspeed and not find_spec("deepspeed"):
             pytest.skip("needs deepspeed")
-        if accelerator == "cuda" and torch.cuda.device_count() < ranks:
-            pytest.skip(f"needs {ranks} CUDA devices")
         if key not in launches:
             planned = [each["case"] for each in selected if launch_of(**each) == key]
             folder = tmp_path_factory.mktemp("engines")
