@@ -36,7 +36,7 @@ _EXPORTS = {
     "convert.export": ["export_weights"],
     "importing.rewrite": ["import_checkpoint"],
     "executable.load": ["load_executable"],
-    "executable.trace": ["export_executable"],
+    "executable.tracing.write": ["export_executable"],
     "executable.metadata": ["read_metadata"],
     "ema.snapshots": ["reconstruct_ema"],
     "checkpoint.loaders": ["load_from_checkpoint", "load_weights", "save_model_checkpoint"],
@@ -75,7 +75,7 @@ if TYPE_CHECKING:
     from lightning_kit.errors import LightningKitWarning as LightningKitWarning
     from lightning_kit.executable.load import load_executable as load_executable
     from lightning_kit.executable.metadata import read_metadata as read_metadata
-    from lightning_kit.executable.trace import export_executable as export_executable
+    from lightning_kit.executable.tracing.write import export_executable as export_executable
     from lightning_kit.hparams.log import log_hyperparameters as log_hyperparameters
     from lightning_kit.importing.rewrite import import_checkpoint as import_checkpoint
     from lightning_kit.pipeline.roles import CheckpointSection as CheckpointSection

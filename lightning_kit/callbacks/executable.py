@@ -18,8 +18,8 @@ from lightning_kit.executable.call import Call, FirstCall, holds_values
 from lightning_kit.executable.exporter import Exporter, find_part
 from lightning_kit.executable.record import MISMATCH_POLICIES, Input, compare, parse_record
 from lightning_kit.executable.run_record import record_of, rng_of_this_rank, versions
-from lightning_kit.executable.standalone import refuse_tensor_parallel
-from lightning_kit.executable.trace import check_export_path
+from lightning_kit.executable.tracing.standalone import refuse_tensor_parallel
+from lightning_kit.executable.tracing.write import check_export_path
 from lightning_kit.io.outputs import check_writable
 from lightning_kit.io.storage import PathLike, absolute
 from lightning_kit.pipeline.roles import CheckpointSection

@@ -14,9 +14,9 @@ from lightning_kit.cli.terminal import json_option, print_json, print_lines
 @json_option
 def plot(run_dir: str, out: str | None, loss: tuple[str, ...], as_json: bool) -> None:
     """Draw WatchCallback's CSV log. With --json, also report the layers that need a look."""
-    from lightning_kit.watch.history import read_history
-    from lightning_kit.watch.plot import plot_run
-    from lightning_kit.watch.report import report
+    from lightning_kit.watch.plots.history import read_history
+    from lightning_kit.watch.plots.picture import plot_run
+    from lightning_kit.watch.plots.report import report
 
     history = read_history(Path(run_dir).expanduser(), loss)
     picture = plot_run(run_dir, out, history)

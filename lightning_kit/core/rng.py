@@ -1,6 +1,6 @@
 """The global random generators of Python, NumPy, torch and one accelerator, as plain data or from seeds.
 
-A seed is derived from a place in a run, so that the place decides the random numbers and history does not.
+A seed is derived from a key that names a moment of a run, so that history does not decide the random numbers.
 """
 
 import base64
@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-Place: TypeAlias = tuple[int | str, ...]
+SeedKey: TypeAlias = tuple[int | str, ...]  # such as (seed, rank, epoch, batch, "step")
 
 CPU = torch.device("cpu")
 
@@ -43,30 +43,30 @@ def set_rng_state(state: dict[str, Any], device: torch.device) -> None:
 
 
 @contextmanager
-def isolated_rng(device: torch.device = CPU, place: Place | None = None) -> Iterator[None]:
-    """Put the generators back after a block. With a `place`, the block draws what that decides."""
+def isolated_rng(device: torch.device = CPU, key: SeedKey | None = None) -> Iterator[None]:
+    """Put the generators back after a block. With a `key`, the block draws what that decides."""
     state = get_rng_state(device)
-    if place is not None:
-        reseed(place, device)
+    if key is not None:
+        reseed(key, device)
     try:
         yield
     finally:
         set_rng_state(state, device)
 
 
-def derive_seeds(place: Place) -> tuple[int, ...]:
+def derive_seeds(key: SeedKey) -> tuple[int, ...]:
     """Four unrelated seeds: NumPy and torch would draw the same bits from equal ones."""
-    return struct.unpack("<QIQQ", hashlib.blake2b(repr(place).encode(), digest_size=28).digest())
+    return struct.unpack("<QIQQ", hashlib.blake2b(repr(key).encode(), digest_size=28).digest())
 
 
-def reseed(place: Place, device: torch.device = CPU) -> None:
+def reseed(key: SeedKey, device: torch.device = CPU) -> None:
     """Seed the global generators of Python, NumPy and torch, and that of the device."""
-    _seed_all(derive_seeds(place), device)
+    _seed_all(derive_seeds(key), device)
 
 
-def reseed_each(places: Sequence[Place], device: torch.device = CPU) -> None:
-    """As `reseed`, with a place for each of the four generators."""
-    _seed_all([derive_seeds(place)[index] for index, place in enumerate(places)], device)
+def reseed_each(keys: Sequence[SeedKey], device: torch.device = CPU) -> None:
+    """As `reseed`, with a key for each of the four generators."""
+    _seed_all([derive_seeds(key)[index] for index, key in enumerate(keys)], device)
 
 
 def fingerprints(device: torch.device = CPU) -> list[str]:

@@ -14,7 +14,7 @@ from lightning_kit.checkpoint.sections import describe_mark
 from lightning_kit.core.names import clean_key, join
 from lightning_kit.core.parallel_keys import without_parallel
 from lightning_kit.errors import CheckpointError, ConfigError
-from lightning_kit.executable.standalone import LOAD_HOOKS
+from lightning_kit.executable.tracing.standalone import LOAD_HOOKS
 from lightning_kit.io.storage import exists, folder_of
 from lightning_kit.pipeline.trainer_io import own_writer, read_through_own_plugin
 

@@ -23,8 +23,8 @@ from lightning_kit.executable.call_check import show_all
 from lightning_kit.executable.load import ONE_AT_A_TIME, read_record
 from lightning_kit.executable.rebuilt_call import rebuilt_call
 from lightning_kit.executable.record import Input, Record
-from lightning_kit.executable.standalone import forbidding_calls_to, gather_shards, standalone_copy
-from lightning_kit.executable.trace import write_executable
+from lightning_kit.executable.tracing.standalone import forbidding_calls_to, gather_shards, standalone_copy
+from lightning_kit.executable.tracing.write import write_executable
 from lightning_kit.io.storage import atomic_write, folder_of, local_copy, make_folder
 from lightning_kit.nonfinite.check import check_finite
 from lightning_kit.nonfinite.mark import entries_of

@@ -1,1 +1,1 @@
-"""The verdict on a step, and the diagnosis of a bad one."""
+"""Judging each step, and undoing a bad one."""

@@ -19,9 +19,9 @@ from lightning_kit.core.content import content_size
 from lightning_kit.core.messages import warn
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.core.rng import get_rng_state
-from lightning_kit.guard.batches import Call
 from lightning_kit.guard.buffers import BufferBackup
-from lightning_kit.guard.diagnosis import Diagnosis
+from lightning_kit.guard.diagnosis.batches import Call
+from lightning_kit.guard.diagnosis.rerun import Diagnosis
 from lightning_kit.guard.logged import LoggedValues
 from lightning_kit.guard.measure import measure
 from lightning_kit.guard.raised import NanCatcher, Raised

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lightning_kit.core.content import is_dense
 from lightning_kit.core.internals import all_modules, registries
 from lightning_kit.errors import LightningKitError
-from lightning_kit.guard.batches import nonfinite_kind
+from lightning_kit.guard.diagnosis.batches import nonfinite_kind
 from lightning_kit.guard.lockstep import FailedElsewhere, Lockstep, RaisedElsewhere
 from lightning_kit.trainer.backends import Backend
 

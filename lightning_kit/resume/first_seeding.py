@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Generator
 
-from lightning_kit.core.rng import Place, derive_seeds, fingerprints, reseed
-from lightning_kit.resume.seeded_loader import SeededLoader
+from lightning_kit.core.rng import SeedKey, derive_seeds, fingerprints, reseed
+from lightning_kit.resume.data.seeded_loader import SeededLoader
+from lightning_kit.resume.data.streams import with_samplers
+from lightning_kit.resume.data.workers import WorkerSetup
 from lightning_kit.resume.seeding import Groups, Seeding
-from lightning_kit.resume.streams import with_samplers
-from lightning_kit.resume.workers import WorkerSetup
 
 
 class FirstSeeding(Seeding):
@@ -33,36 +33,36 @@ class _FirstWorkerSetup(WorkerSetup):
 class FirstSeededLoader(SeededLoader):
     _worker_setup = _FirstWorkerSetup
 
-    def _indices(self, place: Place) -> Iterator[Any]:
-        self._reseed_order(place, 0)
+    def _indices(self, key: SeedKey) -> Iterator[Any]:
+        self._reseed_order(key, 0)
         for number, index in enumerate(self.loader._index_sampler):
             yield index
-            self._reseed_order(place, number + 1)
+            self._reseed_order(key, number + 1)
 
-    def _loading_place(self, place: Place) -> Place:
-        return place
+    def _loading_key(self, key: SeedKey) -> SeedKey:
+        return key
 
     @contextmanager
-    def _starting_workers(self, place: Place) -> Iterator[None]:
-        reseed((*place, "workers", self.seeding.rank))
+    def _starting_workers(self, key: SeedKey) -> Iterator[None]:
+        reseed((*key, "workers", self.seeding.rank))
         yield
 
-    def _read(self, place: Place) -> Iterator[Any]:
-        self._reseed_order(place, 0)
-        for number, batch in enumerate(self._open_stream(place)):
+    def _read(self, key: SeedKey) -> Iterator[Any]:
+        self._reseed_order(key, 0)
+        for number, batch in enumerate(self._open_stream(key)):
             yield batch
-            self._reseed_order(place, number + 1)
-            reseed((*place, "load", self.seeding.rank, number + 1))
+            self._reseed_order(key, number + 1)
+            reseed((*key, "load", self.seeding.rank, number + 1))
 
-    def _seed_persistent_workers(self, setup: WorkerSetup, place: Place) -> Any:
-        setup.seed_next_pass((*place, "workers", self.seeding.rank))
+    def _seed_persistent_workers(self, setup: WorkerSetup, key: SeedKey) -> Any:
+        setup.seed_next_pass((*key, "workers", self.seeding.rank))
         return self.loader.generator
 
-    def _reseed_order(self, place: Place, number: int) -> None:
-        place = (*place, "order", 0 if self._shares_order else self.seeding.rank, number)
-        reseed(place)
+    def _reseed_order(self, key: SeedKey, number: int) -> None:
+        key = (*key, "order", 0 if self._shares_order else self.seeding.rank, number)
+        reseed(key)
         for position, generator in enumerate(self._generators_of_parts):
-            generator.manual_seed(derive_seeds((*place, position))[0])
+            generator.manual_seed(derive_seeds((*key, position))[0])
 
     @cached_property  # Its sampler is replaced while workers start.
     def _generators_of_parts(self) -> list[Generator]:

@@ -16,7 +16,7 @@ import pytorch_lightning as pl
 
 from lightning_kit.core.nested import copy_tensors
 from lightning_kit.resume import epoch_metrics
-from lightning_kit.resume.data import FitData
+from lightning_kit.resume.data.loaders import FitData
 from lightning_kit.resume.first_seeding import FirstSeeding
 from lightning_kit.resume.flags import Flags
 from lightning_kit.resume.position import Next, Position

@@ -52,11 +52,11 @@ class Seeding:
         self._groups_at_start, self._groups = state["groups_at_start"], state["groups"]
         self._worker_seeds = dict(state["worker_seeds"])
 
-    def reseed_rank(self, *place: int | str) -> None:
-        reseed((self.seed, self.rank, *place), self._device)
+    def reseed_rank(self, *key: int | str) -> None:
+        reseed((self.seed, self.rank, *key), self._device)
 
-    def reseed_group(self, *place: int | str) -> None:
-        reseed_each([(self.seed, group, *place) for group in self.groups], self._device)
+    def reseed_group(self, *key: int | str) -> None:
+        reseed_each([(self.seed, group, *key) for group in self.groups], self._device)
 
     def worker_seed(self, loader_name: str, drawn: int) -> int:
         """The seed with which a loader's persistent workers first started, before any resume."""

@@ -13,7 +13,7 @@ from torch import nn
 from lightning_kit.core.content import digest, is_dense
 from lightning_kit.core.internals import all_modules, registries
 from lightning_kit.core.names import named_tensors
-from lightning_kit.core.rng import Place, isolated_rng
+from lightning_kit.core.rng import SeedKey, isolated_rng
 from lightning_kit.trainer.backends.dtensor import to_local
 from lightning_kit.trainer.changes import Changes, recording
 
@@ -33,7 +33,7 @@ class Modes:
         self.random_places: set[tuple[int, Any]] = set()
         self._model = model
 
-    def to_train(self, draws: Place | None = None) -> Changes:
+    def to_train(self, draws: SeedKey | None = None) -> Changes:
         """`draws` seeds the random numbers of the calls. The run's own stay as they are."""
 
         def call() -> None:
@@ -98,10 +98,10 @@ class Modes:
         return False
 
     def _recorded(
-        self, call: Callable[[], None], keeping_flags: Iterable[nn.Module], draws: Place | None
+        self, call: Callable[[], None], keeping_flags: Iterable[nn.Module], draws: SeedKey | None
     ) -> Changes:
         tensors = [registry for module in self.flags for registry in registries(module)[1:]]
-        with recording(map(vars, self.flags), tensors, to_local) as changes, isolated_rng(place=draws):
+        with recording(map(vars, self.flags), tensors, to_local) as changes, isolated_rng(key=draws):
             call()
             for module in keeping_flags:
                 if module.training != self.flags[module]:

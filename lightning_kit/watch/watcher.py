@@ -8,7 +8,6 @@ import pytorch_lightning as pl
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_kit.core.collector import without_collections
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.errors import LightningKitError
 from lightning_kit.trainer.lightning import among, logger_step, private
@@ -19,8 +18,8 @@ from lightning_kit.watch.activations import Activations
 from lightning_kit.watch.charts import send
 from lightning_kit.watch.collectors import GradientNorms, ParameterNorms, UpdateRatios, nonfinite_counts
 from lightning_kit.watch.handover import Handover
-from lightning_kit.watch.history import order_key
 from lightning_kit.watch.nonfinite import NonfiniteCounts
+from lightning_kit.watch.plots.history import order_key
 from lightning_kit.watch.watched import Collector, Kind, WatchedFit, WatchSettings
 from lightning_kit.watch.watchlist import Watchlist
 
@@ -174,7 +173,6 @@ class Watcher(WatchedFit):
         self.nonfinite.warn_of("gradients", broken)
         return overflowed
 
-    @without_collections()
     def _collect(self, optimizer: Optimizer) -> None:
         parameters = self.parameters_in(optimizer)
         updated = {name: each for name, each in parameters.items() if self.backend.has_gradient(each)}
@@ -198,7 +196,6 @@ class Watcher(WatchedFit):
             unused = [name for name in unused if name not in stepped]
             self._name_once(unused, "got no gradient", "Use them in the loss, or freeze them.")
 
-    @without_collections()
     def _finish_step(self) -> None:
         for collector in self.collectors.values():
             collector.after_step()
@@ -211,7 +208,6 @@ class Watcher(WatchedFit):
         self._late, self._tries = list(self.trainer.optimizers), 0
         self._counter.restart()
 
-    @without_collections()
     def _send(self) -> None:
         collectors = self.collectors.values()
         scalars = {key: value for each in collectors for key, value in each.scalars().items()}

@@ -15,9 +15,9 @@ from torch import nn
 
 from lightning_kit import LightningKitError, LightningKitWarning, WatchCallback
 from lightning_kit.cli import main
-from lightning_kit.watch.history import read_history
-from lightning_kit.watch.plot import draw, plot_run
-from lightning_kit.watch.report import report
+from lightning_kit.watch.plots.history import read_history
+from lightning_kit.watch.plots.picture import draw, plot_run
+from lightning_kit.watch.plots.report import report
 from tests.helpers import Model, fit, loader, make_trainer
 
 

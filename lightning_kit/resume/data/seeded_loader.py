@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightning_kit.core.rng import Place, derive_seeds, reseed, reseed_each
-from lightning_kit.resume.generators import draw_seed, drawn_apart, generators_of
-from lightning_kit.resume.signals import start_worker
-from lightning_kit.resume.streams import (
+from lightning_kit.core.rng import SeedKey, derive_seeds, reseed, reseed_each
+from lightning_kit.resume.data.generators import draw_seed, drawn_apart, generators_of
+from lightning_kit.resume.data.streams import (
     digest_of_batch,
     has_default_iterator,
     holds_a_place,
     is_torchdata,
     with_samplers,
 )
-from lightning_kit.resume.workers import WorkerSetup, running_setup
+from lightning_kit.resume.data.workers import WorkerSetup, running_setup
+from lightning_kit.resume.signals import start_worker
 from lightning_kit.trainer.wrapping import overridden
 
 if TYPE_CHECKING:  # Loader workers import this file.
@@ -47,8 +47,9 @@ class LoaderView:
 
 
 class SeededLoader(LoaderView):
-    """The `number`th loader at `place`. `own_seeds` were drawn from its generators, and `name` outlasts it.
+    """The `number`th loader of the epoch or validation `key`.
 
+    `own_seeds` were drawn from its generators, and `name` outlasts it.
     Its first `skip` batches are to be thrown away, and `by_index` they are not even loaded.
     `first_batch` becomes a digest of the first batch, or of its indices, by which a replay can be checked.
     """
@@ -59,7 +60,7 @@ class SeededLoader(LoaderView):
         self,
         loader: Any,
         seeding: "Seeding",
-        place: Place,
+        key: SeedKey,
         number: int,
         *,
         name: str,
@@ -68,7 +69,7 @@ class SeededLoader(LoaderView):
     ) -> None:
         super().__init__(loader)
         self.seeding = seeding
-        self.place = (seeding.seed, *place)
+        self.key = (seeding.seed, *key)
         self.number = number
         self.name = name
         self.own_seeds = own_seeds
@@ -82,12 +83,12 @@ class SeededLoader(LoaderView):
         self._passes = 0  # A shorter loader among several is passed through more than once.
 
     def __iter__(self) -> Iterator[Any]:
-        place = (*self.place, self.number, self._passes)
+        key = (*self.key, self.number, self._passes)
         self._passes += 1
-        return _Batches(self._by_index(place) if self.by_index else self._by_reading(place))
+        return _Batches(self._by_index(key) if self.by_index else self._by_reading(key))
 
-    def _by_index(self, place: Place) -> Iterator[Any]:
-        order = self._order(place)
+    def _by_index(self, key: SeedKey) -> Iterator[Any]:
+        order = self._order(key)
         for _ in islice(order, self.skip):
             self.skip -= 1
             yield None
@@ -97,53 +98,53 @@ class SeededLoader(LoaderView):
         loader = self.loader
         # A seeded index reseeds the worker that receives it. Without workers, this process does the loading.
         seeded = chain([first], order)
-        indices = seeded if loader.num_workers else (_reseeded(each.place, each.index) for each in seeded)
+        indices = seeded if loader.num_workers else (_reseeded(each.key, each.index) for each in seeded)
         sampler = getattr(loader._iterator, "_index_sampler", None)
         if not (loader.persistent_workers and isinstance(sampler, _ReplaceableSampler)):
             _retire_workers(loader)
             sampler = _ReplaceableSampler(loader._index_sampler)
         sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         with (
-            self._starting_workers(place),
+            self._starting_workers(key),
             overridden(sampler, indices=indices),
             overridden(loader, **{sampler_name: sampler}),
         ):
             batches = _start(loader)
         yield from batches
 
-    def _order(self, place: Place) -> Iterator["_SeededIndex"]:
-        loading = self._loading_place(place)
-        for number, index in enumerate(self._indices(place)):
+    def _order(self, key: SeedKey) -> Iterator["_SeededIndex"]:
+        loading = self._loading_key(key)
+        for number, index in enumerate(self._indices(key)):
             self.first_batch = self.first_batch or digest_of_batch(index)
             yield _SeededIndex((*loading, "load", self.seeding.rank, number), index)
 
-    def _indices(self, place: Place) -> Iterator[Any]:
+    def _indices(self, key: SeedKey) -> Iterator[Any]:
         """Workers ask for indices ahead of time, and a sampler may draw whenever it is asked."""
         groups = [0 for _ in self._groups] if self._shares_order else self._groups
-        seed = partial(self._seed_pass, place, groups)
+        seed = partial(self._seed_pass, key, groups)
         return drawn_apart(partial(iter, self.loader._index_sampler), self._generators, seed, self.skip)
 
-    def _loading_place(self, place: Place) -> Place:
+    def _loading_key(self, key: SeedKey) -> SeedKey:
         """As in torch, the loader's generator seeds its workers. Loaders without any never augment alike."""
         if self.loader.generator is None:
-            return place
-        # `self.place` has the epoch, since a generator may be given the same seed for each.
-        return (*self.place, self.own_seeds[0], 0 if self.loader.num_workers else self.number, place[-1])
+            return key
+        # `self.key` has the epoch, since a generator may be given the same seed for each.
+        return (*self.key, self.own_seeds[0], 0 if self.loader.num_workers else self.number, key[-1])
 
-    def _starting_workers(self, place: Place) -> AbstractContextManager[None]:
-        seed = derive_seeds((*self._loading_place(place), "workers", self.seeding.rank))[0]
+    def _starting_workers(self, key: SeedKey) -> AbstractContextManager[None]:
+        seed = derive_seeds((*self._loading_key(key), "workers", self.seeding.rank))[0]
         return overridden(self.loader, generator=torch.Generator().manual_seed(seed))
 
-    def _by_reading(self, place: Place) -> Iterator[Any]:
-        for batch in self._read(place):
+    def _by_reading(self, key: SeedKey) -> Iterator[Any]:
+        for batch in self._read(key):
             self.first_batch = self.first_batch or digest_of_batch(batch)
             yield batch
 
-    def _read(self, place: Place) -> Iterator[Any]:
-        seed = partial(self._seed_pass, place, self._groups)
-        return drawn_apart(partial(self._open_stream, place), self._generators, seed)
+    def _read(self, key: SeedKey) -> Iterator[Any]:
+        seed = partial(self._seed_pass, key, self._groups)
+        return drawn_apart(partial(self._open_stream, key), self._generators, seed)
 
-    def _open_stream(self, place: Place) -> Any:
+    def _open_stream(self, key: SeedKey) -> Any:
         loader = self.loader
         if not has_persistent_workers(loader):
             return _open_afresh(loader)
@@ -151,7 +152,7 @@ class SeededLoader(LoaderView):
         if setup is None:
             _retire_workers(loader)
             setup = self._worker_setup(loader.worker_init_fn, self.worker_states)
-        generator = self._seed_persistent_workers(setup, place)
+        generator = self._seed_persistent_workers(setup, key)
         # A worker's state is known only for the batches with which it reports it.
         reports = {"snapshot_every_n_steps": 1} if holds_a_place(loader.dataset) else {}
         with overridden(loader, worker_init_fn=setup, generator=generator, **reports):
@@ -159,17 +160,17 @@ class SeededLoader(LoaderView):
         loader._iterator.kit_setup = setup
         return batches
 
-    def _seed_persistent_workers(self, setup: WorkerSetup, place: Place) -> Any:
+    def _seed_persistent_workers(self, setup: WorkerSetup, key: SeedKey) -> Any:
         """Return the generator from which torch is to seed them, if they have yet to start."""
-        setup.seed_next_pass((*self.place, place[-1]))
+        setup.seed_next_pass((*self.key, key[-1]))
         first_seed = self.seeding.worker_seed(self.name, draw_seed(self.loader.generator))
         return torch.Generator().manual_seed(first_seed)
 
-    def _seed_pass(self, place: Place, groups: list[int]) -> None:
+    def _seed_pass(self, key: SeedKey, groups: list[int]) -> None:
         # With the 0, a plain shuffle has the order that it had under the first seeding.
-        reseed_each([(*place, "order", group, 0) for group in groups])
+        reseed_each([(*key, "order", group, 0) for group in groups])
         for generator, own_seed in zip(self._generators, self.own_seeds, strict=True):
-            generator.manual_seed(derive_seeds((self.seeding.seed, own_seed, place[-1]))[0])
+            generator.manual_seed(derive_seeds((self.seeding.seed, own_seed, key[-1]))[0])
 
 
 def has_persistent_workers(loader: Any) -> bool:
@@ -186,15 +187,15 @@ def sampler_seeds(loader: object) -> list[int]:
 class _SeededIndex:
     """Unpickles as its bare index, and reseeds the process in doing so: a worker, just before it loads."""
 
-    place: Place
+    key: SeedKey
     index: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reseeded, (self.place, self.index)
+        return _reseeded, (self.key, self.index)
 
 
-def _reseeded(place: Place, index: Any) -> Any:
-    reseed(place)
+def _reseeded(key: SeedKey, index: Any) -> Any:
+    reseed(key)
     return index
 
 

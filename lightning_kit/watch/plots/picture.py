@@ -9,8 +9,8 @@ import numpy as np
 
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.storage import PathLike, atomic_write
-from lightning_kit.watch.history import TOTAL, History, Steps, layers, read_history
-from lightning_kit.watch.report import broken_steps
+from lightning_kit.watch.plots.history import TOTAL, History, Steps, layers, read_history
+from lightning_kit.watch.plots.report import broken_steps
 
 _TITLES = {
     "grad_norm": "Gradient norm",

@@ -12,7 +12,7 @@ from lightning_kit.core.names import class_name
 from lightning_kit.core.nested import leaves
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
 from lightning_kit.executable.call import Call
-from lightning_kit.executable.dynamic import DynamicSizes
+from lightning_kit.executable.tracing.dynamic import DynamicSizes
 
 _SMALL_SIZE = 3
 

@@ -10,12 +10,15 @@ from torch import Generator, Tensor
 from torch.utils.data import Subset
 from tqdm.auto import tqdm
 
-from lightning_kit.core.rng import Place, fingerprints, isolated_rng
-from lightning_kit.resume.first_seeding import FirstSeededLoader, FirstSeeding
-from lightning_kit.resume.generators import draw_seed, generators_of, set_states
-from lightning_kit.resume.seeded_loader import LoaderView, SeededLoader, has_persistent_workers, sampler_seeds
-from lightning_kit.resume.seeding import Seeding
-from lightning_kit.resume.streams import (
+from lightning_kit.core.rng import SeedKey, fingerprints, isolated_rng
+from lightning_kit.resume.data.generators import draw_seed, generators_of, set_states
+from lightning_kit.resume.data.seeded_loader import (
+    LoaderView,
+    SeededLoader,
+    has_persistent_workers,
+    sampler_seeds,
+)
+from lightning_kit.resume.data.streams import (
     has_default_iterator,
     is_indexed,
     is_stateful,
@@ -26,7 +29,9 @@ from lightning_kit.resume.streams import (
     state_of,
     stateful_parts,
 )
-from lightning_kit.resume.workers import worker_states
+from lightning_kit.resume.data.workers import worker_states
+from lightning_kit.resume.first_seeding import FirstSeededLoader, FirstSeeding
+from lightning_kit.resume.seeding import Seeding
 from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.wrapping import overridden
 
@@ -69,17 +74,17 @@ class FitData:
 
     def _build_loaders(self, original: Callable[[], None]) -> None:
         # The same on all ranks, since a `random_split` may be among what is built.
-        place = (self.seeding.seed, "loaders", self._reload_epoch())
-        with isolated_rng(self.trainer.strategy.root_device, place):
+        key = (self.seeding.seed, "loaders", self._reload_epoch())
+        with isolated_rng(self.trainer.strategy.root_device, key):
             original()
 
-    def open_validation(self, original: Callable[[], None], place: Place) -> None:
+    def open_validation(self, original: Callable[[], None], key: SeedKey) -> None:
         """A validation is never entered halfway, so only workers that outlast it need seeds of ours."""
         loop = self.trainer.fit_loop.epoch_loop.val_loop
         loaders = _loaders_of(loop)
         self._before_validation = {each: each.get_state() for each in generators_of(*loaders)}
         views = [
-            self._seeded_view(loaders, number, place, _draw_seeds(loader))
+            self._seeded_view(loaders, number, key, _draw_seeds(loader))
             if has_persistent_workers(loader) or isinstance(self.seeding, FirstSeeding)
             else LoaderView(loader)
             for number, loader in enumerate(loaders)
@@ -97,14 +102,14 @@ class FitData:
         fetcher = private(self.trainer, "fit_loop.epoch_loop.val_loop._data_fetcher")
         return int(fetcher.length or 0) if all(map(is_indexed, fetcher.combined_loader.flattened)) else 0
 
-    def open_epoch(self, fetcher: Any, place: Place, skip: int, *, is_new: bool) -> None:
+    def open_epoch(self, fetcher: Any, key: SeedKey, skip: int, *, is_new: bool) -> None:
         """Start an epoch's data, and pass over its first `skip` batches."""
         fit_loop, loaders = self.trainer.fit_loop, self._loaders()
         if is_new or list(map(len, self._own_seeds)) != [len(generators_of(each)) for each in loaders]:
             self._own_seeds = list(map(_draw_seeds, loaders))
         self._states_at_epoch_start = self.states(within_epoch=False)
         self._views = [
-            self._seeded_view(loaders, number, place, seeds) for number, seeds in enumerate(self._own_seeds)
+            self._seeded_view(loaders, number, key, seeds) for number, seeds in enumerate(self._own_seeds)
         ]
         for view, states in zip(self._views, self._states_at_epoch_start["streams"], strict=True):
             view.skip, view.worker_states = skip, states.get("workers", [])
@@ -217,11 +222,11 @@ class FitData:
     def _stateful_loaders(self) -> list[Any]:
         return [each for each in self._loaders() if is_stateful(each) and not has_default_iterator(each)]
 
-    def _seeded_view(self, loaders: list[Any], number: int, place: Place, seeds: list[int]) -> SeededLoader:
+    def _seeded_view(self, loaders: list[Any], number: int, key: SeedKey, seeds: list[int]) -> SeededLoader:
         kind = FirstSeededLoader if isinstance(self.seeding, FirstSeeding) else SeededLoader
-        loader, name = loaders[number], f"{place[0]} {number} of epoch {self._reload_epoch()}"
+        loader, name = loaders[number], f"{key[0]} {number} of epoch {self._reload_epoch()}"
         by_index = self._goes_by_index(loader, loaders)
-        return kind(loader, self.seeding, place, number, name=name, own_seeds=seeds, by_index=by_index)
+        return kind(loader, self.seeding, key, number, name=name, own_seeds=seeds, by_index=by_index)
 
     def _goes_by_index(self, loader: Any, loaders: list[Any]) -> bool:
         """A seed for each batch would unpair loaders whose workers the user seeds alike."""

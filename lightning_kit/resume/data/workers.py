@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils.data import _DatasetKind, get_worker_info
 
-from lightning_kit.core.rng import Place, derive_seeds, fingerprints, reseed_each
-from lightning_kit.resume.streams import holds_a_place, is_torchdata, put_back
+from lightning_kit.core.rng import SeedKey, derive_seeds, fingerprints, reseed_each
+from lightning_kit.resume.data.streams import holds_a_place, is_torchdata, put_back
 from lightning_kit.trainer.lightning import private
 
 
@@ -23,8 +23,8 @@ class WorkerSetup:
         self._first_seed = 0
         self._first_states: list[str] = []
 
-    def seed_next_pass(self, place: Place) -> None:
-        self._seed.fill_(derive_seeds(place)[0] >> 2)
+    def seed_next_pass(self, key: SeedKey) -> None:
+        self._seed.fill_(derive_seeds(key)[0] >> 2)
 
     def __call__(self, worker_id: int) -> None:
         info: Any = get_worker_info()

@@ -5,7 +5,7 @@ from collections import defaultdict
 from statistics import median
 from typing import Any
 
-from lightning_kit.watch.history import TOTAL, History, Key, Steps, layers
+from lightning_kit.watch.plots.history import TOTAL, History, Key, Steps, layers
 
 _VANISHED = 1e-5  # of the largest early gradient, taken as between 0.001 and 1
 _GROWTH = 100

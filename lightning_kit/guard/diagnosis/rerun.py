@@ -23,8 +23,8 @@ from lightning_kit.core.messages import first_names
 from lightning_kit.core.names import named_parameters
 from lightning_kit.core.rng import isolated_rng, set_rng_state
 from lightning_kit.errors import CheckpointError
-from lightning_kit.guard.batches import Call, nonfinite_fields, nonfinite_kind, plain
-from lightning_kit.guard.trace import Trace
+from lightning_kit.guard.diagnosis.batches import Call, nonfinite_fields, nonfinite_kind, plain
+from lightning_kit.guard.diagnosis.trace import Trace
 from lightning_kit.io.archive import write_file
 from lightning_kit.io.storage import folder_of, make_folder
 from lightning_kit.trainer.backends import Backend

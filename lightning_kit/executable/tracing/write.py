@@ -22,14 +22,14 @@ from lightning_kit.core.rng import CPU, get_rng_state, isolated_rng
 from lightning_kit.core.versions import require
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.executable.call import Call
-from lightning_kit.executable.dynamic import DynamicSizes
 from lightning_kit.executable.load import ONE_AT_A_TIME, RECORD_NAME, load_program
 from lightning_kit.executable.record import FORMAT, Record, current_versions
-from lightning_kit.executable.recurrent import free_lengths, restore_operator
-from lightning_kit.executable.standalone import forbidding_calls_to, gather_shards, standalone_copy
-from lightning_kit.executable.unread_tensors import drop_unread_tensors
-from lightning_kit.executable.unread_values import trace_without_values
-from lightning_kit.executable.verify import check_program, explained
+from lightning_kit.executable.tracing.dynamic import DynamicSizes
+from lightning_kit.executable.tracing.recurrent import free_lengths, restore_operator
+from lightning_kit.executable.tracing.standalone import forbidding_calls_to, gather_shards, standalone_copy
+from lightning_kit.executable.tracing.unread_tensors import drop_unread_tensors
+from lightning_kit.executable.tracing.unread_values import trace_without_values
+from lightning_kit.executable.tracing.verify import check_program, explained
 from lightning_kit.io.storage import PathLike, atomic_write, is_local, locate
 from lightning_kit.trainer.backends import backend_of
 

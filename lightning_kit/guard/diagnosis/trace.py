@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from lightning_kit.core.internals import registries
 from lightning_kit.core.names import named_modules, own_class, untied
 from lightning_kit.core.nested import tensors_in
-from lightning_kit.guard.batches import nonfinite_kind
 from lightning_kit.guard.buffers import VARIANCE
+from lightning_kit.guard.diagnosis.batches import nonfinite_kind
 
 _LOSS = "the loss"
 

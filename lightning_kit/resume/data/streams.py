@@ -134,7 +134,7 @@ def put_back(holder: Any, state: Any, ahead: int = 0) -> None:
 
 def _begin_pass(holder: Any) -> tuple[str, Any]:
     """A digest of the first item, and the state after it."""
-    with isolated_rng(place=("first item",)):
+    with isolated_rng(key=("first item",)):
         items = iter(holder)
         return digest_of_batch(next(items, None)), state_of(holder)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Generator, Tensor
 
 from lightning_kit.core.rng import remember_rng
-from lightning_kit.resume.streams import with_samplers
+from lightning_kit.resume.data.streams import with_samplers
 
 _MOST_AT_ONCE = 256
 

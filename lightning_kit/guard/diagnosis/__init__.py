@@ -1,0 +1,1 @@
+"""Where a bad step's first NaN or inf arose."""

@@ -1,0 +1,1 @@
+"""The loaders of a resumable fit: seeded, saved, and opened at any batch."""
