@@ -1,15 +1,14 @@
 """Saving and loading a model's weights without a Trainer."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
-from lightning_kit.checkpoint.descriptions.trained import Trained
 from lightning_kit.checkpoint.hyperparameters.entries import opened_entries, opened_entry
 from lightning_kit.checkpoint.hyperparameters.init_arguments import init_arguments, restored_values
+from lightning_kit.checkpoint.load_plan import LoadPlan
 from lightning_kit.checkpoint.model_state import (
     backend_to_load,
     load_state,
@@ -18,24 +17,23 @@ from lightning_kit.checkpoint.model_state import (
     write_together,
 )
 from lightning_kit.checkpoint.reader import CheckpointReader
-from lightning_kit.checkpoint.restore_averages import bring_averages
-from lightning_kit.checkpoint.sections import describe_mark, is_unmerged
-from lightning_kit.checkpoint.weight_sets import SavedWeightSets
+from lightning_kit.checkpoint.sections import describe_mark
 from lightning_kit.core.arguments import choice, flag
 from lightning_kit.core.attached import attached
 from lightning_kit.core.collector import without_collections
 from lightning_kit.core.messages import warn
 from lightning_kit.core.names import unwrap_model
-from lightning_kit.core.state import State, fitted_to
+from lightning_kit.core.state import State
 from lightning_kit.ema.averages import Averages
 from lightning_kit.frozen.base import Base, BaseSection
 from lightning_kit.frozen.omit import describe_omitted
+from lightning_kit.frozen.restore import BaseOptions
 from lightning_kit.io.archive import write_file
 from lightning_kit.io.formats import FORMAT, KEY
 from lightning_kit.io.outputs import check_suffix
 from lightning_kit.io.storage import PathLike
-from lightning_kit.trainer.backends import backend_of, supported_backend
-from lightning_kit.trainer.modes import Modes, reloading, unmerged
+from lightning_kit.trainer.backends import supported_backend
+from lightning_kit.trainer.modes import Modes, unmerged
 from lightning_kit.trainer.ranks import gather_from_ranks
 
 M = TypeVar("M")
@@ -94,16 +92,11 @@ def load_weights(
         trusted: Open the file's pickled objects, which can run code as they load. The weights need none.
     """
     choice("on_base_mismatch", on_base_mismatch, ("error", "warn"))
-    load = _load_with_averages if flag("averages", averages) else load_from_reader
+    averages = flag("averages", averages)
     with without_collections(), backend_to_load(module).parts_as_state(module):
         module = unwrap_model(module)
-        load(
-            module,
-            _open(path, trusted=trusted, lazy=only_copies(module)),
-            weights,
-            submodule,
-            on_base_mismatch,
-        )
+        reader = _open(path, trusted=trusted, lazy=only_copies(module))
+        load_from_reader(module, reader, weights, submodule, on_base_mismatch, with_averages=averages)
 
 
 def load_from_checkpoint(
@@ -122,7 +115,7 @@ def load_from_checkpoint(
     `trusted` opens those that are no plain values. `cls` may also be a LightningDataModule, which gets its
     saved state. `weights` and `averages` are those of `load_weights`.
     """
-    load = _load_with_averages if flag("averages", averages) else load_from_reader
+    averages = flag("averages", averages)
     reader = _open(path, trusted=trusted)
     module: Any = cls(**init_arguments(cls, reader, init_args or {}))
     if not isinstance(module, nn.Module):
@@ -133,7 +126,7 @@ def load_from_checkpoint(
     configure_model = getattr(module, "configure_model", None)
     if callable(configure_model):
         configure_model()
-    load(module, reader, weights, None, "error")
+    load_from_reader(module, reader, weights, with_averages=averages)
     if map_location is not None:
         with attached(module, Averages).suspended():
             module = module.to(map_location)
@@ -148,51 +141,42 @@ def _open(path: PathLike, *, trusted: bool, lazy: bool = False) -> CheckpointRea
 
 
 def load_from_reader(
-    module: nn.Module, reader: CheckpointReader, weights: str | None, submodule: str | None, on_mismatch: str
+    module: nn.Module,
+    reader: CheckpointReader,
+    weights: str | None = None,
+    submodule: str | None = None,
+    on_base_mismatch: str = "error",
+    *,
+    with_averages: bool = False,
 ) -> None:
-    with attached(module, Averages).loading(), _as_saved(module, reader, submodule):
-        state = reader.state(weights, submodule, module, on_base_mismatch=on_mismatch)
-        _put(module, reader, _hooked(module, reader, state, submodule))
-
-
-def _load_with_averages(
-    module: nn.Module, reader: CheckpointReader, weights: str | None, submodule: str | None, on_mismatch: str
-) -> None:
-    """Load as a Trainer resumes, and then leave the wanted weights in the module."""
-    reader.check_name(weights)
+    """With the averages, this loads as a Trainer resumes, and then leaves the wanted set in the module."""
     averages = attached(module, Averages)
-    averages.drop_stale()
-    with averages.suspended(), _as_saved(module, reader, submodule):
-        state, section = reader.state_with_averages(submodule, module, on_mismatch)
-        saved = SavedWeightSets(section, state, module)
-        _put(module, reader, _hooked(module, reader, state, submodule))
-        bring_averages(saved, str(reader.path))
-    averages.set_default(reader.name_of(weights), is_chosen=True)
+    if with_averages:
+        reader.check_name(weights)
+        stored = reader.all_sets(module, submodule)
+        averages.drop_stale()
+    else:
+        stored = reader.one_set(weights, module, submodule)
+    plan = LoadPlan(module, str(reader.path), submodule)
+    with averages.suspended() if with_averages else averages.loading():
+        state = plan.prepare(stored, BaseOptions(on_base_mismatch))
+        with plan.loading(reader.checkpoint):
+            if not submodule:
+                state = _after_hook(module, reader, state)
+            load_state(module, state, str(reader.path), strict=getattr(module, "strict_loading", True))
+            if with_averages:
+                plan.bring_averages(reader.checkpoint)
+    if with_averages:
+        averages.set_default(reader.name_of(weights), is_chosen=True)
 
 
-@contextmanager
-def _as_saved(module: nn.Module, reader: CheckpointReader, submodule: str | None) -> Iterator[None]:
-    with reloading(module) if is_unmerged(reader.checkpoint) else nullcontext():
-        if not submodule:
-            attached(module, Trained).adopt(reader.checkpoint)
-        if reader.sections.has_base and not submodule:
-            attached(module, Base).adopt(reader.sections.base.digests(), reader.sections.base.file)
-        yield
-
-
-def _hooked(module: nn.Module, reader: CheckpointReader, state: State, submodule: str | None) -> State:
-    """The state dict to load, after the module's own hook."""
+def _after_hook(module: nn.Module, reader: CheckpointReader, state: State) -> State:
+    """The state dict that the module's own `on_load_checkpoint` leaves."""
     hook = getattr(module, "on_load_checkpoint", None)
-    if callable(hook) and reader.state_key == "state_dict" and not submodule:
-        hyperparameters = restored_values(reader, with_weights=False).hyperparameters()
-        # An engine's wrappers are in no key that a hook expects.
-        state = state if backend_of(module).hides_weights else fitted_to(module, state)
-        entries = opened_entries({**reader.checkpoint, **hyperparameters}, reader.path, needed=())
-        checkpoint = {**entries, "state_dict": state}
-        hook(checkpoint)
-        state = checkpoint["state_dict"]
-    return state
-
-
-def _put(module: nn.Module, reader: CheckpointReader, state: State) -> None:
-    load_state(module, state, str(reader.path), strict=getattr(module, "strict_loading", True))
+    if not callable(hook) or reader.state_key != "state_dict":
+        return state
+    hyperparameters = restored_values(reader, with_weights=False).hyperparameters()
+    checkpoint = opened_entries({**reader.checkpoint, **hyperparameters}, reader.path, needed=())
+    checkpoint["state_dict"] = state
+    hook(checkpoint)
+    return cast(State, checkpoint["state_dict"])

@@ -1,30 +1,30 @@
 """A checkpoint opened outside a Trainer: ours or another's, a sharded folder, or safetensors."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from lightning_kit.checkpoint.foreign.layouts import Foreign, find_averages, is_same_save
-from lightning_kit.checkpoint.foreign.names import ForeignWeights, add_tied, entries_of, is_inexact
-from lightning_kit.checkpoint.foreign.section import as_section, lightnings_own_average
+from lightning_kit.checkpoint.foreign.names import ForeignWeights
+from lightning_kit.checkpoint.foreign.section import (
+    as_section,
+    lightnings_own_average,
+    one_foreign_set,
+    with_old_entries,
+)
 from lightning_kit.checkpoint.formats.folders import read_folder
 from lightning_kit.checkpoint.hyperparameters.entries import opened_entry
 from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS
-from lightning_kit.checkpoint.key_mapping import beneath, fit_together, for_submodule, with_keys
-from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, sections_of
-from lightning_kit.core.arguments import suggest
-from lightning_kit.core.messages import first_names, warn
-from lightning_kit.core.names import clean_key, join
-from lightning_kit.core.parallel_keys import without_parallel
-from lightning_kit.core.state import State, renamed
+from lightning_kit.checkpoint.sections import Checkpoint, sections_of
+from lightning_kit.checkpoint.stored_weights import StoredWeights
+from lightning_kit.core.messages import warn
+from lightning_kit.core.state import State
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError
-from lightning_kit.frozen.base import Omitted
 from lightning_kit.frozen.base_file import places
-from lightning_kit.frozen.restore import restore_frozen
 from lightning_kit.io.archive import first_bytes, load_file
 from lightning_kit.io.formats import IF_TRUSTED, SIBLING, is_safetensors, sibling_of, state_key_of
 from lightning_kit.io.storage import PathLike, exists, local_copy
@@ -126,11 +126,14 @@ class CheckpointReader:
             return {name: each.num_updates for name, each in self.averages.progress.items()}
         return {name: each.calls for name, each in self.foreign.items()}
 
+    def _stored(self) -> StoredWeights:
+        stored = StoredWeights.of(self.checkpoint, self.state_key, self.sections, self.averages, self.path)
+        return replace(stored, may_lack_tied_names=self.is_safetensors)
+
     def foreign_weights(
         self, model: nn.Module | None, *, needs_training: bool, found: dict[str, Foreign] | None = None
     ) -> ForeignWeights:
-        state = renamed(self.checkpoint[self.state_key], clean_key)
-        weights = ForeignWeights(found or self.foreign, state, self.state_key, model, self.path)
+        weights = ForeignWeights(found or self.foreign, self._stored(), self.state_key, model)
         if needs_training and not weights.has_training_weights():
             raise ConfigError(
                 f"{self.path} holds an average alone, without the training weights. Read it with "
@@ -142,110 +145,36 @@ class CheckpointReader:
         self,
         weights: str | None = None,
         submodule: str | None = None,
-        module: nn.Module | None = None,
         *,
-        on_base_mismatch: str = "error",
         only: Collection[str] | None = None,
+        base_from: nn.Module | None = None,
     ) -> State:
-        """One set of weights as a state dict. The base, or `only` these keys of it, is put back.
+        """One set of weights, as if nothing had been wrapped. The base, or `only` these keys, is put back."""
+        return self.one_set(weights, None, submodule).plain(submodule).whole(only, base_from)
 
-        The keys are spelled for `module`; with none, as if nothing had been wrapped.
-        """
-        state = renamed(self.checkpoint[self.state_key], clean_key)
-        is_foreign = weights is not None and not self.averages
-        found = (self.foreign_within if weights == TRAINING else self.foreign) if is_foreign else {}
-        if weights in (TRAINING, *found) and found:
-            whole = None if submodule else module
-            parts = self.foreign_weights(whole, needs_training=weights == TRAINING, found=found)
-            average = {} if weights == TRAINING else parts.average(str(weights))
-            state, old = parts.training, state
-            state.update({key: _as(state.get(key), value) for key, value in average.items()})
-            omitted = self._with_old_entries(state, old, parts, submodule, module)
-        else:
-            state.update(self._replacements(weights, state))
-            omitted = self.sections.base.tensors
-        return self._fitted(state, omitted, None, submodule, module, on_base_mismatch, only)[0]
+    def one_set(self, weights: str | None, module: nn.Module | None, submodule: str | None) -> StoredWeights:
+        """The file with these weights alone. The module helps to place another library's average."""
+        if weights is not None and not self.averages:
+            found = self.foreign_within if weights == TRAINING else self.foreign
+            if found and weights in (TRAINING, *found):
+                model = None if submodule else module
+                foreign = self.foreign_weights(model, needs_training=weights == TRAINING, found=found)
+                return with_old_entries(foreign, one_foreign_set(foreign, weights), module, submodule)
+        self.check_name(weights)
+        return self._stored().one_set(weights)
 
-    def state_with_averages(
-        self, submodule: str | None, module: nn.Module, on_base_mismatch: str
-    ) -> tuple[State, AveragesSection]:
-        """The state dict that goes with the averages, and their section, both spelled for the module."""
-        state, omitted = renamed(self.checkpoint[self.state_key], clean_key), self.sections.base.tensors
-        averages = self.averages
-        if not averages and self.foreign:
-            parts, old = self.foreign_weights(None if submodule else module, needs_training=True), state
-            state, averages = as_section(parts, self.checkpoint)
-            omitted = self._with_old_entries(state, old, parts, submodule, module)
-        if not (averages and averages.progress):
+    def all_sets(self, module: nn.Module, submodule: str | None) -> StoredWeights:
+        """The file with its averages, ours or another library's, as a section of ours."""
+        if not self.averages and self.foreign:
+            foreign = self.foreign_weights(None if submodule else module, needs_training=True)
+            state, averages = as_section(foreign, self.checkpoint)
+            return replace(with_old_entries(foreign, state, module, submodule), averages=averages)
+        if not (self.averages and self.averages.progress):
             raise ConfigError(
                 f"{self.path} holds one set of weights, and no average to bring along. Leave out "
                 "averages=True, or load a checkpoint that is neither weights-only nor an export."
             )
-        state, fitted = self._fitted(state, omitted, averages, submodule, module, on_base_mismatch, None)
-        return state, fitted or averages
-
-    def _with_old_entries(
-        self, state: State, old: State, parts: ForeignWeights, submodule: str | None, module: nn.Module | None
-    ) -> dict[str, Omitted]:
-        """Add the old average's own entries where they are still asked for. Returns what is then omitted."""
-        asked = {join(submodule or "", key): value for key, value in entries_of(module).items()}
-        is_inside = submodule and not parts.unless_old(submodule)
-
-        def kept(key: str) -> str | None:
-            return key if is_inside or key in asked else parts.unless_old(key)
-
-        old = renamed(old, kept)
-        for tied in (asked, old):  # ema-pytorch's online_model is the network itself, and is loaded last.
-            add_tied(state, tied)
-        state.update({key: value for key, value in old.items() if key not in state})
-        getattr(state, "_metadata", {}).update(getattr(old, "_metadata", {}))
-        return renamed(self.sections.base.tensors, kept)
-
-    def _fitted(
-        self,
-        state: State,
-        omitted: dict[str, Omitted],
-        averages: AveragesSection | None,
-        submodule: str | None,
-        module: nn.Module | None,
-        on_base_mismatch: str,
-        only: Collection[str] | None,
-    ) -> tuple[State, AveragesSection | None]:
-        if module is None:  # A module has values of its own, and decides whether it loads a part.
-            self._refuse_excluded(submodule, only)
-        omitted = {key: record for key, record in omitted.items() if key not in state}
-        parallel = self.sections.parallel
-        if submodule or module is None:
-            unwrap = partial(without_parallel, parts=parallel)
-            state, omitted = renamed(state, unwrap), renamed(omitted, unwrap)
-            averages = averages and with_keys(averages, unwrap)
-            submodule, parallel = submodule and unwrap(clean_key(submodule)), []
-        if submodule:
-            prefix = f"{submodule}."
-            if not any(key.startswith(prefix) for key in (*state, *omitted)):
-                parts = dict.fromkeys(key.rsplit(".", n)[0] for key in (*state, *omitted) for n in (1, 2, 99))
-                raise ConfigError(f"{self.path} has no submodule {submodule!r}. {suggest(submodule, parts)}")
-            strip = partial(beneath, prefix)
-            state, omitted = renamed(state, strip), renamed(omitted, strip)
-            averages = averages and for_submodule(averages, prefix)
-        if only is not None:
-            omitted = {key: record for key, record in omitted.items() if key in only}
-        base = self.sections.base.model_copy(update={"tensors": omitted})
-        if module is not None:
-            state, base, averages = fit_together(module, state, base, parallel, averages)
-            if self.is_safetensors:  # Other writers keep a tied tensor under one of its names.
-                add_tied(state, entries_of(module))
-        restore_frozen(state, base, self.path, module, on_mismatch=on_base_mismatch)
-        return state, averages
-
-    def _refuse_excluded(self, submodule: str | None, only: Collection[str] | None) -> None:
-        prefix = f"{clean_key(submodule)}." if submodule else ""
-        lost = [key for key in self.sections.excluded if key.startswith(prefix)]
-        if lost := [key for key in lost if only is None or key.removeprefix(prefix) in only]:
-            raise CheckpointError(
-                f"{self.path} was saved with exclude_frozen_parameters, and lacks {first_names(lost)}. "
-                "Export an adapter or a trained submodule, or load it with `strict_loading = False`."
-            )
+        return self._stored()
 
     def check_name(self, weights: str | None) -> None:
         """Refuse the name of weights that the file does not have."""
@@ -263,30 +192,3 @@ class CheckpointReader:
             raise ConfigError(
                 f"{self.path} has no weights called {weights!r}. It has: {', '.join(names)}.{why}"
             )
-
-    def _replacements(self, weights: str | None, state: State) -> State:
-        """The entries in which the wanted weights differ from the evaluated ones."""
-        self.check_name(weights)
-        averages = self.averages
-        if averages is None or not averages.weights:
-            return {}
-        evaluated, weights = averages.evaluated, weights or averages.evaluated
-        if weights != TRAINING and not averages.progress[weights].num_updates:
-            weights = TRAINING  # Before its first update, an average holds nothing or the initial weights.
-        if weights == evaluated:
-            return {}
-        if unlinked := sorted(averages.weights[TRAINING].keys() - set(averages.names.values())):
-            warn(
-                f"The module's save hooks dropped or rewrote {first_names(unlinked)}. What they stored for "
-                f"these comes from the {evaluated!r} weights, not from {weights!r}."
-            )
-        wanted = {**averages.weights[TRAINING], **averages.weights[weights]}
-        return {
-            key: _as(state.get(key), tensor)
-            for key, name in averages.names.items()
-            if not isinstance(tensor := wanted[name], str)
-        }
-
-
-def _as(entry: Any, value: Any) -> Any:
-    return value.to(entry.dtype) if is_inexact(entry) else value

@@ -119,7 +119,7 @@ class PretrainedPart:
                 with suppress(OSError, BaseMismatchError):
                     with self._library_at_work():
                         source = self._load(self.record.source, subfolder=subfolder)
-                    return self.reader.state(weights, self.name, source, only=only)
+                    return self.reader.state(weights, self.name, only=only, base_from=source)
             raise BaseMismatchError(
                 f"{error} They were also looked for in {self.record.source}, on this machine alone."
             ) from error

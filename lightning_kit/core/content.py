@@ -34,6 +34,15 @@ def is_dense_or_dtensor(value: object) -> bool:
     return is_dense(value) or is_dtensor(value)
 
 
+def is_inexact(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def cast_like(value: Any, entry: Any) -> Any:
+    """A value that is to replace an entry, in that entry's precision."""
+    return value.to(entry.dtype) if is_inexact(entry) else value
+
+
 def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
@@ -74,6 +83,13 @@ def digest(value: Any) -> str:
         else:
             hasher.update(part.encode())
     return hasher.hexdigest()
+
+
+def holds(value: Any, tensor: Tensor) -> bool:
+    """Whether the value equals the tensor, once that is cast to the value's dtype."""
+    if value is tensor or address(value) == address(tensor):
+        return True
+    return is_dense(value) and value.shape == tensor.shape and torch.equal(value, tensor.detach().to(value))
 
 
 def is_rounded_from(tensor: Tensor, exact: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """The `module.` that a DataParallel or DDP part adds to keys. Only the model can tell it from a real name."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from torch import nn
 
@@ -17,9 +17,15 @@ def parallel_parts(model: nn.Module) -> list[str]:
 def without_parallel(key: str, parts: Collection[str]) -> str:
     """A key or a module's name, as it would be if these parts were not wrapped."""
     for part in sorted(parts, key=len, reverse=True):
-        if f"{key}.".startswith(inner := join(part, "module.")):
-            key = part + key[len(inner) - 1 :]
+        inner = join(part, "module")
+        if f"{key}.".startswith(f"{inner}."):
+            key = part + key[len(inner) :]
     return key
+
+
+def plain_key(key: str, parts: Collection[str]) -> str:
+    """As `without_parallel`, and with no trace of any other wrapper either."""
+    return without_parallel(clean_key(key), parts)
 
 
 def with_parallel(key: str, parts: Collection[str]) -> str:
@@ -30,17 +36,11 @@ def with_parallel(key: str, parts: Collection[str]) -> str:
     return key
 
 
-def respelling(keys: Collection[str], saved: Collection[str], own: Collection[str]) -> Callable[[str], str]:
-    """From the keys of a file with the `saved` parts to those of a model with its `own`.
-
-    A file that lists none may still have the model's, if Lightning or an earlier release wrote it.
-    """
+def saved_parts(keys: Collection[str], own: Collection[str]) -> list[str]:
+    """Those of a model's `own` parts that were wrapped in a file which lists none, as Lightning's does."""
 
     def is_wrapped(part: str) -> bool:
         beneath = [key for key in keys if key.startswith(f"{part}.")]
         return bool(beneath) and all(key.startswith(f"{part}.module.") for key in beneath)
 
-    saved = saved or list(filter(is_wrapped, own))
-    if set(saved) == set(own):
-        return lambda key: key
-    return lambda key: with_parallel(without_parallel(key, saved), own)
+    return list(filter(is_wrapped, own))

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_kit.core.content import address, is_dense
 from lightning_kit.core.internals import loaded_entries, loads_its_own_way, removed_children
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.names import clean_key, join
@@ -25,7 +26,23 @@ def renamed(state: Mapping[str, Any], rename: Callable[[str], str | None]) -> St
     return result
 
 
-def fitted_to(module: nn.Module, state: Mapping[str, Any]) -> State:
+def canonical(state: Mapping[str, Any]) -> State:
+    """With the keys that the kit works with: those that no compiler and no engine has added to."""
+    return renamed(state, clean_key)
+
+
+def entries_of(model: nn.Module | None) -> State:
+    """A model's own parameters and buffers, under canonical keys."""
+    return {} if model is None else canonical(model.state_dict(keep_vars=True))
+
+
+def add_tied(state: State, tied: State) -> None:
+    """Give each key that `state` lacks the value of a key with which it shares its memory in `tied`."""
+    stored = {address(value): state[key] for key, value in tied.items() if key in state and is_dense(value)}
+    state.update({k: stored[address(v)] for k, v in tied.items() if k not in state and address(v) in stored})
+
+
+def spelled_as(module: nn.Module, state: Mapping[str, Any]) -> State:
     """Spell the keys as the module does: with `_orig_mod.` wherever it is compiled, and nowhere else."""
     own = module.state_dict()
     spelling = {clean_key(key): key for key in [*getattr(own, "_metadata", ()), *own]}
@@ -33,11 +50,11 @@ def fitted_to(module: nn.Module, state: Mapping[str, Any]) -> State:
 
 
 def loadable(module: nn.Module, state: Mapping[str, Any], source: str, *, strict: bool) -> State:
-    """As `fitted_to`, but refuse now what `load_state_dict` would refuse after overwriting weights.
+    """As `spelled_as`, but refuse now what `load_state_dict` would refuse after overwriting weights.
 
     The load must follow: 4-bit layers, which cannot load their scales, get them here.
     """
-    state = fitted_to(module, state)
+    state = spelled_as(module, state)
     scales = pop_scales(module, state)
     if getattr(module.load_state_dict, "__func__", None) is nn.Module.load_state_dict:
         _check(module, state, source, strict=strict)

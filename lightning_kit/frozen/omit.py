@@ -23,6 +23,7 @@ from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
 from lightning_kit.core.state import State
 from lightning_kit.frozen.base import Base, BaseSection, Omitted, large_entries
 from lightning_kit.frozen.base_file import BASE_FILE, BaseFiles, index_of
+from lightning_kit.frozen.restore import BaseOptions
 from lightning_kit.io.outputs import check_writable
 from lightning_kit.io.storage import (
     PathLike,
@@ -67,6 +68,10 @@ class FrozenFilter:
     def folder(self) -> str | None:
         return absolute(self.save_base) if isinstance(self.save_base, str) else None
 
+    def load_options(self, files: BaseFiles) -> BaseOptions:
+        """How a load of this run's treats the base."""
+        return BaseOptions(self.on_base_mismatch, self.folder, files, will_omit=True)
+
     def check(self, module: nn.Module) -> None:
         """Refuse a pattern that matches nothing."""
         keys, parts = list(map(clean_key, backend_of(module).state_dict(module))), parallel_parts(module)
@@ -97,9 +102,10 @@ class FrozenFilter:
         base = attached(module, Base)
         frozen = self._frozen_entries(state, module, () if self.save_base else exported)
         backend = backend_of(module)
-        recorded, digests = base.record(), base.digests_of(frozen, backend)
+        base.record()
+        digests = base.digests_of(frozen, backend)
         # The writer decides, as the ranks' buffers may differ. What is unchanged needs no message.
-        changed = on_writer(lambda: [key for key, found in digests.items() if found not in recorded])
+        changed = on_writer(lambda: [key for key, found in digests.items() if found not in base])
         omitted = {key: found for key, found in digests.items() if key not in changed}
         self._report_changed({key: frozen[key] for key in changed if key in frozen})
         section = BaseSection(tensors={key: describe_omitted(state[key], omitted[key]) for key in omitted})

@@ -1,11 +1,11 @@
 """Putting omitted tensors back: from the module if the digest matches, else from the base file."""
 
-import functools
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Mapping
 from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from lightning_kit.core.content import digest, dtype_name, is_dense_or_dtensor
 from lightning_kit.core.messages import first_names, warn
-from lightning_kit.core.names import clean_key, named_parameters
+from lightning_kit.core.names import named_parameters
 from lightning_kit.core.parallel_keys import parallel_parts, with_parallel
 from lightning_kit.core.quantized import weight_key
-from lightning_kit.core.state import State, renamed
+from lightning_kit.core.state import State, canonical
 from lightning_kit.errors import BaseMismatchError
 from lightning_kit.frozen.base import BaseSection, Omitted, large_entries
 from lightning_kit.frozen.base_file import BaseFiles, places
@@ -26,88 +26,114 @@ from lightning_kit.trainer.backends import Backend, backend_of
 _PRECISIONS = {name: getattr(torch, name) for name in ("float64", "float32", "float16", "bfloat16")}
 
 
+@dataclass(frozen=True)
+class BaseOptions:
+    """How a load treats the base."""
+
+    on_mismatch: str = "error"
+    extra_folder: str | None = None  # to look in, besides those that the checkpoint names
+    files: BaseFiles = field(default_factory=BaseFiles)
+    will_omit: bool = False  # The run's checkpoints will leave the base out, even if this one has it.
+
+
 def restore_frozen(
     state: State,
     section: BaseSection,
     path: PathLike,
     module: nn.Module | None = None,
-    *,
-    on_mismatch: str = "error",
-    extra_folder: str | None = None,
-    files: BaseFiles | None = None,
+    options: BaseOptions | None = None,
+    known: Mapping[str, str] | None = None,
 ) -> None:
-    """Add the omitted entries to `state`, or refuse. The module is only read."""
-    if not section.tensors:
-        return
-    backend = Backend() if module is None else backend_of(module)
-    own = {} if module is None else renamed(backend.state_dict(module), clean_key)
-    find_in_module = _finder(own, backend, {record.dtype for record in section.tensors.values()})
-    missing = {}
-    for key, record in section.tensors.items():
-        value = find_in_module(key, record)
-        if value is None:
-            missing[key] = record
-        else:
-            state[key] = value
+    """Add the omitted entries to `state`, or refuse. The module is only read.
 
-    layers = defaultdict(list)
-    for key, value in own.items():
-        layers[_layer(key)].append(value)
-    usable = {}
-    for key, record in missing.items():
-        # Another shape under the same name is for a load hook to mend, or the architecture check to refuse.
-        is_named = key in own and on_mismatch == "error"
-        takers = [own[key]] if key in own else layers.get(_layer(key), [])
-        if not takers or any(_can_take(value, record, any_shape=is_named) for value in takers):
-            usable[key] = record.digest
-    for place in places(section, path, extra_folder):
-        if wanted := {found for key, found in usable.items() if key in missing}:
-            stored = dict((files or BaseFiles()).read(place, sorted(wanted)))
-            for key in [key for key in missing if usable.get(key) in stored]:
-                state[key] = stored[missing.pop(key).digest]
-
+    `known` has the digests of those of the module's entries that have just been read.
+    """
+    missing = {key: record for key, record in section.tensors.items() if key not in state}
     if not missing:
         return
-    cause = _cause(section, list(missing), own, path)
-    is_unwanted = not getattr(module, "strict_loading", True) and not missing.keys() & own.keys()
-    if module is None or not (on_mismatch == "warn" or is_unwanted):
-        raise BaseMismatchError(f"{cause} {_remedy(section, path, extra_folder, module)}")
+    options = options or BaseOptions()
+    own = _OwnEntries(module, known or {}, {record.dtype for record in missing.values()})
+    for key, record in list(missing.items()):
+        value = own.find(key, record)
+        if value is not None:
+            state[key] = value
+            del missing[key]
+
+    # Another shape under the same name is for a load hook to mend, or the architecture check to refuse.
+    any_shape = options.on_mismatch == "error"
+    usable = [key for key, record in missing.items() if own.can_take(key, record, any_shape=any_shape)]
+    base_paths = places(section, path, options.extra_folder)
+    for base_path in base_paths:
+        wanted = {key: missing[key].digest for key in usable if key in missing}
+        stored = dict(options.files.read(base_path, sorted(set(wanted.values())))) if wanted else {}
+        for key in wanted:
+            if wanted[key] in stored:
+                state[key] = stored[missing.pop(key).digest]
+    if not missing:
+        return
+
+    cause = _cause(section, list(missing), own.entries, path)
+    is_unwanted = not getattr(module, "strict_loading", True) and not missing.keys() & own.entries.keys()
+    if module is None or not (options.on_mismatch == "warn" or is_unwanted):
+        raise BaseMismatchError(f"{cause} {_remedy(section, base_paths, module)}")
     warn(f"{cause} Going on with the module's own frozen weights.")
-    _take_own_layers(state, {_layer(key) for key in missing} & layers.keys(), own, module)
+    _take_own_layers(state, {_layer(key) for key in missing} & own.layers.keys(), own.entries, module)
 
 
-def _finder(own: State, backend: Backend, dtypes: set[str | None]) -> Callable[[str, Omitted], Any]:
-    # Under bf16-true a file is saved after the cast and loaded before it, so tensors are compared as saved.
-    @functools.cache
-    def digest_of(key: str, dtype: str | None) -> str:
-        return digest(backend.full_tensor(_cast(own[key], dtype)))
+class _OwnEntries:
+    """A module's state dict, in which omitted tensors are looked for. Each entry is read once at most."""
 
-    @functools.cache
-    def keys_by_digest(dtype: str | None) -> dict[str, str]:
-        return {digest_of(key, dtype): key for key in large_entries(own)}
+    def __init__(self, module: nn.Module | None, known: Mapping[str, str], dtypes: set[str | None]) -> None:
+        self._backend = Backend() if module is None else backend_of(module)
+        self.entries = {} if module is None else canonical(self._backend.state_dict(module))
+        self.layers = defaultdict(list)
+        for key, value in self.entries.items():
+            self.layers[_layer(key)].append(value)
+        self._large = large_entries(self.entries)
+        self._digests: dict[tuple[str, torch.dtype | None], str] = {(k, None): d for k, d in known.items()}
+        self._keys_by_digest: dict[str | None, dict[str, str]] = {}
+        # Gathers come first, as ranks whose buffers differ would search in different ways.
+        for key, dtype in itertools.product(self._large, sorted(dtypes, key=str)):
+            if self._backend.layout(self.entries[key]):
+                self._digest(key, dtype)
 
-    # Gathers come first, as ranks whose buffers differ would search in different ways.
-    for key, dtype in itertools.product(large_entries(own), sorted(dtypes, key=str)):
-        if backend.layout(own[key]):
-            digest_of(key, dtype)
-
-    def find(key: str, record: Omitted) -> Any:
-        if key in own and digest_of(key, record.dtype) == record.digest:
-            return _cast(own[key], record.dtype)
+    def find(self, key: str, record: Omitted) -> Any:
+        """The entry with this content, under its key or else under any. None if there is none."""
+        dtype = record.dtype
+        if key in self.entries and self._digest(key, dtype) == record.digest:
+            return self._as_saved(key, dtype)
+        if dtype not in self._keys_by_digest:
+            self._keys_by_digest[dtype] = {self._digest(other, dtype): other for other in self._large}
+        other = self._keys_by_digest[dtype].get(record.digest)
         # A hook may have renamed it. It is copied, since the load may overwrite the original first.
-        other = keys_by_digest(record.dtype).get(record.digest)
-        return None if other is None else deepcopy(_cast(own[other], record.dtype))
+        return None if other is None else deepcopy(self._as_saved(other, dtype))
 
-    return find
+    def can_take(self, key: str, record: Omitted, *, any_shape: bool) -> bool:
+        """False for a layer with a quantised copy of the tensor, which a load would fill with wrong codes."""
+        if key in self.entries:
+            return _can_take(self.entries[key], record, any_shape=any_shape)
+        layer = self.layers.get(_layer(key))
+        return not layer or any(_can_take(value, record, any_shape=False) for value in layer)
+
+    def _digest(self, key: str, dtype: str | None) -> str:
+        cast = _cast_to(self.entries[key], dtype)
+        if (key, cast) not in self._digests:
+            self._digests[key, cast] = digest(self._backend.full_tensor(self._as_saved(key, dtype)))
+        return self._digests[key, cast]
+
+    def _as_saved(self, key: str, dtype: str | None) -> Any:
+        """Under bf16-true a file is saved after the cast, and loaded before it."""
+        cast = _cast_to(self.entries[key], dtype)
+        return self.entries[key] if cast is None else self.entries[key].to(cast)
 
 
-def _cast(value: Any, dtype: str | None) -> Any:
-    castable = is_dense_or_dtensor(value) and value.dtype in _PRECISIONS.values()
-    return value.to(_PRECISIONS[dtype]) if castable and dtype in _PRECISIONS else value
+def _cast_to(value: Any, dtype: str | None) -> torch.dtype | None:
+    """None if the value has that dtype already, or if the two are not both precisions of plain numbers."""
+    is_castable = is_dense_or_dtensor(value) and value.dtype in _PRECISIONS.values()
+    return _PRECISIONS.get(dtype or "") if is_castable and dtype != dtype_name(value) else None
 
 
 def _can_take(value: Any, record: Omitted, *, any_shape: bool) -> bool:
-    """False for a quantised copy of the tensor, which `load_state_dict` would fill with truncated numbers."""
     if record.dtype is None or nn.parameter.is_lazy(value):
         return True
     if not isinstance(value, Tensor) or not (any_shape or list(value.shape) == record.shape):
@@ -156,8 +182,8 @@ def _cause(section: BaseSection, missing: list[str], own: State, path: PathLike)
     return f"{name} was trained on different frozen weights: {differing}.{extra}"
 
 
-def _remedy(section: BaseSection, path: PathLike, extra_folder: str | None, module: nn.Module | None) -> str:
-    if found := next(filter(exists, places(section, path, extra_folder)), None):
+def _remedy(section: BaseSection, base_paths: list[str], module: nn.Module | None) -> str:
+    if found := next(filter(exists, base_paths), None):
         from_file = f"restore {found}, which is damaged or does not fit this module"
     elif section.file:
         from_file = f"put {section.file} back beside the checkpoint"

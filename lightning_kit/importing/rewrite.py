@@ -9,14 +9,14 @@ from torch import nn
 
 from lightning_kit.checkpoint.descriptions.scores import without_scores
 from lightning_kit.checkpoint.foreign.layouts import Place, plain_optimizers
-from lightning_kit.checkpoint.foreign.names import STATISTICS, ForeignWeights, is_inexact
+from lightning_kit.checkpoint.foreign.names import STATISTICS, ForeignWeights
 from lightning_kit.checkpoint.foreign.section import as_section, position_of
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, is_lightnings
 from lightning_kit.core.arguments import flag
+from lightning_kit.core.content import is_inexact
 from lightning_kit.core.names import clean_key, matching, unwrap_model
 from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
-from lightning_kit.core.state import renamed
 from lightning_kit.errors import ConfigError, without_passwords
 from lightning_kit.frozen.restore import restore_frozen
 from lightning_kit.importing.optimizers import without_averages
@@ -58,8 +58,8 @@ def import_checkpoint(
             "import_checkpoint as model=, to say where the network stands now."
         )
     state, section = as_section(weights, reader.checkpoint)
-    omitted = renamed(reader.sections.base.tensors, weights.unless_old)
-    restore_frozen(state, reader.sections.base.model_copy(update={"tensors": omitted}), path, model)
+    base = weights.stored.base.renamed(weights.unless_old)
+    restore_frozen(state, base, path, model)
 
     checkpoint = reader.with_state(state)
     if section.evaluated != reader.evaluated:
@@ -68,10 +68,9 @@ def import_checkpoint(
         if checkpoint.get(place[0]) is not state:
             checkpoint = _without(checkpoint, place[:2] if place[0] == "callbacks" else place)
     if "optimizer_states" in checkpoint:
-        old = renamed(reader.checkpoint[reader.state_key], clean_key)
         optimizers = plain_optimizers(checkpoint)
         checkpoint["optimizer_states"] = [
-            without_averages(each, old, len(omitted), weights) for each in optimizers
+            without_averages(each, weights.stored.state, len(base.tensors), weights) for each in optimizers
         ]
     ours = {**_without(checkpoint.get(KEY, {}), ("base",)), "format": FORMAT}
     ours["averages"] = section.model_dump(by_alias=True)

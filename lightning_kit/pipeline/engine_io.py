@@ -19,11 +19,10 @@ from lightning_kit.checkpoint.formats.dcp_folder import sharded_key
 from lightning_kit.checkpoint.formats.rank_files import Part, PartFiles, write_parts
 from lightning_kit.checkpoint.formats.zero_folder import ZeroFolder
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, is_unmerged
-from lightning_kit.checkpoint.weight_sets import SavedWeightSets
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import address
 from lightning_kit.core.names import clean_key, named_parameters, named_tensors
-from lightning_kit.core.state import State, fitted_to, renamed
+from lightning_kit.core.state import State, renamed, spelled_as
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.formats import KEY, LATEST_FILE
@@ -165,19 +164,6 @@ def _load_without_optimizer(trainer: pl.Trainer, backend: Backend, shown: str, f
         for key in own.keys() & state.keys():
             backend.write(own[key], backend.own_part(state[key], own[key]))
             state[key] = placeholders[key]
-        module.load_state_dict(fitted_to(module, state), strict=module.strict_loading)
+        module.load_state_dict(spelled_as(module, state), strict=module.strict_loading)
     backend.publish(module, module.parameters())
     return checkpoint
-
-
-class SavedParts(SavedWeightSets):
-    """The sets that `read` returned. No hook saw the engine's load, so each tensor is where its name says."""
-
-    def __init__(self, section: AveragesSection) -> None:
-        self.section = section
-
-    def locate(self) -> tuple[dict[str, str], list[str]]:
-        return {name: name for name in self.section.weights[TRAINING]}, []
-
-    def take(self, which: str, arrived: dict[str, str]) -> dict[str, Tensor]:
-        return {name: part for name, part in self.section.weights[which].items() if isinstance(part, Tensor)}

@@ -6,35 +6,27 @@ from functools import partial
 
 import pytorch_lightning as pl
 
-from lightning_kit.checkpoint.descriptions.trained import Trained
 from lightning_kit.checkpoint.foreign.section import lightnings_own_average
 from lightning_kit.checkpoint.hyperparameters.entries import opened_entries
 from lightning_kit.checkpoint.hyperparameters.restored_values import RestoredValues
 from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS, OPTIMIZATION
-from lightning_kit.checkpoint.key_mapping import fit_together
-from lightning_kit.checkpoint.restore_averages import restore_averages
+from lightning_kit.checkpoint.load_plan import LoadPlan
 from lightning_kit.checkpoint.sections import (
     AveragesSection,
     Checkpoint,
     Sections,
-    is_unmerged,
     sections_of,
 )
-from lightning_kit.checkpoint.weight_sets import SavedWeightSets
+from lightning_kit.checkpoint.stored_weights import StoredWeights
 from lightning_kit.core.attached import attached
-from lightning_kit.core.names import clean_key
-from lightning_kit.core.state import fitted_to, renamed
 from lightning_kit.ema.averages import Averages
 from lightning_kit.errors import CheckpointError
-from lightning_kit.frozen.base import Base
-from lightning_kit.frozen.restore import restore_frozen
+from lightning_kit.frozen.restore import BaseOptions
 from lightning_kit.io.formats import KEY
-from lightning_kit.pipeline.engine_io import SavedParts
 from lightning_kit.pipeline.slots import Slots
 from lightning_kit.pipeline.trainer_io import base_files_of
 from lightning_kit.trainer.backends import Backend, trainer_backend
 from lightning_kit.trainer.lightning import namespace, private
-from lightning_kit.trainer.modes import reloading, unmerged
 from lightning_kit.trainer.ranks import failing_together
 
 
@@ -44,7 +36,7 @@ class Loading:
         self._slots = slots
         self._path = path
         self.is_resume = is_resume  # or a read of the user's, through the strategy
-        self._saved: SavedWeightSets | None = None
+        self._plan = LoadPlan(trainer.lightning_module, path)
 
     def prepare(self, checkpoint: Checkpoint, *, trusted: bool) -> None:
         """Review the sections, and make the checkpoint whole again."""
@@ -67,36 +59,28 @@ class Loading:
             if "state_dict" in checkpoint:
                 self._refuse_what_the_engine_would_lose(sections)
             elif sections.averages and sections.averages.weights:
-                self._saved = SavedParts(sections.averages)
+                self._plan.expect_parts(sections.averages)
             return
 
+        files = base_files_of(trainer)
         frozen_filter = self._slots.frozen_filter
-        as_saved = unmerged(module) if is_unmerged(checkpoint) else nullcontext()
-        with together(), attached(module, Averages).suspended(), as_saved:
-            state = renamed(checkpoint.get("state_dict", {}), clean_key)
+        options = frozen_filter.load_options(files) if frozen_filter else BaseOptions(files=files)
+        with together(), attached(module, Averages).suspended():
             averages = sections.averages or self._take_over_lightnings_average(checkpoint)
-            state, base, averages = fit_together(
-                module, state, sections.base, sections.parallel, averages, trainer.strategy.root_device
-            )
-            on_mismatch = frozen_filter.on_base_mismatch if frozen_filter else "error"
-            folder = frozen_filter.folder if frozen_filter else None
-            files = base_files_of(trainer)
-            restore_frozen(
-                state, base, path, module, on_mismatch=on_mismatch, extra_folder=folder, files=files
-            )
-            if frozen_filter or sections.has_base:
-                attached(module, Base).adopt(sections.base.digests(), sections.base.file)
-            if "state_dict" in checkpoint:  # An engine's wrappers are in no key that a hook expects.
-                checkpoint["state_dict"] = state if backend.hides_weights else fitted_to(module, state)
-            if averages and averages.weights:
-                self._saved = SavedWeightSets(averages, state, module)
+            stored = StoredWeights.of(checkpoint, "state_dict", sections, averages, path)
+            state = self._plan.prepare(stored, options, trainer.strategy.root_device)
+        if "state_dict" in checkpoint:
+            checkpoint["state_dict"] = state
 
     def load(self, checkpoint: Checkpoint, original: Callable[[Checkpoint], None], *, strict: bool) -> None:
         """Check the architecture, load the evaluated weights, and then put each set in its place."""
         trainer, module = self._trainer, self._trainer.lightning_module
         backend = trainer_backend(trainer)
-        as_saved = reloading(module) if is_unmerged(checkpoint) else nullcontext()
-        with failing_together(trainer), attached(module, Averages).suspended(), as_saved:
+        with (
+            failing_together(trainer),
+            attached(module, Averages).suspended(),
+            self._plan.loading(checkpoint),
+        ):
             if self._is_the_engines(checkpoint, backend):
                 original(checkpoint)
             else:
@@ -104,8 +88,9 @@ class Loading:
                     state = backend.loadable(module, checkpoint["state_dict"], self._path, strict=strict)
                 fitted = {**checkpoint, "state_dict": state}
                 backend.load(trainer, partial(original, fitted), fitted, strict=strict)
-            attached(module, Trained).adopt(checkpoint)
-            restore_averages(trainer, self._slots.averages, self._saved, checkpoint, self._path)
+            self._plan.restore_averages(
+                checkpoint, self._slots.averages, is_fitting=trainer.state.fn == "fit"
+            )
 
     def _needed(self, checkpoint: Checkpoint) -> set[str]:
         """The entries in which no object may stay unopened. A fit can do without none that it restores."""

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_kit.checkpoint.foreign.layouts import Foreign, flattened
-from lightning_kit.checkpoint.weight_sets import holds
-from lightning_kit.core.content import address, is_dense
+from lightning_kit.checkpoint.stored_weights import StoredWeights
+from lightning_kit.core.content import address, holds, is_dense, is_inexact
 from lightning_kit.core.messages import first_names
-from lightning_kit.core.names import clean_key
-from lightning_kit.core.state import State, renamed
+from lightning_kit.core.state import State, add_tied, entries_of, renamed
 from lightning_kit.errors import CheckpointError, ConfigError
 
 Keys = list[str]  # for each tensor of an average, in its order, the key of the tensor that it follows
@@ -26,10 +25,6 @@ def prefixes_of(found: Iterable[Foreign], state_key: str) -> tuple[str, ...]:
     return tuple("".join(f"{part}." for part in place[1:]) for place in places)
 
 
-def entries_of(model: nn.Module | None) -> State:
-    return {} if model is None else renamed(model.state_dict(keep_vars=True), clean_key)
-
-
 def possible_parameters(state: State) -> State:
     """The entries that a file alone does not show to be buffers, tied ones under their first key."""
     first: dict[Any, str] = {}
@@ -39,35 +34,22 @@ def possible_parameters(state: State) -> State:
     return {key: state[key] for key in first.values()}
 
 
-def add_tied(state: State, tied: State) -> None:
-    """Give each key that `state` lacks the value of a key with which it shares its memory in `tied`."""
-    stored = {address(value): state[key] for key, value in tied.items() if key in state and is_dense(value)}
-    state.update({k: stored[address(v)] for k, v in tied.items() if k not in state and address(v) in stored})
-
-
-def is_inexact(value: Any) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
-
-
 class ForeignWeights:
     """A state dict, taken apart into the training weights and other libraries' averages."""
 
     def __init__(
-        self,
-        found: Mapping[str, Foreign],
-        state: State,
-        state_key: str,
-        model: nn.Module | None,
-        path: object,
+        self, found: Mapping[str, Foreign], stored: StoredWeights, state_key: str, model: nn.Module | None
     ) -> None:
-        self.found, self.path = found, path
+        self.found = found
+        self.stored = stored
+        self.path = stored.path
         self.prefixes = prefixes_of(found.values(), state_key)
         self.own = renamed(entries_of(model), self.unless_old)
-        self.training = renamed(state, self.unless_old)
+        self.training = renamed(stored.state, self.unless_old)
         for each in found.values():
             for prefix in prefixes_of([each], state_key):
                 if each.online and not self._by_name(each, self.training):
-                    self._move_online_model(each, state, prefix)
+                    self._move_online_model(each, prefix)
         for name, each in found.items():
             if each.training:
                 self.training.update(self._placed(name, flattened(each.training)))
@@ -75,13 +57,13 @@ class ForeignWeights:
     def unless_old(self, key: str) -> str | None:
         return None if f"{key}.".startswith(self.prefixes) else key
 
-    def _move_online_model(self, found: Foreign, state: State, prefix: str) -> None:
+    def _move_online_model(self, found: Foreign, prefix: str) -> None:
         """The module held its network only inside the average. It goes where the model has room for it."""
         free = {key: value for key, value in self.own.items() if key not in self.training}
         homes = {keys[0].removesuffix(next(iter(found.online))) for keys in _named(found.online, free)}
         old = f"{prefix}online_model."
         new = homes.pop() if len(homes) == 1 else prefix and old
-        moved = renamed(state, lambda key: new + key[len(old) :] if key.startswith(old) else None)
+        moved = renamed(self.stored.state, lambda key: new + key[len(old) :] if key.startswith(old) else None)
         self.training.update(moved)
 
     def has_training_weights(self) -> bool:

@@ -3,14 +3,43 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from torch import nn
+
 from lightning_kit.checkpoint.foreign.layouts import Foreign, weight_averaging
-from lightning_kit.checkpoint.foreign.names import ForeignWeights, is_inexact
+from lightning_kit.checkpoint.foreign.names import ForeignWeights
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
-from lightning_kit.checkpoint.weight_sets import holds
-from lightning_kit.core.content import address, is_dense
-from lightning_kit.core.state import State, renamed
+from lightning_kit.checkpoint.stored_weights import StoredWeights
+from lightning_kit.core.content import address, cast_like, holds, is_dense, is_inexact
+from lightning_kit.core.names import join
+from lightning_kit.core.state import State, add_tied, entries_of, renamed
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.ema.schedule import Progress
+
+
+def one_foreign_set(weights: ForeignWeights, name: str) -> State:
+    """The state dict with the training weights or an average in it."""
+    state = renamed(weights.training, str)
+    if name != TRAINING:
+        state.update({key: cast_like(value, state.get(key)) for key, value in weights.average(name).items()})
+    return state
+
+
+def with_old_entries(
+    weights: ForeignWeights, state: State, module: nn.Module | None, submodule: str | None
+) -> StoredWeights:
+    """The file with this state dict, and with the old average's own entries where the module has them."""
+    asked = {join(submodule or "", key): value for key, value in entries_of(module).items()}
+    is_inside = submodule and not weights.unless_old(submodule)
+
+    def kept(key: str) -> str | None:
+        return key if is_inside or key in asked else weights.unless_old(key)
+
+    old = renamed(weights.stored.state, kept)
+    for tied in (asked, old):  # ema-pytorch's online_model is the network itself, and is loaded last.
+        add_tied(state, tied)
+    state.update({key: value for key, value in old.items() if key not in state})
+    getattr(state, "_metadata", {}).update(getattr(old, "_metadata", {}))
+    return replace(weights.stored, state=state, base=weights.stored.base.renamed(kept))
 
 
 def as_section(weights: ForeignWeights, checkpoint: Checkpoint) -> tuple[State, AveragesSection]:
