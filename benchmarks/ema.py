@@ -36,8 +36,6 @@ def peers(model):
 def measure(name, model, device):
     model.to(device)
     ema = EMA(model, DECAY)
-    for _ in range(10):  # The first updates from another dtype try block sizes.
-        ema.update()
     size = sum(tensor.numel() for tensor in ema.shadow.values())
     flat, target = torch.randn(size, device=device), torch.randn(size, device=device)
     jobs = {"limit": lambda: flat.lerp_(target, 1 - DECAY), "kit": ema.update, **dict(peers(model))}

@@ -27,12 +27,12 @@ from tests.helpers import make_trainer
 STEPS = 3
 # In elements of four bytes.
 EDGES = {
-    "a packed average": SMALL,
+    "a stacked tensor": SMALL,
     "an omitted tensor": SMALLEST_OMITTED // 4,
     "a histogram's sample": SAMPLE_SIZE,
     "a record that is verified at once": archive._CHUNK // 4,
     "a block of an update and of a norm": kernels._CPU_BLOCK,
-    "a file's copy, and the trials of blocks": 2**22,
+    "a file's copy": 2**22,
 }
 
 

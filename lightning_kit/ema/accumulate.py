@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_kit.core.attached import ByValue
 from lightning_kit.core.extremes import nonfinite_values
 from lightning_kit.core.names import named_tensors
-from lightning_kit.ema.kernels import Pairs, pack
+from lightning_kit.ema.kernels import Pairs
 from lightning_kit.ema.schedule import Progress, Schedule
 from lightning_kit.ema.selection import Scan, Selection
 from lightning_kit.ema.unconfirmed import Unconfirmed
@@ -108,10 +108,7 @@ class Average:
                 shadow[name] = weight.to(device, dtype, copy=True)
         is_own = self.selection.is_own
         updated = [(shadow[name], master(t)) for name, t in scan.tensors.items() if not is_own(t)]
-        packs = []
-        if scan.backend.holds_whole_tensors:  # An engine may free the weights' memory.
-            packs = self._pairs.packs if self._tensors else pack(updated)
-        self._pairs = Pairs(updated, packs)
+        self._pairs = Pairs(updated)
         self._shadow = shadow
         self._tensors = scan.tensors
         self._scan = scan

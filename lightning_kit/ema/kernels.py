@@ -1,20 +1,15 @@
 """Arithmetic on lists of tensors, at the memory's speed and with no temporary larger than one block."""
 
-import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_kit.core.content import is_dense, raw_bytes
-from lightning_kit.core.norms import SMALL
-
 # Elements in a block: few enough to stay in cache, and on a GPU enough to hide the kernel launches.
-_CPU_BLOCK, _DEVICE_BLOCK = 2**19, 2**22
-# A cast goes through the cache, and no reported size tells which block suits a CPU. So updates try each.
-_CPU_TRIALS = (2**21, 2**20, 2**19, 2**18, 2**17) * 2
+_CPU_BLOCK = 2**19
+_DEVICE_BLOCK = 2**22
 
 _Pair = tuple[Tensor, Tensor]
 
@@ -84,13 +79,8 @@ class _Staged(_Group):
 
     def __init__(self, pairs: list[_Pair]) -> None:
         super().__init__(pairs)
-        room = sum(average.numel() for average, _ in pairs) // 32 if all(t.is_cpu for t in pairs[0]) else 0
-        self._trials = [size for size in _CPU_TRIALS if size <= room]
-        self._timed: list[tuple[float, int]] = []
-        self._cut(self._trials[0] if self._trials else _block_size(*pairs[0]))
-
-    def _cut(self, size: int) -> None:
-        runs, (average, weight) = list(_runs(self._pairs, size)), self._pairs[0]
+        average, weight = pairs[0]
+        runs = list(_runs(self._pairs, _block_size(average, weight)))
         sizes = [[average.numel() for average, _ in run] for run in runs]
         scratch = average.new_empty(max(map(sum, sizes)), pin_memory=average.is_cpu and weight.is_cuda)
         self._runs = []
@@ -107,81 +97,14 @@ class _Staged(_Group):
                 torch.cuda.current_stream(weights[0].device).synchronize()
             yield averages, staged
 
-    def lerp(self, share: float | Tensor) -> None:
-        start = time.perf_counter()
-        super().lerp(share)
-        if self._trials:
-            self._timed.append((time.perf_counter() - start, self._trials.pop(0)))
-            with torch.inference_mode(False):
-                self._cut(self._trials[0] if self._trials else min(self._timed)[1])
-
-
-class Pack:
-    """Small averages, moved into one buffer. A CPU has no multi-tensor kernel, and takes this at once."""
-
-    def __init__(self, averages: list[Tensor]) -> None:
-        self.flat = averages[0].new_empty(sum(average.numel() for average in averages))
-        memory, start = self.flat.untyped_storage(), 0
-        for average in averages:
-            # A storage of its own: a view would be saved, copied and pickled with the whole buffer.
-            part = self.flat.new_empty(0).set_(memory[start : (start := start + average.nbytes)])
-            average.data = part.view(average.shape).copy_(average)
-        self.addresses = list(map(Tensor.data_ptr, averages))
-
-
-def pack(pairs: Iterable[_Pair]) -> list[Pack]:
-    """The averages get other memory, so nobody else may have them yet."""
-    kinds = defaultdict(list)
-    for average, weight in pairs:
-        if _is_packable(average) and _is_packable(weight):
-            kinds[average.dtype, weight.dtype].append((average, weight))
-    return [Pack([a for a, _ in run]) for group in kinds.values() for run in _runs(group, _CPU_BLOCK)]
-
-
-def _is_packable(tensor: Tensor) -> bool:
-    is_plain = is_dense(tensor) and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    return is_plain and tensor.is_cpu and 0 < tensor.numel() <= SMALL
-
-
-class _Packed(_Group):
-    def __init__(self, pairs: list[_Pair], pack: Pack) -> None:
-        super().__init__(pairs)
-        self._pack, self._dtype = pack, pairs[0][1].dtype
-        self._weight_bytes = [
-            raw_bytes(weight) for _, weight in pairs
-        ]  # They join 20 times faster than `cat`.
-
-    def batches(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        yield self._batch[0], [weight.to(self._pack.flat.dtype) for weight in self._batch[1]]
-
-    def lerp(self, share: float | Tensor) -> None:
-        if self._pack.addresses != list(map(Tensor.data_ptr, self._batch[0])):
-            super().lerp(share)  # A tensor's memory moves when it is shared with another process.
-            return
-        weights = torch.frombuffer(bytearray().join(self._weight_bytes), dtype=self._dtype)
-        self._pack.flat.lerp_(
-            weights.to(self._pack.flat.dtype), share.cpu() if isinstance(share, Tensor) else share
-        )
-
 
 class Pairs:
     """(average, weight) pairs, sorted once into batches for multi-tensor kernels."""
 
-    def __init__(self, pairs: Iterable[_Pair], packs: Sequence[Pack] = ()) -> None:
-        """The weights of a pack are read by address, so see before each `lerp` that none has moved."""
+    def __init__(self, pairs: Iterable[_Pair]) -> None:
         self._groups: list[_Group] = []
-        self.packs = []  # those that are still whole
-        rest = dict(enumerate(pairs))
-        places = {
-            a.data_ptr(): place for place, (a, w) in rest.items() if packs and _is_packable(w) and a.is_cpu
-        }
-        for each in packs:
-            found = [places[address] for address in each.addresses if address in places]
-            if len(found) == len(each.addresses) and len({rest[place][1].dtype for place in found}) == 1:
-                self._groups.append(_Packed([rest.pop(place) for place in found], each))
-                self.packs.append(each)
         kinds = defaultdict(list)
-        for average, weight in rest.values():
+        for average, weight in pairs:
             kinds[(average.device, average.dtype), (weight.device, weight.dtype)].append((average, weight))
         for (average_kind, weight_kind), group in kinds.items():
             self._groups.append((_Group if average_kind == weight_kind else _Staged)(group))

@@ -65,7 +65,7 @@ DISTURBANCES = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("disturb", DISTURBANCES.values(), ids=DISTURBANCES)
-def test_small_tensors_in_one_buffer_follow_the_weights(dtype, disturb):
+def test_the_average_follows_weights_that_move_in_memory(dtype, disturb):
     ema = EMA(model := small_layers(dtype), 0.9, warmup="none")
     for expected in float64_average(model, 4):
         ema.update()
@@ -78,8 +78,8 @@ def test_a_small_average_is_saved_without_its_neighbours():
     assert all(each.untyped_storage().nbytes() == each.nbytes for each in ema.shadow.values())
 
 
-def test_the_block_sizes_that_updates_try_change_no_bit():
-    weight = torch.randn(2**24 + 12_345, generator=torch.Generator().manual_seed(0)).bfloat16()
+def test_an_update_in_blocks_equals_one_of_the_whole_tensor():
+    weight = torch.randn(2**21 + 12_345, generator=torch.Generator().manual_seed(0)).bfloat16()
     average, expected = torch.ones(len(weight)), torch.ones(len(weight))
     pairs = Pairs([(average, weight)])
     for share in [0.3, 0.7] * 4:
