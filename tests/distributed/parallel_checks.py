@@ -5,13 +5,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from lightning_kit import EMACallback, TrainableOnlyCheckpoint, load_weights, read_metadata
+from lightning_kit import EMACallback, TrainableOnlyCheckpoint, load_weights, read_metadata, use_weights
 from lightning_kit.trainer.backends import backend_of
 from tests import helpers
 from tests.averaging import Trajectory, debiased
@@ -128,3 +128,28 @@ def check_an_optimizer_in_another_order_than_the_module_gets_its_own_state(make_
 
     expected = run(ModelCheckpoint(folder := new_folder(), "{epoch}", save_top_k=-1))
     assert_identical(run(ckpt_path=folder / "epoch=0.ckpt"), expected)
+
+
+class Offloaded(Split):
+    def configure_model(self):
+        if not isinstance(self.head[0].weight, DTensor):
+            policy = CPUOffloadPolicy(pin_memory=self.engine.accelerator == "cuda")
+            fully_shard(self, mesh=self.device_mesh["data_parallel"], offload_policy=policy)
+
+
+@under("fsdp2")
+def check_a_swap_waits_for_the_copies_of_offloaded_weights(make_trainer, engine):
+    """The device reads them from pinned memory when it gets there, which may be long after the call."""
+    outputs = []
+
+    def score(trainer, module):
+        x = torch.ones(1, 128, device=trainer.strategy.root_device)
+        for is_busy in (False, True):
+            with torch.no_grad(), use_weights(module, "ema"):
+                if is_busy and x.is_cuda:
+                    torch.cuda._sleep(10**9)
+                outputs.append(module(x))
+
+    ema = EMACallback(DECAY, apply_on_fit_end=False)
+    fit(make_trainer, Offloaded(engine), ema, LambdaCallback(on_train_end=score))
+    assert_identical(*outputs)
