@@ -14,7 +14,6 @@ from lightning_kit.core.arguments import suggest
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import class_name, clean_key, join, named_modules
 from lightning_kit.core.parallel_keys import parallel_parts, with_parallel
-from lightning_kit.core.rng import isolated_rng
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.executable.best import load_best, loads_alone
@@ -154,8 +153,7 @@ class Exporter:
         is_whole = source is trainer.lightning_module
 
         def load(copied: nn.Module) -> None:
-            with isolated_rng():
-                saved = load_best(trainer, copied, None if is_whole else self.part, self.part)
+            saved = load_best(trainer, copied, None if is_whole else self.part, self.part)
             record.step, record.epoch = saved["global_step"], saved["epoch"]
 
         copied = standalone_copy(source, full_tensors, load)

@@ -185,6 +185,20 @@ def test_patch_releases_machines_and_a_longer_run_are_no_mismatch():
     assert trainer.global_step == 6
 
 
+def test_an_export_leaves_the_random_state_alone_though_eval_draws():
+    class Drawing(Model):
+        def train(self, mode=True):
+            torch.rand(1)
+            return super().train(mode)
+
+    def state_after(*callbacks):
+        torch.manual_seed(0)
+        fit(Drawing(), *callbacks)
+        return torch.get_rng_state()
+
+    assert state_after(ExecutableMetadataCallback(export_path="model.pt2")).equal(state_after())
+
+
 def test_evaluation_compares_precision_alone_and_keeps_the_random_state():
     save(accumulate_grad_batches=2)
     strict = ExecutableMetadataCallback(on_mismatch="error")

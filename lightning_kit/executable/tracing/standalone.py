@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_kit.core.names import named_tensors, own_class, unwrap_model
+from lightning_kit.core.rng import isolated_rng
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.backends import Backend, backend_of
 from lightning_kit.trainer.modes import Modes
@@ -53,11 +54,12 @@ def standalone_copy(
 ) -> nn.Module:
     """`full_tensors` is what `gather_shards` returned. `load` gives the copy other weights."""
     copier = _Copier(full_tensors, backend_of(module), for_a_load=load is not None)
-    copied: nn.Module = copier.copy(module)
-    if load:
-        load(copied)
-    Modes(copied).to_train()  # What the layers derived in an earlier eval() may be of other weights.
-    copied.eval()
+    with isolated_rng():  # The user's hooks and eval() may draw random numbers.
+        copied: nn.Module = copier.copy(module)
+        if load:
+            load(copied)
+        Modes(copied).to_train()  # What the layers derived in an earlier eval() may be of other weights.
+        copied.eval()
     return copied
 
 
