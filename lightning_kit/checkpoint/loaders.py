@@ -20,7 +20,6 @@ from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import describe_mark
 from lightning_kit.core.arguments import choice, flag
 from lightning_kit.core.attached import attached
-from lightning_kit.core.collector import without_collections
 from lightning_kit.core.messages import warn
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.state import State
@@ -93,7 +92,7 @@ def load_weights(
     """
     choice("on_base_mismatch", on_base_mismatch, ("error", "warn"))
     averages = flag("averages", averages)
-    with without_collections(), backend_to_load(module).parts_as_state(module):
+    with backend_to_load(module).parts_as_state(module):
         module = unwrap_model(module)
         reader = _open(path, trusted=trusted, lazy=only_copies(module))
         load_from_reader(module, reader, weights, submodule, on_base_mismatch, with_averages=averages)

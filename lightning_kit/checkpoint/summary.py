@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from lightning_kit.core.collector import without_collections
 from lightning_kit.errors import LightningKitError
 from lightning_kit.io.formats import FORMAT, KEY, SIBLING, sibling_of, state_key_of
 from lightning_kit.io.outline import Unread, read_outline
@@ -49,7 +48,6 @@ def parts_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return {str(name): part for name, part in {**checkpoint, KEY: None, **checkpoint.get(KEY, {})}.items()}
 
 
-@without_collections()
 def quick_summary(path: PathLike) -> dict[str, Any] | None:
     """What `read_metadata` gives for a sound file of tensors and plain values. None for any other."""
     with suppress(LightningKitError, OSError), read_outline(path) as outline:

@@ -20,7 +20,6 @@ from lightning_kit.checkpoint.sections import (
     sections_of,
 )
 from lightning_kit.core.attached import attached
-from lightning_kit.core.collector import without_collections
 from lightning_kit.core.messages import warn
 from lightning_kit.core.versions import takes_weights_only, unpickles_checkpoints
 from lightning_kit.ema.averages import Averages
@@ -150,7 +149,6 @@ class Pipeline:
             for name in own - own.intersection(*from_each_rank(self.trainer, own)):
                 averages.drop(name)
 
-    @without_collections()
     def _save(self, original: Original, filepath: PathLike, *args: Any, **kwargs: Any) -> None:
         """Every hook that `Trainer.save_checkpoint` calls finds the evaluated weights in the module."""
         if self._exception_saves.allows_save(filepath):

@@ -17,7 +17,6 @@ import torch
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import is_lightnings, sections_of
 from lightning_kit.core.arguments import suggest
-from lightning_kit.core.collector import without_collections
 from lightning_kit.core.messages import progress
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
@@ -72,8 +71,7 @@ class Listing:
         self._size_of = cache(_size_of)
         for path, size in progress([each for f in folders for each in self._find(str(f))], "Reading"):
             try:
-                with without_collections():
-                    self.entries.extend(self._read(path, size))
+                self.entries.extend(self._read(path, size))
             except (CheckpointError, OSError) as error:
                 if not isinstance(error, OtherFormat) or _CHECKPOINT.search(path):
                     self.entries.append(Entry(path, size, problem=str(error)))
