@@ -19,7 +19,7 @@ import lightning_kit as kit
 from lightning_kit.core.norms import SMALL
 from lightning_kit.ema import kernels
 from lightning_kit.frozen.base import SMALLEST_OMITTED
-from lightning_kit.io import archive
+from lightning_kit.io import zips
 from lightning_kit.watch.statistics import SAMPLE_SIZE
 from tests.averaging import ratio
 from tests.helpers import make_trainer
@@ -30,7 +30,7 @@ EDGES = {
     "a stacked tensor": SMALL,
     "an omitted tensor": SMALLEST_OMITTED // 4,
     "a histogram's sample": SAMPLE_SIZE,
-    "a record that is verified at once": archive._CHUNK // 4,
+    "a record that is verified at once": zips._CHUNK // 4,
     "a block of an update and of a norm": kernels._CPU_BLOCK,
     "a file's copy": 2**22,
 }

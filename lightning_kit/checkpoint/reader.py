@@ -1,8 +1,8 @@
-"""A checkpoint opened outside a Trainer: ours or another's, a sharded folder, or safetensors."""
+"""A checkpoint opened outside a Trainer, whoever wrote it and in whichever format."""
 
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from torch import nn
@@ -15,7 +15,7 @@ from lightning_kit.checkpoint.foreign.section import (
     one_foreign_set,
     with_old_entries,
 )
-from lightning_kit.checkpoint.formats.folders import read_folder
+from lightning_kit.checkpoint.formats import open_checkpoint
 from lightning_kit.checkpoint.hyperparameters.entries import opened_entry
 from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS
 from lightning_kit.checkpoint.sections import Checkpoint, sections_of
@@ -25,15 +25,17 @@ from lightning_kit.core.state import State
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.frozen.base_file import places
-from lightning_kit.io.archive import first_bytes, load_file
-from lightning_kit.io.formats import IF_TRUSTED, SIBLING, is_safetensors, sibling_of, state_key_of
-from lightning_kit.io.storage import PathLike, exists, local_copy
-from lightning_kit.io.tensor_file import load_tensors
+from lightning_kit.io.formats import IF_TRUSTED, SIBLING, sibling_of, state_key_of
+from lightning_kit.io.storage import PathLike, exists
 from lightning_kit.io.unbuilt import holds_unbuilt
 
 
 class CheckpointReader:
-    """`lazy` checks every byte too, but maps a file, and keeps no optimizer's tensors of a sharded folder."""
+    """Tells which sets of weights a checkpoint has, and gives them out.
+
+    `read_tensors` and `lazy` are those of `Container.read`. Whoever has fetched the file already passes
+    `downloaded`, and whoever has read it, `checkpoint`.
+    """
 
     def __init__(
         self,
@@ -43,81 +45,55 @@ class CheckpointReader:
         read_tensors: bool = True,
         lazy: bool = False,
         downloaded: Path | None = None,
-        checkpoint: Checkpoint | None = None,  # if it has been read already
+        checkpoint: Checkpoint | None = None,
     ) -> None:
-        self.is_safetensors = False
+        self.path = path
+        self.trusted = trusted
+        self._read_tensors = read_tensors
+        self._lazy = lazy
+        self._has_only_weights = False
         if checkpoint is None:
-            with local_copy(downloaded or path) as local_path:
-                self.is_safetensors = local_path.is_file() and is_safetensors(first_bytes(local_path))
-                if local_path.is_dir():
-                    checkpoint = read_folder(
-                        local_path, path, trusted=trusted, read_tensors=read_tensors, read_optimizers=not lazy
-                    )
-                elif self.is_safetensors:
-                    checkpoint = {"model": load_tensors(local_path, path)}
-                else:
-                    checkpoint = load_file(
-                        local_path, path, trusted=trusted, verify=read_tensors, mapped=lazy
-                    )
-        entries = checkpoint if isinstance(checkpoint, dict) else {}
-        self.state_key = state_key_of(entries)
-        if not self.state_key:
+            with open_checkpoint(path, trusted=trusted, downloaded=downloaded) as container:
+                self._has_only_weights = container.has_only_weights
+                checkpoint = container.read(read_tensors=read_tensors, lazy=lazy)
+        if not (isinstance(checkpoint, dict) and state_key_of(checkpoint)):
             raise CheckpointError(
                 f"{path} is not a checkpoint: it has no 'state_dict' or 'model' entry. "
                 "A bare state dict loads with module.load_state_dict(torch.load(path))."
             )
-        self.path = path
-        self.checkpoint = entries
-        self.trusted = trusted
-        self.checkpoint = self.with_state(opened_entry(self.state_key, entries[self.state_key], path))
-        self._open = partial(CheckpointReader, trusted=trusted, read_tensors=read_tensors, lazy=lazy)
-        self.sections = sections_of(entries, path)
-        self.averages = self.sections.averages or lightnings_own_average(entries, "ema")
+        self.state_key = state_key_of(checkpoint)
+        state = checkpoint[self.state_key]
+        self.checkpoint = _with_entry_replaced(checkpoint, state, opened_entry(self.state_key, state, path))
+        self.sections = sections_of(checkpoint, path)
+        self.averages = self.sections.averages or lightnings_own_average(checkpoint, "ema")
 
-    @cached_property
-    def foreign(self) -> dict[str, Foreign]:
-        """Other libraries' averages by name, NeMo's in the file beside this one included."""
-        path = sibling_of(self.path)
-        if self.sections.averages or not (str(self.path).endswith(".ckpt") and exists(path)):
-            return self.foreign_within
-        sibling = self._open(path).checkpoint
-        if not is_same_save(self.checkpoint, sibling):
-            warn(f"{path} is from another run or step than {self.path}, and is not read as its average.")
-            return self.foreign_within
-        return find_averages(self.checkpoint, self.state_key, sibling)
-
-    @cached_property
-    def foreign_within(self) -> dict[str, Foreign]:
-        if self.sections.averages:
-            return {}
-        return find_averages(self.checkpoint, self.state_key, is_sibling=str(self.path).endswith(SIBLING))
-
-    @property
-    def evaluated(self) -> str | None:
-        """The name of the weights in the state dict. None for safetensors, which do not say."""
-        if self.averages:
-            return self.averages.evaluated
-        swapped = (name for name, each in self.foreign_within.items() if each.training is not None)
-        return next(swapped, None if self.is_safetensors and not self.foreign_within else TRAINING)
-
-    @property
-    def unopened_advice(self) -> str:
-        """For an error about an average that was not found."""
-        others = [value for key, value in self.checkpoint.items() if key not in HYPERPARAMETERS]
-        return f" Its pickled objects may hold one. {IF_TRUSTED}" if holds_unbuilt(others) else ""
-
-    def name_of(self, weights: str | None) -> str:
-        return weights or self.evaluated or TRAINING
-
-    def with_state(self, state: State) -> Checkpoint:
-        """The checkpoint with another state dict in place of its own."""
-        own = self.checkpoint[self.state_key]
-        return {key: state if value is own else value for key, value in self.checkpoint.items()}
+    # What the checkpoint has.
 
     @property
     def files(self) -> list[PathLike]:
         """This checkpoint, and where the files that belong to it may be."""
         return [self.path, sibling_of(self.path), *places(self.sections.base, self.path)]
+
+    @cached_property
+    def foreign_within(self) -> dict[str, Foreign]:
+        """Other libraries' averages in this file, by name."""
+        if self.sections.averages:
+            return {}
+        return find_averages(self.checkpoint, self.state_key, is_sibling=str(self.path).endswith(SIBLING))
+
+    @cached_property
+    def foreign(self) -> dict[str, Foreign]:
+        """Those, or NeMo's in the file beside this one."""
+        path = sibling_of(self.path)
+        if self.sections.averages or not (str(self.path).endswith(".ckpt") and exists(path)):
+            return self.foreign_within
+        sibling = CheckpointReader(
+            path, trusted=self.trusted, read_tensors=self._read_tensors, lazy=self._lazy
+        )
+        if not is_same_save(self.checkpoint, sibling.checkpoint):
+            warn(f"{path} is from another run or step than {self.path}, and is not read as its average.")
+            return self.foreign_within
+        return find_averages(self.checkpoint, self.state_key, sibling.checkpoint)
 
     @property
     def updates(self) -> dict[str, int | None]:
@@ -126,20 +102,49 @@ class CheckpointReader:
             return {name: each.num_updates for name, each in self.averages.progress.items()}
         return {name: each.calls for name, each in self.foreign.items()}
 
-    def _stored(self) -> StoredWeights:
-        stored = StoredWeights.of(self.checkpoint, self.state_key, self.sections, self.averages, self.path)
-        return replace(stored, may_lack_tied_names=self.is_safetensors)
+    # The names of its sets of weights.
 
-    def foreign_weights(
-        self, model: nn.Module | None, *, needs_training: bool, found: dict[str, Foreign] | None = None
-    ) -> ForeignWeights:
-        weights = ForeignWeights(found or self.foreign, self._stored(), self.state_key, model)
-        if needs_training and not weights.has_training_weights():
+    @property
+    def evaluated(self) -> str | None:
+        """The name of the weights in the state dict. None for safetensors, which do not say."""
+        if self.averages:
+            return self.averages.evaluated
+        for name, average in self.foreign_within.items():
+            if average.training is not None:  # It was saved while it stood in the module.
+                return name
+        if self._has_only_weights and not self.foreign_within:
+            return None
+        return TRAINING
+
+    def name_of(self, weights: str | None) -> str:
+        return weights or self.evaluated or TRAINING
+
+    def check_name(self, weights: str | None) -> None:
+        """Refuse the name of weights that the file does not have."""
+        if weights is None or weights == self.evaluated:
+            return
+        if self.evaluated is None:
             raise ConfigError(
-                f"{self.path} holds an average alone, without the training weights. Read it with "
-                "weights='ema'. For NeMo's, name the file without -EMA."
+                f"{self.path} holds one set of weights, and does not say which. Leave out weights=."
             )
-        return weights
+        if self.averages:
+            names = [*self.averages.weights] or [self.evaluated]
+        else:
+            names = [TRAINING, *self.foreign]
+        if weights not in names:
+            is_weights_only = self.averages and len(names) == 1
+            why = " A weights-only file keeps no others." if is_weights_only else self.unopened_advice
+            raise ConfigError(
+                f"{self.path} has no weights called {weights!r}. It has: {', '.join(names)}.{why}"
+            )
+
+    @property
+    def unopened_advice(self) -> str:
+        """For an error about an average that was not found."""
+        others = [value for key, value in self.checkpoint.items() if key not in HYPERPARAMETERS]
+        return f" Its pickled objects may hold one. {IF_TRUSTED}" if holds_unbuilt(others) else ""
+
+    # The weights themselves.
 
     def state(
         self,
@@ -176,19 +181,27 @@ class CheckpointReader:
             )
         return self._stored()
 
-    def check_name(self, weights: str | None) -> None:
-        """Refuse the name of weights that the file does not have."""
-        averages = self.averages
-        if weights is None or weights == self.evaluated:
-            return
-        names = [*(averages.weights if averages else [TRAINING, *self.foreign])] or [str(self.evaluated)]
-        if self.evaluated is None:
+    def foreign_weights(
+        self, model: nn.Module | None, *, needs_training: bool, found: dict[str, Foreign] | None = None
+    ) -> ForeignWeights:
+        """Other libraries' averages and the training weights, under the same names."""
+        weights = ForeignWeights(found or self.foreign, self._stored(), self.state_key, model)
+        if needs_training and not weights.has_training_weights():
             raise ConfigError(
-                f"{self.path} holds one set of weights, and does not say which. Leave out weights=."
+                f"{self.path} holds an average alone, without the training weights. Read it with "
+                "weights='ema'. For NeMo's, name the file without -EMA."
             )
-        if weights not in names:
-            why = " A weights-only file keeps no others." if averages and len(names) == 1 else ""
-            why = why or self.unopened_advice
-            raise ConfigError(
-                f"{self.path} has no weights called {weights!r}. It has: {', '.join(names)}.{why}"
-            )
+        return weights
+
+    def with_state(self, state: State) -> Checkpoint:
+        """The checkpoint with another state dict in place of its own."""
+        return _with_entry_replaced(self.checkpoint, self.checkpoint[self.state_key], state)
+
+    def _stored(self) -> StoredWeights:
+        stored = StoredWeights.of(self.checkpoint, self.state_key, self.sections, self.averages, self.path)
+        return replace(stored, may_lack_tied_names=self._has_only_weights)
+
+
+def _with_entry_replaced(checkpoint: Checkpoint, old: State, new: State) -> Checkpoint:
+    """A state dict may stand under two keys."""
+    return {key: new if value is old else value for key, value in checkpoint.items()}

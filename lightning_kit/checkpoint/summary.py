@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from lightning_kit.checkpoint.formats import read_outline
+from lightning_kit.checkpoint.formats.outline import Unread
 from lightning_kit.errors import LightningKitError
 from lightning_kit.io.formats import FORMAT, KEY, SIBLING, sibling_of, state_key_of
-from lightning_kit.io.outline import Unread, read_outline
-from lightning_kit.io.storage import PathLike, exists
+from lightning_kit.io.storage import PathLike, exists, kind_of
 from lightning_kit.io.unbuilt import Unbuilt
 
 # Each of the other libraries' layouts has such a key. A false alarm only costs time.
@@ -50,6 +51,8 @@ def parts_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 def quick_summary(path: PathLike) -> dict[str, Any] | None:
     """What `read_metadata` gives for a sound file of tensors and plain values. None for any other."""
+    if kind_of(path) != "file":
+        return None
     with suppress(LightningKitError, OSError), read_outline(path) as outline:
         checkpoint = outline.contents
         ours = checkpoint.get(KEY, {"format": FORMAT})
@@ -61,7 +64,7 @@ def quick_summary(path: PathLike) -> dict[str, Any] | None:
         parts = parts_of(checkpoint).items()
         tensors = {name: dict(_tensors(name, part, may_hide_average=not averages)) for name, part in parts}
         storages = {place[0] for each in tensors.values() for place in each}
-        if any(map(tensors.get, _SHOWN)) or not outline.has_elements(storages):
+        if any(map(tensors.get, _SHOWN)) or not outline.has_storages(storages):
             return None
         sizes = {name: sum(each.values()) for name, each in tensors.items()}
         progress = averages["progress"] if averages else {}
@@ -78,7 +81,7 @@ def _tensors(key: Any, value: Any, *, may_hide_average: bool) -> Iterator[tuple[
         if value.dtype is None:
             raise _NeedsTorch
         yield (
-            (value.storage[2], value.offset, value.shape, value.stride),
+            (value.storage_key, value.offset, value.shape, value.stride),
             math.prod(value.shape) * value.dtype.size,
         )
     elif isinstance(value, dict | list | tuple) and not isinstance(value, Unbuilt):

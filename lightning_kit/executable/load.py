@@ -21,8 +21,8 @@ from lightning_kit.executable.record import (
     current_versions,
     parse_record,
 )
-from lightning_kit.io.archive import open_archive, verify_archive
 from lightning_kit.io.storage import PathLike, local_copy
+from lightning_kit.io.zips import open_archive, verify_archive
 
 RECORD_NAME = "extra/lightning_kit.json"
 _RECORD_LIMIT = 256 * 2**20

@@ -4,6 +4,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from lightning_kit.checkpoint.formats import local_checkpoint, open_checkpoint
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import NonfiniteSection
 from lightning_kit.checkpoint.summary import parts_of, summary
@@ -11,9 +12,8 @@ from lightning_kit.core.content import address, content_size
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.executable.load import read_record
 from lightning_kit.executable.record import Record
-from lightning_kit.io.archive import has_checksums, verify_archive
-from lightning_kit.io.outline import contents_file
-from lightning_kit.io.storage import PathLike, local_copy
+from lightning_kit.io.storage import PathLike
+from lightning_kit.io.zips import verify_archive
 from lightning_kit.nonfinite.mark import mark_of
 
 
@@ -22,7 +22,7 @@ def read_metadata(path: PathLike, *, trusted: bool = False) -> dict[str, Any]:
 
     No code from the file runs, unless `trusted` allows a checkpoint with pickled objects.
     """
-    with local_copy(path) as local_path:
+    with local_checkpoint(path) as local_path:
         reader = _open(local_path, path, trusted=trusted, check_bytes=False)
     if isinstance(reader, Record):
         return reader.to_dict()
@@ -35,9 +35,10 @@ def read_metadata(path: PathLike, *, trusted: bool = False) -> dict[str, Any]:
 
 def verify(path: PathLike, *, trusted: bool) -> tuple[str, NonfiniteSection | None, bool]:
     """Check a file and its base file. Returns the base's state, any mark, and whether there are checksums."""
-    with local_copy(path) as local_path:
+    with local_checkpoint(path) as local_path:
         reader = _open(local_path, path, trusted=trusted, check_bytes=True)
-        is_checked = has_checksums(Path(contents_file(local_path)))
+        with open_checkpoint(local_path, trusted=trusted) as container:
+            is_checked = container.has_checksums()
     if isinstance(reader, Record):
         return "included", None, is_checked
     return _verify_base(reader), mark_of(reader), is_checked

@@ -128,10 +128,8 @@ def has_objects(source: Path | IO[bytes]) -> bool:
             source.seek(0)
 
 
-def load_around_objects(source: Path | IO[bytes], *, trusted: bool, mmap: bool = False) -> Any:
-    """Load onto the CPU. Unless the file is `trusted`, nothing that it names runs but torch's own."""
-    if trusted or not has_objects(source):
-        return torch.load(source, map_location="cpu", weights_only=not trusted, mmap=mmap)
+def load_around_objects(source: Path | IO[bytes], *, mmap: bool) -> Any:
+    """Load a zip that `has_objects` onto the CPU. Nothing that it names runs but torch's own."""
     try:
         return torch.load(source, "cpu", PICKLE_MODULE, weights_only=False, mmap=mmap)
     except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:

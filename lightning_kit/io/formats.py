@@ -1,4 +1,4 @@
-"""Telling files apart, and the kit's entry with its format number, which docs/formats.md defines."""
+"""What all readers share: limits, advice, and the kit's entry, which docs/formats.md defines."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -11,9 +11,6 @@ M = TypeVar("M", bound=BaseModel)
 
 KEY = "lightning_kit"
 FORMAT = 1
-META_FILE = "meta.pt"  # What makes a folder a sharded checkpoint. It is written last.
-LATEST_FILE = "latest"  # The same for DeepSpeed. It names the subfolder that has the files.
-ZERO_SUBFOLDER = "checkpoint"  # as Lightning calls it
 OLD_FORMAT = b"\x80\x02\x8a\x0a"  # How a file of torch's from before 1.6 starts. It has no CRCs.
 SIBLING = "-EMA.ckpt"  # How NeMo's file with the average ends.
 NON_TENSOR_LIMIT = 2**30
@@ -22,11 +19,6 @@ IF_TRUSTED = (
     "If you trust its source, pass trusted=True (to a Trainer: weights_only=False; on the command line: "
     "--trusted)."
 )
-
-
-def is_safetensors(start: bytes) -> bool:
-    """Such a file starts with the length of its header in eight bytes, and then the header's JSON."""
-    return start[4:9] == b"\0\0\0\0{"
 
 
 def sibling_of(path: object) -> str:

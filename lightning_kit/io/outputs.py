@@ -19,7 +19,6 @@ import xxhash
 
 from lightning_kit.core.messages import first_names
 from lightning_kit.errors import ConfigError, LightningKitError
-from lightning_kit.io.formats import is_safetensors
 from lightning_kit.io.storage import (
     TEMPORARY,
     PathLike,
@@ -99,8 +98,8 @@ def _is_output(path: PathLike) -> bool:
         start = file.read(256)
         if not start:  # An empty file, as `tempfile` makes, has nothing to lose.
             return True
-        if is_safetensors(start):
-            return MARK.encode() in start
+        if f'"made_as":"{MARK}"'.encode() in start:  # the metadata of safetensors
+            return True
         file.seek(max(filesystem.size(inner) - len(MARK), 0))
         return bool(file.read() == MARK.encode())
 

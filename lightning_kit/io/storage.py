@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -25,7 +25,6 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_kit.errors import ConfigError, without_passwords
-from lightning_kit.io.formats import LATEST_FILE, META_FILE, ZERO_SUBFOLDER
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -143,17 +142,8 @@ def version_of(path: PathLike) -> str | None:
     return str(filesystem.ukey(inner)) if kind_of(path) else None
 
 
-def last_written(path: str) -> str | None:
-    """The file whose arrival made a checkpoint. None for a folder whose upload was cut short."""
-    files = (path + ending for ending in ("", f"/{META_FILE}", f"/{LATEST_FILE}"))
-    return next((file for file in files if kind_of(file) == "file"), None)
-
-
-def set_aside(path: str) -> None:
-    """Free the name of a file for a folder, or that of a folder for a file. Readers still find it."""
-    last = last_written(path)
-    if last is None:
-        return
+def move_aside(path: str, last: str) -> None:
+    """Move a file or a folder to its `old_name`. `last` is the file without which it is not whole."""
     filesystem, inner = locate(path)
     discard(old_name(path))
     if _has_rename(filesystem):
@@ -200,10 +190,10 @@ def scratch_folder(parent: str | None = None) -> Iterator[Path]:
 
 
 @contextmanager
-def local_copy(path: PathLike) -> Iterator[Path]:
-    """Yield a local path for a file or a sharded folder. A remote one is downloaded, for the block."""
+def local_copy(path: PathLike, files: Iterable[str] = ()) -> Iterator[Path]:
+    """Yield a local path for a file, or for a folder's `files`. A remote one is downloaded, for the block."""
     found = absolute(path)
-    if not last_written(found) and exists(old_name(found)):
+    if not exists(found) and exists(old_name(found)):
         found = old_name(found)
     filesystem, source = locate(found)
     if not filesystem.exists(source):
@@ -215,21 +205,12 @@ def local_copy(path: PathLike) -> Iterator[Path]:
         copy = folder / "download"
         if filesystem.info(source)["type"] == "directory":
             copy.mkdir()
-            for name in _files_of_checkpoint(found):
+            for name in files:
                 (copy / name).parent.mkdir(exist_ok=True)
                 filesystem.get_file(f"{source}/{name}", str(copy / name))
         else:
             filesystem.get_file(source, str(copy))
         yield copy
-
-
-def _files_of_checkpoint(folder: PathLike) -> list[str]:
-    """Those of a sharded folder or of DeepSpeed's. Another folder may hold anything, so it has none."""
-    names = names_in(folder)
-    if {LATEST_FILE, ZERO_SUBFOLDER} <= set(names):
-        inner = names_in(f"{str(folder).rstrip('/')}/{ZERO_SUBFOLDER}")
-        return [*(set(names) - {ZERO_SUBFOLDER}), *(f"{ZERO_SUBFOLDER}/{name}" for name in inner)]
-    return names if META_FILE in names else []
 
 
 def upload(source: Path, url: PathLike) -> None:

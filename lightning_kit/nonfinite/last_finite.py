@@ -18,6 +18,9 @@ from typing import Any, NamedTuple
 import pytorch_lightning as pl
 import xxhash
 
+from lightning_kit.checkpoint.formats import local_checkpoint, set_aside
+from lightning_kit.checkpoint.formats.dcp_folder import META_FILE
+from lightning_kit.checkpoint.formats.zero_folder import LATEST_FILE
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.run_folder import run_folder_of
 from lightning_kit.checkpoint.sections import (
@@ -31,7 +34,7 @@ from lightning_kit.checkpoint.sections import (
 from lightning_kit.core.attached import attached
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import KEY, LATEST_FILE, META_FILE
+from lightning_kit.io.formats import KEY
 from lightning_kit.io.storage import (
     PathLike,
     absolute,
@@ -40,12 +43,10 @@ from lightning_kit.io.storage import (
     folder_of,
     is_local,
     kind_of,
-    local_copy,
     locate,
     make_folder,
     names_in,
     old_name,
-    set_aside,
     way_to,
 )
 from lightning_kit.nonfinite.check import FiniteCheck, entries_in_parts
@@ -342,7 +343,7 @@ def _free_name(folder: str) -> str:
 
 def _copy(source: str, target: str) -> None:
     """No hard link: some writers overwrite a file in place."""
-    with local_copy(source) as local:
+    with local_checkpoint(source) as local:
         if "directory" in (kind_of(source), kind_of(target)) and kind_of(target):
             set_aside(target)
             discard(target)  # What is left is no whole checkpoint.

@@ -19,26 +19,30 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from lightning_kit.checkpoint.formats.dcp_folder import INDEX_FILE, INDEX_KEY, Folder, read_index, sharded_key
+from lightning_kit.checkpoint.formats import last_written, open_checkpoint, set_aside
+from lightning_kit.checkpoint.formats.dcp_folder import (
+    INDEX_FILE,
+    INDEX_KEY,
+    META_FILE,
+    DcpFolder,
+    read_index,
+)
+from lightning_kit.checkpoint.formats.rank_files import sharded_key
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.core.names import clean_key, named_tensors
 from lightning_kit.core.state import renamed
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.archive import load_file
-from lightning_kit.io.formats import KEY, META_FILE
+from lightning_kit.io.formats import KEY
 from lightning_kit.io.storage import (
     PathLike,
     copy_permissions,
     discard,
     is_local,
     kind_of,
-    last_written,
-    local_copy,
     locate,
     make_folder,
     names_in,
     old_name,
-    set_aside,
     upload,
 )
 from lightning_kit.trainer.backends import trainer_backend
@@ -166,18 +170,15 @@ def read(trainer: pl.Trainer, path: str, *, trusted: bool) -> Checkpoint:
     trainer_backend(trainer).reshard(trainer.lightning_module)
     with ExitStack() as download:
         with failing_together(trainer):
-            local_path = download.enter_context(local_copy(path))
-            if not local_path.is_dir():
-                checkpoint: Checkpoint = load_file(
-                    local_path, path, trusted=trusted, verify=trainer.is_global_zero
-                )
+            container = download.enter_context(open_checkpoint(path, trusted=trusted))
+            if not isinstance(container, DcpFolder):
+                checkpoint: Checkpoint = container.read_for_trainer(verify=trainer.is_global_zero)
                 return checkpoint
-            folder = Folder(local_path, path, trusted=trusted)
-            folder.verify(trainer.global_rank, trainer.world_size)
-        return _read_shards(trainer, folder)
+            container.verify(trainer.global_rank, trainer.world_size)
+        return _read_shards(trainer, container)
 
 
-def _read_shards(trainer: pl.Trainer, folder: Folder) -> Checkpoint:
+def _read_shards(trainer: pl.Trainer, folder: DcpFolder) -> Checkpoint:
     import torch.distributed.checkpoint as dcp
 
     backend = trainer_backend(trainer)

@@ -15,9 +15,8 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
-from lightning_kit.checkpoint.formats.dcp_folder import sharded_key
-from lightning_kit.checkpoint.formats.rank_files import Part, PartFiles, write_parts
-from lightning_kit.checkpoint.formats.zero_folder import ZeroFolder
+from lightning_kit.checkpoint.formats.rank_files import RankFiles, Stretch, sharded_key, write_rank_file
+from lightning_kit.checkpoint.formats.zero_folder import LATEST_FILE, ZeroFolder
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint, is_unmerged
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import address
@@ -25,7 +24,7 @@ from lightning_kit.core.names import clean_key, named_parameters, named_tensors
 from lightning_kit.core.state import State, renamed, spelled_as
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import KEY, LATEST_FILE
+from lightning_kit.io.formats import KEY
 from lightning_kit.io.storage import PathLike, is_local
 from lightning_kit.pipeline.dcp_io import write_folder
 from lightning_kit.trainer.backends import Backend, backend_of, trainer_backend
@@ -82,10 +81,10 @@ def _write_both(
     # Copies, because torch.save would write all of a flat buffer for a view of it.
     sets = {which: {n: t.to("cpu", copy=True) for n, t in each.items()} for which, each in sets.items()}
 
-    def part(name: str, values: Tensor) -> Part:
+    def part(name: str, values: Tensor) -> Stretch:
         layout: Any = backend.layout(tensors[name])
         start, order = (layout.start, layout.order) if layout else (0, None)
-        return Part(list(backend.shape(tensors[name])), start, values.reshape(-1), order)
+        return Stretch(list(backend.shape(tensors[name])), start, values.reshape(-1), order)
 
     with _holding(separate, sets.get(section["evaluated"], {}), sets[TRAINING]):
         original(folder)
@@ -95,7 +94,7 @@ def _write_both(
     }
     with failing_together(trainer):
         parts = {which: {n: part(n, t) for n, t in each.items() if n in own} for which, each in sets.items()}
-        write_parts(Path(folder), trainer.global_rank, parts)
+        write_rank_file(Path(folder), trainer.global_rank, parts)
     trainer.strategy.barrier()  # After an exception, nothing else keeps rank zero from renaming the folder.
 
 
@@ -128,7 +127,7 @@ def read(trainer: pl.Trainer, load: Callable[[Path], Checkpoint], folder: Path, 
         with reloading(module):  # Only the load could tell that these layers must not count as merged.
             checkpoint = load(folder)
     tensors = named_tensors(module)
-    files = PartFiles(folder, shown, trainer.global_rank)
+    files = RankFiles(folder, shown, trainer.global_rank)
     for which, entries in checkpoint.get(KEY, {}).get("averages", {}).get("weights", {}).items():
         for name in list(entries):
             if name not in tensors:  # The engine allowed it, as `strict_loading` is off.
@@ -158,8 +157,8 @@ def _load_without_optimizer(trainer: pl.Trainer, backend: Backend, shown: str, f
         )
 
     with failing_together(trainer):
-        files = ZeroFolder(folder, shown, trusted=True, verify=trainer.is_global_zero)
-        checkpoint = files.checkpoint(read_tensors=True, keep=keep)
+        files = ZeroFolder(folder, shown, trusted=True)
+        checkpoint = files.engines_checkpoint(read_tensors=True, verify=trainer.is_global_zero, keep=keep)
         state, placeholders = checkpoint.pop("state_dict"), renamed(module.state_dict(), clean_key)
         for key in own.keys() & state.keys():
             backend.write(own[key], backend.own_part(state[key], own[key]))

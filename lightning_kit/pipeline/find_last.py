@@ -14,8 +14,9 @@ from typing import Any
 
 import pytorch_lightning as pl
 
+from lightning_kit.checkpoint.formats import last_written
 from lightning_kit.errors import ConfigError
-from lightning_kit.io.storage import exists, is_local, last_written, locate, names_in, old_name
+from lightning_kit.io.storage import exists, is_local, locate, names_in, old_name
 from lightning_kit.nonfinite.last_finite import COPY_NAME
 from lightning_kit.trainer.lightning import among, callbacks_of, private
 from lightning_kit.trainer.wrapping import Original, around, wrapping

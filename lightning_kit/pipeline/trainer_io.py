@@ -7,13 +7,12 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from lightning_kit.checkpoint.formats.folders import read_folder
+from lightning_kit.checkpoint.formats import local_checkpoint, open_checkpoint
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.core.versions import copies_before_async_write, takes_weights_only
 from lightning_kit.frozen.base_file import BaseFiles, PluginBaseFiles
-from lightning_kit.io.archive import verified, write_file
-from lightning_kit.io.around_objects import has_objects, load_around_objects
-from lightning_kit.io.storage import PathLike, folder_of, is_local, local_copy, make_folder
+from lightning_kit.io.archive import write_file
+from lightning_kit.io.storage import PathLike, folder_of, is_local, make_folder
 from lightning_kit.pipeline import dcp_io, engine_io
 from lightning_kit.trainer.backends import Backend, trainer_backend
 from lightning_kit.trainer.lightning import is_a, namespace
@@ -78,7 +77,7 @@ def read_checkpoint(
     """Read with the strategy's own method where it can, and verify all that no plugin of the user's reads."""
     backend = trainer_backend(trainer)
     if backend.hides_weights and not backend.why_unsupported and is_local(path):
-        with local_copy(path) as local_path:
+        with local_checkpoint(path) as local_path:
             if local_path.is_dir():
                 return engine_io.read(trainer, read, local_path, path)
     if backend.uses_distributed_checkpoint and backend.loads_files:
@@ -89,14 +88,9 @@ def read_checkpoint(
     if not default_io(trainer) or path.startswith(("http://", "https://")):
         with suppress(pickle.UnpicklingError):  # It has objects, and is read around them below.
             return read(path)
-    with local_copy(path) as local_path:
-        if local_path.is_dir():
-            return read_folder(local_path, path, trusted=trusted)
-        with verified(local_path, path, trusted=trusted):
-            if trusted or not has_objects(local_path):
-                return read(local_path)
-            checkpoint: Checkpoint = load_around_objects(local_path, trusted=False)
-            return checkpoint
+    with open_checkpoint(path, trusted=trusted) as container:
+        checkpoint: Checkpoint = container.read_for_trainer(read)
+        return checkpoint
 
 
 def write_checkpoint(

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lightning_kit.checkpoint.descriptions import scores
+from lightning_kit.checkpoint.formats import folder_format
 from lightning_kit.checkpoint.hyperparameters.stand_ins import OPTIMIZATION
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.checkpoint.weight_sets import label_of
@@ -20,7 +21,6 @@ from lightning_kit.frozen.base import BaseSection
 from lightning_kit.frozen.base_file import BaseFiles, places
 from lightning_kit.io.archive import write_file
 from lightning_kit.io.formats import FORMAT, KEY
-from lightning_kit.io.outline import contents_file
 from lightning_kit.io.outputs import check_file, refuse_inputs
 from lightning_kit.io.storage import (
     PathLike,
@@ -101,12 +101,11 @@ def average_files(
     count: int | None = None,
 ) -> Mean:
     """Average all the files, or the first `count` with distinct weights."""
-    if folder := next(
-        (p for p in paths if kind_of(p) == "directory" and not kind_of(contents_file(p))), None
-    ):
-        raise ConfigError(
-            f"{folder} is a folder. Name its files, or on the command line add --best or --last."
-        )
+    for path in paths:
+        if kind_of(path) == "directory" and not folder_format(path):
+            raise ConfigError(
+                f"{path} is a folder. Name its files, or on the command line add --best or --last."
+            )
     refuse_inputs(out, paths)
     check_file(out, "lightning", overwrite=flag("overwrite", overwrite))
     mean = None

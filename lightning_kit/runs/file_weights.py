@@ -1,13 +1,13 @@
 """One set of a checkpoint's weights, to be compared with another's without reading the base."""
 
 import re
-import zipfile
 from collections.abc import Collection
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from lightning_kit.checkpoint.formats import open_checkpoint
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.core.content import digest
 from lightning_kit.core.parallel_keys import without_parallel
@@ -15,7 +15,7 @@ from lightning_kit.core.quantized import weight_key
 from lightning_kit.core.state import State, renamed
 from lightning_kit.frozen.base import Omitted
 from lightning_kit.frozen.omit import describe_omitted
-from lightning_kit.io.storage import PathLike, local_copy
+from lightning_kit.io.storage import PathLike
 
 _CODES = re.compile(r"(^|\.)(q?weight(_packed)?|_packed_params)$")
 
@@ -24,10 +24,10 @@ class FileWeights:
     """`records` describes every entry. `held` has those that the file did not omit, until it is cleared."""
 
     def __init__(self, path: PathLike, weights: str | None, *, trusted: bool) -> None:
-        with local_copy(path) as local_path:
-            open_file = partial(CheckpointReader, path, trusted=trusted, downloaded=local_path)
+        with open_checkpoint(path, trusted=trusted) as container:
+            open_file = partial(CheckpointReader, path, trusted=trusted, downloaded=container.path)
             reader = self.reader = open_file(lazy=True)
-            if reader.is_safetensors or zipfile.is_zipfile(local_path):
+            if container.can_be_mapped:
                 # A mapping holds on to the pages that were read. This second one lets `held` give them back.
                 self.reader = open_file(read_tensors=False)
         self.path, self._weights = str(path), weights

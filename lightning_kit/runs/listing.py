@@ -14,6 +14,9 @@ from typing import Any
 
 import torch
 
+from lightning_kit.checkpoint.formats import has_shards, read_outline
+from lightning_kit.checkpoint.formats.container import OtherFormat
+from lightning_kit.checkpoint.formats.outline import Unread
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import is_lightnings, sections_of
 from lightning_kit.core.arguments import suggest
@@ -22,8 +25,7 @@ from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
 from lightning_kit.frozen.base import BaseSection
 from lightning_kit.frozen.base_file import BASE_FILE, places
-from lightning_kit.io.formats import FORMAT, KEY, META_FILE, ZERO_SUBFOLDER, sibling_of, state_key_of
-from lightning_kit.io.outline import OtherFormat, Unread, contents_file, read_outline
+from lightning_kit.io.formats import FORMAT, KEY, sibling_of, state_key_of
 from lightning_kit.io.storage import PathLike, is_local, kind_of, locate, not_found, real_path, scratch_folder
 from lightning_kit.runs.scores import Score, scores_in
 from lightning_kit.runs.settings import Settings
@@ -132,8 +134,7 @@ class Listing:
             except OSError as error:
                 self.entries.append(Entry(folder, problem=str(error)))
                 continue
-            is_deepspeeds = found.get(ZERO_SUBFOLDER, 0) is None and kind_of(contents_file(folder))
-            if is_deepspeeds or any(name.endswith(".distcp") for name in found):
+            if has_shards(folder, found):
                 filesystem, inner = locate(folder)
                 yield folder, filesystem.du(inner)
                 found = {name: size for name, size in found.items() if BASE_FILE.fullmatch(name)}
@@ -148,12 +149,7 @@ class Listing:
 
     def _read(self, path: str, size: int) -> Iterator[Entry]:
         """Yields nothing for what is whole but no checkpoint, such as a post-hoc snapshot."""
-        file = contents_file(path)
-        if file != path and kind_of(file) is None:
-            raise CheckpointError(
-                f"{path} is a folder, but no whole sharded checkpoint: it has no {META_FILE}."
-            )
-        with read_outline(file) as outline:
+        with read_outline(path) as outline:
             checkpoint = outline.contents if isinstance(outline.contents, dict) else {}
             state = checkpoint.get(state_key_of(checkpoint))
             ours = checkpoint.get(KEY, {"format": FORMAT})
@@ -174,7 +170,7 @@ class Listing:
                 step=step if isinstance(step, int) else None,
                 scores=scores_in(outline, path),
                 averages=[str(name) for name in names if name != TRAINING],
-                base=None if path.endswith(".safetensors") else self._look_for(base, path),
+                base=None if outline.has_only_weights else self._look_for(base, path),
                 base_file=base.file and posixpath.basename(base.file),
                 nonfinite="nonfinite" in ours,
                 is_average=AVERAGED_FROM in ours,

@@ -12,10 +12,11 @@ from typing import Any, Literal
 from pydantic.dataclasses import dataclass
 
 from lightning_kit.checkpoint.descriptions.scores import SECTION
+from lightning_kit.checkpoint.formats import read_outline
+from lightning_kit.checkpoint.formats.outline import Outline
 from lightning_kit.core.paths import path_parts, shared_length
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.formats import KEY
-from lightning_kit.io.outline import Outline, contents_file, read_outline
 from lightning_kit.io.storage import PathLike, real_path
 
 
@@ -62,13 +63,13 @@ def scores_in(outline: Outline, path: PathLike, *, ask_others: bool = True) -> l
 
 def scores_of(path: PathLike) -> list[Score]:
     """A file whose outline cannot be read has none."""
-    with suppress(OSError, CheckpointError), read_outline(contents_file(path)) as outline:
+    with suppress(OSError, CheckpointError), read_outline(path) as outline:
         return scores_in(outline, path)
     return []
 
 
 def _has_score(path: str, step: Any, score: Score) -> bool:
-    with suppress(OSError, CheckpointError), read_outline(contents_file(path)) as other:
+    with suppress(OSError, CheckpointError), read_outline(path) as other:
         return other.contents.get("global_step") == step and score in scores_in(other, path, ask_others=False)
     return False
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Self
 
+from lightning_kit.checkpoint.formats.outline import Unread
 from lightning_kit.checkpoint.hyperparameters.plain_values import PlainBuilder
 from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS, unguarded
 from lightning_kit.checkpoint.sections import Checkpoint
@@ -14,7 +15,6 @@ from lightning_kit.core.paths import path_parts, shared_length
 from lightning_kit.core.plain import Converter, flatten
 from lightning_kit.errors import MASK, without_passwords
 from lightning_kit.io.formats import KEY
-from lightning_kit.io.outline import Unread
 from lightning_kit.io.storage import real_path
 from lightning_kit.io.unbuilt import Unbuilt, name_of
 

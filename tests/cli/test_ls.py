@@ -146,6 +146,8 @@ def test_a_folder_laid_out_as_deepspeeds_is_one_row(rank):
     Path("last.ckpt/checkpoint").mkdir(parents=True)
     state = {"module": {}, "global_step": 3, "pytorch-lightning_version": "2"}
     torch.save(state, f"last.ckpt/checkpoint/{rank}mp_rank_00_model_states.pt")
+    assert "no whole sharded checkpoint" in rows()["last.ckpt"]["problem"]
+    Path("last.ckpt/latest").write_text("checkpoint")
     assert {name: row["step"] for name, row in rows().items()} == {"last.ckpt": 3}
 
 

@@ -10,9 +10,10 @@ import pytest
 from fsspec.implementations.memory import MemoryFile
 
 from lightning_kit import CheckpointError, read_metadata
+from lightning_kit.checkpoint.formats import local_checkpoint, set_aside
 from lightning_kit.executable.metadata import verify
 from lightning_kit.io.outputs import check_writable
-from lightning_kit.io.storage import atomic_write, kind_of, local_copy, make_folder, names_in, set_aside
+from lightning_kit.io.storage import atomic_write, kind_of, make_folder, names_in
 from tests import servers
 from tests.helpers import ROOT
 
@@ -23,7 +24,7 @@ def write(path, data):
 
 
 def read(path):
-    with local_copy(path) as local_path:
+    with local_checkpoint(path) as local_path:
         return local_path.read_bytes()
 
 
@@ -160,7 +161,7 @@ def test_a_folder_that_was_set_aside_is_read_until_its_replacement_is_there(url)
     write(f"{path}/meta.pt", b"previous")
     set_aside(path)
     assert kind_of(path) is None
-    with local_copy(path) as folder:
+    with local_checkpoint(path) as folder:
         assert (folder / "meta.pt").read_bytes() == b"previous"
     write(path, b"next")
     assert read(path) == b"next"

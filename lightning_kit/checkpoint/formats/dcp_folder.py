@@ -3,21 +3,26 @@
 import io
 import pickle
 from collections import OrderedDict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from lightning_kit.checkpoint.formats.container import FolderContainer
+from lightning_kit.checkpoint.formats.rank_files import add_rank_files, sharded_key
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.core.messages import first_names
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.archive import load_file, verify_archive
-from lightning_kit.io.around_objects import load_around_objects
-from lightning_kit.io.formats import IF_TRUSTED, KEY, META_FILE, check_size
+from lightning_kit.io.archive import load_file
+from lightning_kit.io.formats import KEY, check_size
 from lightning_kit.io.storage import PathLike
+from lightning_kit.io.zips import has_checksums, verify_archive
 
+META_FILE = "meta.pt"
 INDEX_FILE = ".metadata"
 INDEX_KEY = f"{KEY}_index"  # In the meta.pt of a folder at a URL: the name of its own copy of that file.
+_STATE_KEYS = ("state_dict", "model")  # The second is FSDPStrategy's.
 _INDEX_GLOBALS = {
     "torch.distributed.checkpoint.metadata": {
         "BytesStorageMetadata",
@@ -35,11 +40,6 @@ _INDEX_GLOBALS = {
     "pathlib": {"PosixPath", "WindowsPath"},
     "pathlib._local": {"PosixPath", "WindowsPath"},
 }
-
-
-def sharded_key(which: str, name: str) -> str:
-    """Only `state_dict` is saved from every rank, so our own tensors travel in it under these keys."""
-    return f"{KEY}.averages.{which}.{name}"
 
 
 class _IndexUnpickler(pickle.Unpickler):
@@ -62,43 +62,40 @@ def read_index(file: Path, shown: PathLike, *, trusted: bool) -> Any:
     return index
 
 
-class Folder:
-    def __init__(self, path: Path, shown: PathLike | None = None, *, trusted: bool) -> None:
-        self.path = path
-        self.shown = shown or path
-        self.trusted = trusted
-        if not (path / META_FILE).is_file():
-            raise CheckpointError(
-                f"{self.shown} is a folder, but no whole sharded checkpoint: it has no {META_FILE}."
-            )
+class DcpFolder(FolderContainer):
+    last_file = META_FILE
+
+    @staticmethod
+    def recognises(folder: str, names: Collection[str]) -> bool:
+        return any(name.endswith(".distcp") for name in names)
+
+    @staticmethod
+    def entries_file(folder: str) -> str:
+        return f"{folder}/{META_FILE}"
+
+    def __init__(self, path: Path, shown: PathLike, *, trusted: bool) -> None:
+        super().__init__(path, shown, trusted=trusted)
         self.meta: Checkpoint = load_file(
-            path / META_FILE, f"{self.shown}/{META_FILE}", trusted=trusted, verify=True
+            path / META_FILE, f"{shown}/{META_FILE}", trusted=trusted, verify=True
         )
         name = Path(self.meta.pop(INDEX_KEY, INDEX_FILE)).name
-        self.index = read_index(path / name, self.shown, trusted=trusted)
+        self.index = read_index(path / name, shown, trusted=trusted)
 
-    def verify(self, rank: int = 0, world_size: int = 1) -> None:
+    def has_checksums(self) -> bool:
+        return has_checksums(self.path / META_FILE)
+
+    def verify(self, rank: int, world_size: int) -> None:
         """Check this rank's share of the pieces."""
         for piece in list(self.index.storage_data.values())[rank::world_size]:
-            self._read(piece)
+            verify_archive(*self._piece(piece), trusted=self.trusted)
 
-    def checkpoint(self, *, read_tensors: bool, read_optimizers: bool = True) -> Checkpoint:
-        """Assemble what a gathered save would have written. Tensors that are not read are meta tensors."""
+    def read(self, *, read_tensors: bool = True, lazy: bool = False) -> Checkpoint:
         values = self.blanks("cpu" if read_tensors else "meta")
-        for where, piece in self.index.storage_data.items():
-            if read_tensors and values[where.fqn] is not None:
-                part = self._load(piece)
-                if not read_optimizers and self.index.planner_data[where.fqn][0] not in (
-                    "state_dict",
-                    "model",
-                ):
-                    values[where.fqn] = torch.empty_like(values[where.fqn], device="meta")
-                    continue
-                region = tuple(
-                    slice(at, at + size) for at, size in zip(where.offset, part.shape, strict=True)
-                )
-                values[where.fqn][region] = part
-        return self.assemble(values)
+        if read_tensors:
+            self._fill(values, lazy=lazy)
+        checkpoint = self.assemble(values)
+        add_rank_files(checkpoint, self.path, self.shown, read_tensors=read_tensors)
+        return checkpoint
 
     def blanks(self, device: str) -> dict[str, Any]:
         """An empty tensor for each flat key, or None where the entry is no tensor."""
@@ -107,22 +104,28 @@ class Folder:
             for key, e in self.index.state_dict_metadata.items()
         }
 
+    def _fill(self, blanks: dict[str, Any], *, lazy: bool) -> None:
+        for where, piece in self.index.storage_data.items():
+            key = where.fqn
+            if blanks[key] is None:
+                continue
+            shard = self._load(piece)
+            if lazy and self.index.planner_data[key][0] not in _STATE_KEYS:
+                blanks[key] = torch.empty_like(blanks[key], device="meta")
+            else:
+                region = [slice(at, at + size) for at, size in zip(where.offset, shard.shape, strict=True)]
+                blanks[key][tuple(region)] = shard
+
     def assemble(self, values: dict[str, Any]) -> Checkpoint:
         """Put the filled `blanks` in their places, and read the entries that are no tensors."""
-        pieces = {where.fqn: piece for where, piece in self.index.storage_data.items()}
-        trees: dict[str, Any] = {"state_dict": OrderedDict()}
-        trees["model"] = trees["state_dict"]  # FSDPStrategy's name for it
-        for key, value in values.items():
-            *parents, leaf = self.index.planner_data[key]
-            branch = trees
-            for parent in parents:
-                branch = branch.setdefault(parent, {})
-            branch[leaf] = self._load(pieces[key]) if value is None else value
-        del trees["model"]
-        state, ours = trees.pop("state_dict"), self.meta.get(KEY, {})
+        trees = self._nested(values)
+        state = trees.pop("state_dict")
+        ours = self.meta.get(KEY, {})
         vars(state)["_metadata"] = ours.get("module_versions", {})
+        # Only `state_dict` is saved from every rank, so our own tensors travel in it.
         for which, tensors in ours.get("averages", {}).get("weights", {}).items():
-            tensors.update({n: state.pop(key) for n in tensors if (key := sharded_key(which, n)) in state})
+            for name in tensors:
+                tensors[name] = state.pop(sharded_key(which, name), tensors[name])
         optimizers: list[dict[str, Any]] = []
         while tree := trees.pop(f"optimizer_{len(optimizers)}", None):
             groups = [group for _, group in sorted(tree["param_groups"].items())]
@@ -137,7 +140,25 @@ class Folder:
             checkpoint["optimizer_states"] = optimizers
         return checkpoint
 
-    def _read(self, piece: Any) -> io.BytesIO:
+    def _nested(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Undo the flattening of the keys."""
+        pieces = {where.fqn: piece for where, piece in self.index.storage_data.items()}
+        trees: dict[str, Any] = {"state_dict": OrderedDict()}
+        trees["model"] = trees["state_dict"]
+        for key, value in values.items():
+            *parents, leaf = self.index.planner_data[key]
+            branch = trees
+            for parent in parents:
+                branch = branch.setdefault(parent, {})
+            branch[leaf] = self._load(pieces[key]) if value is None else value
+        del trees["model"]
+        return trees
+
+    def _load(self, piece: Any) -> Any:
+        return load_file(*self._piece(piece), trusted=self.trusted, verify=True)
+
+    def _piece(self, piece: Any) -> tuple[io.BytesIO, str]:
+        """Its bytes, which are a zip of torch's, and the name of its file."""
         path = self.path / Path(piece.relative_path).name
         if not path.is_file():
             raise CheckpointError(
@@ -145,13 +166,5 @@ class Folder:
             )
         with path.open("rb") as file:
             file.seek(piece.offset)
-            data = io.BytesIO(file.read(min(piece.length, path.stat().st_size)))
-        verify_archive(data, f"{self.shown}/{path.name}", trusted=self.trusted)
-        data.seek(0)
-        return data
-
-    def _load(self, piece: Any) -> Any:
-        try:
-            return load_around_objects(self._read(piece), trusted=self.trusted)
-        except pickle.UnpicklingError as error:
-            raise CheckpointError(f"{self.shown} holds pickled objects. {IF_TRUSTED}") from error
+            data = file.read(min(piece.length, path.stat().st_size))
+        return io.BytesIO(data), f"{self.shown}/{path.name}"

@@ -1,121 +1,182 @@
 """Folders written by DeepSpeed, read in one process, without DeepSpeed and without running their pickles."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_kit.checkpoint.formats.container import FolderContainer
+from lightning_kit.checkpoint.formats.rank_files import add_rank_files
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import clean_key
-from lightning_kit.core.state import renamed
+from lightning_kit.core.state import State, renamed
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.archive import load_file, verify_archive
-from lightning_kit.io.formats import KEY, LATEST_FILE
-from lightning_kit.io.storage import PathLike
+from lightning_kit.io.archive import load_file
+from lightning_kit.io.formats import KEY
+from lightning_kit.io.storage import kind_of, locate, names_in
+from lightning_kit.io.unbuilt import Unbuilt
+from lightning_kit.io.zips import has_checksums
 
+LATEST_FILE = "latest"  # It names the subfolder that has the files.
+_LIGHTNINGS_SUBFOLDER = "checkpoint"
+_MODEL = "mp_rank_00_model_states.pt"
+_SPLIT_MODEL = "zero_pp_rank_{}_mp_rank_00_model_states.pt"  # Stage 3 has one for each rank.
+_OPTIMIZER = "*zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 # What DeepSpeed adds to Lightning's entries, and what of it holds weights.
 _ENGINES_OWN = re.compile(r"module|optimizer|lr_scheduler|(frozen_)?param_(shapes|fragments)|ds_config")
 
 Keep = Callable[[str, Tensor], Tensor]
 
 
-class _Inert:
-    """Stands in for DeepSpeed's own classes, such as its loss scaler."""
+class ZeroFolder(FolderContainer):
+    last_file = LATEST_FILE
 
-    def __init__(self, *_: Any) -> None:
-        pass
+    @staticmethod
+    def recognises(folder: str, names: Collection[str]) -> bool:
+        if _LIGHTNINGS_SUBFOLDER not in names:
+            return False
+        return kind_of(_first_file(f"{folder}/{_LIGHTNINGS_SUBFOLDER}")) == "file"
 
+    @staticmethod
+    def entries_file(folder: str) -> str:
+        return _first_file(f"{folder}/{_subfolder(folder)}")
 
-class ZeroFolder:
-    def __init__(self, path: Path, shown: PathLike, *, trusted: bool, verify: bool = True) -> None:
-        self._folder = path / Path((path / LATEST_FILE).read_text().strip()).name
-        self._shown = shown
-        self._trusted = trusted
-        self._verify = verify
+    @staticmethod
+    def files(folder: str) -> list[str]:
+        subfolder = _subfolder(folder)
+        within = [f"{subfolder}/{name}" for name in names_in(f"{folder}/{subfolder}")]
+        beside = [name for name in names_in(folder) if name != subfolder]
+        return [*beside, *within]
 
-    def checkpoint(self, *, read_tensors: bool, keep: Keep = lambda _, whole: whole) -> Checkpoint:
+    def has_checksums(self) -> bool:
+        return has_checksums(self._first_file)
+
+    def read(self, *, read_tensors: bool = True, lazy: bool = False) -> Checkpoint:
+        checkpoint = self.engines_checkpoint(read_tensors=read_tensors, verify=read_tensors)
+        add_rank_files(checkpoint, self.path, self.shown, read_tensors=read_tensors)
+        return checkpoint
+
+    def engines_checkpoint(
+        self, *, read_tensors: bool, verify: bool, keep: Keep = lambda _, whole: whole
+    ) -> Checkpoint:
         """Assemble Lightning's entries and a `state_dict`. Trained tensors are the fp32 masters.
 
         `keep` gets each tensor as it is put together, and returns what is to stay of it.
         """
-        is_split = any(self._folder.glob("zero_pp_rank_*_model_states.pt"))  # Stage 3.
-        pattern = "zero_pp_rank_{}_mp_rank_00_model_states.pt" if is_split else "mp_rank_00_model_states.pt"
-        first = self._load(pattern.format(0), verify=read_tensors)
+        first = self._load(self._first_file.name, verify=verify, trusted=self.trusted)
         if first["mp_world_size"] != 1 or first.get("num_experts"):
             raise CheckpointError(
-                f"{self._shown} is split by DeepSpeed's model or expert parallelism, which lightning_kit "
+                f"{self.shown} is split by DeepSpeed's model or expert parallelism, which lightning_kit "
                 "cannot put together. Load it with DeepSpeed."
             )
-        excluded = set(
-            first.get(KEY, {}).get("excluded", ())
-        )  # DeepSpeed misses a tied tensor's other names.
-        state = renamed(first["module"], lambda key: None if clean_key(key) in excluded else clean_key(key))
-        # From stage 2 on, it otherwise lists the frozen parameters. Stage 1 never does.
-        stage = first.get("ds_config", {}).get("zero_optimization", {}).get("stage", 0)
-        if read_tensors and KEY not in first and stage > 1 and first.get("frozen_param_shapes", ()) is None:
-            warn(f"{self._shown} was saved with exclude_frozen_parameters, and lacks any frozen parameters.")
-        ranks, groups = range(first["dp_world_size"]), first["param_shapes"] or []
-        shapes = {name: shape for group in groups for name, shape in group.items()}
-        pieces: dict[str, list[Tensor]] = defaultdict(list)
-        for rank in ranks if shapes and read_tensors else ():
-            saved = self._load(f"*zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")["optimizer_state_dict"]
-            for name, piece in _even_pieces(saved, groups, len(ranks)) if is_split else _stretches(saved):
+        if read_tensors and KEY not in first and _excludes_frozen(first):
+            warn(f"{self.shown} was saved with exclude_frozen_parameters, and lacks any frozen parameters.")
+
+        shapes = {name: shape for group in first["param_shapes"] or () for name, shape in group.items()}
+        if self._is_split:
+            shapes |= first.get("frozen_param_shapes") or {}
+        if read_tensors:
+            pieces = self._pieces(first, verify=verify)
+            whole = {
+                name: keep(clean_key(name), torch.cat(pieces.pop(name))[: shape.numel()].view(shape))
+                for name, shape in shapes.items()
+            }
+        else:
+            whole = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+        entries = {key: value for key, value in first.items() if not _ENGINES_OWN.fullmatch(key)}
+        return {**entries, "state_dict": self._state(first, whole)}
+
+    @cached_property
+    def _first_file(self) -> Path:
+        return Path(self.entries_file(self.path.as_posix()))
+
+    @property
+    def _is_split(self) -> bool:
+        return self._first_file.name != _MODEL
+
+    def _pieces(self, first: Any, *, verify: bool) -> dict[str, list[Tensor]]:
+        """Each parameter's elements, rank by rank."""
+        ranks = first["dp_world_size"]
+        pieces = defaultdict(list)
+        for rank in range(ranks):
+            found: list[tuple[str, Tensor]] = []
+            if any(first["param_shapes"] or ()):
+                saved = self._load(_OPTIMIZER.format(rank), verify=verify)["optimizer_state_dict"]
+                found += _shares(saved, first["param_shapes"], ranks) if self._is_split else _stretches(saved)
+            if self._is_split and first.get("frozen_param_shapes"):
+                own = self._load(_SPLIT_MODEL.format(rank), verify=verify) if rank else first
+                found += own["frozen_param_fragments"].items()
+            for name, piece in found:
                 pieces[name].append(piece)
-        if is_split and first.get("frozen_param_shapes"):
-            shapes |= first["frozen_param_shapes"]
-            for rank in ranks if read_tensors else ():
-                own = self._load(pattern.format(rank)) if rank else first
-                for name, piece in own["frozen_param_fragments"].items():
-                    pieces[name].append(piece)
+        return pieces
 
-        whole = {
-            name: keep(clean_key(name), torch.cat(pieces.pop(name))[: shape.numel()].view(shape))
-            if read_tensors
-            else torch.empty(shape, device="meta")
-            for name, shape in shapes.items()
-        }
-        whole |= {tied: whole[name] for tied, name in (first["shared_params"] or {}).items() if name in whole}
-        whole = renamed(whole, clean_key)
+    def _state(self, first: Any, whole: State) -> State:
+        """The module's state dict, with the `whole` parameters under all their names."""
+        # DeepSpeed misses a tied tensor's other names.
+        excluded = set(first.get(KEY, {}).get("excluded", ()))
+        state = renamed(first["module"], lambda key: None if clean_key(key) in excluded else clean_key(key))
+        tied = {other: whole[name] for other, name in (first["shared_params"] or {}).items() if name in whole}
+        whole = renamed(whole | tied, clean_key)
         state.update({key: whole[key] for key in whole.keys() & state.keys()})
-        unsaved = state.keys() - whole.keys() - set(map(clean_key, first["buffer_names"])) if is_split else ()
-        if lost := sorted(key for key in unsaved if getattr(state[key], "shape", None) == (0,)):
-            raise CheckpointError(
-                f"{self._shown} has no values for {first_names(lost)}: DeepSpeed saves a split parameter "
-                "only if it is frozen or in the optimizer. Freeze what is not trained, and save during a fit."
-            )
-        return {**{k: v for k, v in first.items() if not _ENGINES_OWN.fullmatch(k)}, "state_dict": state}
+        if self._is_split:
+            unsaved = state.keys() - whole.keys() - set(map(clean_key, first["buffer_names"]))
+            if lost := sorted(key for key in unsaved if getattr(state[key], "shape", None) == (0,)):
+                raise CheckpointError(
+                    f"{self.shown} has no values for {first_names(lost)}: DeepSpeed saves a split parameter "
+                    "only if it is frozen or in the optimizer. Freeze what is not trained, and save during a "
+                    "fit."
+                )
+        return state
 
-    def _load(self, pattern: str, *, verify: bool = True) -> Any:
+    def _load(self, pattern: str, *, verify: bool, trusted: bool = False) -> Any:
         """The file is mapped, so that the optimizer's state stays on disk."""
-        path = next(self._folder.glob(pattern), None)
+        folder = self._first_file.parent
+        path = next(folder.glob(pattern), None)
         if path is None:
-            raise CheckpointError(
-                f"{self._shown} is incomplete: {pattern} is missing. Copy it from its node."
-            )
-        shown = f"{self._shown}/{self._folder.name}/{path.name}"
-        verify_archive(path, shown, contents=verify and self._verify, trusted=self._trusted)
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        stand_ins: list[Any] = [(_Inert, name) for name in names if name.startswith("deepspeed.")]
-        with torch.serialization.safe_globals(stand_ins):
-            return load_file(path, shown, trusted=self._trusted and len(stand_ins) < len(names), verify=False)
+            raise CheckpointError(f"{self.shown} is incomplete: {pattern} is missing. Copy it from its node.")
+        shown = f"{self.shown}/{folder.name}/{path.name}"
+        return load_file(path, shown, trusted=trusted, verify=verify, mapped=True)
+
+
+def _subfolder(folder: str) -> str:
+    filesystem, inner = locate(f"{folder}/{LATEST_FILE}")
+    with filesystem.open(inner, "rb") as file:
+        name = str(file.read(256).decode(errors="replace").strip())
+    if name not in names_in(folder):
+        raise CheckpointError(f"{folder} is incomplete: the subfolder that {LATEST_FILE!r} names is missing.")
+    return name
+
+
+def _first_file(subfolder: str) -> str:
+    is_split = any(re.fullmatch(_SPLIT_MODEL.format(r"\d+"), name) for name in names_in(subfolder))
+    return f"{subfolder}/{_SPLIT_MODEL.format(0) if is_split else _MODEL}"
+
+
+def _excludes_frozen(first: Any) -> bool:
+    """From stage 2 on, DeepSpeed otherwise lists the frozen parameters. Stage 1 never does."""
+    stage = first.get("ds_config", {}).get("zero_optimization", {}).get("stage", 0)
+    return bool(stage > 1 and first.get("frozen_param_shapes", ()) is None)
 
 
 def _stretches(saved: Any) -> Iterator[tuple[str, Tensor]]:
     """Stages 1 and 2: a rank has one stretch of each group's parameters, and a table of what is in it."""
-    for flat, table in zip(
-        saved["single_partition_of_fp32_groups"], saved["param_slice_mappings"], strict=True
-    ):
-        for name, place in table.items():
-            yield name, flat.detach()[place.start : place.start + place.numel]
+    groups = zip(saved["single_partition_of_fp32_groups"], saved["param_slice_mappings"], strict=True)
+    for flat, table in groups:
+        for name, address in table.items():
+            # It is built if the user has put DeepSpeed's class on torch's list of safe ones.
+            fields = address.state if isinstance(address, Unbuilt) else vars(address)
+            yield name, flat.detach()[fields["start"] : fields["start"] + fields["numel"]]
 
 
-def _even_pieces(saved: Any, groups: list[dict[str, torch.Size]], ranks: int) -> Iterator[tuple[str, Tensor]]:
+def _shares(saved: Any, groups: list[dict[str, torch.Size]], ranks: int) -> Iterator[tuple[str, Tensor]]:
     """Stage 3: a rank has an equal, padded share of every parameter."""
     for flat, shapes in zip(saved["fp32_flat_groups"], groups, strict=True):
-        sizes = [-(-shape.numel() // ranks) for shape in shapes.values()]
+        sizes = [math.ceil(shape.numel() / ranks) for shape in shapes.values()]
         yield from zip(shapes, flat.detach()[: sum(sizes)].split(sizes), strict=True)
