@@ -127,10 +127,8 @@ class CheckpointReader:
             raise ConfigError(
                 f"{self.path} holds one set of weights, and does not say which. Leave out weights=."
             )
-        if self.averages:
-            names = [*self.averages.weights] or [self.evaluated]
-        else:
-            names = [TRAINING, *self.foreign]
+        sets = self.averages.weights if self.averages else [TRAINING, *self.foreign]
+        names = list(sets) or [self.evaluated]
         if weights not in names:
             is_weights_only = self.averages and len(names) == 1
             why = " A weights-only file keeps no others." if is_weights_only else self.unopened_advice
