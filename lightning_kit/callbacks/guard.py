@@ -11,6 +11,7 @@ from lightning_kit.core.arguments import checked, choice, flag, number, whole_nu
 from lightning_kit.core.messages import warn
 from lightning_kit.errors import LightningKitError
 from lightning_kit.guard.fit import GuardedFit
+from lightning_kit.guard.judge import BadStep
 from lightning_kit.guard.spikes import Row, SpikeTest
 from lightning_kit.nonfinite.last_finite import last_finite
 from lightning_kit.pipeline.roles import PipelineCallback
@@ -84,8 +85,9 @@ class DivergenceGuard(PlainPickle, PipelineCallback):
         if trainer.global_step == 0:  # A loop over folds may give one callback to several Trainers.
             self.load_state_dict(_NEW_STATE)
         self._reports = {"nonfinite": 0, "spike": 0}
-        test = self._sigmas and SpikeTest(self._sigmas, self._window, self._max_skips)
-        find_spike = partial(self._find_spike, test) if test else None
+        find_spike = None
+        if self._sigmas is not None:
+            find_spike = partial(self._find_spike, SpikeTest(self._sigmas, self._window, self._max_skips))
         self._fit = GuardedFit(trainer, find_spike, keeps_batches=self._diagnoses)
         self._log_count(trainer)
 
@@ -98,17 +100,18 @@ class DivergenceGuard(PlainPickle, PipelineCallback):
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        fit = self._fit
-        if not fit:
+        if not self._fit:
             return
-        bad = fit.end_batch()
-        if not bad:
-            if fit.has_judged:
-                self._in_a_row = 0
-            return
-        self.skipped += 1
-        self._in_a_row += 1
-        self._log_count(trainer)
+        if bad := self._fit.end_batch():
+            self.skipped += 1
+            self._in_a_row += 1
+            self._log_count(trainer)
+            self._report(trainer, self._fit, bad, batch_idx)
+        elif self._fit.has_judged:
+            self._in_a_row = 0
+
+    def _report(self, trainer: pl.Trainer, fit: GuardedFit, bad: BadStep, batch_idx: int) -> None:
+        """Stop the run if it must, or else warn of the first few skipped steps."""
         kind = "spike" if bad.is_spike else "nonfinite"
         self._reports[kind] += 1
         is_stuck = self._in_a_row >= self._max_skips
@@ -116,16 +119,16 @@ class DivergenceGuard(PlainPickle, PipelineCallback):
         if not (stops or self._reports[kind] <= _REPORTS):
             return
         step = f"step {logger_step(trainer)} (epoch {trainer.current_epoch}, batch {batch_idx})"
-        report = f"{step}: {bad.reason}." + (f" {fit.diagnose(bad)}" if self._diagnoses else "")
+        report = f"{step}: {bad.reason}."
+        if self._diagnoses:
+            report += f" {fit.diagnose(bad)}"
         if stops:
             what = f"after {self._in_a_row} bad steps in a row. The last was" if is_stuck else "at"
             advice = _way_back(trainer, bad.last_good_step)
             raise LightningKitError(f"DivergenceGuard stopped the run {what} {report} {advice}")
-        is_last = self._reports[kind] == _REPORTS
-        warn(
-            f"DivergenceGuard skipped {report}"
-            + " Further ones are only counted, in guard/skipped." * is_last
-        )
+        if self._reports[kind] == _REPORTS:
+            report += " Further ones are only counted, in guard/skipped."
+        warn(f"DivergenceGuard skipped {report}")
 
     def _find_spike(self, test: SpikeTest, optimizer: int, loss: float, norm: float) -> str | None:
         return test.judge(self._windows.setdefault(optimizer, []), loss, norm)

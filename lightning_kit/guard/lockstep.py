@@ -43,12 +43,12 @@ class Lockstep:
 
     def __init__(self, trainer: "pl.Trainer", backend: Backend) -> None:
         self._trainer = trainer
-        self._obstacle: str | None = None
+        self._why_stuck: str | None = None  # Why no rank can leave a step.
         self._store: Any = None
         self._votes = 0
         is_ddp = isinstance(trainer.strategy.model, DistributedDataParallel)
         if type(backend) is not Backend or (trainer.world_size > 1 and not is_ddp):
-            self._obstacle = f"{type(trainer.strategy).__name__} cannot leave a forward pass half way"
+            self._why_stuck = f"{type(trainer.strategy).__name__} cannot leave a forward pass half way"
         elif trainer.world_size > 1:
             name = trainer.strategy.broadcast(uuid.uuid4().hex)
             store = private(dist, "distributed_c10d._get_default_store")()
@@ -73,7 +73,7 @@ class Lockstep:
     def leave(self, reason: str) -> str | None:
         """Take the other ranks out of the step. If that cannot be done, say why."""
         if self._store is None:
-            return self._obstacle
+            return self._why_stuck
         result = self._vote(has_raised=True)
         try:
             self._store.wait([result], timedelta(seconds=SECONDS_TO_WAIT))
@@ -153,8 +153,8 @@ class Lockstep:
         """The first rank's reason, and whether all have started as many collectives. NCCL's do not block."""
         self._report(reason, private(dist.group.WORLD, "_get_sequence_number_for_group")())
         keys = [f"{self._votes}/{rank}" for rank in range(self._trainer.world_size)]
-        reasons, positions = zip(*(json.loads(self._store.get(key)) for key in keys), strict=True)
-        return next(filter(None, reasons)), len(set(positions)) == 1
+        reasons, counts = zip(*(json.loads(self._store.get(key)) for key in keys), strict=True)
+        return next(filter(None, reasons)), len(set(counts)) == 1
 
-    def _report(self, reason: str | None, position: int) -> None:
-        self._store.set(f"{self._votes}/{self._trainer.global_rank}", json.dumps([reason, position]))
+    def _report(self, reason: str | None, collectives: int) -> None:
+        self._store.set(f"{self._votes}/{self._trainer.global_rank}", json.dumps([reason, collectives]))

@@ -70,12 +70,15 @@ class NanCatcher:
             self._lockstep.fail(f"it raised {type(error).__name__}")
             raise error
         reason = f"it raised {_summary(error)}"
+        why_not: str | None
         if self.is_updating:
             self._lockstep.fail(reason)
-        obstacle = "it came in the middle of an update" if self.is_updating else self._lockstep.leave(reason)
-        if obstacle:
+            why_not = "it came in the middle of an update"
+        else:
+            why_not = self._lockstep.leave(reason)
+        if why_not:
             error.add_note(
-                f"DivergenceGuard cannot skip this step, as {obstacle}. Let the NaN reach the loss instead, "
+                f"DivergenceGuard cannot skip this step, as {why_not}. Let the NaN reach the loss instead, "
                 "as torch.distributions does with validate_args=False."
             )
             raise error
@@ -102,14 +105,14 @@ def is_about_nan(error: Exception) -> bool:
     return any(map(nonfinite_kind, checked))
 
 
-def _code(place: traceback.FrameSummary) -> str:
+def _code(frame: traceback.FrameSummary) -> str:
     """The call or the statement that raised. Its columns count bytes."""
-    first = place.lineno or 1
+    first = frame.lineno or 1
     lines = [
-        linecache.getline(place.filename, n).encode() for n in range(first, (place.end_lineno or first) + 1)
+        linecache.getline(frame.filename, n).encode() for n in range(first, (frame.end_lineno or first) + 1)
     ]
-    lines[-1] = lines[-1][: place.end_colno]
-    return b"".join(lines)[place.colno :].decode(errors="ignore").strip()
+    lines[-1] = lines[-1][: frame.end_colno]
+    return b"".join(lines)[frame.colno :].decode(errors="ignore").strip()
 
 
 def _named(code: str, frame: FrameType) -> list[Any]:

@@ -21,7 +21,8 @@ class SpikeTest:
     """
 
     def __init__(self, sigmas: float, window: int, max_skips: int) -> None:
-        self._sigmas, self._window = sigmas, window
+        self._sigmas = sigmas
+        self._window = window
         self._enough = min(_ENOUGH_STEPS, max(window // 2, 2))
         self._most_spikes = min(_MOST_SPIKES, max(min(max_skips, window) // 2, 1))
 
@@ -30,7 +31,8 @@ class SpikeTest:
         reason = self._reason(rows, (loss, norm))
         latest = rows[-2 * self._most_spikes :]
         if reason and sum(row[2] for row in latest) >= self._most_spikes:
-            rows[:], reason = [[*row[:2], False] for row in latest], None
+            rows[:] = [[*row[:2], False] for row in latest]
+            reason = None
         if math.isfinite(norm):
             rows.append([loss, norm, reason is not None])
             del rows[: -self._window]

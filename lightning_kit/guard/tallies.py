@@ -24,7 +24,8 @@ class _Contents:
     """What a list, a deque or a dict held. Of a long one only the end is noted, which costs nothing."""
 
     def __init__(self, container: Any) -> None:
-        self._container, self._length = container, len(container)
+        self._container = container
+        self._length = len(container)
         self._last = next(reversed(container), None)
         self.members: Any = None
         if self._length <= _MOST_MEMBERS:
@@ -34,10 +35,8 @@ class _Contents:
         """It writes only what has changed, as some subclasses take no write."""
         now, before = self._container, self.members
         if before is None:
-            # A full window is no longer than it was.
-            ends = (count for count, each in enumerate(reversed(now)) if each is self._last)
             remove_last = now.popitem if isinstance(now, dict) else now.pop
-            for _ in range(max(len(now) - self._length, 0) or next(ends, 0)):
+            for _ in range(self._count_added()):
                 remove_last()
         elif isinstance(now, dict):
             for key in now.keys() - before.keys():
@@ -48,6 +47,12 @@ class _Contents:
         elif list(map(id, now)) != list(map(id, before)):
             now.clear()
             now.extend(before)
+
+    def _count_added(self) -> int:
+        if len(self._container) > self._length:
+            return len(self._container) - self._length
+        # A full window is no longer than it was.
+        return next((count for count, each in enumerate(reversed(self._container)) if each is self._last), 0)
 
 
 class _Copy(NamedTuple):
@@ -73,7 +78,8 @@ class TallyBackup:
         members, self._members = self._members, {}
         own = vars(self._module)
         self._attributes = {name: value for name, value in own.items() if name not in _TORCHS_OWN}
-        self._metrics, self._contents = [], {}
+        self._metrics = []
+        self._contents = {}
         held = list(self._look_into(self._attributes.values()))
         self._tensors = [each for each in held if _is_small(each)]
         for tensor in self._tensors:

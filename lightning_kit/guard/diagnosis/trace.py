@@ -1,9 +1,9 @@
-"""Hooks that note each place in a forward and a backward pass at which there is NaN or inf."""
+"""Hooks that note each point in a forward and a backward pass at which there is NaN or inf."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,12 @@ from lightning_kit.core.nested import tensors_in
 from lightning_kit.guard.buffers import VARIANCE
 from lightning_kit.guard.diagnosis.batches import nonfinite_kind
 
-_LOSS = "the loss"
+LOSS = "the loss"
+
+
+class Sighting(NamedTuple):
+    where: str
+    kind: str  # "NaN", "inf" or "-inf"
 
 
 class Trace(ExitStack):
@@ -22,7 +27,7 @@ class Trace(ExitStack):
 
     def __init__(self, model: nn.Module, local: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.found: dict[tuple[str, str], None] = {}  # a place and what is there, in the order of time
+        self.found: dict[Sighting, None] = {}  # in the order of time
         self._local = local
         self._running: list[str] = []
         self._nodes: set[Any] = set()
@@ -35,14 +40,14 @@ class Trace(ExitStack):
                 self.callback(after.remove)
 
     def note_loss(self, loss: Tensor) -> None:
-        self._note(_LOSS, loss)
-        self._follow(_LOSS, loss)
+        self._note(LOSS, loss)
+        self._follow(LOSS, loss)
 
     def _enter(self, label: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         caller = self._running[-1] if self._running else None
         self._running.append(label)
-        place = f"the forward of {caller}" if caller else "training_step"
-        self._note(f"{place}, before it calls {label}", (args, kwargs))
+        where = f"the forward of {caller}" if caller else "training_step"
+        self._note(f"{where}, before it calls {label}", (args, kwargs))
         self._follow(caller or "training_step", (args, kwargs))
 
     def _leave(self, label: str, module: nn.Module, args: Any, output: Any) -> None:
@@ -50,16 +55,16 @@ class Trace(ExitStack):
         is_loss = any(kind.__name__.endswith("Loss") for kind in type(module).__mro__)
         # A model of transformers returns its loss beside its logits, and has computed it from them.
         for name, each in sorted(tensors_in(output).items(), key=lambda item: item[0].endswith("loss")):
-            self._note(
-                f"{_LOSS}, {label}" if is_loss or name.endswith("loss") else f"the forward of {label}", each
-            )
-        self._note(f"the running variance of {label}", registries(module)[2].get(VARIANCE))
+            where = f"{LOSS}, {label}" if is_loss or name.endswith("loss") else f"the forward of {label}"
+            self._note(where, each)
+        *_, buffers = registries(module)
+        self._note(f"the running variance of {label}", buffers.get(VARIANCE))
         self._follow(label, output)
 
-    def _note(self, place: str, value: Any) -> None:
+    def _note(self, where: str, value: Any) -> None:
         for tensor in tensors_in(value).values():
             if kind := nonfinite_kind(self._local(tensor)):
-                self.found[place, kind] = None
+                self.found[Sighting(where, kind)] = None
 
     def _follow(self, label: str, value: Any) -> None:
         """The operations behind a value that no inner module has claimed belong to `label`."""
@@ -67,12 +72,12 @@ class Trace(ExitStack):
         for node in nodes:
             if node is not None and node not in self._nodes and node.next_functions:
                 self._nodes.add(node)
-                place = f"the backward of {label}, in {node.name()}"
-                self.callback(node.register_hook(partial(self._note_gradients, place)).remove)
+                where = f"the backward of {label}, in {node.name()}"
+                self.callback(node.register_hook(partial(self._note_gradients, where)).remove)
                 nodes += [earlier for earlier, _ in node.next_functions]
 
-    def _note_gradients(self, place: str, of_inputs: Any, of_outputs: Any) -> None:
-        self._note(place, of_inputs)
+    def _note_gradients(self, where: str, of_inputs: Any, of_outputs: Any) -> None:
+        self._note(where, of_inputs)
 
 
 def _is_metric(module: nn.Module) -> bool:
