@@ -1,5 +1,7 @@
 """What a state-dict entry holds: its memory, its size and a digest of its content."""
 
+import functools
+import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -9,7 +11,7 @@ import xxhash
 from torch import Tensor, nn
 
 _PLAIN = (Tensor, nn.Parameter)
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+CHUNK = 2**20  # the words that one sum of a checksum covers
 
 
 def is_dense(value: Any) -> bool:
@@ -56,9 +58,14 @@ def address(value: Any) -> Hashable:
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     """A dense tensor's elements in row-major order. A contiguous CPU tensor is not copied."""
-    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous().as_strided([tensor.numel()], [1])
     # `Tensor.numpy()` would make the storage unresizable for good.
-    return np.from_dlpack(flat.as_subclass(Tensor).view(torch.uint8)).data
+    return np.from_dlpack(_flat(tensor.detach().cpu()).view(torch.uint8)).data
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """In row-major order, and ready to be viewed as any dtype."""
+    contiguous = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return contiguous.as_strided([tensor.numel()], [1]).as_subclass(Tensor)
 
 
 def content_size(value: Any) -> int:
@@ -99,10 +106,32 @@ def is_rounded_from(tensor: Tensor, exact: Tensor) -> bool:
 
 
 def checksums(tensors: list[Tensor]) -> list[int]:
-    """A quick sign of change for each dense tensor, taken on its device."""
-    # Of the bits: a sum of floats would absorb a small update.
-    sums = [each.detach().view(_INTEGERS.get(each.element_size(), torch.int64)).sum() for each in tensors]
-    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+    """A sign of change for each dense tensor, taken on its device and the same on all. Zeros give 0.
+
+    It is made of sums of the 16-bit words times their `multipliers`, modulo 2**64. Those are odd, so a change
+    of one word always shows. They differ in their low 48 bits, so a swap of two does as well. They are
+    random, so any other change passes once in 2**48 at most.
+    """
+    if not tensors:
+        return []
+    longest = max(tensor.nbytes for tensor in tensors)
+    factors = {device: multipliers()[:longest].to(device) for device in {each.device for each in tensors}}
+    sums = [
+        [(factors[chunk.device][: len(chunk)] * chunk).sum() for chunk in _words(tensor).split(CHUNK)]
+        for tensor in tensors
+    ]
+    # One transfer for all, so that a GPU is waited for once.
+    numbers = iter(torch.stack([total.to(tensors[0].device) for each in sums for total in each]).tolist())
+    return [sum(next(numbers) << (64 * position) for position in range(len(each))) for each in sums]
+
+
+@functools.cache
+def multipliers() -> Tensor:
+    return torch.from_numpy(np.random.PCG64(0).random_raw(CHUNK).view(np.int64) | 1)
+
+
+def _words(tensor: Tensor) -> Tensor:
+    return _flat(tensor).view(torch.uint8 if tensor.element_size() == 1 else torch.int16)
 
 
 def _parts(value: Any) -> Iterator[Tensor | str]:

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from lightning_kit.frozen.digests import CHUNK, checksum, multipliers
+from lightning_kit.core.content import CHUNK, checksums, multipliers
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -24,12 +24,26 @@ def test_no_flipped_bit_and_no_swap_keeps_the_checksum(dtype, device):
     for i, j in itertools.combinations(range(len(part)), 2):
         variants.append(part.clone())
         variants[-1][[i, j]] = part[[j, i]]
-    assert len(set(map(checksum, variants))) == len(variants)
-    assert checksum(part) == checksum(part.to("cpu", copy=True))
+    assert len(set(checksums(variants))) == len(variants)
+    assert checksums([part]) == checksums([part.to("cpu", copy=True)])
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_swap_between_chunks_changes_the_checksum(device):
     part = torch.zeros(CHUNK + 3, dtype=torch.bfloat16, device=device)
     part[1] = 1
-    assert checksum(part) != checksum(part.roll(CHUNK))
+    assert checksums([part]) != checksums([part.roll(CHUNK)])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_checksum_depends_on_neither_the_strides_nor_the_other_tensors(device):
+    matrix = torch.arange(12.0, device=device).view(3, 4)
+    tensors = [matrix.t(), matrix[1, 2], matrix[:, 1], matrix > 4, (matrix * 1j).conj()]
+    alone = [checksums([each.resolve_conj().contiguous().clone()])[0] for each in tensors]
+    assert checksums(tensors) == alone
+    assert len(set(alone)) == len(alone)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_zeros_have_the_checksum_zero(device):
+    assert checksums([torch.zeros(size, device=device) for size in (0, 1, CHUNK + 1)]) == [0, 0, 0]
