@@ -24,7 +24,7 @@ _EXPORTS = {
     "pipeline.roles": ["CheckpointSection"],
     "trainer.log": ["get_pylogger"],
     "core.names": ["unwrap_model"],
-    "checkpoint.model_state": ["get_state_dict"],
+    "checkpoint.model_saving": ["get_state_dict", "save_model_checkpoint"],
     "errors": [
         "BaseMismatchError",
         "CheckpointError",
@@ -39,7 +39,7 @@ _EXPORTS = {
     "executable.tracing.write": ["export_executable"],
     "executable.metadata": ["read_metadata"],
     "ema.snapshots": ["reconstruct_ema"],
-    "checkpoint.loaders": ["load_from_checkpoint", "load_weights", "save_model_checkpoint"],
+    "checkpoint.loaders": ["load_from_checkpoint", "load_weights"],
     "builders.trainer": ["build_trainer"],
     "builders.optimizers": ["get_optimizer", "get_scheduler"],
     "hparams.log": ["log_hyperparameters"],
@@ -61,8 +61,8 @@ if TYPE_CHECKING:
     from lightning_kit.callbacks.watch import WatchCallback as WatchCallback
     from lightning_kit.checkpoint.loaders import load_from_checkpoint as load_from_checkpoint
     from lightning_kit.checkpoint.loaders import load_weights as load_weights
-    from lightning_kit.checkpoint.loaders import save_model_checkpoint as save_model_checkpoint
-    from lightning_kit.checkpoint.model_state import get_state_dict as get_state_dict
+    from lightning_kit.checkpoint.model_saving import get_state_dict as get_state_dict
+    from lightning_kit.checkpoint.model_saving import save_model_checkpoint as save_model_checkpoint
     from lightning_kit.convert.export import export_weights as export_weights
     from lightning_kit.core.names import unwrap_model as unwrap_model
     from lightning_kit.ema.averages import use_weights as use_weights

@@ -1,4 +1,4 @@
-"""Saving and loading a model's weights without a Trainer."""
+"""Loading a model's weights without a Trainer."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast
@@ -13,8 +13,6 @@ from lightning_kit.checkpoint.model_state import (
     backend_to_load,
     load_state,
     only_copies,
-    ungathered_state,
-    write_together,
 )
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import describe_mark
@@ -24,47 +22,10 @@ from lightning_kit.core.messages import warn
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.state import State
 from lightning_kit.ema.averages import Averages
-from lightning_kit.frozen.base import Base, BaseSection
-from lightning_kit.frozen.omit import describe_omitted
 from lightning_kit.frozen.restore import BaseOptions
-from lightning_kit.io.archive import write_file
-from lightning_kit.io.formats import FORMAT, KEY
-from lightning_kit.io.outputs import check_suffix
 from lightning_kit.io.storage import PathLike
-from lightning_kit.trainer.backends import supported_backend
-from lightning_kit.trainer.modes import Modes, unmerged
-from lightning_kit.trainer.ranks import gather_from_ranks
 
 M = TypeVar("M")
-
-
-def save_model_checkpoint(
-    model: nn.Module, save_path: PathLike, *, drop_untrained_params: bool = False, **objects_to_save: Any
-) -> None:
-    """Write `{"model": state_dict, **objects_to_save}` atomically. The folder must exist.
-
-    With `drop_untrained_params`, frozen parameters are left out and `load_weights` checks them by digest.
-    For a sharded model all ranks must call this, and one of them writes the whole tensors.
-    """
-    check_suffix(save_path, "lightning")
-    backend = supported_backend(model, "save_model_checkpoint")
-    with unmerged(model) as was_merged:
-        state, dropped = ungathered_state(model, backend, drop_untrained_params)
-        is_split = any(map(backend.layout, (*state.values(), *dropped.values())))
-        paths = gather_from_ranks("save_model_checkpoint", str(save_path)) if is_split else []
-        ours: dict[str, Any] = {}
-        if dropped:
-            digests = attached(model, Base).digests_of(dropped, backend)
-            tensors = {key: describe_omitted(dropped[key], found) for key, found in digests.items()}
-            ours["base"] = BaseSection(tensors=tensors).model_dump()
-        if was_merged or (ours and Modes(model).layers):
-            ours["unmerged"] = True
-        entry = {KEY: {"format": FORMAT, **ours}} if ours else {}
-        contents = {"model": state, **objects_to_save, **entry}
-        if is_split:
-            write_together(contents, save_path, paths, backend)
-        else:
-            write_file(contents, save_path)
 
 
 def load_weights(

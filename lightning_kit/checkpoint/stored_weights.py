@@ -12,7 +12,7 @@ from lightning_kit.core.arguments import suggest
 from lightning_kit.core.content import cast_like
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.parallel_keys import parallel_parts, plain_key, saved_parts, with_parallel
-from lightning_kit.core.state import State, add_tied, canonical, entries_of, renamed
+from lightning_kit.core.state import State, add_tied, canonical, own_entries, renamed
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.frozen.base import BaseSection
@@ -107,7 +107,7 @@ class StoredWeights:
         else:
             spelled = self._renamed(lambda key: with_parallel(plain_key(key, saved), own))
         if self.may_lack_tied_names:
-            add_tied(spelled.state, entries_of(module))
+            add_tied(spelled.state, own_entries(module))
         return replace(spelled, parallel=own)
 
     def whole(self, only: Collection[str] | None = None, base_from: nn.Module | None = None) -> State:

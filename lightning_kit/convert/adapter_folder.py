@@ -17,7 +17,8 @@ from lightning_kit.io.outputs import check_folder, write_folder
 from lightning_kit.io.storage import PathLike, absolute
 from lightning_kit.io.tensor_file import save_tensors
 
-_WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
+_WEIGHTS = "adapter_model.safetensors"
+_CONFIG = "adapter_config.json"
 _COPY = ".modules_to_save."  # An adapter's own copy of a layer, which PEFT does save.
 # With an adapter in its folder, a pretrained model no longer loads as itself.
 _RIVALS = ("model.safetensors", "pytorch_model", "diffusion_pytorch_model")
@@ -25,7 +26,8 @@ _RIVALS = ("model.safetensors", "pytorch_model", "diffusion_pytorch_model")
 
 def choose_adapters(reader: CheckpointReader, submodule: str | None) -> dict[str, Any]:
     """The adapters of the one PeftModel, or of the one that `submodule` names."""
-    path, described = reader.path, reader.checkpoint.get(KEY, {}).get("adapters", {})
+    path = reader.path
+    described = reader.checkpoint.get(KEY, {}).get("adapters", {})
     names = [name for name in described if submodule in (None, name)]
     if len(names) != 1:
         raise ConfigError(
@@ -34,7 +36,8 @@ def choose_adapters(reader: CheckpointReader, submodule: str | None) -> dict[str
             else f"{path} describes no PEFT adapter. That takes a module with a PeftModel in it, and a "
             "Trainer with TrainableOnlyCheckpoint. Use format='safetensors' for other files."
         )
-    prefix, adapters = names[0], described[names[0]]
+    prefix = names[0]
+    adapters = described[prefix]
     if unwritable := [name for name, adapter in adapters.items() if adapter is None]:
         raise ConfigError(
             f"PEFT needs the model itself to write the adapter {first_names(unwritable)}. "

@@ -13,7 +13,7 @@ from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import is_unmerged
 from lightning_kit.checkpoint.weight_sets import label_of
 from lightning_kit.convert.adapter_folder import choose_adapters, write_adapters
-from lightning_kit.convert.pretrained_folder import PretrainedPart
+from lightning_kit.convert.pretrained_folder import PretrainedExport
 from lightning_kit.core.arguments import choice, flag
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.parallel_keys import with_parallel
@@ -83,7 +83,8 @@ class Export:
         return cls(out, format, submodule, *flags)
 
     def write(self, reader: CheckpointReader, weights: str | None) -> None:
-        out, submodule = self.out, self.submodule
+        out = self.out
+        submodule = self.submodule
         refuse_inputs(out, reader.files)
         if self.format in ("safetensors", "lightning"):
             check_file(out, self.format, overwrite=self.overwrite)
@@ -93,14 +94,9 @@ class Export:
             state = reader.state(weights, only=adapter_keys(adapters))
             write_adapters(adapters, state, out, overwrite=self.overwrite)
         elif self.format == "pretrained":
-            part = PretrainedPart(reader, submodule)
-            part.write(part.state(weights), out, overwrite=self.overwrite)
+            PretrainedExport(reader, submodule).write(weights, out, overwrite=self.overwrite)
         elif self.format == "lightning":
-            checkpoint = _ordinary_checkpoint(reader, weights)
-            if notes:
-                ours = checkpoint.setdefault(KEY, {"format": FORMAT, "parallel": reader.sections.parallel})
-                ours.update(notes)
-            write_file(checkpoint, out, is_output=True)
+            write_file(_ordinary_checkpoint(reader, weights, notes), out, is_output=True)
         else:
             _write_safetensors(reader.state(weights, submodule), out)
 
@@ -113,8 +109,12 @@ def _write_safetensors(state: Mapping[str, Any], out: PathLike) -> None:
         save_tensors(file, state, made_as=MARK)
 
 
-def _ordinary_checkpoint(reader: CheckpointReader, weights: str | None) -> dict[str, Any]:
-    parallel, held = reader.sections.parallel, reader.name_of(weights)
+def _ordinary_checkpoint(
+    reader: CheckpointReader, weights: str | None, notes: dict[str, Any]
+) -> dict[str, Any]:
+    """It has an entry of ours only where a reader would otherwise take its weights for what they are not."""
+    parallel = reader.sections.parallel
+    held = reader.name_of(weights)
     state = renamed(reader.state(weights), lambda key: with_parallel(key, parallel))
     other_copies = (KEY, "current_model_state", "averaging_state")
     checkpoint = {key: value for key, value in reader.with_state(state).items() if key not in other_copies}
@@ -122,12 +122,15 @@ def _ordinary_checkpoint(reader: CheckpointReader, weights: str | None) -> dict[
     checkpoint.setdefault("pytorch-lightning_version", version("pytorch-lightning"))
     if held != reader.evaluated:
         checkpoint = without_scores(checkpoint)
+    ours: dict[str, Any] = {}
     if held != TRAINING:  # A file with no label is taken to hold the training weights.
-        checkpoint[KEY] = {"format": FORMAT, "averages": label_of(held).model_dump(), "parallel": parallel}
+        ours["averages"] = label_of(held).model_dump()
         for key in OPTIMIZATION:  # Their state belongs to the training weights.
             checkpoint.pop(key, None)
     if is_unmerged(reader.checkpoint):  # Or a module in eval mode would take the adapters for merged.
-        checkpoint.setdefault(KEY, {"format": FORMAT, "parallel": parallel})["unmerged"] = True
+        ours["unmerged"] = True
+    if ours or notes:
+        checkpoint[KEY] = {"format": FORMAT, "parallel": parallel, **ours, **notes}
     checkpoint.update(lightnings_hyperparameters(reader, with_optimizers=held == TRAINING))
     if "callbacks" in checkpoint:  # Lightning would ask for our callbacks by the state that they left.
         checkpoint["callbacks"] = {

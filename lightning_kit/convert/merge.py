@@ -43,7 +43,8 @@ def _merged(name: str, layer: Any, state: AdaptedLayer) -> nn.Module:
     if hasattr(type(layer), "get_base_layer"):
         base = layer.get_base_layer()
         dtype = next(base.parameters()).dtype
-        layer.to(exact := torch.promote_types(dtype, torch.float32))  # So the sum is rounded once.
+        exact = torch.promote_types(dtype, torch.float32)
+        layer.to(exact)  # So the sum is rounded once.
         layer.set_adapter(state.active)
         for adapter, scaling in state.scaling.items():
             layer.scaling[adapter] = scaling

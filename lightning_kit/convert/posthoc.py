@@ -41,19 +41,22 @@ def export_posthoc(
         return
 
     reader = CheckpointReader(checkpoint, trusted=trusted)
-    if not (reader.averages and (kept := _averages_of(reader, run_of(name)))):
+    kept = _averages_of(reader, run_of(name))
+    if not (reader.averages and kept):
         raise ConfigError(
             f"{checkpoint} is not a full checkpoint of the run that wrote {name}. Pass one that its "
             "Trainer saved without weights_only."
         )
-    average, (other, progress) = reconstruct_ema(snapshot, sigma_rel, step=step), kept.popitem()
+    average = reconstruct_ema(snapshot, sigma_rel, step=step)
+    other, progress = kept.popitem()
     if unmatched := sorted(average.keys() ^ reader.averages.weights[other].keys()):
         raise ConfigError(
             f"{checkpoint} and the snapshots differ in what was trained: {first_names(unmatched)}. Pass a "
             "checkpoint from the time of the last snapshot."
         )
     weights = f"posthoc, sigma_rel={sigma_rel:g}"
-    reader.averages.weights[weights], reader.averages.progress[weights] = dict(average), progress
+    reader.averages.weights[weights] = dict(average)
+    reader.averages.progress[weights] = progress
     export.write(reader, weights)
 
 

@@ -22,7 +22,7 @@ from lightning_kit.core.content import digest
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.names import clean_key, join
 from lightning_kit.core.parallel_keys import without_parallel
-from lightning_kit.core.state import State
+from lightning_kit.core.state import State, misfits
 from lightning_kit.core.versions import require
 from lightning_kit.errors import BaseMismatchError, ConfigError
 from lightning_kit.io.formats import FORMAT, KEY, validated
@@ -51,7 +51,7 @@ class _Entry(BaseModel):
     pretrained_models: dict[str, Pretrained] = {}
 
 
-class PretrainedPart:
+class PretrainedExport:
     """The one transformers or diffusers model of a checkpoint, or the one at or beneath `submodule`."""
 
     def __init__(self, reader: CheckpointReader, submodule: str | None) -> None:
@@ -70,7 +70,8 @@ class PretrainedPart:
             raise ConfigError(
                 f"Name one of the pretrained models in {path} with submodule=: {', '.join(models)}."
             )
-        self.name, self.record = names[0], models[names[0]]
+        self.name = names[0]
+        self.record = models[self.name]
         if self.record.obstacle:
             raise self._refusal(self.record.obstacle)
         if self.record.config_kind:
@@ -103,7 +104,7 @@ class PretrainedPart:
             except Exception as error:
                 raise self._refusal(" ".join(str(error).split()).rstrip(".") or repr(error)) from error
 
-    def state(self, weights: str | None) -> State:
+    def _state(self, weights: str | None) -> State:
         """The model's tensors. A base that no base file has is taken from where the model was loaded."""
         omitted = (
             self._plain(key).removeprefix(join(self.name, "")) for key in self.reader.sections.base.tensors
@@ -127,7 +128,8 @@ class PretrainedPart:
     def _load(self, folder: str, **options: Any) -> Any:
         return _find_class(self.record.kind).from_pretrained(folder, local_files_only=True, **options)
 
-    def write(self, state: State, out: PathLike, *, overwrite: bool) -> None:
+    def write(self, weights: str | None, out: PathLike, *, overwrite: bool) -> None:
+        state = self._state(weights)
         source = self.record.source  # It may be an earlier export.
         if source and not overwrite and is_same(out, os.path.abspath(source)) and names_in(out):
             raise ConfigError(
@@ -153,7 +155,8 @@ class PretrainedPart:
 
     def _build(self, state: State) -> Any:
         """The model with these tensors, and its adapters merged."""
-        kind, config = _find_class(self.record.kind), from_json(self.record.config)
+        kind = _find_class(self.record.kind)
+        config = from_json(self.record.config)
         with torch.device("meta"):
             if self.record.config_kind:
                 model = kind(_find_class(self.record.config_kind, is_config=True).from_dict(config))
@@ -167,7 +170,9 @@ class PretrainedPart:
         if self.record.adapters:
             inject_adapters(model, self.record)
         state = {key: value for key, value in state.items() if self._is_used(key)}
-        _check_fit({key: t for key, t in model.state_dict().items() if self._is_used(key)}, state)
+        own = {key: value for key, value in model.state_dict().items() if self._is_used(key)}
+        if found := misfits(own, state, "the config"):
+            raise ValueError(f"its config does not describe its tensors: {found}")
         # Equal tensors of the base share their memory, which `save_pretrained` would take for tying.
         first = {value.untyped_storage().data_ptr(): key for key, value in state.items()}
         apart = {k: v if first[v.untyped_storage().data_ptr()] == k else v.clone() for k, v in state.items()}
@@ -201,16 +206,6 @@ def _find_class(name: str, *, is_config: bool = False) -> Any:
     return found
 
 
-def _check_fit(own: State, saved: State) -> None:
-    faults = {
-        "not in the file": [key for key in own if key not in saved],
-        "not in the config": [key for key in saved if key not in own],
-        "of another shape": [key for key in own if key in saved and own[key].shape != saved[key].shape],
-    }
-    if found := [f"{len(keys)} {fault} ({first_names(keys)})" for fault, keys in faults.items() if keys]:
-        raise ValueError(f"its config does not describe its tensors: {'; '.join(found)}")
-
-
 def _tie_if_equal(model: Any) -> None:
     """An adapter on one of two tied weights has set them apart."""
     state = model.state_dict()
@@ -218,9 +213,9 @@ def _tie_if_equal(model: Any) -> None:
     if all(digest(one) == digest(other) for one, other in pairs):
         model.tie_weights()
     elif not model.config.is_encoder_decoder:  # Some of those scale their outputs by this setting.
-        for part in model.modules():
-            if getattr(vars(part).get("config"), "tie_word_embeddings", False):
-                part.config.tie_word_embeddings = False
+        for layer in model.modules():
+            if getattr(vars(layer).get("config"), "tie_word_embeddings", False):
+                layer.config.tie_word_embeddings = False
 
 
 def _copy(source: Path, file: IO[bytes]) -> None:

@@ -7,12 +7,12 @@ from lightning_kit.core.messages import first_names, warn
 from lightning_kit.errors import ConfigError
 
 
-def check_rest_of_module(part: str, trained: Collection[str], keys: Iterable[str]) -> None:
-    """For a folder that holds one part, which the user has not named. `trained` are the names outside it."""
+def check_rest_of_module(model: str, trained: Collection[str], keys: Iterable[str]) -> None:
+    """For a folder that holds one model, which the user has not named. `trained` are the names outside it."""
     if trained:
         raise ConfigError(
-            f"The folder can hold only {part}, and {first_names(trained)} trained outside it. Export to a "
-            f".safetensors file, which has every weight, or pass submodule={part!r} for that part alone."
+            f"The folder can hold only {model}, and {first_names(trained)} trained outside it. Export to a "
+            f".safetensors file, which has every weight, or pass submodule={model!r} for that part alone."
         )
-    if rest := outside(part, keys):
-        warn(f"The folder will hold {part} alone, without {first_names(rest)}.")
+    if rest := outside(model, keys):
+        warn(f"The folder will hold {model} alone, without {first_names(rest)}.")

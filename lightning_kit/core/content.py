@@ -1,7 +1,6 @@
 """What a state-dict entry holds: its memory, its size and a digest of its content."""
 
 import functools
-import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any
 

@@ -37,19 +37,18 @@ def unwrap_model(model: nn.Module) -> nn.Module:
     if type(model).__name__ == "_FabricModule":  # Each of Lightning's two namespaces has its own class.
         return unwrap_model(model.get_submodule("_original_module"))
     children = registries(model)[0]
-    if not children:
-        return model
-    name = next(
-        (name for name in (("module",) if is_parallel(model) else _WRAPPED) if name in children), None
-    )
-    return model if name is None else unwrap_model(children[name])
+    if children:
+        for name in ("module",) if is_parallel(model) else _WRAPPED:
+            if name in children:
+                return unwrap_model(children[name])
+    return model
 
 
 def clean_key(key: str) -> str:
-    """Remove `_orig_mod.` from a state-dict key, at any depth."""
+    """Make a key or a name canonical: without `_orig_mod.` and its like, at any depth."""
     if "_mod" not in key:  # All of those names have it.
         return key
-    return ".".join(part for part in key.split(".") if part not in _UNNAMED)
+    return ".".join(name for name in key.split(".") if name not in _UNNAMED)
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -18,12 +18,15 @@ State = dict[str, Any]
 
 def renamed(state: Mapping[str, Any], rename: Callable[[str], str | None]) -> State:
     """Rename the keys, or drop those renamed to None. Modules' versions, which loading reads, follow."""
-    result = OrderedDict((new, value) for key, value in state.items() if (new := rename(key)) is not None)
+    result = _with_keys(state, rename)
     if versions := getattr(state, "_metadata", None):
-        vars(result)["_metadata"] = OrderedDict(
-            (new, version) for prefix, version in versions.items() if (new := rename(prefix)) is not None
-        )
+        vars(result)["_metadata"] = _with_keys(versions, rename)
     return result
+
+
+def _with_keys(entries: Mapping[str, Any], rename: Callable[[str], str | None]) -> State:
+    pairs = ((rename(key), value) for key, value in entries.items())
+    return OrderedDict((key, value) for key, value in pairs if key is not None)
 
 
 def canonical(state: Mapping[str, Any]) -> State:
@@ -31,7 +34,7 @@ def canonical(state: Mapping[str, Any]) -> State:
     return renamed(state, clean_key)
 
 
-def entries_of(model: nn.Module | None) -> State:
+def own_entries(model: nn.Module | None) -> State:
     """A model's own parameters and buffers, under canonical keys."""
     return {} if model is None else canonical(model.state_dict(keep_vars=True))
 
@@ -63,34 +66,40 @@ def loadable(module: nn.Module, state: Mapping[str, Any], source: str, *, strict
 
 
 def _check(module: nn.Module, state: State, source: str, *, strict: bool) -> None:
-    parts = dict(module.named_modules(remove_duplicate=False))
-    # These parts may accept what looks wrong from outside, so they are left to judge for themselves.
-    exempt = (
-        *(join(prefix, "") for prefix, part in parts.items() if loads_its_own_way(part)),
-        *(join(prefix, f"{name}.") for prefix, part in parts.items() for name in removed_children(part)),
-    )
-    read = {join(prefix, n): t for prefix, part in parts.items() for n, t in loaded_entries(part).items()}
-    own, saved = (
-        {key: _shape(value) for key, value in entries.items() if not key.startswith(exempt)}
-        for entries in (read, state)
-    )
-    faults = {
-        "not in the file": [
-            k for k in own if strict and k not in saved and not k.endswith("batches_tracked")
-        ],
-        "not in the module": [key for key in saved if strict and key not in own],
-        "of another shape": [
-            f"{key} is {saved[key]}, not {shape}"
-            for key, shape in own.items()
-            if shape and saved.get(key) not in (None, shape)
-        ],
-    }
-    if found := [f"{len(keys)} {fault} ({first_names(keys)})" for fault, keys in faults.items() if keys]:
+    own: State = {}
+    # These layers may accept what looks wrong from outside, so they are left to judge for themselves.
+    prefixes = []
+    for prefix, layer in module.named_modules(remove_duplicate=False):
+        own.update({join(prefix, name): tensor for name, tensor in loaded_entries(layer).items()})
+        prefixes += [join(prefix, f"{name}.") for name in removed_children(layer)]
+        if loads_its_own_way(layer):
+            prefixes.append(join(prefix, ""))
+    exempt = tuple(prefixes)
+    own = {key: tensor for key, tensor in own.items() if not key.startswith(exempt)}
+    saved = {key: value for key, value in state.items() if not key.startswith(exempt)}
+    # BatchNorm fills in its counter by itself.
+    own = {key: tensor for key, tensor in own.items() if key in saved or not key.endswith("batches_tracked")}
+    if found := misfits(own, saved, "the module", strict=strict):
         raise CheckpointError(
-            f"{source} does not fit this {type(module).__name__}. Tensors: {'; '.join(found)}. "
+            f"{source} does not fit this {type(module).__name__}. Tensors: {found}. "
             "Build the model as it was when the file was saved, or set `strict_loading = False` on it to "
             "skip unmatched names."
         )
+
+
+def misfits(own: State, saved: State, owner: str, *, strict: bool = True) -> str:
+    """How a file's entries differ from those of their `owner`, in words. Empty if they fit."""
+    shapes = {key: (_shape(saved[key]), _shape(own[key])) for key in own if key in saved}
+    faults = {
+        "not in the file": [key for key in own if strict and key not in saved],
+        f"not in {owner}": [key for key in saved if strict and key not in own],
+        "of another shape": [
+            f"{key} is {found}, not {wanted}"
+            for key, (found, wanted) in shapes.items()
+            if wanted and found not in (None, wanted)
+        ],
+    }
+    return "; ".join(f"{len(keys)} {fault} ({first_names(keys)})" for fault, keys in faults.items() if keys)
 
 
 def _shape(value: Any) -> list[int] | None:

@@ -113,7 +113,7 @@ class Exporter:
         module = trainer.lightning_module
         (backend := trainer_backend(trainer)).reshard(module)
         part = find_part(module, self.part)
-        prefix = next(join(name, "") for name, each in module.named_modules() if each is part)
+        prefix = next(join(clean_key(name), "") for name, each in module.named_modules() if each is part)
         state = {key: each for key, each in backend.state_dict(module).items() if key.startswith(prefix)}
         if mark := check_finite(trainer, entries_of(state)):
             raise CheckpointError(

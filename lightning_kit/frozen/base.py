@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from torch import nn
 
 from lightning_kit.core.content import content_size
-from lightning_kit.core.state import State, canonical, renamed
+from lightning_kit.core.state import State, renamed
 from lightning_kit.frozen.digests import Digests
 from lightning_kit.trainer.backends import backend_of
 
@@ -82,4 +82,4 @@ class Base:
 
     def _current(self) -> dict[str, str]:
         backend = backend_of(self.model)
-        return self.digests_of(large_entries(canonical(backend.state_dict(self.model))), backend)
+        return self.digests_of(large_entries(backend.state_dict(self.model)), backend)

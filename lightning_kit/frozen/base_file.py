@@ -110,18 +110,15 @@ def _read_safetensors(path: str, digests: Collection[str]) -> Iterator[tuple[str
         with local_copy(path) as local_path, safe_open(local_path, framework="pt") as file:
             index = file.metadata() or {}
             for wanted in progress(digests, "Reading the base"):
-                if wanted in index:
-                    stored = file.get_tensor(index[wanted])
-                    if digest(stored) == wanted:
-                        yield wanted, stored
-                    elif (value := _unpacked_or_none(stored)) is not None and digest(value) == wanted:
-                        yield wanted, value
+                if wanted not in index:
+                    continue
+                value = file.get_tensor(index[wanted])
+                if digest(value) == wanted:
+                    yield wanted, value
+                    continue
+                with suppress(Exception):  # Damaged bytes can fail in any way. The caller reports them.
+                    value = unpacked(value)
+                if digest(value) == wanted:
+                    yield wanted, value
     except (FileNotFoundError, SafetensorError):
         return
-
-
-def _unpacked_or_none(stored: Any) -> Any:
-    try:
-        return unpacked(stored)
-    except Exception:  # Damaged bytes can fail in any way; the caller reports the tensor as damaged.
-        return None

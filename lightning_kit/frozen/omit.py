@@ -18,7 +18,7 @@ from lightning_kit.core.content import (
     is_dense_or_dtensor,
 )
 from lightning_kit.core.messages import first_names, format_size, warn
-from lightning_kit.core.names import clean_key, matching, named_parameters, select
+from lightning_kit.core.names import matching, named_parameters, select
 from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
 from lightning_kit.core.state import State
 from lightning_kit.frozen.base import Base, BaseSection, Omitted, large_entries
@@ -74,7 +74,8 @@ class FrozenFilter:
 
     def check(self, module: nn.Module) -> None:
         """Refuse a pattern that matches nothing."""
-        keys, parts = list(map(clean_key, backend_of(module).state_dict(module))), parallel_parts(module)
+        keys = backend_of(module).state_dict(module).keys()
+        parts = parallel_parts(module)
         select("keep", self.keep, [*keys, *(without_parallel(key, parts) for key in keys)])
 
     def check_folder(self) -> None:
@@ -95,46 +96,58 @@ class FrozenFilter:
     ) -> BaseSection:
         """Delete the base from `state`, once it is safe in a base file. With shards, all ranks call this.
 
-        The tensors named in `exported` must be had without the model, so they stay if there is no base file.
+        The keys of `state` are canonical. The tensors named in `exported` must be had without the model, so
+        they stay if there is no base file.
         """
         if not self._is_base_storable:
             return BaseSection()
         base = attached(module, Base)
         frozen = self._frozen_entries(state, module, () if self.save_base else exported)
-        backend = backend_of(module)
         base.record()
-        digests = base.digests_of(frozen, backend)
+        digests = base.digests_of(frozen, backend_of(module))
         # The writer decides, as the ranks' buffers may differ. What is unchanged needs no message.
         changed = on_writer(lambda: [key for key, found in digests.items() if found not in base])
         omitted = {key: found for key, found in digests.items() if key not in changed}
         self._report_changed({key: frozen[key] for key in changed if key in frozen})
         section = BaseSection(tensors={key: describe_omitted(state[key], omitted[key]) for key in omitted})
         if omitted and self.save_base:
-            folder, index = self.folder or default_folder, index_of(omitted)
-            section.file = on_writer(lambda: self._find_file(files, base, folder, set(index)))
+            folder = self.folder or default_folder
+            section.file = self._store(state, omitted, base, folder, files, on_writer)
             if section.file is None:
-                section.file = files.name_for(index)
-                stored = on_writer(lambda: [key for key, found in omitted.items() if index[found] == key])
-                values = aligned({key: state[key] for key in stored})
-                full_tensors = (
-                    backend.full_tensor(v).cpu() if backend.layout(v) else v for v in values.values()
-                )
-                write = partial(
-                    self._write_file, files, posixpath.join(folder, section.file), values, index, full_tensors
-                )
-                # Every rank goes through every gather, even if the writer's disk is full.
-                self._is_base_storable = on_writer(write, lambda: deque(full_tensors, maxlen=0))
-                if not self._is_base_storable:
-                    return BaseSection()
-            base.adopt(set(index), section.file)
+                self._is_base_storable = False
+                return BaseSection()
+            base.adopt(section.digests(), section.file)
             if folder != folder_of(path) and is_local(folder) and is_local(path):
                 section.folders = ways_to(folder, folder_of(path))
         _delete(state, set(omitted))
         return section
 
+    def _store(
+        self,
+        state: State,
+        digests: dict[str, str],
+        base: Base,
+        folder: str,
+        files: BaseFiles,
+        on_writer: OnWriter,
+    ) -> str | None:
+        """The name of a base file with these digests, written now if need be. None if that fails."""
+        index = index_of(digests)
+        name: str | None = on_writer(lambda: self._find_file(files, base, folder, set(index)))
+        if name is not None:
+            return name
+        name = files.name_for(index)
+        keys = on_writer(lambda: [key for key, found in digests.items() if index[found] == key])
+        values = aligned({key: state[key] for key in keys})
+        full_tensors = map(backend_of(base.model).gathered, values.values())
+        write = partial(self._write_file, files, posixpath.join(folder, name), values, index, full_tensors)
+        # Every rank goes through every gather, even if the writer's disk is full.
+        is_safe = on_writer(write, lambda: deque(full_tensors, maxlen=0))
+        return name if is_safe else None
+
     def _frozen_entries(self, state: State, module: nn.Module, needed: Collection[str]) -> State:
         parts = parallel_parts(module)
-        names = {key: without_parallel(clean_key(key), parts) for key in state}
+        names = {key: without_parallel(key, parts) for key in state}
         # By name and by memory: an average may stand in for a parameter, and a hook may have renamed one.
         trainable = {name: address(p) for name, p in named_parameters(module) if p.requires_grad}
         addresses = {*trainable.values(), *(address(state[key]) for key in state if names[key] in needed)}

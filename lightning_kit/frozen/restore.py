@@ -16,7 +16,7 @@ from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import named_parameters
 from lightning_kit.core.parallel_keys import parallel_parts, with_parallel
 from lightning_kit.core.quantized import weight_key
-from lightning_kit.core.state import State, canonical
+from lightning_kit.core.state import State
 from lightning_kit.errors import BaseMismatchError
 from lightning_kit.frozen.base import BaseSection, Omitted, large_entries
 from lightning_kit.frozen.base_file import BaseFiles, places
@@ -85,7 +85,7 @@ class _OwnEntries:
 
     def __init__(self, module: nn.Module | None, known: Mapping[str, str], dtypes: set[str | None]) -> None:
         self._backend = Backend() if module is None else backend_of(module)
-        self.entries = {} if module is None else canonical(self._backend.state_dict(module))
+        self.entries = {} if module is None else self._backend.state_dict(module)
         self.layers = defaultdict(list)
         for key, value in self.entries.items():
             self.layers[_layer(key)].append(value)

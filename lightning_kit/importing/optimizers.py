@@ -38,36 +38,38 @@ def without_averages(optimizer: Optimizer, old: State, omitted: int, weights: Fo
 
 def _copies(optimizer: Optimizer, old: State, omitted: int, weights: ForeignWeights) -> set[int] | None:
     """The numbers of the copies. Torch checks the groups' sizes on a resume, so only the order is at risk."""
-    groups, states = optimizer["param_groups"], optimizer.get("state", {})
+    groups = optimizer["param_groups"]
+    states = optimizer.get("state", {})
     numbers = [number for group in groups for number in group["params"]]
     stateless = {number for number in numbers if not states.get(number)}
     parameters = _old_parameters(old, weights)
     copies = [key for key, original in parameters.items() if original is not None]
+    originals = [key for key, original in parameters.items() if original is None]
     if not (stateless and copies):
         return set()
-    names = [name for group in groups for name in group.get("param_names", ())]
-    if len(names) == len(numbers):
-        pairs = zip(numbers, map(clean_key, names), strict=True)
-        return {number for number, name in pairs if number in stateless and name in copies}
 
-    def fits(keys: list[str]) -> bool:
+    names = [clean_key(name) for group in groups for name in group.get("param_names", ())]
+    if len(names) == len(numbers):
+        return {number for number, name in zip(numbers, names, strict=True) if name in copies} & stateless
+
+    def could_be(keys: list[str]) -> bool:
         return len(keys) == len(numbers) and all(
             number in stateless or (parameters[key] is None and _has_shape(states[number], old[key]))
             for number, key in zip(numbers, keys, strict=True)
         )
 
-    originals = [key for key in parameters if key not in set(copies)]
-    if len(groups) == 1 and not fits(originals):
+    # One group follows the module's order, over all its parameters or over those that train.
+    if len(groups) == 1 and not could_be(originals):
         trained = [key for key, original in parameters.items() if weights.trains(original or key)]
-        for keys in filter(fits, ([*parameters], trained)):
+        for keys in filter(could_be, (list(parameters), trained)):
             return {number for number, key in zip(numbers, keys, strict=True) if parameters[key] is not None}
     if len(numbers) <= max(len(originals) + omitted, len(weights.own_parameters())):
-        return set()
-    if len(copies) == len(originals) and [*parameters] == [*originals, *copies]:
-        halves = [group["params"][len(group["params"]) // 2 :] for group in groups]
-        found = {number for half in halves for number in half}
-        if found <= stateless:
-            return found if 2 * len(found) == len(numbers) else None
+        return set()  # The model's own parameters account for all.
+    # Where a whole copy follows the model, a rule that sorts parameters into groups treats both alike.
+    if len(copies) == len(originals) and list(parameters) == [*originals, *copies]:
+        halves = {number for group in groups for number in group["params"][len(group["params"]) // 2 :]}
+        if halves <= stateless:
+            return halves if 2 * len(halves) == len(numbers) else None
     return stateless if len(stateless) == len(copies) else None
 
 

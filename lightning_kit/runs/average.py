@@ -181,7 +181,7 @@ def _checkpoint(mean: Mean, weights: str | None) -> Checkpoint:
             "moved": {key: value for key, value in stored["moved"].items() if key not in OPTIMIZATION},
         }
     kept = {key: value for key, value in reader.with_state(state).items() if key not in _DROPPED}
-    holders = {place[0] for each in reader.foreign_within.values() for place in each.places}
+    holders = {where[0] for each in reader.foreign_within.values() for where in each.locations}
     if left := [str(key) for key in kept if key in holders and kept[key] is not state]:
         warn(
             f"The average under {first_names(left)} is that of {reader.path} alone, and no mean. A module "

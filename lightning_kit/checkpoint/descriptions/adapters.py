@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from lightning_kit.checkpoint.descriptions.trained import Trained, outside
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import is_dtensor
-from lightning_kit.core.names import clean_key, join, named_modules, own_class, unwrap_model
+from lightning_kit.core.names import join, named_modules, own_class, unwrap_model
 from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
-from lightning_kit.core.state import State
+from lightning_kit.core.state import State, own_entries
 
 
 def describe_adapters(module: nn.Module, optimizers: Iterable[Optimizer] = ()) -> dict[str, Any]:
@@ -32,8 +32,8 @@ def _describe(peft: Any, model: Any, prefix: str, trained: Collection[str]) -> d
     """An adapter is None if PEFT computes what it saves, where LoRA and most others only rename it."""
     # PEFT would gather shards, of which only the names are wanted.
     state = {
-        clean_key(key): torch.empty(value.shape, device="meta") if is_dtensor(value) else value
-        for key, value in model.state_dict(keep_vars=True).items()
+        key: torch.empty(value.shape, device="meta") if is_dtensor(value) else value
+        for key, value in own_entries(model).items()
     }
     parallel = parallel_parts(model)
     identities = {without_parallel(key, parallel): id(value) for key, value in state.items()}
@@ -77,7 +77,8 @@ def _is_resized(model: Any, base: str | None) -> bool | None:
 def _saved_by_peft(peft: Any, model: Any, state: State, adapter: str, *, is_resized: bool) -> State:
     config = model.peft_config[adapter]
     # With the base's name PEFT would ask the Hub. Without it, "auto" still finds targeted embeddings.
-    base, config.base_model_name_or_path = config.base_model_name_or_path, None
+    base = config.base_model_name_or_path
+    config.base_model_name_or_path = None
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
@@ -91,7 +92,8 @@ def _saved_by_peft(peft: Any, model: Any, state: State, adapter: str, *, is_resi
 
 def _config(model: Any, config: Any) -> dict[str, Any]:
     """The config as `save_pretrained` completes it."""
-    base, fields = unwrap_model(model.get_base_model()), {**config.to_dict(), "inference_mode": True}
+    base = unwrap_model(model.get_base_model())
+    fields = {**config.to_dict(), "inference_mode": True}
     if config.base_model_name_or_path is None:
         fields["base_model_name_or_path"] = vars(base).get("name_or_path") or None
     if config.task_type is None:
@@ -106,8 +108,9 @@ def jsonable(value: Any) -> Any:
         return dict(value)
     if hasattr(value, "tolist"):
         return value.tolist()
-    is_several = isinstance(value, Iterable)
-    return sorted(value) if isinstance(value, set) else list(value) if is_several else str(value)
+    if isinstance(value, set):
+        return sorted(value)
+    return list(value) if isinstance(value, Iterable) else str(value)
 
 
 def adapter_keys(*models: dict[str, Any]) -> set[str]:

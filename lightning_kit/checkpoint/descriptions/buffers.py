@@ -13,16 +13,22 @@ _AVERAGED = re.compile(r"\brunning_(mean|var)$|(\b|_)ema(\b|_)")
 
 def describe_buffers(module: nn.Module) -> list[str]:
     """The section: the floating-point state that is no weight, and that an EMA leaves alone as well."""
-    found = {id(part): names for part in all_modules(module) if (names := _state_of(part))}
-    parts = module.named_modules(remove_duplicate=False) if found else ()
-    keys = (clean_key(join(prefix, name)) for prefix, part in parts for name in found.get(id(part), ()))
+    names_by_layer = {id(layer): _state_of(layer) for layer in all_modules(module)}
+    if not any(names_by_layer.values()):
+        return []
+    keys = [
+        clean_key(join(prefix, name))
+        for prefix, layer in module.named_modules(remove_duplicate=False)
+        for name in names_by_layer[id(layer)]
+    ]
     return [key for key in keys if not _AVERAGED.search(key)]
 
 
-def _state_of(part: nn.Module) -> list[str]:
-    """Its saved buffers, and the saved state of a torchmetrics metric."""
-    buffers = registries(part)[-1].items()
-    floats = [n for n, b in buffers if b is not None and b.is_floating_point() and not _AVERAGED.search(n)]
-    floats = [name for name in floats if name in loaded_entries(part)]
-    metric = vars(part).get("_persistent") if is_metric(part) else None
-    return [*floats, *filter(metric.get, metric)] if metric else floats
+def _state_of(layer: nn.Module) -> list[str]:
+    """Its saved floating-point buffers, and the saved state of a torchmetrics metric."""
+    buffers = registries(layer)[-1]
+    saved = loaded_entries(layer) if buffers else {}
+    names = [name for name in buffers if name in saved and buffers[name].is_floating_point()]
+    if is_metric(layer):
+        names += [name for name, is_saved in vars(layer).get("_persistent", {}).items() if is_saved]
+    return names

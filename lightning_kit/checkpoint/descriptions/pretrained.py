@@ -56,9 +56,10 @@ def model_classes() -> tuple[type, ...]:
 
 def describe_pretrained(module: nn.Module, optimizers: Iterable[Optimizer] = ()) -> dict[str, Any]:
     """Each outermost such model, by name."""
-    classes, described = model_classes(), {}
+    classes = model_classes()
     found = list(_find(module, "", {}, classes)) if classes else []
     trained = attached(module, Trained).note(optimizers) if found else ()
+    described = {}
     for name, model, adapters in found:
         try:
             record = _describe(model, adapters)
@@ -78,10 +79,10 @@ def _find(
     module: nn.Module, name: str, adapters: dict[str, Any], classes: tuple[type, ...]
 ) -> Iterator[tuple[str, Any, dict[str, Any]]]:
     """Each model comes with the configs of the adapters that were put into it, or around it."""
-    module, peft = unwrap_model(module), sys.modules.get("peft")
-    own = (
-        module.peft_config if peft and isinstance(module, peft.PeftModel) else vars(module).get("peft_config")
-    )
+    module = unwrap_model(module)
+    peft = sys.modules.get("peft")
+    is_peft_model = peft and isinstance(module, peft.PeftModel)
+    own = module.peft_config if is_peft_model else vars(module).get("peft_config")
     if peft and isinstance(own, dict) and all(isinstance(each, peft.PeftConfig) for each in own.values()):
         adapters = {**adapters, **own}
     if isinstance(module, classes) and hasattr(module, "config"):
@@ -123,10 +124,10 @@ def _describe(model: Any, adapters: dict[str, Any]) -> Pretrained:
 
 def adapted_layers(module: nn.Module, name: str = "") -> Iterator[tuple[str, Any]]:
     """PEFT's outermost layers."""
-    peft, module = sys.modules["peft"], unwrap_model(module)
-    if isinstance(
-        module, peft.tuners.tuners_utils.BaseTunerLayer | peft.utils.other.AuxiliaryTrainingWrapper
-    ):
+    peft = sys.modules["peft"]
+    kinds = peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.other.AuxiliaryTrainingWrapper
+    module = unwrap_model(module)
+    if isinstance(module, kinds):
         yield name, module
     else:
         for leaf, child in module.named_children():

@@ -32,5 +32,5 @@ class Trained:
                 self._names.update(adapter.get("trained_outside", ()))
 
 
-def outside(part: str, names: Iterable[str]) -> list[str]:
-    return [name for name in names if not name.startswith(join(part, ""))]
+def outside(submodule: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if not name.startswith(join(submodule, ""))]

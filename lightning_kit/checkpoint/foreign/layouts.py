@@ -15,7 +15,7 @@ from lightning_kit.core.nested import tensors_in
 from lightning_kit.ema.schedule import Progress
 
 Entries = Mapping[str, Any]
-Place = tuple[Any, ...]  # the keys that lead to a part of a checkpoint, a dotted key counting as several
+Location = tuple[Any, ...]  # the keys that lead into a checkpoint, a dotted key counting as several
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Foreign:
     online: Entries = field(default_factory=dict)  # the model that it followed, if it stored that too
     # If the average stands in `state_dict`: the training weights, laid out as `tensors`, or empty if lost.
     training: Entries | list[list[Tensor]] | None = None
-    places: list[Place] = field(default_factory=list)
+    locations: list[Location] = field(default_factory=list)
 
     def flat(self) -> list[Any]:
         return flattened(self.tensors)
@@ -43,8 +43,9 @@ def flattened(tensors: Entries | list[list[Tensor]]) -> list[Any]:
     return [t for group in tensors for t in group] if isinstance(tensors, list) else [*tensors.values()]
 
 
-def _ema_pytorch(part: Entries, name: str) -> Foreign | None:
-    if not (_has_numbers(part, "initted", "step") and (tensors := _beneath("ema_model.", part))):
+def _ema_pytorch(entries: Entries, name: str) -> Foreign | None:
+    tensors = _beneath("ema_model.", entries)
+    if not (tensors and _has_numbers(entries, "initted", "step")):
         return None
     arguments = {"decay": "beta", "warmup": "'ema_pytorch'", "start_step": "update_after_step"}
     arguments |= {"every_n_steps": "update_every", "inv_gamma": "inv_gamma", "power": "power"}
@@ -52,67 +53,74 @@ def _ema_pytorch(part: Entries, name: str) -> Foreign | None:
         "The file does not store these settings: fill in the ones that you gave ema-pytorch. Its defaults "
         "are beta=0.9999, update_after_step=100, update_every=10, inv_gamma=1.0, power=2/3."
     )
-    calls, online = int(_number(part["step"])), _beneath("online_model.", part)
-    found = Foreign("ema-pytorch", tensors, calls, arguments, advice, is_copy=True, online=online)
-    return replace(found, has_begun=calls > 0)
+    calls = int(_number(entries["step"]))
+    found = Foreign("ema-pytorch", tensors, calls, arguments, advice, is_copy=True, has_begun=calls > 0)
+    return replace(found, online=_beneath("online_model.", entries))
 
 
-def _lit_ema(part: Entries, name: str) -> Foreign | None:
-    tensors = {key: value for key, value in part.items() if key not in ("decay", "num_updates")}
-    is_flat = all(isinstance(value, Tensor) and "." not in str(key) for key, value in part.items())
-    if not (tensors and is_flat and _has_numbers(part, "decay", "num_updates")):
+def _lit_ema(entries: Entries, name: str) -> Foreign | None:
+    tensors = {key: value for key, value in entries.items() if key not in ("decay", "num_updates")}
+    is_flat = all(isinstance(value, Tensor) and "." not in str(key) for key, value in entries.items())
+    if not (tensors and is_flat and _has_numbers(entries, "decay", "num_updates")):
         return None
-    count = int(_number(part["num_updates"]))
-    arguments = {"decay": repr(_number(part["decay"])), "warmup": "'none'" if count < 0 else "'ratio'"}
+    count = int(_number(entries["num_updates"]))
+    arguments = {"decay": repr(_number(entries["decay"])), "warmup": "'none'" if count < 0 else "'ratio'"}
     return Foreign("LitEma", tensors, None if count < 0 else count, arguments)
 
 
-def _torch_ema(part: Entries, name: str) -> Foreign | None:
-    if not (_is_list(part.get("shadow_params")) and _has_numbers(part, "decay") and "num_updates" in part):
+def _torch_ema(entries: Entries, name: str) -> Foreign | None:
+    if not (
+        _is_list(entries.get("shadow_params")) and _has_numbers(entries, "decay") and "num_updates" in entries
+    ):
         return None
-    count = int(_number(part["num_updates"])) if _has_numbers(part, "num_updates") else None
-    arguments = {"decay": repr(_number(part["decay"])), "warmup": "'none'" if count is None else "'ratio'"}
+    count = int(_number(entries["num_updates"])) if _has_numbers(entries, "num_updates") else None
+    arguments = {"decay": repr(_number(entries["decay"])), "warmup": "'none'" if count is None else "'ratio'"}
     # `find_averages` keeps this only where the file was saved between `copy_to` and `restore`.
-    stored = [part["collected_params"]] if _is_list(part.get("collected_params")) else None
-    return Foreign("torch-ema", [part["shadow_params"]], count, arguments, training=stored)
+    stored = [entries["collected_params"]] if _is_list(entries.get("collected_params")) else None
+    return Foreign("torch-ema", [entries["shadow_params"]], count, arguments, training=stored)
 
 
-def _diffusers(part: Entries, name: str) -> Foreign | None:
+def _diffusers(entries: Entries, name: str) -> Foreign | None:
     keys = ("decay", "min_decay", "optimization_step", "update_after_step", "inv_gamma", "power")
-    if not (_is_list(part.get("shadow_params")) and _has_numbers(part, *keys)):
+    if not (_is_list(entries.get("shadow_params")) and _has_numbers(entries, *keys)):
         return None
-    decay, least, calls, waited, inv_gamma, power = (_number(part[key]) for key in keys)
-    calls, start = int(calls), int(waited) + 1  # Its first update is a copy.
-    arguments, ramp = {"decay": repr(decay), "warmup": "'ratio'"}, "(1 + n) / (10 + n)"
-    if part.get("use_ema_warmup"):
+    decay, least, calls, waited, inv_gamma, power = (_number(entries[key]) for key in keys)
+    calls = int(calls)
+    start = int(waited) + 1  # Its first update is a copy.
+    arguments = {"decay": repr(decay), "warmup": "'ratio'"}
+    ramp = "(1 + n) / (10 + n)"
+    if entries.get("use_ema_warmup"):
         arguments |= {"warmup": "'inverse_power'", "inv_gamma": repr(inv_gamma), "power": repr(power)}
         ramp = f"1 - (1 + n / {inv_gamma}) ** -{power}"
     if least:
         arguments = {"decay": repr(max(decay, least)), "warmup": f"lambda n: max({least}, {ramp})"}
     if calls <= start:
         arguments["start_step"] = repr(start)
-    progress = Progress(calls, count := max(calls - start, 0), count)
+    count = max(calls - start, 0)
+    progress = Progress(calls, count, count)
     return Foreign(
-        "diffusers", [part["shadow_params"]], calls, arguments, progress=progress, has_begun=calls > 0
+        "diffusers", [entries["shadow_params"]], calls, arguments, progress=progress, has_begun=calls > 0
     )
 
 
-def _averaged_model(part: Entries, name: str) -> Foreign | None:
-    if not (_has_numbers(part, "n_averaged") and (tensors := _beneath("module.", part))):
+def _averaged_model(entries: Entries, name: str) -> Foreign | None:
+    tensors = _beneath("module.", entries)
+    if not (tensors and _has_numbers(entries, "n_averaged")):
         return None
     advice = (
         "The file does not store the averaging function: fill in the decay that you gave get_ema_avg_fn. "
         "For the default, an equal average, pass decay=1 - 1e-12, warmup=lambda n: 1 - 1 / n."
     )
-    calls, arguments = int(_number(part["n_averaged"])), {"decay": "decay", "warmup": "'none'"}
+    calls = int(_number(entries["n_averaged"]))
+    arguments = {"decay": "decay", "warmup": "'none'"}
     return Foreign("AveragedModel", tensors, calls, arguments, advice, is_copy=True, has_begun=calls > 0)
 
 
-def _timm(part: Entries, name: str) -> Foreign | None:
+def _timm(entries: Entries, name: str) -> Foreign | None:
     """It stores nothing of its own, so only the name tells it from any other copy of a model."""
-    tensors = _beneath("module.", part)
-    is_module = len(tensors) == len(part) and re.search("(?<![a-z])ema(?![a-z])", name.lower())
-    if not ((is_module or name == "state_dict_ema") and any(isinstance(t, Tensor) for t in part.values())):
+    tensors = _beneath("module.", entries)
+    is_module = len(tensors) == len(entries) and re.search("(?<![a-z])ema(?![a-z])", name.lower())
+    if not ((is_module or name == "state_dict_ema") and any(isinstance(t, Tensor) for t in entries.values())):
         return None
     # Up to its start it copies the weights. That rule goes by the run's step, and so must ours.
     advice = (
@@ -121,13 +129,18 @@ def _timm(part: Entries, name: str) -> Foreign | None:
         "With use_warmup, pass warmup='ema_pytorch', start_step=update_after_step, inv_gamma=warmup_gamma, "
         "power=warmup_power."
     )
-    tensors = tensors if is_module else _beneath("", part)
+    tensors = tensors if is_module else _beneath("", entries)
     return Foreign("timm", tensors, None, {"decay": "decay", "warmup": "'none'"}, advice, is_copy=True)
 
 
-# Each gets a part of the checkpoint, such as a submodule's entries or a callback's state, and its name.
+# Each gets some of the checkpoint's entries, such as a submodule's or a callback's state, and their name.
 LAYOUTS: tuple[Callable[[Entries, str], Foreign | None], ...] = (
-    *(_ema_pytorch, _lit_ema, _torch_ema, _diffusers, _averaged_model, _timm),
+    _ema_pytorch,
+    _lit_ema,
+    _torch_ema,
+    _diffusers,
+    _averaged_model,
+    _timm,
 )
 
 
@@ -142,9 +155,11 @@ def weight_averaging(checkpoint: Entries) -> Foreign | None:
     current = _beneath("", checkpoint["current_model_state"])
     # The module's save hook runs later, and may drop or add keys in the average alone.
     found.training = {key: current.get(key, value) for key, value in _beneath("module.", state).items()}
-    count, steps = found.calls or 0, int(checkpoint.get("global_step", 0))
-    found.layout, found.progress = "WeightAveraging", Progress(max(count, steps), count, count)
-    found.places = [("current_model_state",), ("averaging_state",), *(("callbacks", k) for k in callbacks)]
+    count = found.calls or 0
+    steps = int(checkpoint.get("global_step", 0))
+    found.layout = "WeightAveraging"
+    found.progress = Progress(max(count, steps), count, count)
+    found.locations = [("current_model_state",), ("averaging_state",), *(("callbacks", k) for k in callbacks)]
     if "EMAWeightAveraging" in callbacks and count:
         every = "update_every_n_steps"
         found.arguments = {"decay": f"decay ** (1 / {every})", "warmup": "'none'", "every_n_steps": every}
@@ -153,7 +168,8 @@ def weight_averaging(checkpoint: Entries) -> Foreign | None:
             f"Its defaults are decay=0.999, {every}=1."
         )
         # It updates at steps 1, k + 1, ..., and we at k, 2k, ...
-        found.calls, found.progress = steps, Progress(steps, steps - 1, count)
+        found.calls = steps
+        found.progress = Progress(steps, steps - 1, count)
     return found
 
 
@@ -165,7 +181,8 @@ def _nemo(checkpoint: Entries, sibling: Entries | None) -> Foreign | None:
     optimizers = [each for each in wrappers if _has_numbers(each, *settings)]
     if not (optimizers or sibling) or "state_dict" not in source:
         return None
-    state, groups = _beneath("", source["state_dict"]), []
+    state = _beneath("", source["state_dict"])
+    groups = []
     for each in optimizers:
         remaining = iter(each["ema"])
         groups += [
@@ -181,7 +198,9 @@ def _nemo(checkpoint: Entries, sibling: Entries | None) -> Foreign | None:
         found.training = None if sibling else {}
     if optimizers:
         calls, decay, k = (optimizers[0][key] for key in settings)
-        found.calls, found.advice, found.arguments["decay"] = calls, "", repr(decay)
+        found.calls = calls
+        found.advice = ""
+        found.arguments["decay"] = repr(decay)
         if k > 1:
             found.arguments |= {"decay": f"{decay} ** (1 / {k})", "every_n_steps": repr(k)}
         # It updates at steps 1, k + 1, ..., and we at k, 2k, ...
@@ -213,38 +232,41 @@ def find_averages(
     `sibling` is NeMo's `-EMA.ckpt` beside it, and `is_sibling` says that the checkpoint has such a name.
     """
     found = {each.layout: each for each in (weight_averaging(checkpoint), _nemo(checkpoint, sibling)) if each}
-    for key, part in checkpoint.items():
-        if isinstance(part, dict) and key != "current_model_state":
-            for each in _search(part, (key,)):
-                addresses = [*map(address, each.flat())]
-                if twin := next((f for f in found.values() if [*map(address, f.flat())] == addresses), None):
-                    twin.places += each.places  # A submodule that a hook saved once more.
-                else:
-                    path = each.places[0][key in (state_key, "callbacks") :]
-                    found[".".join(map(str, path))] = _without_stale_backup(each, checkpoint[state_key])
+    for key, entries in checkpoint.items():
+        if not isinstance(entries, dict) or key == "current_model_state":
+            continue
+        for each in _search(entries, (key,)):
+            twin = next((other for other in found.values() if _addresses(other) == _addresses(each)), None)
+            if twin:
+                twin.locations += each.locations  # A submodule that a hook saved once more.
+            else:
+                location = each.locations[0][1:] if key in (state_key, "callbacks") else each.locations[0]
+                found[".".join(map(str, location))] = _without_stale_backup(each, checkpoint[state_key])
     # A weights-only file of NeMo's has nothing but its name to show what it is.
-    if (
-        is_sibling
-        and not (found or "optimizer_states" in checkpoint)
-        and (own := _nemo(checkpoint, checkpoint))
-    ):
-        return {"ema": replace(own, training={})}
+    if is_sibling and not found and "optimizer_states" not in checkpoint:
+        own = _nemo(checkpoint, checkpoint)
+        return {"ema": replace(own, training={})} if own else {}
     return {"ema": next(iter(found.values()))} if len(found) == 1 else found
 
 
-def _search(part: Entries, place: Place) -> Iterator[Foreign]:
-    if found := next(filter(None, (read(part, str(place[-1])) for read in LAYOUTS)), None):
-        yield replace(found, places=[place])
-        return
+def _addresses(found: Foreign) -> list[Any]:
+    return list(map(address, found.flat()))
+
+
+def _search(entries: Entries, location: Location) -> Iterator[Foreign]:
+    for read in LAYOUTS:
+        if found := read(entries, str(location[-1])):
+            yield replace(found, locations=[location])
+            return
     children: dict[Any, dict[str, Any]] = defaultdict(dict)
-    for key, value in part.items():
+    for key, value in entries.items():
         head, _, rest = clean_key(str(key)).partition(".")
         if rest and (isinstance(value, Tensor) or rest.endswith("_extra_state")):
             children[head][rest] = value
-        elif isinstance(value, dict) and len(place) < 16:  # A dict may hold itself.
-            yield from _search(value, (*place, key))
+        elif isinstance(value, dict) and len(location) < 16:  # A dict may hold itself.
+            yield from _search(value, (*location, key))
     for head, child in children.items():
-        yield from _search(child, (*place, head))
+        yield from _search(child, (*location, head))
 
 
 def _without_stale_backup(found: Foreign, state: Entries) -> Foreign:
@@ -255,17 +277,17 @@ def _without_stale_backup(found: Foreign, state: Entries) -> Foreign:
     return found if is_swapped else replace(found, training=None)
 
 
-def _beneath(prefix: str, part: Entries) -> dict[str, Any]:
-    keys = {key: clean_key(key) for key in part if isinstance(key, str)}
-    return {clean[len(prefix) :]: part[key] for key, clean in keys.items() if clean.startswith(prefix)}
+def _beneath(prefix: str, entries: Entries) -> dict[str, Any]:
+    keys = {key: clean_key(key) for key in entries if isinstance(key, str)}
+    return {clean[len(prefix) :]: entries[key] for key, clean in keys.items() if clean.startswith(prefix)}
 
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and all(isinstance(t, Tensor) for t in value)
 
 
-def _has_numbers(part: Entries, *keys: str) -> bool:
-    values = map(part.get, keys)
+def _has_numbers(entries: Entries, *keys: str) -> bool:
+    values = map(entries.get, keys)
     return all(v.numel() == 1 if isinstance(v, Tensor) else isinstance(v, int | float) for v in values)
 
 

@@ -11,7 +11,7 @@ from lightning_kit.checkpoint.foreign.layouts import Foreign, flattened
 from lightning_kit.checkpoint.stored_weights import StoredWeights
 from lightning_kit.core.content import address, holds, is_dense, is_inexact
 from lightning_kit.core.messages import first_names
-from lightning_kit.core.state import State, add_tied, entries_of, renamed
+from lightning_kit.core.state import State, add_tied, own_entries, renamed
 from lightning_kit.errors import CheckpointError, ConfigError
 
 Keys = list[str]  # for each tensor of an average, in its order, the key of the tensor that it follows
@@ -21,8 +21,8 @@ STATISTICS = ("running_mean", "running_var")
 
 def prefixes_of(found: Iterable[Foreign], state_key: str) -> tuple[str, ...]:
     """A state-dict key is the old averages' own if it starts with one of these, with a dot added to it."""
-    places = [place for each in found for place in each.places if place[0] == state_key]
-    return tuple("".join(f"{part}." for part in place[1:]) for place in places)
+    locations = [location for each in found for location in each.locations if location[0] == state_key]
+    return tuple("".join(f"{name}." for name in location[1:]) for location in locations)
 
 
 def possible_parameters(state: State) -> State:
@@ -44,7 +44,7 @@ class ForeignWeights:
         self.stored = stored
         self.path = stored.path
         self.prefixes = prefixes_of(found.values(), state_key)
-        self.own = renamed(entries_of(model), self.unless_old)
+        self.own = renamed(own_entries(model), self.unless_old)
         self.training = renamed(stored.state, self.unless_old)
         for each in found.values():
             for prefix in prefixes_of([each], state_key):
@@ -62,7 +62,8 @@ class ForeignWeights:
         free = {key: value for key, value in self.own.items() if key not in self.training}
         homes = {keys[0].removesuffix(next(iter(found.online))) for keys in _named(found.online, free)}
         old = f"{prefix}online_model."
-        new = homes.pop() if len(homes) == 1 else prefix and old
+        unmoved = old if prefix else ""  # With no prefix, the whole state dict is the average's.
+        new = homes.pop() if len(homes) == 1 else unmoved
         moved = renamed(self.stored.state, lambda key: new + key[len(old) :] if key.startswith(old) else None)
         self.training.update(moved)
 
@@ -88,10 +89,13 @@ class ForeignWeights:
         return {key: value for key, value in placed.items() if key in self.training}
 
     def keys(self, name: str) -> Keys:
-        found, options = self.found[name], list[Keys]()
+        """The keys of the tensors that an average's follow. Anything but one clear answer is refused."""
+        found = self.found[name]
+        options: list[Keys] = []
         for candidates in self._candidates(found):
-            fitting = self._options(found, candidates)
-            options = fitting if len(fitting) == 1 or not options else options
+            matches = self._options(found, candidates)
+            if len(matches) == 1 or not options:
+                options = matches
         start = f"The {found.layout} average in {self.path}"
         if not options:
             raise ConfigError(
@@ -135,7 +139,8 @@ class ForeignWeights:
         options = _named(found.tensors, candidates, has_dots=found.layout != "LitEma")
         if found.online:
             online: list[Any] = [found.online.get(name) for name in found.tensors]
-            shared, equal = [], []
+            shared = []
+            equal = []
             for keys in options:
                 pairs = [(candidates[key], t) for key, t in zip(keys, online, strict=True) if is_dense(t)]
                 if all(address(a) == address(b) for a, b in pairs):
@@ -166,11 +171,11 @@ def _named(tensors: Mapping[str, Any], candidates: State, *, has_dots: bool = Tr
     """Each submodule with all of these names and shapes. Names that collapse into one give two options."""
     by_prefix: dict[str, dict[str, Keys]] = defaultdict(lambda: defaultdict(list))
     for key, value in candidates.items():
-        parts = key.split(".")
-        for depth in range(len(parts)):
-            name = ("." if has_dots else "").join(parts[depth:])
+        steps = key.split(".")
+        for depth in range(len(steps)):
+            name = ("." if has_dots else "").join(steps[depth:])
             if name in tensors and _shape(tensors[name]) == _shape(value):
-                by_prefix[".".join(parts[:depth])][name].append(key)
+                by_prefix[".".join(steps[:depth])][name].append(key)
     whole = [found for found in by_prefix.values() if len(found) == len(tensors)]
     return _distinct([[found[name][end] for name in tensors] for found in whole for end in (0, -1)])
 
@@ -187,7 +192,10 @@ def _by_position(groups: list[list[Tensor]], candidates: State) -> list[Keys]:
         if "" in keys:
             return []
         options.append(keys)
-    return [] if options[0] == options[1] and len(set(keys)) < len(keys) else _distinct(options)
+    earliest, latest = options
+    if earliest != latest:
+        return options
+    return [earliest] if len(set(earliest)) == len(earliest) else []  # No two follow the same tensor.
 
 
 def _distinct(options: Collection[Keys]) -> list[Keys]:

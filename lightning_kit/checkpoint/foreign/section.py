@@ -11,7 +11,7 @@ from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
 from lightning_kit.checkpoint.stored_weights import StoredWeights
 from lightning_kit.core.content import address, cast_like, holds, is_dense, is_inexact
 from lightning_kit.core.names import join
-from lightning_kit.core.state import State, add_tied, entries_of, renamed
+from lightning_kit.core.state import State, add_tied, own_entries, renamed
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.ema.schedule import Progress
 
@@ -28,7 +28,7 @@ def with_old_entries(
     weights: ForeignWeights, state: State, module: nn.Module | None, submodule: str | None
 ) -> StoredWeights:
     """The file with this state dict, and with the old average's own entries where the module has them."""
-    asked = {join(submodule or "", key): value for key, value in entries_of(module).items()}
+    asked = {join(submodule or "", key): value for key, value in own_entries(module).items()}
     is_inside = submodule and not weights.unless_old(submodule)
 
     def kept(key: str) -> str | None:
@@ -44,7 +44,8 @@ def with_old_entries(
 
 def as_section(weights: ForeignWeights, checkpoint: Checkpoint) -> tuple[State, AveragesSection]:
     """The state dict with the first average in it, and the section that goes with it."""
-    training, first = weights.training, dict[object, str]()
+    training = weights.training
+    first: dict[object, str] = {}
     name_of = {key: first.setdefault(address(value), key) for key, value in training.items()}
     sets: dict[str, State] = {}
     for name in weights.found:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 
-from lightning_kit.core.state import State
+from lightning_kit.core.state import State, own_entries
 from lightning_kit.trainer.backends.replicated import Backend, check_shape
 
 _KEEP_THE_LAYOUT = {"alias", "clone", "detach", "to", "_to_copy"}
@@ -134,7 +134,7 @@ class FlatBackend(Backend):
 
     def state_dict(self, module: nn.Module) -> State:
         with self.parts_as_state(module):
-            state = module.state_dict(keep_vars=True)
+            state = own_entries(module)
         for key, value in state.items():
             if isinstance(value, Tensor):
                 state[key] = self.as_dtensor(self.local(value).detach(), value)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.names import clean_key
-from lightning_kit.core.state import State, loadable, renamed
+from lightning_kit.core.state import State, canonical, loadable
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.trainer.backends.flat import FlatBackend, FlatLayout
 from lightning_kit.trainer.failures import current_failure
@@ -124,8 +124,9 @@ class FSDPBackend(FlatBackend):
         }
 
     def loadable(self, module: nn.Module, state: State, source: str, *, strict: bool) -> State:
-        own = {clean_key(key): value for key, value in self.state_dict(module).items() if self.layout(value)}
-        parts, misfits = renamed(state, clean_key), []
+        own = {key: value for key, value in self.state_dict(module).items() if self.layout(value)}
+        parts = canonical(state)
+        misfits = []
         for key, value in parts.items():
             tensor = own.get(key)
             if tensor is None:

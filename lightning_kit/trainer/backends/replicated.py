@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
-from lightning_kit.core.state import State, loadable
+from lightning_kit.core.state import State, canonical, loadable
 from lightning_kit.errors import CheckpointError
 from lightning_kit.trainer.lightning import is_a
 from lightning_kit.trainer.wrapping import Original
@@ -168,12 +168,12 @@ class Backend:
         """The whole of a state-dict entry. A collective."""
         return value
 
-    def gathered(self, model_tensor: Tensor) -> Tensor:
-        """As `full_tensor`, but only rank zero is sure to keep the result."""
+    def gathered(self, model_tensor: Tensor, rank: int = 0) -> Tensor:
+        """As `full_tensor`, but only this `rank` is sure to keep the result."""
         if not self.layout(model_tensor):
             return model_tensor
         full: Tensor = self.full_tensor(model_tensor)
-        return full.cpu() if distributed.get_rank() == 0 else torch.empty(0)
+        return full.cpu() if distributed.get_rank() == rank else torch.empty(0)
 
     def own_part(self, tensor: Tensor, model_tensor: Any) -> Tensor:
         """Cut this rank's part out of a full tensor, without communication."""
@@ -192,8 +192,8 @@ class Backend:
         return nullcontext()
 
     def state_dict(self, module: nn.Module) -> State:
-        """The module's state dict, in which every entry has its whole shape. Nothing is gathered."""
-        return module.state_dict()
+        """The module's state dict, with canonical keys and whole shapes. Nothing is gathered."""
+        return canonical(module.state_dict())
 
     def saved_dtypes(self) -> dict[int, torch.dtype]:
         """By `id`, the buffers that an engine has cast, with the dtypes in which it saves them."""

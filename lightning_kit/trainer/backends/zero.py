@@ -11,7 +11,7 @@ from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
 from lightning_kit.core.content import is_dense
-from lightning_kit.core.state import State
+from lightning_kit.core.state import State, canonical
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.backends.flat import FlatBackend, FlatLayout
 from lightning_kit.trainer.failures import all_ranks_failed, current_failure
@@ -134,7 +134,7 @@ class ZeroBackend(FlatBackend):
 
     def state_dict(self, module: nn.Module) -> State:
         is_split = any(hasattr(parameter, "ds_tensor") for parameter in module.parameters())
-        return super().state_dict(module) if is_split else module.state_dict()
+        return super().state_dict(module) if is_split else canonical(module.state_dict())
 
     @property
     def is_accumulating(self) -> bool:
