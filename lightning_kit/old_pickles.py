@@ -18,7 +18,7 @@ class _Attributes:
 
 _MOVED = {
     "core.averaging.ema.EMA": "ema.standalone:EMA",
-    "integrations.checkpoints.checkpoint_io._save_atomically": "pipeline.trainer_io:save_atomically",
+    "integrations.checkpoints.checkpoint_io._save_atomically": "run_storage.files:save_atomically",
 }
 _GONE = (
     "core.averaging.average.Average",

@@ -13,8 +13,8 @@ from lightning_kit.errors import LightningKitError
 from lightning_kit.guard.fit import GuardedFit
 from lightning_kit.guard.judge import BadStep
 from lightning_kit.guard.spikes import Row, SpikeTest
-from lightning_kit.nonfinite.last_finite import last_finite
 from lightning_kit.pipeline.roles import PipelineCallback
+from lightning_kit.pipeline.run import last_finite
 from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import logger_step, refuse_duplicate
@@ -94,6 +94,7 @@ class DivergenceGuard(PlainPickle, PipelineCallback):
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        super().on_train_batch_start(trainer)
         if self._fit:
             self._fit.start_batch(batch_idx)
 

@@ -22,7 +22,7 @@ from lightning_kit.io.outputs import check_writable
 from lightning_kit.io.storage import absolute, ways_to
 from lightning_kit.nonfinite.check import check_finite
 from lightning_kit.pipeline.snapshot_folder import checkpoint_folder, snapshot_folder
-from lightning_kit.pipeline.trainer_io import own_writer
+from lightning_kit.run_storage import storage_of
 from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.ranks import on_rank_zero
@@ -80,7 +80,7 @@ class PostHocEMACallback(AveragingCallback):
         on_rank_zero(trainer, partial(self._check_folder, run))
 
     def _default_folder(self, trainer: pl.Trainer) -> str:
-        if plugin := own_writer(trainer):
+        if plugin := storage_of(trainer).own_writer:
             raise ConfigError(
                 f"Snapshots are plain files, and would lie beside those that {type(plugin).__name__} writes "
                 "in its own way. Say where they may go with PostHocEMACallback(dirpath=...)."

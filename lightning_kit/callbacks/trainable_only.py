@@ -11,8 +11,8 @@ from lightning_kit.errors import ConfigError
 from lightning_kit.frozen.omit import FrozenFilter
 from lightning_kit.io.storage import absolute
 from lightning_kit.pipeline.roles import FrozenFilterCallback
-from lightning_kit.pipeline.trainer_io import make_writes_atomic
-from lightning_kit.trainer.backends import refuse_unsupported, trainer_backend
+from lightning_kit.run_storage import storage_of
+from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import refuse_duplicate
 from lightning_kit.trainer.ranks import on_rank_zero
@@ -57,7 +57,8 @@ class TrainableOnlyCheckpoint(PlainPickle, FrozenFilterCallback):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         refuse_unsupported(trainer, type(self).__name__)
-        if trainer_backend(trainer).has_own_folders:
+        storage = storage_of(trainer)
+        if storage.has_rank_files:
             raise ConfigError(
                 f"{type(self).__name__} cannot leave the base out of the folders that "
                 f"{type(trainer.strategy).__name__} writes. Use FSDPStrategy with state_dict_type='full', or "
@@ -65,7 +66,7 @@ class TrainableOnlyCheckpoint(PlainPickle, FrozenFilterCallback):
             )
         refuse_duplicate(trainer, TrainableOnlyCheckpoint, "It covers every save, so remove the other.")
         super().setup(trainer, pl_module, stage)
-        make_writes_atomic(trainer)
+        storage.make_writes_atomic()
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self.frozen_filter.folder:

@@ -1,6 +1,6 @@
 """Writing the "averages" section: every set of weights besides the evaluated one in `state_dict`."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -21,7 +21,11 @@ def label_of(weights: str) -> AveragesSection:
 
 
 def averages_section(
-    averages: Averages, saved: Collection[str], state: State, backend: Backend
+    averages: Averages,
+    saved: Collection[str],
+    state: State,
+    backend: Backend,
+    for_storage: Callable[[Tensor], Tensor],
 ) -> AveragesSection:
     """Describe the `saved` averages beside `state`, which was taken from the module as it is now."""
     state = canonical(state)
@@ -32,9 +36,7 @@ def averages_section(
 
     def stored(which: str, name: str) -> Tensor | str:
         """A set's tensor, or the key of the entry that equals it."""
-        tensor = backend.as_dtensor(sets[which][name], model_tensors[name])
-        if not backend.saves_shards:
-            tensor = backend.gathered(tensor)
+        tensor = for_storage(backend.as_dtensor(sets[which][name], model_tensors[name]))
         if name not in keys or state[keys[name]].dtype != tensor.dtype:
             return tensor
         if backend.layout(tensor):  # Every rank must decide alike, so shards are not compared.
@@ -73,7 +75,7 @@ def _names_by_key(state: State, averaged: Tensors, model: nn.Module, backend: Ba
     name_by_id = {id(tensor): name for name, tensor in averaged.items()}
     name_by_address = {address(tensor): name for name, tensor in averaged.items()}
     # Under sharding the entries are copies, so only the model can tell which are tied.
-    tensor_by_key = named_tensors(model) if backend.uses_distributed_checkpoint else averaged
+    tensor_by_key = averaged if backend.holds_whole_tensors else named_tensors(model)
     names = {}
     for key, value in state.items():
         name = name_by_id.get(id(tensor_by_key.get(key)))

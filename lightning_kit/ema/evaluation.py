@@ -71,7 +71,7 @@ class Evaluation:
         self.abandon()
         derived = self._buffers.take_out() if average and self._buffers else {}
         # Ranks may differ in which buffers changed, and a sharded save needs the same names from all.
-        if average and derived and not average.backend.uses_distributed_checkpoint:
+        if average and derived and not average.backend.hides_weights:
             average.keep_until_step(derived)
 
     def abandon(self) -> None:

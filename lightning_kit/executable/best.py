@@ -16,7 +16,7 @@ from lightning_kit.core.parallel_keys import without_parallel
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.executable.tracing.standalone import LOAD_HOOKS
 from lightning_kit.io.storage import exists, folder_of
-from lightning_kit.pipeline.trainer_io import own_writer, read_through_own_plugin
+from lightning_kit.run_storage import storage_of
 
 _LOAD_METHODS = ("on_load_checkpoint", "load_state_dict", "_load_from_state_dict", "set_extra_state")
 _LIBRARIES = ("torch.", "pytorch_lightning.", "lightning.", "deepspeed.")
@@ -61,11 +61,12 @@ def _open_best(trainer: pl.Trainer, *, lazy: bool) -> CheckpointReader:
     if not recorded:
         raise CheckpointError(f"export_best=True, but no checkpoint was saved for {tracker.monitor!r}.")
     found = list(filter(exists, _places(trainer, recorded, tracker.dirpath)))
+    storage = storage_of(trainer)
     # A plugin may keep its files where no file system shows them.
-    for path in found or ([recorded] if own_writer(trainer) else []):
+    for path in found or ([recorded] if storage.own_writer else []):
         # The module's hyperparameters may be pickled in it, and it is no stranger's file.
         reader = CheckpointReader(
-            path, trusted=True, lazy=lazy, checkpoint=read_through_own_plugin(trainer, path)
+            path, trusted=True, lazy=lazy, checkpoint=storage.read_through_own_plugin(path)
         )
         # A best file names itself, which tells it from another run's file of the same name.
         state = reader.checkpoint.get("callbacks", {}).get(tracker.state_key, {})

@@ -162,9 +162,13 @@ def _has_rename(filesystem: Any) -> bool:
 
 def discard(path: PathLike) -> None:
     """Delete a file or a folder that nothing needs, if it is there and the server lets us."""
-    filesystem, inner = locate(path)
+    _discard(*locate(path))
+
+
+def _discard(filesystem: Any, inner: str) -> None:
     with suppress(Exception):
-        if kind_of(path) == "directory":
+        filesystem.invalidate_cache()
+        if filesystem.info(inner)["type"] == "directory":
             filesystem.rm(inner, recursive=True)
         else:
             filesystem.rm_file(inner)
@@ -220,17 +224,18 @@ def upload(source: Path, url: PathLike) -> None:
         with _all_or_nothing(filesystem):
             filesystem.put_file(str(source), inner)
         return
-    uploaded, old = f"{inner}.{uuid.uuid4().hex}{TEMPORARY}", old_name(inner)
+    uploaded = f"{inner}.{uuid.uuid4().hex}{TEMPORARY}"
+    old = old_name(inner)
     try:
         filesystem.put_file(str(source), uploaded)
         if not _renamed(filesystem, uploaded, inner):
-            _discard_file(filesystem, old)
+            _discard(filesystem, old)
             filesystem.mv(inner, old)
             filesystem.mv(uploaded, inner)
     except BaseException:
-        _discard_file(filesystem, uploaded)
+        _discard(filesystem, uploaded)
         raise
-    _discard_file(filesystem, old)
+    _discard(filesystem, old)
 
 
 def _all_or_nothing(filesystem: Any) -> AbstractContextManager[Any]:
@@ -251,11 +256,6 @@ def _renamed(filesystem: Any, source: str, target: str) -> bool:
             raise
         return False
     return not filesystem.exists(source)
-
-
-def _discard_file(filesystem: Any, inner: str) -> None:
-    with suppress(Exception):
-        filesystem.rm_file(inner)
 
 
 @contextmanager
@@ -280,7 +280,8 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
         raise IsADirectoryError(f"Cannot write {path}: it is a folder. Name a file.")
     refuse_special_file(path)
     _remove_leftovers(target.parent)
-    file, keep = _open_locked(target.parent), False
+    file = _open_locked(target.parent)
+    keep = False
     try:
         with file:
             copy_permissions(target, Path(file.name))

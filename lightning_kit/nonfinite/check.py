@@ -6,16 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_kit.checkpoint.sections import AveragesSection, NonfiniteSection
+from lightning_kit.checkpoint.sections import NonfiniteSection
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import content_size
 from lightning_kit.core.extremes import extremes_of, nonfinite_among
-from lightning_kit.core.names import clean_key, named_tensors
-from lightning_kit.ema.averages import TRAINING, Averages
+from lightning_kit.core.names import clean_key
 from lightning_kit.frozen.base import SMALLEST_OMITTED
 from lightning_kit.nonfinite.growth import Sizes
-from lightning_kit.nonfinite.mark import Entries, by_weights, entries_of
-from lightning_kit.trainer.backends import Backend, trainer_backend
+from lightning_kit.nonfinite.mark import Entries, by_weights
+from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.ranks import from_each_rank
 
 if TYPE_CHECKING:
@@ -42,7 +41,8 @@ class FiniteCheck:
 
     def record(self, trainer: "pl.Trainer") -> list[str]:
         """Note how training begins, without reading a frozen base. Return the trainable weights with NaN."""
-        parameters, view = self._parameters(), trainer_backend(trainer).whole_view
+        parameters = self._parameters()
+        view = trainer_backend(trainer).whole_view
         views = {key: view(each) for key, each in parameters.items()}
         tensors = {
             key: each for key, each in views.items() if parameters[key].requires_grad or _is_small(each)
@@ -98,23 +98,6 @@ class FiniteCheck:
 
 def check_finite(trainer: "pl.Trainer", entries: Entries) -> NonfiniteSection | None:
     return attached(trainer.lightning_module, FiniteCheck).check(trainer, entries)
-
-
-def entries_in_parts(module: nn.Module, backend: Backend, section: AveragesSection | None) -> Entries:
-    """This rank's parts of what an engine is about to write. The module holds the evaluated weights."""
-    if section:
-        averages, tensors = attached(module, Averages), named_tensors(module)
-        parts = {which: averages.by_name[which].shadow for which in section.progress}
-        parts[TRAINING] = averages.swap.backup
-        weights = {
-            which: {
-                name: backend.as_dtensor(parts[which][name], tensors[name]) if name in parts[which] else key
-                for name, key in entries.items()
-            }
-            for which, entries in section.weights.items()
-        }
-        section = section.model_copy(update={"weights": weights})
-    return entries_of(backend.state_dict(module), section)
 
 
 def _is_small(parameter: Tensor) -> bool:

@@ -1,7 +1,6 @@
 """Uploading the base file, once, for the loggers whose `log_model` uploads checkpoints."""
 
 import posixpath
-from collections.abc import Callable
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
@@ -12,26 +11,25 @@ from lightning_kit.core.versions import mlflow_checkpoint_prefix
 from lightning_kit.frozen.base import BaseSection
 from lightning_kit.io.storage import exists, local_copy
 from lightning_kit.trainer.lightning import among, is_a, namespace, private
-from lightning_kit.trainer.wrapping import Original
+from lightning_kit.trainer.wrapping import Original, Wrappers
 
 
 class BaseUploads:
     """Knows the base files of a Trainer's checkpoints, and sends them after the first that a logger sends."""
 
-    def __init__(self) -> None:
+    def __init__(self, trainer: pl.Trainer, wrappers: Wrappers) -> None:
+        self._trainer = trainer
+        self._wrappers = wrappers
         self._paths: dict[str, str] = {}
 
-    def add(
-        self,
-        trainer: pl.Trainer,
-        section: BaseSection,
-        folder: str,
-        wrap: Callable[[object, str, Callable[..., Any]], None],
-    ) -> None:
+    def add(self, section: BaseSection, folder: str) -> None:
+        trainer = self._trainer
         for logger in among(trainer.loggers, "WandbLogger", "MLFlowLogger"):
             if section.file and private(logger, "_log_model"):
                 self._paths[section.file] = posixpath.join(folder, section.file)
-                wrap(logger, "_scan_and_log_checkpoints", partial(self._after_checkpoints, logger))
+                self._wrappers.add(
+                    logger, "_scan_and_log_checkpoints", partial(self._after_checkpoints, logger)
+                )
                 if is_a(logger, "MLFlowLogger"):  # It gives each checkpoint a folder, below the base file.
                     prefix = PurePosixPath(mlflow_checkpoint_prefix(logger, namespace(trainer).__version__))
                     section.folders = [*section.folders, "/".join([".."] * (len(prefix.parts) + 1))]
@@ -41,7 +39,8 @@ class BaseUploads:
         sent = private(logger, "_logged_model_time")  # The logger may serve other Trainers too.
         for name, path in self._paths.items():
             if sent and name not in sent and exists(path):
-                (_send_to_mlflow if is_a(logger, "MLFlowLogger") else _send_to_wandb)(logger, path, name)
+                send = _send_to_mlflow if is_a(logger, "MLFlowLogger") else _send_to_wandb
+                send(logger, path, name)
                 sent[name] = 0.0
 
 

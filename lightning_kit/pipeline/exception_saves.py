@@ -1,17 +1,15 @@
 """Saves on an exception: none waits for a rank that has gone, and none replaces the file being resumed."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import pytorch_lightning as pl
 import torch.distributed as dist
 
-from lightning_kit.nonfinite.last_finite import before_training
-from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.run_storage import storage_of
 from lightning_kit.trainer.failures import all_ranks_failed, current_failure
 from lightning_kit.trainer.log import KitLogger
-from lightning_kit.trainer.wrapping import Original, around
+from lightning_kit.trainer.wrapping import Original, Wrappers, around
 
 log = KitLogger(__name__)
 
@@ -21,26 +19,29 @@ _COLLECTIVES = ("barrier", "broadcast", "reduce_boolean_decision")
 class ExceptionSaves:
     """While callbacks handle an exception, the strategy's collectives answer with this rank's own value."""
 
-    def __init__(self, trainer: pl.Trainer, wrap: Callable[[object, str, Callable[..., Any]], None]) -> None:
-        self._trainer, self._wrap = trainer, wrap
+    def __init__(self, trainer: pl.Trainer, wrappers: Wrappers) -> None:
+        self._trainer = trainer
         self.start_run()
+        # No callback can tell when the others have handled an exception: those that save come last.
+        wrappers.add(trainer.strategy, "on_exception", around(self._after_callbacks))
+        for name in _COLLECTIVES if trainer.world_size > 1 else ():
+            wrappers.add(trainer.strategy, name, self._collective)
 
     def start_run(self) -> None:
         self._others_went_on: bool | None = None  # not known before an exception needs it
         self._was_handled = False
-        self._resumed_step = -math.inf
-        if self._trainer.world_size > 1:
-            self._wrap(self._trainer.strategy, "on_exception", around(self._after_callbacks))
-            for name in _COLLECTIVES:
-                self._wrap(self._trainer.strategy, name, self._collective)
+        self._resumed_step = -math.inf  # An exception up to this step saves nothing.
 
     def start_load(self) -> None:
-        # Until a batch begins, `global_step` may be that of an earlier run of this Trainer.
         self._resumed_step = math.inf
-        # On one rank, `on_exception` was not wrapped when an earlier run failed.
-        self._was_handled |= self._trainer.interrupted and self._trainer.world_size == 1
-        self._wrap(self._trainer.strategy, "on_exception", around(self._after_callbacks))
-        self._wrap(self._trainer.strategy, "on_train_batch_start", around(self._start_batch))
+
+    def note_file(self, step: int) -> None:
+        """Until the loops are restored, `global_step` may be that of an earlier run of this Trainer."""
+        if self._trainer.state.fn == "fit":
+            self._resumed_step = max(step, self._trainer.global_step)
+
+    def begin_training(self) -> None:
+        self._resumed_step = min(self._resumed_step, self._trainer.global_step)
 
     def allows_save(self, path: object) -> bool:
         """A save that needs the shards of ranks that went on raises the exception that led to it."""
@@ -49,11 +50,7 @@ class ExceptionSaves:
             log.info(f"{path} is not saved: the run failed before it took a step beyond its checkpoint.")
             return False
         exception = current_failure()
-        if (
-            exception
-            and self._skips_collectives()
-            and trainer_backend(self._trainer).uses_distributed_checkpoint
-        ):
+        if exception and self._skips_collectives() and storage_of(self._trainer).needs_all_ranks:
             exception.add_note(
                 "No checkpoint was saved on this exception: other ranks hold shards, and went on."
             )
@@ -65,21 +62,14 @@ class ExceptionSaves:
         """Whether the Trainer is passing an exception to its callbacks."""
         return self._trainer.interrupted and not self._was_handled
 
-    def _start_batch(self, original: Original) -> Any:
-        self._resumed_step = min(self._resumed_step, self._trainer.global_step)
-        before_training(self._trainer)  # A resume in mid-epoch starts no epoch.
-        return original()
-
     def _after_callbacks(self, original: Original) -> None:
         self._was_handled = True
         original()
 
     def _collective(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        return (
-            next(iter((*args, *kwargs.values())), None)
-            if self._skips_collectives()
-            else original(*args, **kwargs)
-        )
+        if self._skips_collectives():
+            return next(iter((*args, *kwargs.values())), None)
+        return original(*args, **kwargs)
 
     def _skips_collectives(self) -> bool:
         trainer = self._trainer
@@ -87,6 +77,6 @@ class ExceptionSaves:
             return False
         if self._others_went_on is None:
             # Without shards, rank zero holds everything and needs nobody.
-            needs_all = trainer_backend(trainer).uses_distributed_checkpoint
+            needs_all = storage_of(trainer).needs_all_ranks
             self._others_went_on = not (needs_all and all_ranks_failed())
         return self._others_went_on

@@ -8,7 +8,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
@@ -17,11 +17,11 @@ import pytorch_lightning as pl
 from lightning_kit.checkpoint.formats import last_written
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.storage import exists, is_local, locate, names_in, old_name
-from lightning_kit.nonfinite.last_finite import COPY_NAME
+from lightning_kit.nonfinite.good_files import COPY_NAME
 from lightning_kit.trainer.lightning import among, callbacks_of, private
-from lightning_kit.trainer.wrapping import Original, around, wrapping
+from lightning_kit.trainer.wrapping import around, wrapping
 
-_MARK = "_lightning_kit"
+_WAS_SEARCHED = "_lightning_kit"  # on the checkpoint connector
 
 
 def install(role: type) -> None:
@@ -39,7 +39,7 @@ def _wrap_class(connector_class: Any, role: type) -> None:
     def parse(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
         savers = []
         if callbacks_of(connector.trainer, role):
-            setattr(connector, _MARK, True)
+            setattr(connector, _WAS_SEARCHED, True)
             savers = among(connector.trainer.checkpoint_callbacks, "ModelCheckpoint")
             if ckpt_path == "last":
                 ckpt_path = _find(connector.trainer) or ckpt_path
@@ -54,28 +54,19 @@ def _without_copies(paths: Iterable[str]) -> set[str]:
     return {path for path in paths if not COPY_NAME.fullmatch(os.path.basename(path))}
 
 
-def guard_fresh_start(trainer: pl.Trainer, wrap: Callable[[object, str, Callable[..., Any]], None]) -> None:
+def refuse_fresh_start(trainer: pl.Trainer) -> None:
     """The callbacks of `configure_callbacks` come too late to know whether "last" was asked for."""
-    connector = private(trainer, "_checkpoint_connector")
-
-    def resume_start(original: Original, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
-        if not (checkpoint_path or hasattr(connector, _MARK)) and trainer.state.fn == "fit":
-            for saver in among(trainer.checkpoint_callbacks, "ModelCheckpoint"):
-                found = filter(_is_hidden, _last_files(trainer, saver))
-                if (
-                    saver.save_last
-                    and not private(saver, "_enable_version_counter")
-                    and (path := next(found, None))
-                ):
-                    raise ConfigError(
-                        f"This fit would start over and replace {path}, which ckpt_path='last' does not "
-                        "find for the callbacks of configure_callbacks. Give them to the Trainer, or pass "
-                        "that path as ckpt_path. To start over, delete it."
-                    )
-        original(checkpoint_path, *args, **kwargs)
-
-    if not hasattr(connector, _MARK):
-        wrap(connector, "resume_start", resume_start)
+    if hasattr(private(trainer, "_checkpoint_connector"), _WAS_SEARCHED):
+        return
+    for saver in among(trainer.checkpoint_callbacks, "ModelCheckpoint"):
+        if not saver.save_last or private(saver, "_enable_version_counter"):
+            continue
+        if path := next(filter(_is_hidden, _last_files(trainer, saver)), None):
+            raise ConfigError(
+                f"This fit would start over and replace {path}, which ckpt_path='last' does not find for the "
+                "callbacks of configure_callbacks. Give them to the Trainer, or pass that path as ckpt_path. "
+                "To start over, delete it."
+            )
 
 
 def _find(trainer: pl.Trainer) -> str | None:
@@ -93,8 +84,8 @@ def _find(trainer: pl.Trainer) -> str | None:
 def _last_files(trainer: pl.Trainer, saver: Any) -> list[str]:
     folder = str(private(saver, "_ModelCheckpoint__resolve_ckpt_dir")(trainer)).rstrip("/")
     names = {re.sub(r"^\.(.*)\.old$", r"\1", name) for name in names_in(folder)}
-    start, end = saver.CHECKPOINT_NAME_LAST, saver.FILE_EXTENSION
-    paths = (f"{folder}/{name}" for name in names if re.match(start, name) and name.endswith(end))
+    last = (name for name in names if re.match(saver.CHECKPOINT_NAME_LAST, name))
+    paths = (f"{folder}/{name}" for name in last if name.endswith(saver.FILE_EXTENSION))
     return [path for path in _without_copies(paths) if _last_written(path)]
 
 

@@ -1,12 +1,11 @@
-"""The kinds of callback that take part in a save and a load, and the slots that they fill."""
+"""The kinds of callback that take part in a save and a load, and what each asks of them."""
 
 from contextlib import AbstractContextManager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import pytorch_lightning as pl
 
-from lightning_kit.checkpoint.descriptions.trained import Trained
 from lightning_kit.checkpoint.sections import (
     RESERVED,
     Checkpoint,
@@ -14,23 +13,19 @@ from lightning_kit.checkpoint.sections import (
 )
 from lightning_kit.core.arguments import invalid
 from lightning_kit.core.attached import attached
-from lightning_kit.ema.averages import TRAINING, Averages
+from lightning_kit.ema.averages import Averages
 from lightning_kit.ema.schedule import Schedule
 from lightning_kit.ema.selection import Selection
 from lightning_kit.errors import ConfigError
 from lightning_kit.frozen.omit import FrozenFilter
-from lightning_kit.nonfinite.last_finite import before_training, named_by
-from lightning_kit.nonfinite.mark import refuse_nonfinite
-from lightning_kit.pipeline import find_last
-from lightning_kit.pipeline.pipeline import Pipeline
-from lightning_kit.pipeline.resumable import refuse_forgotten_averages
-from lightning_kit.pipeline.slots import Slots
-from lightning_kit.trainer.callback import Callback
+from lightning_kit.pipeline import find_last, pipeline
+from lightning_kit.pipeline.load import refuse_to_go_on
+from lightning_kit.pipeline.run import Request, Requester, request_of
 from lightning_kit.trainer.lightning import callbacks_of
 
 
-class PipelineCallback(Callback):
-    """A callback with a slot in the pipeline."""
+class PipelineCallback(Requester):
+    """A callback that puts its Trainer's saves and loads through the pipeline."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         if (args or kwargs) and cls.__init__ is object.__init__:  # Python leaves this check to a __new__.
@@ -43,16 +38,22 @@ class PipelineCallback(Callback):
         """Whether it may make an executable of a checkpoint's weights."""
         return False
 
+    def _add_to_request(self, request: Request) -> None:
+        request.is_exported |= self._exports
+
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        Pipeline.of(trainer, partial(_slots, trainer)).start_run(pl_module, _set_up_parent)
+        pipeline.start_run(trainer, _set_up_parent)
         if stage == "fit":
             attached(pl_module, Averages).hold_training_weights()
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        before_training(trainer)
+        pipeline.begin_training(trainer)
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        pipeline.begin_training(trainer)  # A resume in mid-epoch starts no epoch.
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        attached(pl_module, Trained).note(trainer.optimizers)
+        pipeline.end_epoch(trainer)
 
 
 class Averager(PipelineCallback):
@@ -69,6 +70,11 @@ class Averager(PipelineCallback):
     def settings(self) -> dict[str, tuple[Schedule, Selection]]:
         raise NotImplementedError
 
+    def _add_to_request(self, request: Request) -> None:
+        super()._add_to_request(request)
+        request.averages.extend(self.settings)
+        request.evaluated = self.evaluated or request.evaluated
+
 
 class FrozenFilterCallback(PipelineCallback):
     """Decides how the file is written: without the base."""
@@ -78,6 +84,11 @@ class FrozenFilterCallback(PipelineCallback):
     @cached_property
     def frozen_filter(self) -> FrozenFilter:
         raise NotImplementedError
+
+    def _add_to_request(self, request: Request) -> None:
+        super()._add_to_request(request)
+        request.frozen_filter = self.frozen_filter
+        request.pickle_hyperparameters = self.pickle_hyperparameters
 
 
 class CheckpointSection(PipelineCallback):
@@ -111,41 +122,23 @@ class CheckpointSection(PipelineCallback):
     def review(self, trainer: pl.Trainer, saved: Any, checkpoint: Checkpoint, path: str) -> None:
         """Look at the section of a file being loaded (None if it has none), before any weight is touched."""
 
-
-def _slots(trainer: pl.Trainer, module: pl.LightningModule) -> Slots:
-    averagers, filters = callbacks_of(trainer, Averager), callbacks_of(trainer, FrozenFilterCallback)
-    # With no averager nothing is swapped, so what is there is scored.
-    unswapped = TRAINING if averagers else attached(module, Averages).default
-    return Slots(
-        sections=sorted(
-            callbacks_of(trainer, CheckpointSection), key=lambda each: str(getattr(each, "section", ""))
-        ),
-        averages=sorted(name for each in averagers for name in each.settings),
-        evaluated=next((each.evaluated for each in averagers if each.evaluated), unswapped),
-        frozen_filter=next((each.frozen_filter for each in filters), None),
-        pickle_hyperparameters=any(each.pickle_hyperparameters for each in filters),
-        is_exported=any(each._exports for each in callbacks_of(trainer, PipelineCallback)),
-    )
+    def _add_to_request(self, request: Request) -> None:
+        super()._add_to_request(request)
+        request.sections.append(self)
 
 
 def evaluated_weights(trainer: pl.Trainer) -> AbstractContextManager[None]:
     """Inside the block, the module holds the weights that this Trainer's evaluation scores."""
     module = trainer.lightning_module
     attached(module, Averages).drop_stale()
-    return _slots(trainer, module).using_evaluated(module)
+    return request_of(trainer).using_evaluated(module)
 
 
 def check_resume_without_pipeline(trainer: pl.Trainer, checkpoint: Checkpoint) -> None:
     """For a callback that wraps nothing, and may be the only one of ours."""
-    if trainer.state.fn != "fit" or callbacks_of(trainer, PipelineCallback):
-        return
-    path = str(trainer.ckpt_path)
-    sections = sections_of(checkpoint, path)
-    if sections.nonfinite:
-        refuse_nonfinite(
-            sections.nonfinite, path, named_by(sections.nonfinite, path), trainer.lightning_module
-        )
-    refuse_forgotten_averages(sections, (), path)
+    if trainer.state.fn == "fit" and not callbacks_of(trainer, PipelineCallback):
+        path = str(trainer.ckpt_path)
+        refuse_to_go_on(trainer, sections_of(checkpoint, path), (), path)
 
 
 def _set_up_parent(trainer: pl.Trainer) -> None:

@@ -38,8 +38,10 @@ def extra_results(
 ) -> Any:
     """Wraps the launcher's `get_extra_results`, in the spawned process."""
     extra = original(trainer, *args, **kwargs)
-    module, is_fit = trainer.lightning_module, trainer.state.fn == "fit"
-    averages, base = attached(module, Averages), attached(module, Base)
+    module = trainer.lightning_module
+    is_fit = trainer.state.fn == "fit"
+    averages = attached(module, Averages)
+    base = attached(module, Base)
     if not (is_fit or averages.by_name):
         return extra
     kept = {name: averages.by_name[name] for name in averages.fingerprints}
@@ -99,7 +101,8 @@ def _restore(path: str, set_up_parent: SetUp, trainer: pl.Trainer) -> None:
     finally:
         os.unlink(path)
     set_up_parent(trainer)
-    averages, base = attached(trainer.lightning_module, Averages), attached(trainer.lightning_module, Base)
+    averages = attached(trainer.lightning_module, Averages)
+    base = attached(trainer.lightning_module, Base)
     base.digests, base.files = contents["base"]
     averages.clear()
     for name, (shadow, progress) in contents["averages"].items():

@@ -17,6 +17,7 @@ from lightning_kit.resume.first_seeding import FirstSeeding
 from lightning_kit.resume.fit import ResumableFit
 from lightning_kit.resume.position import Position
 from lightning_kit.resume.seeding import Seeding
+from lightning_kit.run_storage import storage_of
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.lightning import private
 from lightning_kit.trainer.log import KitLogger
@@ -44,10 +45,11 @@ def section_of(fit: ResumableFit) -> dict[str, Any]:
 
 def _lost_buffers(trainer: pl.Trainer) -> str | None:
     """Sharded ranks keep running statistics of their own, and their checkpoint has those of one."""
-    module, backend = trainer.lightning_module, trainer_backend(trainer)
-    if not backend.uses_distributed_checkpoint:
+    module = trainer.lightning_module
+    storage = storage_of(trainer)
+    if not storage.needs_all_ranks:
         return None
-    averages = attached(module, Averages).by_name.values() if backend.has_own_folders else ()
+    averages = attached(module, Averages).by_name.values() if storage.has_rank_files else ()
     kept = {name for average in averages for name in average.shadow}  # in each rank's own file
     buffers = {
         name: each.reshape(-1)

@@ -23,7 +23,7 @@ def from_each_rank(trainer: "pl.Trainer", own: T) -> list[T]:
     """The ranks' values in order. After an exception the others may be anywhere, so only this rank's."""
     if trainer.world_size == 1 or trainer.interrupted or not dist.is_initialized():
         return [own]
-    return _from_each(own)
+    return all_gather(own)
 
 
 def gather_from_ranks(call: str, own: T | None = None) -> list[T | None]:
@@ -42,10 +42,11 @@ def gather_from_ranks(call: str, own: T | None = None) -> list[T | None]:
             f"{call} waited {SECONDS_TO_WAIT} seconds for the other ranks, which hold parts of the model. "
             "Call it on every rank."
         ) from error
-    return _from_each(own)
+    return all_gather(own)
 
 
-def _from_each(own: T) -> list[T]:
+def all_gather(own: T) -> list[T]:
+    """The ranks' values in order, where all of them are known to come."""
     values = [own] * dist.get_world_size()
     dist.all_gather_object(values, own)
     return values

@@ -5,6 +5,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
+from lightning_kit.trainer.lightning import private
+
 Original: TypeAlias = Callable[..., Any]  # the method that a wrapper replaces
 
 
@@ -49,6 +51,22 @@ class Wrapper:
             del own[self._name]
             if self._was_own:
                 own[self._name] = self.__wrapped__
+
+
+class Wrappers:
+    """Wrappers that stay, each made once."""
+
+    def __init__(self) -> None:
+        self._by_method: dict[tuple[int, str], Wrapper] = {}
+
+    def add(self, owner: object, name: str, function: Callable[..., Any]) -> None:
+        if (id(owner), name) not in self._by_method:
+            private(owner, name)
+            self._by_method[id(owner), name] = Wrapper(owner, name, function)
+
+    def remove(self) -> None:
+        while self._by_method:
+            self._by_method.popitem()[1].remove()
 
 
 def around(function: Callable[["partial[Any]"], Any]) -> Callable[..., Any]:

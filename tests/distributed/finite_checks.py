@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from lightning_kit import LightningKitWarning, PostHocEMACallback, load_weights, read_metadata
 from lightning_kit.io.storage import names_in
-from lightning_kit.nonfinite.last_finite import last_finite
+from lightning_kit.pipeline.run import last_finite
 from tests.distributed.models import Uneven, local, whole
 from tests.distributed.storage_checks import url_of
 from tests.distributed.weight_checks import fit, small

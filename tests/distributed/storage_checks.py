@@ -13,7 +13,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 
 from lightning_kit import CheckpointError, load_weights
 from lightning_kit.io.storage import names_in
-from lightning_kit.pipeline import dcp_io
+from lightning_kit.run_storage import folders
 from tests.distributed.models import Uneven, whole
 from tests.distributed.weight_checks import fit, small
 from tests.helpers import assert_identical
@@ -71,7 +71,7 @@ def check_a_gathered_file_is_saved_and_resumed_at_a_url(make_trainer, shard):
 
 
 def check_an_upload_that_is_cut_short_leaves_the_previous_folder(make_trainer, shard):
-    url, upload = url_of("sharded"), dcp_io.upload
+    url, upload = url_of("sharded"), folders.upload
 
     def all_but_the_last(source, target):
         if target.endswith("meta.pt"):
@@ -80,7 +80,7 @@ def check_an_upload_that_is_cut_short_leaves_the_previous_folder(make_trainer, s
 
     for epochs in (1, 2):  # The very first save fails, and so does one over a whole folder.
         with (
-            mock.patch.object(dcp_io, "upload", all_but_the_last),
+            mock.patch.object(folders, "upload", all_but_the_last),
             pytest.raises(CheckpointError, match="cut short"),
         ):
             run(make_trainer, url, epochs, seed=epochs - 1)
@@ -109,7 +109,7 @@ def check_a_checkpoint_of_the_other_kind_outlives_a_failed_replacement(make_trai
     for folder in (url_of("kinds"), "kinds"):
         gathering.save_checkpoint(path := f"{folder}/last.ckpt")
         if "://" in path:
-            with mock.patch.object(dcp_io, "upload", fail), pytest.raises(CheckpointError):
+            with mock.patch.object(folders, "upload", fail), pytest.raises(CheckpointError):
                 sharding.save_checkpoint(path)
         assert_holds(path, gathered)
         sharding.save_checkpoint(path)

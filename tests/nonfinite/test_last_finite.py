@@ -21,7 +21,7 @@ from torch import nn
 import lightning_kit as kit
 from lightning_kit.cli import main
 from lightning_kit.io.storage import absolute
-from lightning_kit.nonfinite import last_finite
+from lightning_kit.pipeline.run import last_finite
 from tests.fixtures.make import CONFIG, Fixture, train
 from tests.helpers import ROOT, Model, Steps, assert_identical, fit, loader, make_trainer, weights
 from tests.versions import resumes_after_its_batch
@@ -109,7 +109,7 @@ def test_the_last_good_file_survives_with_its_base(options):
     assert "head.0.weight" in warning
     assert absolute(GOOD) in warning
     assert f"step {8 if options.get('monitor') == 'val_loss' else 6} " in warning
-    assert last_finite.last_finite(trainer) == absolute(GOOD)
+    assert last_finite(trainer) == absolute(GOOD)
     shutil.move("run", "moved")
     assert_holds_step("moved/last-finite.ckpt", 4)
     assert [path.name for path in Path("moved").rglob("last-*")] == ["last-finite.ckpt"]
@@ -126,9 +126,9 @@ def test_any_callback_with_a_section_keeps_it(callback):
 def test_a_healthy_run_copies_nothing():
     trainer = fit(Model(), kit.EMACallback(), saver())
     assert os.listdir("run") == ["last.ckpt"]
-    assert last_finite.last_finite(trainer) == absolute("run/last.ckpt")
+    assert last_finite(trainer) == absolute("run/last.ckpt")
     os.remove("run/last.ckpt")
-    assert last_finite.last_finite(trainer) is None
+    assert last_finite(trainer) is None
 
 
 class Explodes(pl.LightningModule):
@@ -253,7 +253,7 @@ def test_a_resumed_run_keeps_the_file_of_the_earlier_process(options):
 def test_a_good_file_in_another_folder_is_named_and_not_copied():
     fit(Model(), section(), saver("first"), max_epochs=1)
     trainer, (warning,) = run(Spoiled(5), section(), saver(), ckpt_path="first/last.ckpt")
-    assert last_finite.last_finite(trainer) == absolute("first/last.ckpt")
+    assert last_finite(trainer) == absolute("first/last.ckpt")
     assert absolute("first/last.ckpt") in warning
     assert (os.listdir("run"), mark()["last_finite"]) == (["last.ckpt"], "../first/last.ckpt")
 
@@ -261,13 +261,13 @@ def test_a_good_file_in_another_folder_is_named_and_not_copied():
 def test_a_run_that_fails_before_its_first_save():
     trainer, (warning,) = run(Spoiled(1), section(), saver())
     assert "No finite checkpoint is known" in warning
-    assert (last_finite.last_finite(trainer), os.listdir("run"), mark()["step"]) == (None, ["last.ckpt"], 2)
+    assert (last_finite(trainer), os.listdir("run"), mark()["step"]) == (None, ["last.ckpt"], 2)
 
 
 def test_it_keeps_the_file_of_another_run_that_it_would_overwrite():
     fit(Model(seed=1), saver(), max_epochs=1)
     trainer, _ = run(Spoiled(1), section(), saver())
-    assert last_finite.last_finite(trainer) is None
+    assert last_finite(trainer) is None
     assert_holds_step(GOOD, 4, seed=1)
 
 
@@ -344,10 +344,12 @@ def test_a_bad_file_of_lightning_alone_is_never_taken_for_a_good_one():
         kit.export_weights("run/last.ckpt", "out.safetensors")
     trainer, said = run(Model(), section(), saver(), ckpt_path="last")
     assert "has NaN in head.0.weight" in said[0]
-    assert (last_finite.last_finite(trainer), os.listdir("run")) == (None, ["last.ckpt"])
+    assert (last_finite(trainer), os.listdir("run")) == (None, ["last.ckpt"])
 
 
-@pytest.mark.parametrize("callback", [section, kit.EMACallback])
+@pytest.mark.parametrize(
+    "callback", [section, kit.EMACallback, kit.DivergenceGuard, kit.TrainableOnlyCheckpoint]
+)
 def test_an_infinity_right_after_a_resume_in_mid_epoch_is_no_constant(callback):
     fit(Model(), callback(), saver(), max_steps=2)
     spoil = After({3: lambda module: module.head[1].running_var.fill_(math.inf)})

@@ -12,8 +12,10 @@ from lightning_kit.trainer.wrapping import Wrapper
 from tests.contracts.kit import kit
 from tests.helpers import ROOT, Model, fit, loader, make_trainer
 
-SECTION = {"Trainer.save_checkpoint", "save_checkpoint", "load_checkpoint"}
-WEIGHTS = {*SECTION, "setup", "load_model_state_dict"}
+PIPELINE = {
+    *("Trainer.save_checkpoint", "save_checkpoint", "on_exception"),
+    *("load_checkpoint", "load_model_state_dict", "setup"),
+}
 # These do Lightning's work in its place, so there is no call to which an argument could go.
 REPLACED = {"_TrainingEpochLoop.on_run_start", "TorchCheckpointIO.save_checkpoint"}
 
@@ -39,11 +41,11 @@ def wrapped(monkeypatch):
     ("name", "expected"),
     [
         ("watch", set()),
-        ("hparams", {*SECTION, "CSVLogger.log_hyperparams"}),
-        ("executable", {*SECTION, "Model.forward"}),
-        ("ema", WEIGHTS),
-        ("posthoc", WEIGHTS),
-        ("small", {*WEIGHTS, "TorchCheckpointIO.save_checkpoint"}),
+        ("hparams", {*PIPELINE, "CSVLogger.log_hyperparams"}),
+        ("executable", {*PIPELINE, "Model.forward"}),
+        ("ema", PIPELINE),
+        ("posthoc", PIPELINE),
+        ("small", {*PIPELINE, "TorchCheckpointIO.save_checkpoint"}),
     ],
 )
 def test_a_callback_wraps_only_what_it_needs(name, expected, wrapped):
@@ -51,15 +53,10 @@ def test_a_callback_wraps_only_what_it_needs(name, expected, wrapped):
     assert wrapped == expected
 
 
-def test_a_load_and_a_module_with_averages_need_more(wrapped):
-    fit(model := Model(), *kit(".", ["ema"]), max_epochs=1)
-    wrapped.clear()
-    make_trainer(*kit(".", ["hparams"])).test(model, loader(1))
-    assert wrapped == WEIGHTS
+def test_a_load_needs_no_more(wrapped):
     fit(Model(), max_epochs=1).save_checkpoint("one.ckpt")
-    wrapped.clear()
     fit(Model(), *kit(".", ["hparams"]), ckpt_path="one.ckpt")
-    assert wrapped == {*WEIGHTS, "on_exception", "on_train_batch_start"}
+    assert wrapped == PIPELINE
 
 
 def test_the_architecture_page_names_every_wrapped_method(wrapped):
@@ -94,7 +91,7 @@ def test_every_wrapper_forwards_an_argument_that_it_does_not_know(monkeypatch):
     saver = ModelCheckpoint("run", save_last=True)
     fit(Model(), *kit("."), saver, logger=Board("logs"), max_epochs=1)
     fit(Model(), *kit("."), saver, logger=Board("logs"), ckpt_path="run/last.ckpt")
-    assert called > WEIGHTS
+    assert called > PIPELINE - {"on_exception"}
     assert reached == called
 
 

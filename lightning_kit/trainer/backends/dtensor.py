@@ -127,11 +127,10 @@ class DTensorBackend(Backend):
 class ModelParallelBackend(DTensorBackend):
     """DTensors under ModelParallelStrategy, which saves and loads through torch.distributed.checkpoint."""
 
-    uses_distributed_checkpoint = True
-
     def __init__(self, strategy: object) -> None:
         super().__init__(strategy)
-        self.saves_shards = private(strategy, "_save_distributed_checkpoint")
+        is_sharded = private(strategy, "_save_distributed_checkpoint")
+        self.saves_as = "sharded folder" if is_sharded else "gathered file"
 
     def load(self, trainer: Any, original: Original, checkpoint: dict[str, Any], *, strict: bool) -> None:
         """The strategy's own method is empty: it leaves the weights and the optimizers to its read."""

@@ -83,7 +83,6 @@ class FlatBackend(Backend):
     """A subclass says where a parameter's part lies. Buffers are whole on every rank."""
 
     hides_weights = True
-    uses_distributed_checkpoint = True
 
     def _layout_of(self, parameter: Any) -> FlatLayout | None:
         raise NotImplementedError

@@ -31,8 +31,8 @@ class FSDPBackend(FlatBackend):
         self._units = list(units)
         self._handles = [handle for unit in self._units if (handle := private(unit, "_handle"))]
         self._places: dict[int, tuple[Any, int, FlatLayout | None]] = {}  # flat buffer, offset and layout
-        if strategy is not None:
-            self.saves_shards = self.has_own_folders = private(strategy, "_state_dict_type") == "sharded"
+        is_sharded = strategy is not None and private(strategy, "_state_dict_type") == "sharded"
+        self.saves_as = "FSDP folder" if is_sharded else "FSDP file"
         asked = getattr(strategy, "kwargs", {}).get("use_orig_params", True)
         if not (asked and all(handle._use_orig_params for handle in self._handles)):
             self.refuse(_NO_ORIGINALS)

@@ -43,13 +43,7 @@ class Backend:
     why_unsupported: str | None = None  # with the remedy
     hides_weights = False  # The module's tensors may not show their shapes or values: only the backend does.
     hides_sizes = False
-    # A save needs every rank, and the strategy's read overwrites weights.
-    uses_distributed_checkpoint = False
-    saves_shards = False  # A checkpoint is a folder, to which each rank writes its parts.
-    has_own_folders = False  # The engine decides what that folder holds, so nothing can be omitted from it.
-    excludes_frozen = False  # It leaves the frozen parameters out of that folder, with no trace.
-    loads_folders = True  # The engine can load such a folder in this run.
-    loads_files = True  # `load` takes a state dict of full tensors.
+    saves_as = "file"  # what the strategy writes: a key of `run_storage.STORAGES`
 
     def __init__(self, strategy: object = None) -> None:
         self.sums_gradients_in_buckets = is_a(strategy, "DDPStrategy")
@@ -57,7 +51,6 @@ class Backend:
     def refuse(self, why_unsupported: str) -> None:
         """Leave saves and loads to the strategy, for the callbacks that need no weights."""
         self.why_unsupported = why_unsupported
-        self.uses_distributed_checkpoint = self.saves_shards = self.has_own_folders = self.loads_files = False
 
     @property
     def holds_whole_tensors(self) -> bool:
@@ -213,7 +206,7 @@ class Backend:
 
 
 class XLABackend(Backend):
-    hides_weights, loads_files = True, False
+    hides_weights = True
     why_unsupported = (
         "Its tensors are lazy. Use strategy='ddp' or ModelParallelStrategy, or remove the callback."
     )

@@ -36,8 +36,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 class ZeroBackend(FlatBackend):
-    saves_shards = has_own_folders = True
-    loads_files = False
+    saves_as = "ZeRO folder"
 
     def __init__(self, strategy: Any, engine: Any) -> None:
         super().__init__(strategy)
@@ -48,7 +47,8 @@ class ZeroBackend(FlatBackend):
         self._optimized = {id(parameter): parameter for group in groups for parameter in group}
         self._layouts: dict[Tensor, FlatLayout | None] = {}
         # Stage 3 keeps its weights in the optimizer's files, and a test has no optimizer to load them.
-        self.loads_folders = bool(self._optimized) or not (engine and engine.zero_optimization_stage() == 3)
+        is_stage_3 = bool(engine) and engine.zero_optimization_stage() == 3
+        self.lacks_optimizer_to_load = is_stage_3 and not self._optimized
         if getattr(engine, "has_moe_layers", False):
             self.refuse(
                 "Each rank has other experts under the same names. Remove the MoE layers or the callback."
@@ -56,7 +56,6 @@ class ZeroBackend(FlatBackend):
         if getattr(engine, "pipeline_parallelism", False):
             self.refuse("Each rank has other layers. Use ZeRO without a PipelineModule.")
         if strategy is not None:
-            self.excludes_frozen = getattr(strategy, "exclude_frozen_parameters", False)
             self._check(strategy.config or {})
         elif engine is not None:
             self._check(engine._config._param_dict)

@@ -4,49 +4,43 @@ The strategies would gather all of it for a file, or copy it to the host for a f
 out. So the large frozen entries stay split until it is known which of them the checkpoint keeps.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from lightning_kit.checkpoint.model_state import derived_entries
-from lightning_kit.core.names import clean_key, named_tensors
-from lightning_kit.core.state import State, renamed
+from lightning_kit.core.names import named_tensors
+from lightning_kit.core.state import State, canonical
 from lightning_kit.frozen.base import large_entries
-from lightning_kit.trainer.backends import Backend, trainer_backend
+from lightning_kit.run_storage.files import Storage
+from lightning_kit.trainer.backends import Backend
 from lightning_kit.trainer.backends.flat import FlatShard
 from lightning_kit.trainer.lightning import callbacks_of
-from lightning_kit.trainer.ranks import over_ranks
+from lightning_kit.trainer.ranks import all_gather, over_ranks
 from lightning_kit.trainer.wrapping import Original, around, wrapping
 
 _LIBRARIES = ("pytorch_lightning.", "lightning.pytorch.", "lightning_kit.")
 
 
-@contextmanager
-def base_in_place(trainer: pl.Trainer) -> Iterator[None]:
-    """Around a save that omits the base. It must end with `gather_rest`."""
-    backend, strategy = trainer_backend(trainer), trainer.strategy
-    with ExitStack() as stack:
-        if backend.uses_distributed_checkpoint and not backend.has_own_folders:
-            methods: dict[str, Any] = {}
-            # A callback may be on one rank alone.
-            if over_ranks(trainer, int(_is_plain(trainer, backend)), "min"):
-                methods["lightning_module_state_dict"] = around(partial(_state_dict, trainer, backend))
-            if backend.hides_weights and not _is_users(strategy, "optimizer_state"):
-                methods["optimizer_state"] = partial(_optimizer_state, strategy.model, backend)
-            for name, function in methods.items():
-                stack.enter_context(wrapping([strategy], name, function))
-        yield
+def state_dict_in_place(storage: Storage) -> AbstractContextManager[None]:
+    """Inside the block, the strategy's state dict has the large frozen entries as they lie in the module."""
+    trainer = storage.trainer
+    # A callback may be on one rank alone.
+    if not over_ranks(trainer, int(_is_plain(trainer, storage.backend)), "min"):
+        return nullcontext()
+    return wrapping([trainer.strategy], "lightning_module_state_dict", around(partial(_state_dict, storage)))
 
 
-def gather_rest(state: State, backend: Backend) -> None:
-    """Make whole, on rank zero, the split entries that a file keeps after all. A collective."""
-    if not backend.saves_shards:
-        state.update({key: backend.gathered(value) for key, value in state.items() if backend.layout(value)})
+def optimizer_state_without_base(storage: Storage) -> AbstractContextManager[None]:
+    """FSDP gathers each kind of state in a buffer of its whole unit's size, frozen parameters included."""
+    strategy = storage.trainer.strategy
+    if _is_users(strategy, "optimizer_state"):
+        return nullcontext()
+    return wrapping([strategy], "optimizer_state", partial(_optimizer_state, strategy.model, storage.backend))
 
 
 def _is_users(owner: object, name: str) -> bool:
@@ -65,9 +59,11 @@ def _is_plain(trainer: pl.Trainer, backend: Backend) -> bool:
     )
 
 
-def _state_dict(trainer: pl.Trainer, backend: Backend, original: Original) -> Any:
-    module = trainer.lightning_module
-    state, tensors = renamed(backend.state_dict(module), clean_key), named_tensors(module)
+def _state_dict(storage: Storage, original: Original) -> Any:
+    module = storage.trainer.lightning_module
+    backend = storage.backend
+    state = canonical(backend.state_dict(module))
+    tensors = named_tensors(module)
     frozen = large_entries({k: v for k, v in state.items() if k in tensors and not tensors[k].requires_grad})
     in_place = {key for key, value in frozen.items() if backend.layout(value)}
     if not in_place:
@@ -75,9 +71,8 @@ def _state_dict(trainer: pl.Trainer, backend: Backend, original: Original) -> An
     dtypes = backend.saved_dtypes()
     for key, value in state.items():
         if isinstance(value, Tensor) and key not in in_place:
-            if backend.layout(value) and not backend.saves_shards:
-                state[key] = backend.gathered(value)
-            else:
+            state[key] = storage.stored(value)
+            if state[key] is value:  # Nothing was gathered, so it is still the module's memory.
                 state[key] = value.to("cpu", dtypes.get(id(tensors.get(key))), copy=True)
     return state
 
@@ -85,15 +80,13 @@ def _state_dict(trainer: pl.Trainer, backend: Backend, original: Original) -> An
 def _optimizer_state(
     model: Any, backend: Backend, original: Original, optimizer: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """FSDP gathers each kind of state in a buffer of its whole unit's size, frozen parameters included."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     numbers = {id(parameter): number for number, parameter in enumerate(model.parameters())}
     if args or kwargs or all(each.requires_grad for each in model.parameters()):
         return original(optimizer, *args, **kwargs)
     saved = optimizer.state_dict()
     own = {i: _outline(each, backend.local(parameters[i])) for i, each in saved.get("state", {}).items()}
-    outlines: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(outlines, own)
+    outlines: list[Any] = all_gather(own)
     # A rank with no part of a parameter has no state for it.
     merged = {index: each for outline in outlines for index, each in outline.items() if each != {}}
     is_known = set(saved) == {"state", "param_groups"} and all(id(each) in numbers for each in parameters)
