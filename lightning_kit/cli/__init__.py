@@ -25,6 +25,7 @@ from lightning_kit.cli.terminal import printable
 from lightning_kit.cli.verify import verify
 from lightning_kit.errors import BaseMismatchError, ConfigError, LightningKitError, without_passwords
 
+_EXIT_CODES = {ConfigError: 2, BaseMismatchError: 3}
 _LIBRARIES = (
     *("torch", "pytorch-lightning", "lightning", "hydra-core", "omegaconf", "wandb", "numpy", "fsspec"),
     *("safetensors", "pydantic", "deepspeed", "transformers", "diffusers", "peft"),
@@ -59,7 +60,7 @@ def _printing_errors() -> Iterator[None]:
     except (LightningKitError, OSError, ImportError) as error:
         for line in (f"Error: {error}", *getattr(error, "__notes__", ())):
             click.echo(printable(line), err=True)
-        code = 2 if isinstance(error, ConfigError) else 3 if isinstance(error, BaseMismatchError) else 1
+        code = next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), 1)
         raise click.exceptions.Exit(code) from error
     except Exception as error:  # Such as a storage library's own, which names the URL.
         report = traceback.format_exc()

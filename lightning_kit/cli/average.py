@@ -39,7 +39,8 @@ def average(
         mean = average_folders(paths, out, count, by_score=bool(best), monitor=monitor, **options)
     else:
         mean = average_files(paths, out, **options)
-    newest, kept = mean.newest.path, list(mean.from_newest)
+    newest = mean.newest.path
+    kept = list(mean.from_newest)
     if as_json:
         print_json({"out": out, "averaged": mean.paths, "newest": newest, "from_newest": kept})
         return

@@ -10,6 +10,11 @@ import lightning_kit
 from lightning_kit.cli.terminal import for_json, json_option, print_json, print_lines, trusted_option
 from lightning_kit.core.messages import first_names, format_size
 
+_FIRST = (
+    *("nonfinite", "step", "epoch", "scores", "sizes", "omitted", "base_file"),
+    *("evaluated", "averages", "layout"),
+)
+
 
 @click.command()
 @click.argument("path")
@@ -22,28 +27,33 @@ def inspect(path: str, as_json: bool, trusted: bool) -> None:
 
     facts = quick_summary(path) or lightning_kit.read_metadata(path, trusted=trusted)
     facts.pop("rng", None)
-    if "omitted" in facts:  # An executable has no such entry.
-        scores = for_json([*map(asdict, scores_of(path))])
-        facts["scores"] = scores if as_json else {s["monitor"]: f"{float(s['value']):.6g}" for s in scores}
+    is_checkpoint = "omitted" in facts  # An executable has no such entry.
+    if is_checkpoint:
+        facts["scores"] = for_json([*map(asdict, scores_of(path))])
     if as_json:
         print_json(json.loads(json.dumps(facts, default=_to_plain)))
         return
-    if "omitted" in facts:
-        omitted = facts["omitted"]
-        total = f"{len(omitted)} tensors, {format_size(facts.pop('base_size'))}"
-        facts["omitted"] = f"{total} ({first_names(omitted)})" if omitted else "nothing"
-        facts["sizes"] = {name: format_size(size) for name, size in facts["sizes"].items()}
-        facts["averages"] = {
-            name: "updates not counted" if count is None else f"{count} updates"
-            for name, count in facts["averages"].items()
-        }
-        facts["versions"] = {name: version for name, version in facts["versions"].items() if version}
-        if mark := facts["nonfinite"]:
-            mark["tensors"] = {which: first_names(keys) for which, keys in mark["tensors"].items()}
-        first = ["nonfinite", "step", "epoch", "scores", "sizes", "omitted", "base_file"]
-        first += ["evaluated", "averages", "layout"]
-        facts = {**dict.fromkeys(first), **facts, "config": facts.pop("config")}
+    if is_checkpoint:
+        facts = _in_words(facts)
     _print_tree({key: value for key, value in facts.items() if value not in (None, {}, [])})
+
+
+def _in_words(facts: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's facts, with those first that are most asked for."""
+    words = {**dict.fromkeys(_FIRST), **facts}
+    omitted = facts["omitted"]
+    total = f"{len(omitted)} tensors, {format_size(words.pop('base_size'))}"
+    words["omitted"] = f"{total} ({first_names(omitted)})" if omitted else "nothing"
+    words["scores"] = {score["monitor"]: f"{float(score['value']):.6g}" for score in facts["scores"]}
+    words["sizes"] = {name: format_size(size) for name, size in facts["sizes"].items()}
+    words["averages"] = {
+        name: "updates not counted" if count is None else f"{count} updates"
+        for name, count in facts["averages"].items()
+    }
+    words["versions"] = {name: version for name, version in facts["versions"].items() if version}
+    if nonfinite := facts["nonfinite"]:
+        nonfinite["tensors"] = {which: first_names(keys) for which, keys in nonfinite["tensors"].items()}
+    return words
 
 
 def _to_plain(value: Any) -> Any:

@@ -28,7 +28,8 @@ def ls(folder: str, monitor: str | None, as_json: bool) -> None:
     from lightning_kit.runs.listing import Listing
 
     listing = Listing(folder)
-    entries, monitors = listing.best_first(monitor), listing.monitors(monitor)
+    entries = listing.best_first(monitor)
+    monitors = listing.monitors(monitor)
     settings = masked_differences([entry.settings for entry in entries])
     rows = [
         {
@@ -68,7 +69,6 @@ def _print_rows(rows: list[dict[str, Any]], monitors: list[str], prefix: str) ->
     table = [["checkpoint", "step", *monitors, "size", "averages", "base", *shown, ""]]
     for row in rows:
         scores = {each["monitor"]: f"{each['value']:.6g}" for each in row["scores"]}
-        note = "weights not finite" if row["nonfinite"] else "a mean of checkpoints" * row["is_average"]
         table.append(
             [
                 row["path"].removeprefix(prefix),
@@ -78,9 +78,17 @@ def _print_rows(rows: list[dict[str, Any]], monitors: list[str], prefix: str) ->
                 ",".join(row["averages"]) or "-",
                 row["base"] or "-",
                 *(short(row["config"].get(key, "-"), 32) for key in shown),
-                (row["problem"] or note).removeprefix(printable(f"{row['path']} ")).removeprefix("is "),
+                _remark(row),
             ]
         )
     print_table(table)
     if hidden:
         print_lines(f"Also different: {first_names(hidden, 10)}. --json has their values.")
+
+
+def _remark(row: dict[str, Any]) -> str:
+    if row["problem"]:
+        return str(row["problem"]).removeprefix(printable(f"{row['path']} ")).removeprefix("is ")
+    if row["nonfinite"]:
+        return "weights not finite"
+    return "a mean of checkpoints" if row["is_average"] else ""

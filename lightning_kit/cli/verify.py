@@ -26,7 +26,8 @@ def verify(path: str, as_json: bool, trusted: bool) -> None:
     if mark:
         report["nonfinite"] = mark.summary()
         text += f", but has {describe_mark(mark)}"
-        text += f". The last finite checkpoint was {mark.last_finite}" if mark.last_finite else ""
+        if mark.last_finite:
+            text += f". The last finite checkpoint was {mark.last_finite}"
     if as_json:
         click.echo(json.dumps(for_json(report)))
     else:

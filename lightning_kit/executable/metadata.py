@@ -7,7 +7,7 @@ from typing import Any
 from lightning_kit.checkpoint.formats import local_checkpoint, open_checkpoint
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import NonfiniteSection
-from lightning_kit.checkpoint.summary import parts_of, summary
+from lightning_kit.checkpoint.summary import entries_and_sections, summary
 from lightning_kit.core.content import address, content_size
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.executable.load import read_record
@@ -26,8 +26,9 @@ def read_metadata(path: PathLike, *, trusted: bool = False) -> dict[str, Any]:
         reader = _open(local_path, path, trusted=trusted, check_bytes=False)
     if isinstance(reader, Record):
         return reader.to_dict()
+    sizes = _sizes(entries_and_sections(reader.checkpoint))
     return {
-        **summary(reader.checkpoint, reader.evaluated, reader.updates, _sizes(parts_of(reader.checkpoint))),
+        **summary(reader.checkpoint, reader.evaluated, reader.updates, sizes),
         "layout": ", ".join(dict.fromkeys(each.layout for each in reader.foreign.values())) or None,
         "nonfinite": mark.summary() if (mark := reader.sections.nonfinite) else None,
     }

@@ -53,6 +53,11 @@ def load_file(
             f"{shown} holds a pickled class that cannot be imported here: {error}."
         ) from error
     except (RuntimeError, EOFError) as error:
+        if "explicit pickle_module" in str(error):
+            raise CheckpointError(
+                f"{shown} holds pickled objects, which TORCH_FORCE_WEIGHTS_ONLY_LOAD forbids even to step "
+                "over. Unset that variable: none of them runs unless you trust the file."
+            ) from error
         reason = str(error).partition("\n")[0][:200]
         raise CheckpointError(
             f"{shown} is not a checkpoint, or is damaged ({reason}). {USE_ANOTHER}"

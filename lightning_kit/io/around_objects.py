@@ -91,7 +91,8 @@ class Builder:
         target = self._allowed.get(name_of(source))
         if target is None or is_reference(source):
             return source if target is None else target
-        arguments, state = self.build(source.arguments), self.build(source.state)
+        arguments = self.build(source.arguments)
+        state = self.build(source.state)
         if source or source.appended or source.keywords or holds_unbuilt((arguments, state)):
             return source
         value = target(*arguments) if source.was_called else target.__new__(target, *arguments)

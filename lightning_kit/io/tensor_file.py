@@ -46,7 +46,8 @@ def load_tensors(local_path: Path, path: object) -> dict[str, torch.Tensor]:
 
 def save_tensors(file: IO[bytes], tensors: Mapping[str, torch.Tensor], **metadata: str) -> None:
     """Write native tensors from host memory, tied ones under each name."""
-    separate, storages = {}, set()
+    separate = {}
+    storages = set()
     for name, tensor in tensors.items():
         tensor = tensor.resolve_conj().resolve_neg().contiguous()
         storage = tensor.untyped_storage().data_ptr()
@@ -54,7 +55,8 @@ def save_tensors(file: IO[bytes], tensors: Mapping[str, torch.Tensor], **metadat
         storages.add(storage)
     # The library takes no open file, and would replace ours by one that is private and not synced.
     with tempfile.TemporaryDirectory(prefix=".", dir=Path(file.name).parent) as folder:
-        safetensors.torch.save_file(separate, staged := Path(folder, "tensors"), {"format": "pt"})
+        staged = Path(folder, "tensors")
+        safetensors.torch.save_file(separate, staged, {"format": "pt"})
         with staged.open("rb") as source:
             header = json.loads(source.read(int.from_bytes(source.read(8), "little")))
             header["__metadata__"].update(metadata)  # The library would write several in a random order.

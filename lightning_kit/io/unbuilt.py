@@ -74,7 +74,8 @@ def name_of(value: Any) -> str:
 
 def holds_unbuilt(value: Any) -> bool:
     """Whether it is one, or has one in its plain containers, which may hold themselves."""
-    waiting, seen = [value], set()
+    waiting = [value]
+    seen = set()
     while waiting:
         part = waiting.pop()
         if is_unbuilt(part):

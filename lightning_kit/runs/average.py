@@ -80,13 +80,15 @@ def average_folders(
 
 def _ranked(entries: list[Entry], monitors: list[str]) -> list[Entry]:
     kinds = {f"{s.monitor} ({s.mode})" for entry in entries for s in entry.scores if s.monitor in monitors}
-    if len(kinds) != 1:
+    if not kinds:
+        raise ConfigError(
+            "No checkpoint has a score. That takes a ModelCheckpoint with a monitor. Use --last, or name the "
+            "files."
+        )
+    if len(kinds) > 1:
         raise ConfigError(
             f"The checkpoints are ranked in several ways: {', '.join(sorted(kinds))}. Name one metric with "
             "--monitor, or name the files."
-            if kinds
-            else "No checkpoint has a score. That takes a ModelCheckpoint with a monitor. Use --last, or "
-            "name the files."
         )
     return sorted((e for e in entries if e.rank(monitors[0]) < math.inf), key=lambda e: e.rank(monitors[0]))
 
@@ -108,34 +110,30 @@ def average_files(
             )
     refuse_inputs(out, paths)
     check_file(out, "lightning", overwrite=flag("overwrite", overwrite))
-    mean = None
-    seen = dict[str, str]()
+    paths_by_content: dict[str, str] = {}
     base_files = []
     with tempfile.TemporaryFile() as scratch:
+        # Among equal steps, the newest is the last that was named, or the first that was chosen.
+        mean = Mean(scratch, later_is_newer=count is None)
         for path in progress(paths, "Averaging"):
             file = _open(path, weights, trusted=trusted)
             refuse_inputs(out, file.reader.files)
-            content = digest(
-                [(key, file.records[key].digest) for key in sorted(file.records.keys() - unaveraged(file))]
-            )
-            if content in seen and count is None:
-                warn(f"{path} holds the same weights as {seen[content]}, so they count once.")
-            if content not in seen:
-                seen[content] = path
+            content = _digest_of_weights(file)
+            if content not in paths_by_content:
+                paths_by_content[content] = path
                 base_files += places(file.reader.sections.base, path)
-                if mean is None:
-                    mean = Mean(file, scratch)
-                else:
-                    _check_same_weights(mean.newest, file, weights)
-                    ahead = _step(file) - _step(mean.newest)
-                    # Among equal steps it is the last that was named, or the first that was chosen.
-                    mean.add(file, is_newest=ahead >= 0 if count is None else ahead > 0)
+                mean.add(file)
+            elif count is None:
+                warn(f"{path} holds the same weights as {paths_by_content[content]}, so they count once.")
             file.held.clear()  # before the next is opened
             del file
-            if len(seen) == count:
+            if len(mean.paths) == count:
                 break
-        if len(seen) < (needed := count or 1) or mean is None:
-            raise ConfigError(f"Too few distinct checkpoints qualify: {len(seen)}, and {needed} are needed.")
+        needed = count or 1
+        if len(mean.paths) < needed:
+            raise ConfigError(
+                f"Too few distinct checkpoints qualify: {len(mean.paths)}, and {needed} are needed."
+            )
         checkpoint = _checkpoint(mean, weights)
     make_folder(folder_of(out))
     if base := checkpoint[KEY].get("base"):
@@ -151,23 +149,14 @@ def _open(path: str, weights: str | None, *, trusted: bool) -> FileWeights:
     return file
 
 
-def _step(file: FileWeights) -> int:
-    return int(file.reader.checkpoint.get("global_step") or 0)
-
-
-def _check_same_weights(a: FileWeights, b: FileWeights, weights: str | None) -> None:
-    first, second = a.reader.evaluated, b.reader.evaluated  # safetensors do not say.
-    if weights is None and first and second and first != second:
-        raise ConfigError(
-            f"{a.path} evaluated its {first!r} weights, and {b.path} its {second!r} weights. "
-            "Choose one set for all with weights= (--weights)."
-        )
+def _digest_of_weights(file: FileWeights) -> str:
+    return digest([(key, file.records[key].digest) for key in sorted(file.records.keys() - unaveraged(file))])
 
 
 def _checkpoint(mean: Mean, weights: str | None) -> Checkpoint:
     """The newest file as a weights-only save would have written it, with the mean as its weights."""
-    reader, parallel = mean.newest.reader, mean.newest.reader.sections.parallel
-    state = renamed(mean.finish(), lambda key: with_parallel(key, parallel))
+    reader = mean.newest.reader
+    state = renamed(mean.finish(), lambda key: with_parallel(key, reader.sections.parallel))
     ours = {"format": FORMAT, **reader.checkpoint.get(KEY, {}), AVERAGED_FROM: [*map(_public, mean.paths)]}
     ours.pop(scores.SECTION, None)
     ours["averages"] = label_of(reader.name_of(weights)).model_dump()
@@ -199,7 +188,8 @@ def _bring_base(base: BaseSection, base_files: list[str], out: PathLike) -> None
     """Copy a sound base file to the result's folder, unless one is there."""
     if base.file is None:
         return
-    target, digests = places(base, out)[0], base.digests()
+    target = places(base, out)[0]
+    digests = base.digests()
     for place in dict.fromkeys([target, *base_files]):
         is_namesake = posixpath.basename(place) == posixpath.basename(target)
         if is_namesake and BaseFiles().is_sound(place, digests):

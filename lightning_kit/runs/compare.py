@@ -5,6 +5,7 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
+from torch import Tensor
 from torch.linalg import vector_norm
 
 from lightning_kit.core.messages import progress
@@ -21,27 +22,19 @@ def compare_weights(a: FileWeights, b: FileWeights) -> dict[str, Any]:
     changed = {key for key in shared if a.records[key].digest != b.records[key].digest} - reshaped.keys()
     layers = defaultdict(list)
     for key in shared:
-        if key not in reshaped and all(
-            side.has_floats(key) and not side.is_quantized(key) for side in (a, b)
-        ):
+        if key not in reshaped and _is_measurable(a, key) and _is_measurable(b, key):
             layers[key.rpartition(".")[0] or key].append(key)
     moved = {name: keys for name, keys in layers.items() if not changed.isdisjoint(keys)}
     needed = {key for keys in moved.values() for key in keys}
-    before, after = _at_hand(a, needed), _at_hand(b, needed & changed)
+    before = _at_hand(a, needed)
+    after = _at_hand(b, needed & changed)
+    measured = needed & changed & before.keys() & after.keys()
 
     rows: list[dict[str, Any]] = []
-    measured = set()
     for name in progress(moved, "Comparing"):
-        norms, distances = [], []
-        for key in moved[name]:
-            if key in before and (key in after or key not in changed):
-                old = in_double(before[key])
-                norms.append(float(vector_norm(old[old.isfinite()])))  # A mask's -inf is no weight.
-                if key in changed:
-                    new = in_double(after[key])
-                    distances.append(float(vector_norm((new - old)[new != old])))
-                    measured.add(key)
-        norm, distance = math.hypot(*norms), math.hypot(*distances)
+        keys = [key for key in moved[name] if key in measured or (key in before and key not in changed)]
+        norm = math.hypot(*(_norm(before[key]) for key in keys))
+        distance = math.hypot(*(_distance(before[key], after[key]) for key in keys if key in measured))
         if distance:
             relative = distance / norm if norm else math.inf
             rows.append({"layer": name, "relative": relative, "distance": distance, "norm": norm})
@@ -56,6 +49,20 @@ def compare_weights(a: FileWeights, b: FileWeights) -> dict[str, Any]:
         "unchanged": len(shared) - len(changed) - len(reshaped),
         "moved": rows,
     }
+
+
+def _is_measurable(side: FileWeights, key: str) -> bool:
+    return side.has_floats(key) and not side.is_quantized(key)
+
+
+def _norm(tensor: Tensor) -> float:
+    tensor = in_double(tensor)
+    return float(vector_norm(tensor[tensor.isfinite()]))  # A mask's -inf is no weight.
+
+
+def _distance(old: Tensor, new: Tensor) -> float:
+    old, new = in_double(old), in_double(new)
+    return float(vector_norm((new - old)[new != old]))
 
 
 def _at_hand(side: FileWeights, keys: set[str]) -> State:

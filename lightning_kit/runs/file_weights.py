@@ -30,7 +30,8 @@ class FileWeights:
             if container.can_be_mapped:
                 # A mapping holds on to the pages that were read. This second one lets `held` give them back.
                 self.reader = open_file(read_tensors=False)
-        self.path, self._weights = str(path), weights
+        self.path = str(path)
+        self._weights = weights
         self.held = reader.state(weights, only=())
         base = renamed(
             reader.sections.base.tensors, partial(without_parallel, parts=reader.sections.parallel)
@@ -38,7 +39,16 @@ class FileWeights:
         self.omitted: dict[str, Omitted] = {key: each for key, each in base.items() if key not in self.held}
         self.records = {key: describe_omitted(x, digest(x)) for key, x in self.held.items()} | self.omitted
         self._tensors = {*self.omitted, *(key for key, x in self.held.items() if isinstance(x, Tensor))}
-        self._scaled = {weight for key in self.records if (weight := weight_key(key)) != key}
+        self._scaled = {weight_key(key) for key in self.records if weight_key(key) != key}
+
+    @property
+    def set_name(self) -> str | None:
+        """None for safetensors, which do not say."""
+        return self._weights or self.reader.evaluated
+
+    @property
+    def step(self) -> int:
+        return int(self.reader.checkpoint.get("global_step") or 0)
 
     def values(self, keys: Collection[str]) -> State:
         """At least these entries. The base file is read only for those that were omitted."""

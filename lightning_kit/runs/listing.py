@@ -1,22 +1,19 @@
 """The checkpoints beneath a folder, read as outlines."""
 
 import math
-import os
 import posixpath
 import re
-from collections import Counter, deque
-from collections.abc import Iterator
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from lightning_kit.checkpoint.formats import has_shards, read_outline
+from lightning_kit.checkpoint.formats import read_outline
 from lightning_kit.checkpoint.formats.container import OtherFormat
-from lightning_kit.checkpoint.formats.outline import Unread
+from lightning_kit.checkpoint.formats.outline import Outline, Unread
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import is_lightnings, sections_of
 from lightning_kit.core.arguments import suggest
@@ -24,9 +21,10 @@ from lightning_kit.core.messages import progress
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
 from lightning_kit.frozen.base import BaseSection
-from lightning_kit.frozen.base_file import BASE_FILE, places
+from lightning_kit.frozen.base_file import places
 from lightning_kit.io.formats import FORMAT, KEY, sibling_of, state_key_of
-from lightning_kit.io.storage import PathLike, is_local, kind_of, locate, not_found, real_path, scratch_folder
+from lightning_kit.io.storage import PathLike, real_path
+from lightning_kit.runs.finding import Found, size_of
 from lightning_kit.runs.scores import Score, scores_in
 from lightning_kit.runs.settings import Settings
 
@@ -34,10 +32,6 @@ AVERAGED_FROM = "averaged_from"  # The section that marks a result of `average`.
 
 # A file with such a name is a row even if it is in no format that we know.
 _CHECKPOINT = re.compile(r"\.(ckpt|pth?|safetensors|kit-tmp)(\.(gz|bz2|xz|zst))?$")
-# Any other file is opened, as a checkpoint may have any name.
-_NO_CHECKPOINT = re.compile(
-    r"(?i)(\.(csv|jsonl?|ya?ml|txt|log|md|pyc?|png|jpe?g|gif|wav|mp4|np[yz]|parquet|wandb|pt2)|tfevents[^/]*)$"
-)
 
 
 @dataclass
@@ -66,21 +60,20 @@ class Entry:
 
 class Listing:
     def __init__(self, *folders: PathLike) -> None:
-        self.entries: list[Entry] = []
-        self._bases: dict[str, int] = {}  # path -> size
-        self._base_places: set[str] = set()
-        self._averages: dict[Any, list[str]] = {}
-        self._size_of = cache(_size_of)
-        for path, size in progress([each for f in folders for each in self._find(str(f))], "Reading"):
-            try:
-                self.entries.extend(self._read(path, size))
-            except (CheckpointError, OSError) as error:
-                if not isinstance(error, OtherFormat) or _CHECKPOINT.search(path):
-                    self.entries.append(Entry(path, size, problem=str(error)))
+        found = Found(*map(str, folders))
+        self.entries = [Entry(folder, problem=why) for folder, why in found.unreadable.items()]
+        self._bases = found.bases
+        self._base_places: set[str] = set()  # where the checkpoints look for theirs
+        self._averages_by_keys: dict[Any, list[str]] = {}
+        self._size_of = cache(size_of)
+        for path, size in progress(found.candidates.items(), "Reading"):
+            if entry := self._read(path, size):
+                self.entries.append(entry)
         by_path = {entry.path: entry for entry in self.entries}
         for entry in self.entries:
             if companion := by_path.get(sibling_of(entry.path)):
-                companion.is_companion, entry.averages = True, entry.averages or ["ema"]
+                companion.is_companion = True
+                entry.averages = entry.averages or ["ema"]
 
     @property
     def has_bases(self) -> bool:
@@ -95,13 +88,12 @@ class Listing:
 
     def best_first(self, monitor: str | None = None) -> list[Entry]:
         monitors = self.monitors(monitor)
-        return sorted(
-            self.entries,
-            key=lambda entry: (
-                *map(entry.rank, monitors),
-                *(entry.problem is not None, entry.nonfinite, -(entry.step or 0), entry.path),
-            ),
-        )
+
+        def order(entry: Entry) -> tuple[Any, ...]:
+            ranks = [*map(entry.rank, monitors)]
+            return ranks, entry.problem is not None, entry.nonfinite, -(entry.step or 0), entry.path
+
+        return sorted(self.entries, key=order)
 
     def unused_bases(self) -> dict[str, int]:
         """The base files that no checkpoint here can need. One that was not read may need any."""
@@ -115,110 +107,71 @@ class Listing:
             if real_path(path) not in used and posixpath.basename(path) not in sought
         }
 
-    def _find(self, top: str) -> Iterator[tuple[str, int]]:
-        """Each file or sharded folder that may be a checkpoint, with its size."""
-        kind = kind_of(top)
-        if kind is None:
-            raise not_found(top)
-        if kind == "file":
-            yield top, self._size_of(top) or 0
-            return
-        folders, seen = deque([top if top.endswith("://") else top.rstrip("/") or "/"]), set()
-        while folders:
-            real = real_path(folder := folders.popleft())
-            if real in seen:
-                continue
-            seen.add(real)
-            try:
-                found = _contents(folder)
-            except OSError as error:
-                self.entries.append(Entry(folder, problem=str(error)))
-                continue
-            if has_shards(folder, found):
-                filesystem, inner = locate(folder)
-                yield folder, filesystem.du(inner)
-                found = {name: size for name, size in found.items() if BASE_FILE.fullmatch(name)}
-            for name, size in sorted(found.items()):
-                path = posixpath.join(folder, name)
-                if size is None:  # A folder goes by its own name, where a link leads to it as well.
-                    (folders.append if os.path.islink(path) else folders.appendleft)(path)
-                elif BASE_FILE.fullmatch(name):
-                    self._bases[path] = size
-                elif not _NO_CHECKPOINT.search(name):
-                    yield path, size
+    def _read(self, path: str, size: int) -> Entry | None:
+        try:
+            with read_outline(path) as outline:
+                return self._describe(outline, path, size)
+        except (CheckpointError, OSError) as error:
+            if isinstance(error, OtherFormat) and not _CHECKPOINT.search(path):
+                return None
+            return Entry(path, size, problem=str(error))
 
-    def _read(self, path: str, size: int) -> Iterator[Entry]:
-        """Yields nothing for what is whole but no checkpoint, such as a post-hoc snapshot."""
-        with read_outline(path) as outline:
-            checkpoint = outline.contents if isinstance(outline.contents, dict) else {}
-            state = checkpoint.get(state_key_of(checkpoint))
-            ours = checkpoint.get(KEY, {"format": FORMAT})
-            if state is None and not is_lightnings(checkpoint) and "base" not in ours:
-                return
-            base = sections_of({KEY: {k: ours[k] for k in ("format", "base") if k in ours}}, path).base
-            if averages := ours.get("averages"):
-                names = [*averages["progress"]] or [averages["evaluated"]]
-            else:  # Others' averages show in the keys, so one file answers for all that have the same.
-                keys = (*checkpoint, *(state or ()))
-                if keys not in self._averages:
-                    self._averages[keys] = _others_averages(checkpoint)
-                names = self._averages[keys]
-            step = checkpoint.get("global_step")
-            entry = Entry(
-                path,
-                size,
-                step=step if isinstance(step, int) else None,
-                scores=scores_in(outline, path),
-                averages=[str(name) for name in names if name != TRAINING],
-                base=None if outline.has_only_weights else self._look_for(base, path),
-                base_file=base.file and posixpath.basename(base.file),
-                nonfinite="nonfinite" in ours,
-                is_average=AVERAGED_FROM in ours,
-                settings=Settings.of(checkpoint, path),
-            )
-        yield entry
+    def _describe(self, outline: Outline, path: str, size: int) -> Entry | None:
+        """None for what is whole but no checkpoint, such as a post-hoc snapshot."""
+        checkpoint = outline.contents if isinstance(outline.contents, dict) else {}
+        ours = checkpoint.get(KEY, {"format": FORMAT})
+        if not (state_key_of(checkpoint) or is_lightnings(checkpoint) or "base" in ours):
+            return None
+        # The other sections have tensors, which an outline lacks.
+        base = sections_of({KEY: {key: ours[key] for key in ("format", "base") if key in ours}}, path).base
+        step = checkpoint.get("global_step")
+        return Entry(
+            path,
+            size,
+            step=step if isinstance(step, int) else None,
+            scores=scores_in(outline, path),
+            averages=[str(name) for name in self._averages_in(checkpoint) if name != TRAINING],
+            base=None if outline.has_only_weights else self._look_for(base, path),
+            base_file=base.file and posixpath.basename(base.file),
+            nonfinite="nonfinite" in ours,
+            is_average=AVERAGED_FROM in ours,
+            settings=Settings.of(checkpoint, path),
+        )
+
+    def _averages_in(self, checkpoint: dict[str, Any]) -> list[str]:
+        if averages := checkpoint.get(KEY, {}).get("averages"):
+            return [*averages["progress"]] or [averages["evaluated"]]
+        # Others' averages show in the keys, so one file answers for all that have the same.
+        keys = (*checkpoint, *checkpoint.get(state_key_of(checkpoint), ()))
+        if keys not in self._averages_by_keys:
+            self._averages_by_keys[keys] = _others_averages(checkpoint)
+        return self._averages_by_keys[keys]
 
     def _look_for(self, base: BaseSection, path: str) -> str:
         """Only the base file's size is checked. `verify` reads it."""
-        if not base.tensors or not base.file:
-            return "not saved" if base.tensors else "included"
-        sizes = {place: self._size_of(place) for place in places(base, path)}
-        self._base_places.update(sizes)
-        found = [size for size in sizes.values() if size is not None]
-        needed = sum({each.digest: each.size for each in base.tensors.values() if each.dtype}.values())
-        return "missing" if not found else "present" if max(found) > needed else "damaged"
-
-
-def _contents(folder: str) -> dict[str, int | None]:
-    """The names in a folder, each with its size, or None for a folder."""
-    filesystem, inner = locate(folder)
-    if is_local(folder):  # fsspec does not follow links, and leaves out one that leads nowhere.
-        paths = [p for p in Path(inner).iterdir() if p.is_file() or p.is_dir() or not p.exists()]  # No pipes.
-        found = {p.name: None if p.is_dir() else p.stat().st_size if p.exists() else 0 for p in paths}
-    else:
-        infos = (i for i in filesystem.ls(inner, detail=True) if i["name"].strip("/") != inner.strip("/"))
-        found = {Path(i["name"]).name: None if i["type"] == "directory" else i["size"] or 0 for i in infos}
-    return {} if "pyvenv.cfg" in found else {name: size for name, size in found.items() if name != ".git"}
-
-
-def _size_of(path: str) -> int | None:
-    filesystem, inner = locate(path)
-    with suppress(OSError):
-        return int(filesystem.size(inner))
-    return None
+        if not base.tensors:
+            return "included"
+        if not base.file:
+            return "not saved"
+        candidates = places(base, path)
+        self._base_places.update(candidates)
+        sizes = [size for size in map(self._size_of, candidates) if size is not None]
+        if not sizes:
+            return "missing"
+        needed = {each.digest: each.size for each in base.tensors.values() if each.dtype}
+        return "present" if max(sizes) > sum(needed.values()) else "damaged"
 
 
 def _others_averages(checkpoint: dict[str, Any]) -> list[str]:
-    """Show the reader a file with the same keys and shapes, which spares a download."""
-    with scratch_folder() as folder, suppress(LightningKitError):
-        blank = folder / "blank"
-        torch.save(_with_zeros({key: value for key, value in checkpoint.items() if key != KEY}), blank)
-        return [*CheckpointReader(blank, trusted=False, read_tensors=False).updates]
+    """Show the reader a checkpoint with the same keys and shapes, which spares a download."""
+    blank = _with_zeros({key: value for key, value in checkpoint.items() if key != KEY})
+    with suppress(LightningKitError):
+        return [*CheckpointReader("an outline", trusted=False, checkpoint=blank).updates]
     return []
 
 
 def _with_zeros(value: Any) -> Any:
-    """An outline's contents as something that torch can save in next to no space."""
+    """An outline's contents with tensors that take next to no memory."""
     if isinstance(value, Unread):
         dtype = getattr(torch, value.dtype.name) if value.dtype else None
         return torch.zeros((), dtype=dtype).expand(tuple(value.shape))

@@ -15,7 +15,7 @@ from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import join
 from lightning_kit.core.parallel_keys import without_parallel
 from lightning_kit.core.state import State, renamed
-from lightning_kit.errors import BaseMismatchError, CheckpointError
+from lightning_kit.errors import BaseMismatchError, CheckpointError, ConfigError
 from lightning_kit.io.formats import KEY
 from lightning_kit.runs.file_weights import FileWeights, in_double
 
@@ -56,22 +56,40 @@ class _OnDisk:
 class Mean:
     """Keeps in `scratch` the first file's tensors, and a float64 sum for each that is not the same in all."""
 
-    def __init__(self, first: FileWeights, scratch: BufferedRandom) -> None:
-        self.newest, self.paths = first, [first.path]
+    newest: FileWeights  # the file with the highest step
+
+    def __init__(self, scratch: BufferedRandom, *, later_is_newer: bool) -> None:
+        """`later_is_newer` decides among equal steps."""
+        self.paths: list[str] = []
+        self.from_newest: dict[str, None] = {}  # The keys that differ, and are no weights.
+        self._later_is_newer = later_is_newer
         self._stored = _OnDisk(scratch)
         self._dtypes: dict[str, torch.dtype] = {}  # Those of the means, for each key that has a sum.
-        self._bases = {key: (record.digest, first.path) for key, record in first.omitted.items()}
-        self._unaveraged = unaveraged(first)
-        self.from_newest: dict[str, None] = {}  # The keys that differ, and are no weights.
-        for key, value in first.held.items():
-            if key not in self._unaveraged and not first.is_quantized(key):
-                self._stored.put(key, value)
+        self._bases: dict[str, tuple[str, str]] = {}  # key -> the digest and path of the first to omit it
+        self._unaveraged: set[str] = set()
 
-    def add(self, file: FileWeights, *, is_newest: bool) -> None:
+    def add(self, file: FileWeights) -> None:
+        self._unaveraged |= unaveraged(file)
+        for key, record in file.omitted.items():
+            self._bases.setdefault(key, (record.digest, file.path))
+        if self.paths:
+            self._add_to_sums(file)
+        else:
+            for key, value in file.held.items():
+                if key not in self._unaveraged and not file.is_quantized(key):
+                    self._stored.put(key, value)
+        if not self.paths or self._is_newer(file):
+            self.newest = file
+        self.paths.append(file.path)
+
+    def _is_newer(self, file: FileWeights) -> bool:
+        return self._later_is_newer if file.step == self.newest.step else file.step > self.newest.step
+
+    def _add_to_sums(self, file: FileWeights) -> None:
         so_far = self.newest
+        _check_same_set(so_far, file)
         _check_architecture(so_far, file)
         self._check_base(file)
-        self._unaveraged |= unaveraged(file)
         changed = [key for key, record in file.records.items() if record.digest != so_far.records[key].digest]
         if codes := [key for key in changed if file.is_quantized(key)]:
             raise CheckpointError(
@@ -80,12 +98,15 @@ class Mean:
             )
         self.from_newest |= dict.fromkeys(key for key in changed if key in self._unaveraged)
         keys = [key for key in dict.fromkeys([*self._dtypes, *changed]) if key not in self._unaveraged]
-        omitted, values = so_far.values(keys - self._stored.places.keys()), file.values(keys)
+        omitted = so_far.values(keys - self._stored.places.keys())
+        values = file.values(keys)
         for key in keys:
             total = self._stored.get(key) if key in self._stored.places else omitted[key]
-            if key not in self._dtypes:
-                self._dtypes[key], total = total.dtype, in_double(total).mul_(len(self.paths))
-            value, were_infinite = values[key], total.isinf()
+            if key not in self._dtypes:  # It was the same in all files so far.
+                self._dtypes[key] = total.dtype
+                total = in_double(total).mul_(len(self.paths))
+            value = values[key]
+            were_infinite = total.isinf()
             total += value
             if not total.isfinite().all() and (total.isnan().any() or (were_infinite != value.isinf()).any()):
                 raise CheckpointError(
@@ -94,8 +115,6 @@ class Mean:
                 )
             self._dtypes[key] = torch.promote_types(self._dtypes[key], value.dtype)
             self._stored.put(key, total)
-        self.paths.append(file.path)
-        self.newest = file if is_newest else so_far
 
     def finish(self) -> State:
         """The newest file's entries, with the means in their places. Tied weights share memory again."""
@@ -115,8 +134,6 @@ class Mean:
 
     def _check_base(self, file: FileWeights) -> None:
         """A file of ours holds what was unfrozen. In one that records no base, it may be another base."""
-        for key, record in file.omitted.items():
-            self._bases.setdefault(key, (record.digest, file.path))
         for side in (self.newest, file):
             frozen = side.omitted if side.reader.sections.has_base else self._bases
             if keys := [key for key in frozen if side.records[key].digest != self._bases[key][0]]:
@@ -128,7 +145,8 @@ class Mean:
 
 def unaveraged(file: FileWeights) -> set[str]:
     """The keys whose values come from the newest file."""
-    reader, keys = file.reader, file.records
+    reader = file.reader
+    keys = file.records
     asked_for = reader.averages.names if reader.averages else {}  # as by EMACallback(buffers=...)
     noted = (
         key for key in reader.checkpoint.get(KEY, {}).get("unaveraged_buffers", ()) if key not in asked_for
@@ -142,6 +160,14 @@ def unaveraged(file: FileWeights) -> set[str]:
         *(key for key in by_name if key not in asked_for),
     }
     return {key for key in found if key in keys and not file.is_quantized(key)}
+
+
+def _check_same_set(a: FileWeights, b: FileWeights) -> None:
+    if a.set_name and b.set_name and a.set_name != b.set_name:
+        raise ConfigError(
+            f"{a.path} evaluated its {a.set_name!r} weights, and {b.path} its {b.set_name!r} weights. "
+            "Choose one set for all with weights= (--weights)."
+        )
 
 
 def _check_architecture(a: FileWeights, b: FileWeights) -> None:

@@ -29,18 +29,15 @@ class Score:
 
 def scores_in(outline: Outline, path: PathLike, *, ask_others: bool = True) -> list[Score]:
     """The file's own scores, and those of a file that the same run ranked at the same step."""
-    checkpoint, path = outline.contents, real_path(path)
-    noted = checkpoint.get(KEY, {}).get(SECTION)
+    path = real_path(path)
+    step = outline.contents.get("global_step")
+    noted = outline.contents.get(KEY, {}).get(SECTION)
     scores = [Score(**each) for each in noted or () if each["value"] is not None]
-    callbacks = checkpoint.get("callbacks")
-    states = {
-        str(key): state
-        for key, state in (callbacks.items() if isinstance(callbacks, dict) else ())
-        if isinstance(state, dict) and "best_model_path" in state
-    }
-    written_as, step = _written_as(path, [*states.values()]), checkpoint.get("global_step")
-    for key, state in states.items():
-        ranked, value = state.get("best_k_models"), outline.number(state.get("current_score"))
+    savers = _saver_states(outline.contents)
+    written_as = _written_as(path, [*savers.values()])
+    for key, state in savers.items():
+        ranked = state.get("best_k_models")
+        value = outline.number(state.get("current_score"))
         if not ranked or value is None:
             continue
         mode: Any = next((each for each in ("min", "max") if f"'mode': '{each}'" in key), None)
@@ -51,14 +48,22 @@ def scores_in(outline: Outline, path: PathLike, *, ask_others: bool = True) -> l
         name = path_parts(str(scored))[-1]
         if scored == written_as:
             is_own = noted is None
+        elif re.search(rf"(?<![A-Za-z_])step={step}(?!\d)", name):
+            is_own = True
         else:
-            other = posixpath.join(posixpath.dirname(path), name)
-            is_own = bool(re.search(rf"(?<![A-Za-z_])step={step}(?!\d)", name)) or (
-                ask_others and _has_score(other, step, score)
-            )
+            is_own = ask_others and _has_score(posixpath.join(posixpath.dirname(path), name), step, score)
         if is_own:
             scores.append(score)
     return scores
+
+
+def _saver_states(checkpoint: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each ModelCheckpoint's state, under a key that spells out its arguments."""
+    callbacks = checkpoint.get("callbacks")
+    states = callbacks.items() if isinstance(callbacks, dict) else ()
+    return {
+        str(key): state for key, state in states if isinstance(state, dict) and "best_model_path" in state
+    }
 
 
 def scores_of(path: PathLike) -> list[Score]:
@@ -76,7 +81,8 @@ def _has_score(path: str, step: Any, score: Score) -> bool:
 
 def _written_as(path: str, states: list[dict[str, Any]]) -> str | None:
     """Of the paths that the callbacks wrote, the one that ends most like this one: folders get moved."""
-    name, parts = posixpath.basename(path), path_parts(path)[::-1]
+    name = posixpath.basename(path)
+    parts = path_parts(path)[::-1]
     written = (
         each
         for state in states

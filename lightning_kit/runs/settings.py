@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from lightning_kit.checkpoint.formats.outline import Unread
 from lightning_kit.checkpoint.hyperparameters.plain_values import PlainBuilder
-from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS, unguarded
+from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS, unblocked
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.core.paths import path_parts, shared_length
 from lightning_kit.core.plain import Converter, flatten
@@ -31,14 +31,15 @@ class Settings:
     @classmethod
     def of(cls, checkpoint: Checkpoint, path: str) -> Self:
         """From a checkpoint, or its outline."""
-        ours, callbacks = checkpoint.get(KEY, {}), checkpoint.get("callbacks")
+        ours = checkpoint.get(KEY, {})
         config = _flat(ours.get("config", {}).get("config"), "")  # It was stored as plain data.
         if run_id := config.get("wandb_id"):  # Our Hydra config draws one for each folder.
             config = {key: value for key, value in config.items() if value != run_id}
-        checkpoint = unguarded(checkpoint, ours.get("stored_values", {}).get("moved", {}))
+        checkpoint = unblocked(checkpoint, ours.get("stored_values", {}).get("moved", {}))
         hyperparameters: dict[str, Any] = {}
         for key, prefix in HYPERPARAMETERS.items():
             hyperparameters |= _flat(_OutlineConverter().convert(checkpoint.get(key)), prefix.rstrip("_"))
+        callbacks = checkpoint.get("callbacks")
         states = callbacks.values() if isinstance(callbacks, dict) else ()
         written = [state.get("dirpath") for state in states if isinstance(state, dict)]
         written += [value for key, value in config.items() if key.endswith(("dirpath", "default_root_dir"))]
@@ -69,7 +70,8 @@ class _OutlineConverter(Converter):
 
 
 def _settings_in(value: Unbuilt) -> Any:
-    name, state = name_of(value), value.state
+    name = name_of(value)
+    state = value.state
     if name.lower().endswith("partial") and isinstance(state, tuple):
         return {"_target_": state[0], **state[2]}
     if name.endswith("Namespace"):
@@ -117,7 +119,8 @@ def _seen_from(value: Any, folders: set[str]) -> set[tuple[Any, ...]]:
     """A path as steps up from each folder, and then down. Two runs' `<run folder>/logs` come out equal."""
     if not isinstance(value, str):
         return set()
-    parts, ways = path_parts(value), set()
+    parts = path_parts(value)
+    ways = set()
     for folder in map(path_parts, folders):
         for start in range(len(folder)):  # A relative path may start anywhere.
             shared = shared_length(folder[start:], parts) if folder[start] in parts else 0

@@ -16,11 +16,11 @@ C = TypeVar("C")
 
 # Each is imported when its turn comes, so that a file is recognised and outlined without torch.
 FORMATS = (
-    "safetensors_file:SafetensorsFile",
-    "torch_zip:TorchZip",
-    "torch_legacy:TorchLegacyFile",
-    "zero_folder:ZeroFolder",
-    "dcp_folder:DcpFolder",
+    "lightning_kit.checkpoint.formats.safetensors_file:SafetensorsFile",
+    "lightning_kit.checkpoint.formats.torch_zip:TorchZip",
+    "lightning_kit.checkpoint.formats.torch_legacy:TorchLegacyFile",
+    "lightning_kit.checkpoint.formats.zero_folder:ZeroFolder",
+    "lightning_kit.checkpoint.formats.dcp_folder:DcpFolder",
 )
 
 _START = 512  # bytes
@@ -114,7 +114,7 @@ def _whole_folder(folder: PathLike, shown: PathLike) -> type[FolderContainer]:
 
 def _formats(kind: type[C]) -> Iterator[type[C]]:
     for name in FORMATS:
-        container = pkgutil.resolve_name(f"{__name__}.{name}")
+        container = pkgutil.resolve_name(name)
         if issubclass(container, kind):
             yield container
 

@@ -3,6 +3,7 @@
 An outline runs no code and needs no torch. `torch.load` takes a hundred times as long, and a local file.
 """
 
+import math
 import struct
 from collections.abc import Iterable
 from operator import itemgetter
@@ -46,6 +47,10 @@ class Unread(tuple[Any, ...]):
     @property
     def dtype(self) -> Dtype | None:
         return _DTYPES.get(self.storage[1].__name__) if self.storage else None
+
+    @property
+    def nbytes(self) -> int:
+        return int(math.prod(self.shape) * self.dtype.size) if self.dtype else 0
 
     @property
     def storage_key(self) -> str:

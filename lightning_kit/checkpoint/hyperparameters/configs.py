@@ -52,7 +52,8 @@ class ConfigBuilder:
     """`build_leaf` builds a plain value, or raises. `for_display`, a resolver's call is mere text."""
 
     def __init__(self, build_leaf: Callable[[Any], Any], *, for_display: bool) -> None:
-        self._build_leaf, self._for_display = build_leaf, for_display
+        self._build_leaf = build_leaf
+        self._for_display = for_display
         self._built: dict[Unbuilt, Any] = {}
         self._has_withheld = False
 

@@ -62,7 +62,8 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 def decode(stored: Any, *, trusted: bool) -> Any:
     if type(stored) is not tuple:
         return stored
-    kind, parts = stored[0], [decode(part, trusted=trusted) for part in stored[1:]]
+    kind = stored[0]
+    parts = [decode(part, trusted=trusted) for part in stored[1:]]
     if kind != "named":
         return _BUILDERS[kind](*parts)
     name, content = parts

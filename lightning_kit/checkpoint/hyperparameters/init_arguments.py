@@ -7,7 +7,12 @@ from typing import Any
 from lightning_kit.checkpoint.hyperparameters.cli_arguments import is_recipe, parsed
 from lightning_kit.checkpoint.hyperparameters.entries import opened_entry
 from lightning_kit.checkpoint.hyperparameters.restored_values import RestoredValues
-from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS, guard, is_stand_in, place_name
+from lightning_kit.checkpoint.hyperparameters.stand_ins import (
+    HYPERPARAMETERS,
+    block_other_loaders,
+    dotted,
+    is_stand_in,
+)
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.messages import first_names, warn
@@ -42,7 +47,8 @@ def init_arguments(cls: type, reader: CheckpointReader, init_args: Mapping[str, 
     if unknown := [name for name in init_args if name not in parameters and not takes_any]:
         raise ConfigError(f"{cls.__name__} has no argument {unknown[0]!r}. {suggest(unknown[0], parameters)}")
 
-    values, key = restored_values(reader), getattr(cls, "CHECKPOINT_HYPER_PARAMS_KEY", "hyper_parameters")
+    key = getattr(cls, "CHECKPOINT_HYPER_PARAMS_KEY", "hyper_parameters")
+    values = restored_values(reader)
     saved = values.checkpoint.get(key, {})
     # `save_hyperparameters(cfg)` stores that one argument as the whole of the hyperparameters.
     sole: str = values.checkpoint.get(getattr(cls, "CHECKPOINT_HYPER_PARAMS_NAME", "hparams_name"), "")
@@ -54,24 +60,26 @@ def init_arguments(cls: type, reader: CheckpointReader, init_args: Mapping[str, 
             saved = opened_entry(key, saved, reader.path)
         found = {name: (value, (key, name)) for name, value in saved.items()}
 
-    arguments, lacking = {}, {}
-    for name, (value, where) in found.items():
-        if name in init_args or not (name in parameters or (takes_any and name not in _CLI_NOTES)):
-            continue
+    def is_wanted(name: str) -> bool:
+        return name not in init_args and (name in parameters or (takes_any and name not in _CLI_NOTES))
+
+    arguments = {}
+    lacking = {}
+    for name in filter(is_wanted, found):
+        value, where = found[name]
         arguments[name] = values.restore(value, where)
-        if reasons := [why for place, why in values.lacking.items() if place[: len(where)] == where]:
+        if reasons := [why for at, why in values.lacking.items() if at[: len(where)] == where]:
             lacking[name] = reasons[0]
         elif ("_instantiator" in saved and not is_stand_in(value)) or is_recipe(value):
             try:
                 arguments[name] = parsed(cls, name, arguments[name], trusted=reader.trusted)
             except LookupError as error:
                 lacking[name] = f"({error})"
-    for name, parameter in parameters.items():
-        is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-        if parameter.default is parameter.empty and not (is_variadic or name in found or name in init_args):
+    for name in filter(is_wanted, parameters):
+        if _is_required(parameters[name]) and name not in found:
             lacking[name] = "<not among the saved hyperparameters>"
-    for name in reader.sections.unpicklable_hyperparameters if key == "hyper_parameters" else ():
-        if name not in init_args and (name in parameters or takes_any):
+    if key == "hyper_parameters":
+        for name in filter(is_wanted, reader.sections.unpicklable_hyperparameters):
             lacking[name] = "<not stored, as it cannot be pickled>"
     if lacking:
         raise ConfigError(
@@ -81,16 +89,19 @@ def init_arguments(cls: type, reader: CheckpointReader, init_args: Mapping[str, 
     return {**arguments, **init_args}
 
 
+def _is_required(parameter: inspect.Parameter) -> bool:
+    is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    return parameter.default is parameter.empty and not is_variadic
+
+
 def lightnings_hyperparameters(reader: CheckpointReader, *, with_optimizers: bool) -> dict[str, Any]:
     """The entries that hold hyperparameters and optimizers' state, as Lightning would have written them."""
     values = restored_values(reader, for_a_copy=True)
-    # A Python number is as good, and spares the file `weights_only=False`.
-    values.kinds = {where: kind for where, kind in values.kinds.items() if not kind.startswith("numpy.")}
     entries = {**values.hyperparameters(), **(values.optimization() if with_optimizers else {})}
     if lacking := [[*where] for where in values.lacking if where[0] in HYPERPARAMETERS]:
-        guard(entries, lacking, reader.checkpoint["pytorch-lightning_version"])
+        block_other_loaders(entries, lacking, reader.checkpoint["pytorch-lightning_version"])
         warn(
-            f"The export has only stand-ins for {first_names([*map(place_name, lacking)])}, so Lightning's "
+            f"The export has only stand-ins for {first_names([*map(dotted, lacking)])}, so Lightning's "
             "load_from_checkpoint will refuse it. Pickled objects come along with trusted=True (--trusted)."
         )
     return entries

@@ -47,11 +47,12 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, model: ModelTensors, met: dict[int, Any]) -> None:
         super().__init__(file, protocol=5)
         self.sources: dict[int, Source] = {}
-        self._model, self._met = model, met
+        self._model = model
+        self._met = met
         self._run = (model.module, vars(model.module).get("_trainer") or model.module)
 
     def reducer_override(self, value: Any) -> Any:
-        if any(value is part for part in self._run):
+        if any(value is each for each in self._run):
             raise pickle.PicklingError("it refers to the module or the Trainer")
         return NotImplemented
 
@@ -78,7 +79,8 @@ def _compact(tensor: Tensor) -> Tensor:
 
 def pickled(value: Any, model: ModelTensors, met: dict[int, Any]) -> tuple[Tensor, dict[int, Source]]:
     """The bytes and the numbered tensors. Objects that are pickled with one `met` keep their tied weights."""
-    pickler = _Pickler(file := io.BytesIO(), model, met)
+    file = io.BytesIO()
+    pickler = _Pickler(file, model, met)
     pickler.dump(value)
     # Bytes in the checkpoint's own pickle would grow by half.
     return torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8), pickler.sources

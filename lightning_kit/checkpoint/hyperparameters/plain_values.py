@@ -76,7 +76,8 @@ _CALLS: dict[str, Callable[..., Any]] = {
 
 def _dtype(arguments: Any, state: Any) -> Any:
     """NumPy's own `__setstate__` believes the flags, by which a file could turn bytes into pointers."""
-    code, (order, subarray, names, fields, size) = arguments[0], state[1:6]
+    code = arguments[0]
+    order, subarray, names, fields, size = state[1:6]
     if names:
         formats, offsets = zip(*(fields[name][:2] for name in names), strict=True)
         return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})

@@ -21,9 +21,9 @@ from lightning_kit.checkpoint.hyperparameters.plain_values import NEEDS_TRUST, o
 from lightning_kit.checkpoint.hyperparameters.stand_ins import (
     HYPERPARAMETERS,
     OPTIMIZATION,
+    dotted,
     is_stand_in,
-    place_name,
-    unguarded,
+    unblocked,
 )
 from lightning_kit.checkpoint.sections import Checkpoint, Sections, StoredValue
 from lightning_kit.core.messages import first_names
@@ -33,7 +33,7 @@ from lightning_kit.io.formats import IF_TRUSTED
 from lightning_kit.io.storage import PathLike
 from lightning_kit.io.unbuilt import is_unbuilt
 
-Place = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 
 _REBUILD: dict[str, Callable[[Any], Any]] = {
     "config": lambda values: OmegaConf.create(values, flags={"allow_objects": True}),
@@ -60,10 +60,12 @@ class RestoredValues:
         read_state: Callable[[Collection[str]], State] | None = None,
         for_a_copy: bool = False,
     ) -> None:
-        self.checkpoint = unguarded(checkpoint, sections.stored_values.moved)
-        self._guarded = checkpoint.keys() - self.checkpoint.keys()
-        self.lacking: dict[Place, str] = {}
-        self.kinds = {tuple(where): kind for where, kind in sections.hyperparameters if kind in _REBUILD}
+        self.checkpoint = unblocked(checkpoint, sections.stored_values.moved)
+        self._blocking_entries = checkpoint.keys() - self.checkpoint.keys()
+        self.lacking: dict[KeyPath, str] = {}
+        self._kinds = {tuple(where): kind for where, kind in sections.hyperparameters if kind in _REBUILD}
+        if for_a_copy:  # A Python number is as good, and spares the file `weights_only=False`.
+            self._kinds = {where: kind for where, kind in self._kinds.items() if kind not in NUMPY_SCALARS}
         self._stored = {tuple(each.where): each for each in sections.stored_values.values}
         self._path = path
         self._trusted = trusted
@@ -79,7 +81,7 @@ class RestoredValues:
                 entries[key] = self.restore(self.checkpoint[key], (key,))
                 if OmegaConf.is_config(entries[key]):
                     entries[f"{prefix}hparams_type"] = type(entries[key])
-                elif f"{prefix}hparams_type" in self._guarded:
+                elif f"{prefix}hparams_type" in self._blocking_entries:
                     entries[f"{prefix}hparams_type"] = None
                 name = f"{prefix}hparams_name"
                 if name in self.checkpoint:
@@ -89,16 +91,16 @@ class RestoredValues:
     def optimization(self) -> Checkpoint:
         """The entries that hold optimizers' and schedulers' state. A resume can do without no part of it."""
         entries = {key: self.checkpoint[key] for key in OPTIMIZATION if key in self.checkpoint}
-        for key in entries.keys() & {where[0] for where in (*self.kinds, *self._stored)}:
+        for key in entries.keys() & {where[0] for where in (*self._kinds, *self._stored)}:
             entries[key] = self._rebuilt(entries[key], (key,))
-        if lacking := [f"{place_name([*at])} {why}" for at, why in self.lacking.items() if at[0] in entries]:
+        if lacking := [f"{dotted([*at])} {why}" for at, why in self.lacking.items() if at[0] in entries]:
             raise CheckpointError(
                 f"{self._path} cannot give back its optimizers' state: {first_names(lacking)}. Pickled "
                 f"objects can run code as they load. {IF_TRUSTED}"
             )
         return entries
 
-    def restore(self, value: Any, where: Place) -> Any:
+    def restore(self, value: Any, where: KeyPath) -> Any:
         value = self._rebuilt(value, where)
         if self._for_a_copy:
             return value
@@ -108,37 +110,45 @@ class RestoredValues:
         return value
 
     def _rebuilt(
-        self, value: Any, where: Place, parents: frozenset[int] = frozenset(), *, in_config: bool = False
+        self, value: Any, where: KeyPath, parents: frozenset[int] = frozenset(), *, in_config: bool = False
     ) -> Any:
         if id(value) in parents:
             return value
-        parents |= {id(value)}
-        kind = self.kinds.get(where)
-        in_config, known = in_config or kind == "config", len(self.lacking)
         if is_stand_in(value):
-            try:
-                return (
-                    self._opened(self._stored[where]) if where in self._stored else self._lack(value, where)
-                )
-            except Exception as error:  # Unpickling runs other people's code.
-                return self._lack(value, where, str(error) if type(error) is LookupError else repr(error))
+            return self._in_place_of(value, where)
+        kind = self._kinds.get(where)
+        in_config = in_config or kind == "config"
+        lacked_before = len(self.lacking)
+
+        def rebuilt(key: Any, child: Any) -> Any:
+            return self._rebuilt(child, (*where, key), ancestors, in_config=in_config)
+
+        ancestors = parents | {id(value)}
         if type(value) in (dict, OrderedDict, Counter):
             value = copy.copy(value)
-            for key, item in value.items():
-                value[key] = self._rebuilt(item, (*where, key), parents, in_config=in_config)
+            for key, child in value.items():
+                value[key] = rebuilt(key, child)
         elif type(value) in (list, tuple):
-            value = type(value)(
-                self._rebuilt(x, (*where, i), parents, in_config=in_config) for i, x in enumerate(value)
-            )
+            value = type(value)(rebuilt(index, child) for index, child in enumerate(value))
         elif in_config and is_unbuilt(value):
             return self._lack(value, where, f"pickled, {NEEDS_TRUST}")
         elif in_config and not self._trusted and calls_a_resolver(str(value)):
             return self._lack(value, where, f"a resolver's call, {NEEDS_TRUST}")
+        if kind is None or len(self.lacking) > lacked_before:
+            return value
         if kind == "config" and type(value) not in (dict, list):
             return value  # OmegaConf would read a text as YAML.
-        return _REBUILD[kind](value) if kind and len(self.lacking) == known else value
+        return _REBUILD[kind](value)
 
-    def _lack(self, value: Any, where: Place, why: str = "") -> Any:
+    def _in_place_of(self, stand_in: str, where: KeyPath) -> Any:
+        if where not in self._stored:
+            return self._lack(stand_in, where)
+        try:
+            return self._opened(self._stored[where])
+        except Exception as error:  # Unpickling runs other people's code.
+            return self._lack(stand_in, where, str(error) if type(error) is LookupError else repr(error))
+
+    def _lack(self, value: Any, where: KeyPath, why: str = "") -> Any:
         self.lacking[where] = f"{value} ({why})" if why else value
         return value
 

@@ -11,27 +11,31 @@ HYPERPARAMETERS = {"hyper_parameters": "", "datamodule_hyper_parameters": "datam
 OPTIMIZATION = ("optimizer_states", "lr_schedulers")
 
 STAND_IN = "<not stored by lightning_kit: {}>"  # Every release knows a stand-in by these words.
-GUARD_KEYS = ("_instantiator", "_load_with_lightning_kit")
+BLOCKING_KEYS = ("_instantiator", "_load_with_lightning_kit")
 
 
 def is_stand_in(value: Any) -> bool:
     return isinstance(value, str) and value.startswith(STAND_IN.partition("{")[0])
 
 
-def place_name(where: Where) -> str:
+def dotted(where: Where) -> str:
     return ".".join(map(str, where[1:] if where[0] == "hyper_parameters" else where))
 
 
-def guard(checkpoint: Checkpoint, places: Collection[Where], lightning_version: str) -> dict[str, Any]:
-    """Make other loaders fail on the entries that hold these places. Return what had to make way."""
+def block_other_loaders(
+    checkpoint: Checkpoint, stand_ins: Collection[Where], lightning_version: str
+) -> dict[str, Any]:
+    """Make other loaders fail on the entries that hold these stand-ins. Return what had to make way."""
     moved: dict[str, Any] = {}
     for key, prefix in HYPERPARAMETERS.items():
-        names = [place_name(where) for where in places if where[0] == key]
+        names = [dotted(where) for where in stand_ins if where[0] == key]
         if not names:
             continue
-        saved, sole = checkpoint[key], checkpoint.get(f"{prefix}hparams_name")
+        saved = checkpoint[key]
+        sole = checkpoint.get(f"{prefix}hparams_name")
         if sole not in (None, "kwargs"):  # Lightning would pass all entries as this one argument, unread.
-            moved[f"{prefix}hparams_name"], checkpoint[f"{prefix}hparams_name"] = sole, "kwargs"
+            moved[f"{prefix}hparams_name"] = sole
+            checkpoint[f"{prefix}hparams_name"] = "kwargs"
             saved = {sole: saved}
         # With no dot inside: an older Lightning tries to import it, and prints it up to the first.
         message = (
@@ -40,23 +44,24 @@ def guard(checkpoint: Checkpoint, places: Collection[Where], lightning_version: 
             "TrainableOnlyCheckpoint(pickle_hyperparameters=True)."
         )
         # Lightning refuses an unknown `_instantiator` and prints it; LightningCLI refuses an unknown key.
-        guards = dict.fromkeys(GUARD_KEYS, message)
+        blocking = dict.fromkeys(BLOCKING_KEYS, message)
         if "_instantiator" in saved:
             # LightningCLI built the module. Only its links give it objects, and it applies those again.
-            moved[key], guards = saved["_instantiator"], {"_instantiator": message}
-        checkpoint[key] = {**saved, **guards}
+            moved[key] = saved["_instantiator"]
+            blocking = {"_instantiator": message}
+        checkpoint[key] = {**saved, **blocking}
         if not knows_instantiator(lightning_version):
             checkpoint[f"{prefix}hparams_type"] = [message]  # Its loader calls this, and fails.
     return moved
 
 
-def unguarded(checkpoint: Checkpoint, moved: dict[str, Any]) -> Checkpoint:
-    """A shallow copy with `guard` undone."""
+def unblocked(checkpoint: Checkpoint, moved: dict[str, Any]) -> Checkpoint:
+    """A shallow copy with `block_other_loaders` undone."""
     checkpoint = {**checkpoint, **{key: value for key, value in moved.items() if key not in HYPERPARAMETERS}}
     for key, prefix in HYPERPARAMETERS.items():
         saved = checkpoint.get(key)
         if isinstance(saved, dict) and "lightning_kit" in str(saved.get("_instantiator")):
-            saved = {name: value for name, value in saved.items() if name not in GUARD_KEYS}
+            saved = {name: value for name, value in saved.items() if name not in BLOCKING_KEYS}
             checkpoint.pop(f"{prefix}hparams_type", None)
             if key in moved:
                 saved["_instantiator"] = moved[key]

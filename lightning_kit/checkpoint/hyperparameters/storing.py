@@ -19,7 +19,7 @@ from omegaconf import OmegaConf
 from torch import Tensor, nn
 
 from lightning_kit.checkpoint.hyperparameters.pickled_objects import ModelTensors, pickled
-from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS, STAND_IN, guard
+from lightning_kit.checkpoint.hyperparameters.stand_ins import HYPERPARAMETERS, STAND_IN, block_other_loaders
 from lightning_kit.checkpoint.sections import Checkpoint, Where
 from lightning_kit.core.content import digest, is_dense
 from lightning_kit.core.names import clean_key, dotted_name
@@ -39,12 +39,12 @@ def store_hyperparameters(checkpoint: Checkpoint, module: nn.Module, whole: Stat
             if store.holds_base(checkpoint.get(key)):
                 checkpoint[key] = store.without_base(_as_dict(checkpoint, key), [key], frozenset())
     if store.replaced:
-        moved = guard(checkpoint, store.replaced, checkpoint["pytorch-lightning_version"])
+        moved = block_other_loaders(checkpoint, store.replaced, checkpoint["pytorch-lightning_version"])
         checkpoint[KEY]["stored_values"] = {"values": store.values, "moved": moved}
 
 
 def _as_dict(checkpoint: Checkpoint, key: str) -> Any:
-    """Hyperparameters that are one config, as entries among which the guard can stand."""
+    """Hyperparameters that are one config, as a dict that can take the blocking entries."""
     if not OmegaConf.is_dict(checkpoint[key]):
         return checkpoint[key]
     checkpoint.pop(f"{HYPERPARAMETERS[key]}hparams_type", None)
@@ -54,9 +54,12 @@ def _as_dict(checkpoint: Checkpoint, key: str) -> Any:
 
 def describe_unpicklable(module: nn.Module, checkpoint: Checkpoint) -> list[str]:
     """A run removes the hyperparameters that cannot be pickled, and a loader would take their defaults."""
-    names, saved = [], checkpoint.get("hyper_parameters", {})
+    saved = checkpoint.get("hyper_parameters", {})
+    if type(saved) is not dict:
+        return []
+    names = []
     initial = vars(module).get("_hparams_initial", {})  # The public name makes a deep copy.
-    for name in [name for name in initial if name not in saved] if type(saved) is dict else ():
+    for name in [name for name in initial if name not in saved]:
         parameter = inspect.signature(type(module).__init__).parameters.get(name)
         if parameter and any(parameter.default is each for each in (parameter.empty, initial[name])):
             continue  # It will be asked for, or its default is right.
@@ -71,9 +74,9 @@ def _walk(value: Any, visit: Callable[[Any], None]) -> None:
     """Show `visit` all that a pickle of the value would hold. No array's elements are read."""
 
     class Walker(pickle.Pickler):
-        def persistent_id(self, part: Any) -> Any:
-            visit(part)
-            return 0 if issubclass(type(part), Tensor | np.ndarray) else None
+        def persistent_id(self, inner: Any) -> Any:
+            visit(inner)
+            return 0 if issubclass(type(inner), Tensor | np.ndarray) else None
 
     with open(os.devnull, "wb") as nowhere:
         Walker(nowhere).dump(value)
@@ -89,7 +92,8 @@ class _Store:
     def __init__(self, model: ModelTensors, base: BaseSection) -> None:
         self.values: list[dict[str, Any]] = []
         self.replaced: list[Where] = []
-        self._model, self._digests = model, base.digests()
+        self._model = model
+        self._digests = base.digests()
         self._shapes = {tuple(record.shape) for record in base.tensors.values() if record.shape}
         # A sharded or packed weight is known by the layer that has it.
         owners = {key.rpartition(".")[0] for key in base.tensors}
@@ -104,10 +108,10 @@ class _Store:
             return isinstance(error, _FoundBase)
         return False
 
-    def _stop_at_base(self, part: Any) -> None:
-        if id(part) in self._owners or id(part) in self._met:  # A tie must not be cut in two.
+    def _stop_at_base(self, value: Any) -> None:
+        if id(value) in self._owners or id(value) in self._met:  # A tie must not be cut in two.
             raise _FoundBase
-        tensor = self._as_tensor(part)
+        tensor = self._as_tensor(value)
         if tensor is not None and digest(tensor) in self._digests:
             raise _FoundBase
 
