@@ -1,6 +1,7 @@
 """`torch.load` and `torch.save`, verified, atomic and with clear errors."""
 
 import pickle
+import struct
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ def load_file(
         raise CheckpointError(
             f"{shown} holds a pickled class that cannot be imported here: {error}."
         ) from error
-    except (RuntimeError, EOFError) as error:
+    except (RuntimeError, EOFError, IndexError, struct.error) as error:  # The last three, for a cut pickle.
         if "explicit pickle_module" in str(error):
             raise CheckpointError(
                 f"{shown} holds pickled objects, which TORCH_FORCE_WEIGHTS_ONLY_LOAD forbids even to step "
