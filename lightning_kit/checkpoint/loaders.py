@@ -9,11 +9,7 @@ from torch import nn
 from lightning_kit.checkpoint.hyperparameters.entries import opened_entries, opened_entry
 from lightning_kit.checkpoint.hyperparameters.init_arguments import init_arguments, restored_values
 from lightning_kit.checkpoint.load_plan import LoadPlan
-from lightning_kit.checkpoint.model_state import (
-    backend_to_load,
-    load_state,
-    only_copies,
-)
+from lightning_kit.checkpoint.model_state import backend_to_load, load_state, only_copies
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import describe_mark
 from lightning_kit.core.arguments import choice, flag

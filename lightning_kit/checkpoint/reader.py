@@ -24,7 +24,7 @@ from lightning_kit.core.messages import warn
 from lightning_kit.core.state import State
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError
-from lightning_kit.frozen.base_file import places
+from lightning_kit.frozen.base_file import base_paths
 from lightning_kit.io.formats import IF_TRUSTED, SIBLING, sibling_of, state_key_of
 from lightning_kit.io.storage import PathLike, exists
 from lightning_kit.io.unbuilt import holds_unbuilt
@@ -72,7 +72,7 @@ class CheckpointReader:
     @property
     def files(self) -> list[PathLike]:
         """This checkpoint, and where the files that belong to it may be."""
-        return [self.path, sibling_of(self.path), *places(self.sections.base, self.path)]
+        return [self.path, sibling_of(self.path), *base_paths(self.sections.base, self.path)]
 
     @cached_property
     def foreign_within(self) -> dict[str, Foreign]:
@@ -164,7 +164,7 @@ class CheckpointReader:
                 foreign = self.foreign_weights(model, needs_training=weights == TRAINING, found=found)
                 return with_old_entries(foreign, one_foreign_set(foreign, weights), module, submodule)
         self.check_name(weights)
-        return self._stored().one_set(weights)
+        return self.stored().one_set(weights)
 
     def all_sets(self, module: nn.Module, submodule: str | None) -> StoredWeights:
         """The file with its averages, ours or another library's, as a section of ours."""
@@ -177,13 +177,13 @@ class CheckpointReader:
                 f"{self.path} holds one set of weights, and no average to bring along. Leave out "
                 "averages=True, or load a checkpoint that is neither weights-only nor an export."
             )
-        return self._stored()
+        return self.stored()
 
     def foreign_weights(
         self, model: nn.Module | None, *, needs_training: bool, found: dict[str, Foreign] | None = None
     ) -> ForeignWeights:
         """Other libraries' averages and the training weights, under the same names."""
-        weights = ForeignWeights(found or self.foreign, self._stored(), self.state_key, model)
+        weights = ForeignWeights(found or self.foreign, self.stored(), self.state_key, model)
         if needs_training and not weights.has_training_weights():
             raise ConfigError(
                 f"{self.path} holds an average alone, without the training weights. Read it with "
@@ -195,7 +195,8 @@ class CheckpointReader:
         """The checkpoint with another state dict in place of its own."""
         return _with_entry_replaced(self.checkpoint, self.checkpoint[self.state_key], state)
 
-    def _stored(self) -> StoredWeights:
+    def stored(self) -> StoredWeights:
+        """The weights as the file has them, under canonical keys."""
         stored = StoredWeights.of(self.checkpoint, self.state_key, self.sections, self.averages, self.path)
         return replace(stored, may_lack_tied_names=self._has_only_weights)
 

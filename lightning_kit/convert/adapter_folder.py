@@ -8,8 +8,7 @@ from lightning_kit.checkpoint.foreign.names import STATISTICS
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.convert.rest_of_module import check_rest_of_module
 from lightning_kit.core.messages import first_names, warn
-from lightning_kit.core.names import clean_key, join
-from lightning_kit.core.parallel_keys import without_parallel
+from lightning_kit.core.names import join
 from lightning_kit.core.state import State
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.formats import KEY
@@ -43,10 +42,7 @@ def choose_adapters(reader: CheckpointReader, submodule: str | None) -> dict[str
             f"PEFT needs the model itself to write the adapter {first_names(unwritable)}. "
             "Call load_weights on the model, and then its save_pretrained."
         )
-    keys = [
-        without_parallel(clean_key(key), reader.sections.parallel)
-        for key in reader.checkpoint[reader.state_key]
-    ]
+    keys = list(reader.stored().plain().state)
     if submodule is None:
         trained = next(iter(adapters.values())).get("trained_outside")
         # A file that does not say what trained gets a warning for all the rest.

@@ -20,8 +20,8 @@ from lightning_kit.convert.merge import inject_adapters, merge_adapters
 from lightning_kit.convert.rest_of_module import check_rest_of_module
 from lightning_kit.core.content import digest
 from lightning_kit.core.messages import first_names
-from lightning_kit.core.names import clean_key, join
-from lightning_kit.core.parallel_keys import without_parallel
+from lightning_kit.core.names import join
+from lightning_kit.core.parallel_keys import plain_key
 from lightning_kit.core.state import State, misfits
 from lightning_kit.core.versions import require
 from lightning_kit.errors import BaseMismatchError, ConfigError
@@ -55,17 +55,19 @@ class PretrainedExport:
     """The one transformers or diffusers model of a checkpoint, or the one at or beneath `submodule`."""
 
     def __init__(self, reader: CheckpointReader, submodule: str | None) -> None:
-        path, self.reader = reader.path, reader
-        models = validated(
-            _Entry, reader.checkpoint.get(KEY, {"format": FORMAT}), FORMAT, path
-        ).pretrained_models
+        path = reader.path
+        self.reader = reader
+        self._stored = reader.stored().plain()
+        entry = reader.checkpoint.get(KEY, {"format": FORMAT})
+        models = validated(_Entry, entry, FORMAT, path).pretrained_models
         if not models:
             raise ConfigError(
                 f"{path} records no transformers or diffusers model. If the module has one, the file is "
                 "from an earlier release or a Trainer without the kit: call load_weights on the module, and "
                 "then the model's save_pretrained, after merge_and_unload if it has an adapter."
             )
-        names = [name for name in models if f"{name}.".startswith(join(self._plain(submodule or ""), ""))]
+        prefix = join(plain_key(submodule or "", reader.sections.parallel), "")
+        names = [name for name in models if f"{name}.".startswith(prefix)]
         if len(names) != 1:
             raise ConfigError(
                 f"Name one of the pretrained models in {path} with submodule=: {', '.join(models)}."
@@ -77,11 +79,7 @@ class PretrainedExport:
         if self.record.config_kind:
             require("A folder for transformers")
         if not submodule:
-            keys = map(self._plain, reader.checkpoint[reader.state_key])
-            check_rest_of_module(owner_of(self.name), self.record.trained_outside, keys)
-
-    def _plain(self, key: str) -> str:
-        return without_parallel(clean_key(key), self.reader.sections.parallel)
+            check_rest_of_module(owner_of(self.name), self.record.trained_outside, self._stored.state)
 
     def _is_used(self, key: str) -> bool:
         return not key.startswith(tuple(f"{name}." for name in self.record.unused))
@@ -106,9 +104,7 @@ class PretrainedExport:
 
     def _state(self, weights: str | None) -> State:
         """The model's tensors. A base that no base file has is taken from where the model was loaded."""
-        omitted = (
-            self._plain(key).removeprefix(join(self.name, "")) for key in self.reader.sections.base.tensors
-        )
+        omitted = (key.removeprefix(join(self.name, "")) for key in self._stored.base.tensors)
         only = set(filter(self._is_used, omitted))
         try:
             return self.reader.state(weights, self.name, only=only)

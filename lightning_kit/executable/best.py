@@ -11,8 +11,8 @@ from lightning_kit.checkpoint.loaders import load_from_reader
 from lightning_kit.checkpoint.model_state import only_copies
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import describe_mark
-from lightning_kit.core.names import clean_key, join
-from lightning_kit.core.parallel_keys import without_parallel
+from lightning_kit.core.names import join
+from lightning_kit.core.parallel_keys import plain_key, without_parallel
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.executable.tracing.standalone import LOAD_HOOKS
 from lightning_kit.io.storage import exists, folder_of
@@ -44,7 +44,7 @@ def load_best(trainer: pl.Trainer, copied: nn.Module, copied_part: str | None, e
     reader = _open_best(trainer, lazy=only_copies(copied))
     if mark := reader.sections.nonfinite:
         parallel = reader.sections.parallel
-        prefix = join(without_parallel(clean_key(exported or ""), parallel), "")
+        prefix = join(plain_key(exported or "", parallel), "")
         broken = mark.tensors.get(reader.name_of(None), [])
         if any(without_parallel(key, parallel).startswith(prefix) for key in broken):
             raise CheckpointError(

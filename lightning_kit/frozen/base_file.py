@@ -35,7 +35,7 @@ def index_of(digests: dict[str, str]) -> dict[str, str]:
     return {found: key for key, found in reversed(digests.items())}
 
 
-def places(section: BaseSection, checkpoint_path: PathLike, extra_folder: str | None = None) -> list[str]:
+def base_paths(section: BaseSection, checkpoint_path: PathLike, extra_folder: str | None = None) -> list[str]:
     """Where a checkpoint's base file may be, nearest first."""
     if section.file is None:
         return []

@@ -10,13 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_kit.core.attached import attached
-from lightning_kit.core.content import (
-    address,
-    content_size,
-    dtype_name,
-    is_dense,
-    is_dense_or_dtensor,
-)
+from lightning_kit.core.content import address, content_size, dtype_name, is_dense, is_dense_or_dtensor
 from lightning_kit.core.messages import first_names, format_size, warn
 from lightning_kit.core.names import matching, named_parameters, select
 from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
@@ -25,15 +19,7 @@ from lightning_kit.frozen.base import Base, BaseSection, Omitted, large_entries
 from lightning_kit.frozen.base_file import BASE_FILE, BaseFiles, index_of
 from lightning_kit.frozen.restore import BaseOptions
 from lightning_kit.io.outputs import check_writable
-from lightning_kit.io.storage import (
-    PathLike,
-    absolute,
-    folder_of,
-    is_local,
-    names_in,
-    version_of,
-    ways_to,
-)
+from lightning_kit.io.storage import PathLike, absolute, folder_of, is_local, names_in, version_of, ways_to
 from lightning_kit.io.tensor_file import aligned
 from lightning_kit.trainer.backends import backend_of
 from lightning_kit.trainer.log import KitLogger
@@ -49,8 +35,10 @@ def _here(job: Callable[[], Any], _: object = None) -> Any:
 
 
 def describe_omitted(value: Any, digest: str) -> Omitted:
-    dtype, shape = (dtype_name(value), list(value.shape)) if is_dense_or_dtensor(value) else (None, None)
-    return Omitted(digest=digest, size=content_size(value), dtype=dtype, shape=shape)
+    size = content_size(value)
+    if not is_dense_or_dtensor(value):
+        return Omitted(digest=digest, size=size, dtype=None, shape=None)
+    return Omitted(digest=digest, size=size, dtype=dtype_name(value), shape=list(value.shape))
 
 
 @dataclass

@@ -19,7 +19,7 @@ from lightning_kit.core.quantized import weight_key
 from lightning_kit.core.state import State
 from lightning_kit.errors import BaseMismatchError
 from lightning_kit.frozen.base import BaseSection, Omitted, large_entries
-from lightning_kit.frozen.base_file import BaseFiles, places
+from lightning_kit.frozen.base_file import BaseFiles, base_paths
 from lightning_kit.io.storage import PathLike, exists
 from lightning_kit.trainer.backends import Backend, backend_of
 
@@ -62,8 +62,8 @@ def restore_frozen(
     # Another shape under the same name is for a load hook to mend, or the architecture check to refuse.
     any_shape = options.on_mismatch == "error"
     usable = [key for key, record in missing.items() if own.can_take(key, record, any_shape=any_shape)]
-    base_paths = places(section, path, options.extra_folder)
-    for base_path in base_paths:
+    candidates = base_paths(section, path, options.extra_folder)
+    for base_path in candidates:
         wanted = {key: missing[key].digest for key in usable if key in missing}
         stored = dict(options.files.read(base_path, sorted(set(wanted.values())))) if wanted else {}
         for key in wanted:
@@ -75,7 +75,7 @@ def restore_frozen(
     cause = _cause(section, list(missing), own.entries, path)
     is_unwanted = not getattr(module, "strict_loading", True) and not missing.keys() & own.entries.keys()
     if module is None or not (options.on_mismatch == "warn" or is_unwanted):
-        raise BaseMismatchError(f"{cause} {_remedy(section, base_paths, module)}")
+        raise BaseMismatchError(f"{cause} {_remedy(section, candidates, module)}")
     warn(f"{cause} Going on with the module's own frozen weights.")
     _take_own_layers(state, {_layer(key) for key in missing} & own.layers.keys(), own.entries, module)
 
@@ -173,7 +173,8 @@ def _is_codes(value: Any) -> bool:
 
 
 def _cause(section: BaseSection, missing: list[str], own: State, path: PathLike) -> str:
-    name, count = os.path.basename(path), f"{len(missing)} of {len(section.tensors)}"
+    name = os.path.basename(path)
+    count = f"{len(missing)} of {len(section.tensors)}"
     if not own:
         return f"{name} leaves out frozen weights, and {count} cannot be had ({first_names(missing)})."
     absent = [key for key in missing if key not in own]
@@ -182,8 +183,8 @@ def _cause(section: BaseSection, missing: list[str], own: State, path: PathLike)
     return f"{name} was trained on different frozen weights: {differing}.{extra}"
 
 
-def _remedy(section: BaseSection, base_paths: list[str], module: nn.Module | None) -> str:
-    if found := next(filter(exists, base_paths), None):
+def _remedy(section: BaseSection, candidates: list[str], module: nn.Module | None) -> str:
+    if found := next(filter(exists, candidates), None):
         from_file = f"restore {found}, which is damaged or does not fit this module"
     elif section.file:
         from_file = f"put {section.file} back beside the checkpoint"

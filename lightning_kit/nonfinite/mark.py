@@ -11,7 +11,7 @@ from lightning_kit.core.content import address
 from lightning_kit.core.extremes import nonfinite_values
 from lightning_kit.core.names import clean_key, is_metric, named_modules, named_parameters
 from lightning_kit.core.nested import tensors_in
-from lightning_kit.core.parallel_keys import with_parallel, without_parallel
+from lightning_kit.core.parallel_keys import plain_key, with_parallel, without_parallel
 from lightning_kit.core.quantized import weight_key
 from lightning_kit.core.state import State
 from lightning_kit.ema.averages import TRAINING
@@ -64,7 +64,7 @@ def check_export(
     mark = reader.sections.nonfinite
     which = reader.name_of(weights)
     notes: dict[str, Any] = {"constant_nan": sections.constant_nan} if sections.constant_nan else {}
-    prefix = f"{without_parallel(clean_key(submodule), sections.parallel)}." if submodule else ""
+    prefix = f"{plain_key(submodule, sections.parallel)}." if submodule else ""
     # No mark names a post-hoc or another library's average, so the chosen tensors are searched as well.
     marked = {key for keys in mark.tensors.values() for key in keys} if mark else set()
     keys = [*mark.tensors.get(which, [])] if mark else []

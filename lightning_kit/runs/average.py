@@ -18,7 +18,7 @@ from lightning_kit.core.parallel_keys import with_parallel
 from lightning_kit.core.state import renamed
 from lightning_kit.errors import CheckpointError, ConfigError, without_passwords
 from lightning_kit.frozen.base import BaseSection
-from lightning_kit.frozen.base_file import BaseFiles, places
+from lightning_kit.frozen.base_file import BaseFiles, base_paths
 from lightning_kit.io.archive import write_file
 from lightning_kit.io.formats import FORMAT, KEY
 from lightning_kit.io.outputs import check_file, refuse_inputs
@@ -121,7 +121,7 @@ def average_files(
             content = _digest_of_weights(file)
             if content not in paths_by_content:
                 paths_by_content[content] = path
-                base_files += places(file.reader.sections.base, path)
+                base_files += base_paths(file.reader.sections.base, path)
                 mean.add(file)
             elif count is None:
                 warn(f"{path} holds the same weights as {paths_by_content[content]}, so they count once.")
@@ -188,7 +188,7 @@ def _bring_base(base: BaseSection, base_files: list[str], out: PathLike) -> None
     """Copy a sound base file to the result's folder, unless one is there."""
     if base.file is None:
         return
-    target = places(base, out)[0]
+    target = base_paths(base, out)[0]
     digests = base.digests()
     for place in dict.fromkeys([target, *base_files]):
         is_namesake = posixpath.basename(place) == posixpath.basename(target)

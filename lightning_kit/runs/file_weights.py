@@ -10,9 +10,8 @@ from torch import Tensor
 from lightning_kit.checkpoint.formats import open_checkpoint
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.core.content import digest
-from lightning_kit.core.parallel_keys import without_parallel
 from lightning_kit.core.quantized import weight_key
-from lightning_kit.core.state import State, renamed
+from lightning_kit.core.state import State
 from lightning_kit.frozen.base import Omitted
 from lightning_kit.frozen.omit import describe_omitted
 from lightning_kit.io.storage import PathLike
@@ -33,9 +32,7 @@ class FileWeights:
         self.path = str(path)
         self._weights = weights
         self.held = reader.state(weights, only=())
-        base = renamed(
-            reader.sections.base.tensors, partial(without_parallel, parts=reader.sections.parallel)
-        )
+        base = reader.stored().plain().base.tensors
         self.omitted: dict[str, Omitted] = {key: each for key, each in base.items() if key not in self.held}
         self.records = {key: describe_omitted(x, digest(x)) for key, x in self.held.items()} | self.omitted
         self._tensors = {*self.omitted, *(key for key, x in self.held.items() if isinstance(x, Tensor))}

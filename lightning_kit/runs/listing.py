@@ -21,7 +21,7 @@ from lightning_kit.core.messages import progress
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
 from lightning_kit.frozen.base import BaseSection
-from lightning_kit.frozen.base_file import places
+from lightning_kit.frozen.base_file import base_paths
 from lightning_kit.io.formats import FORMAT, KEY, sibling_of, state_key_of
 from lightning_kit.io.storage import PathLike, real_path
 from lightning_kit.runs.finding import Found, size_of
@@ -153,7 +153,7 @@ class Listing:
             return "included"
         if not base.file:
             return "not saved"
-        candidates = places(base, path)
+        candidates = base_paths(base, path)
         self._base_places.update(candidates)
         sizes = [size for size in map(self._size_of, candidates) if size is not None]
         if not sizes:

@@ -67,12 +67,12 @@ def test_a_base_is_looked_for_where_it_was_written(checkpoint, base_folder, expe
     monkeypatch.setattr(ntpath, "realpath", ntpath.normpath)  # On Windows it would ask the server.
     ways = storage.ways_to(base_folder, storage.folder_of(checkpoint))
     section = BaseSection(tensors={}, file="b.st", folders=ways)
-    assert base_file.places(section, checkpoint) == [f"{folder}/b.st" for folder in expected]
+    assert base_file.base_paths(section, checkpoint) == [f"{folder}/b.st" for folder in expected]
 
 
 @pytest.mark.usefixtures("windows_paths")
 def test_a_recorded_name_stays_in_its_folder():
-    assert base_file.places(BaseSection(tensors={}, file=r"..\b.st"), "C:/run/a.ckpt") == ["C:/run/b.st"]
+    assert base_file.base_paths(BaseSection(tensors={}, file=r"..\b.st"), "C:/run/a.ckpt") == ["C:/run/b.st"]
 
 
 @pytest.mark.usefixtures("windows_paths")
