@@ -4,7 +4,7 @@ Only what the module computes with is swapped. An engine's fp32 masters stay as 
 """
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,31 +15,20 @@ from lightning_kit.core.names import named_modules
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.cached_weights import CachedWeights
 from lightning_kit.ema.kernels import exchange
-from lightning_kit.trainer.changes import Changes
+from lightning_kit.ema.swap_modes import SwapModes
 from lightning_kit.trainer.interrupts import uninterrupted
-from lightning_kit.trainer.modes import Modes
-
-
-class _ModeChanges(NamedTuple):
-    """The layers' modes before a swap, and what taking them to train mode and back has changed."""
-
-    modes: Modes
-    to_train: Changes
-    back: Changes
-
-    def present_values(self) -> list[Any]:
-        return [*self.to_train.present_values(), *self.back.present_values()]
+from lightning_kit.trainer.modes import reloading
 
 
 class Swap:
     """The average that a model holds, if any, and the `backup` of the training weights that it replaced."""
 
     def __init__(self, average: Average | None = None, backup: dict[str, Tensor] | None = None) -> None:
-        self.average, self.backup = average, backup or {}
+        self.average = average
+        self.backup = backup or {}
         self._counts: dict[str, int] | None = None  # of a copy: the batches that its statistics had seen
         self._cached: CachedWeights | None = None
-        self._modes: _ModeChanges | None = None
-        self._left: list[Any] | None = None  # of a copy: what the changes of mode left
+        self._modes: SwapModes | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The rest is known by identity, which ends with this process.
@@ -51,40 +40,20 @@ class Swap:
         With `in_place`, parameters trade memory with their averages where they can, so nothing is allocated.
         The others, and buffers (which a forward pass may write), get a copy.
         """
+        modes = SwapModes(average.model, is_lasting=not in_place)
         with uninterrupted():
-            modes = Modes(average.model)
-            to_train = modes.unmerge()
-            try:
+            with modes.swapping_in():
                 self._apply(average, in_place=in_place)
-            finally:
-                back = modes.back()
-            self._modes = _ModeChanges(modes, to_train, back) if in_place or modes.layers else None
-            self._left = None if in_place or not self._modes else self._modes.present_values()
+            self._modes = modes
 
     def restore(self) -> None:
         """Bring back the training weights."""
-        if self.average is None:
+        average = self.average
+        if average is None:
             return
-        with uninterrupted():
-            if self._modes is None or self._left is None:
-                self._restore_through_modes(self.average, self._modes)
-            elif self._left == self._modes.present_values():
-                with self._modes.modes.as_flagged():
-                    self._restore_through_modes(self.average, self._modes)
-            else:  # A copy stays for long, and the user has moved the model or loaded other frozen weights.
-                self._restore_through_modes(self.average, None)
-
-    def _restore_through_modes(self, active: Average, before: _ModeChanges | None) -> None:
-        modes = Modes(active.model) if before is None or before.modes.layers else before.modes
-        modes.to_train()
-        if before:
-            before.back.undo()
-        self._restore(active)
-        back = modes.back()
-        if before and all(before.modes.flags.get(part, flag) == flag for part, flag in modes.flags.items()):
-            back.undo_tensors()  # Not its attributes: it may have emptied a cache of the average's.
-            before.back.undo_attributes()
-            before.to_train.undo()
+        in_train_mode = self._modes.swapping_out() if self._modes else reloading(average.model)
+        with uninterrupted(), in_train_mode:
+            self._restore(average)
 
     def _apply(self, average: Average, *, in_place: bool) -> None:
         tensors, shadow = average.read()
@@ -115,7 +84,8 @@ class Swap:
                     shadow[name].data = weight
                 elif not is_the_masters:
                     weight.copy_(shadow[name])
-            self.average, self.backup = average, backup
+            self.average = average
+            self.backup = backup
             self._counts = None if in_place else _batch_counts(average.model)
             average.is_active = True
         average.backend.publish(average.model, tensors.values())
@@ -168,8 +138,10 @@ class Swap:
         """Forget the backup, and leave the model as it is."""
         if self.average is not None:
             self.average.is_active = False
-        self.average, self.backup = None, {}
-        self._modes = self._left = self._cached = None
+        self.average = None
+        self.backup = {}
+        self._modes = None
+        self._cached = None
 
 
 def _batch_counts(model: nn.Module) -> dict[str, int]:
