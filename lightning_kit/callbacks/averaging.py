@@ -29,7 +29,8 @@ class AveragingCallback(PlainPickle, Averager):
     _is_prepared = False
 
     def __init__(self) -> None:
-        self._first_batch, self._has_stepped = 0, False
+        self._first_batch = 0
+        self._has_stepped = False
 
     @cached_property
     def _step_counter(self) -> StepCounter:
@@ -51,7 +52,8 @@ class AveragingCallback(PlainPickle, Averager):
         refuse_unsupported(trainer, type(self).__name__)
         _refuse_conflicts(trainer)
         super().setup(trainer, pl_module, stage)
-        self._module, averages = pl_module, attached(pl_module, Averages)
+        self._module = pl_module
+        averages = attached(pl_module, Averages)
         for name, settings in self.settings.items():
             averages.by_name.setdefault(name, Average(pl_module, *settings))
         stays = any(each.stays_in_module for each in callbacks_of(trainer, Averager))
@@ -73,7 +75,8 @@ class AveragingCallback(PlainPickle, Averager):
         for average, settings in zip(self._averages(), self.settings.values(), strict=True):
             average.configure(*settings)
         self._forget_fingerprints(pl_module)
-        self._first_batch, self._has_stepped = trainer.fit_loop.total_batch_idx, False
+        self._first_batch = trainer.fit_loop.total_batch_idx
+        self._has_stepped = False
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         # Taken before the module's own hook, which may well load the best weights.

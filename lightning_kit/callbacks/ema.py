@@ -15,11 +15,11 @@ from lightning_kit.core.attached import attached
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.state import loadable
 from lightning_kit.ema.averages import TRAINING, Averages, use_weights
-from lightning_kit.ema.evaluation import Evaluation
+from lightning_kit.ema.evaluation.run import Evaluation
+from lightning_kit.ema.evaluation.traces import LeftAttributes
+from lightning_kit.ema.evaluation.weight_writes import ForwardWrites
 from lightning_kit.ema.schedule import Schedule, Warmup
 from lightning_kit.ema.selection import Selection
-from lightning_kit.ema.traces import LeftAttributes
-from lightning_kit.ema.weight_writes import ForwardWrites
 from lightning_kit.errors import ConfigError, LightningKitError
 from lightning_kit.trainer.backends import backend_of
 from lightning_kit.trainer.lightning import is_last_evaluation_batch, logger_step
@@ -103,7 +103,8 @@ class EMACallback(AveragingCallback):
             raise LightningKitError(
                 "There is no average yet. Call copy_to after a fit or a checkpoint's load."
             )
-        averages, module = attached(self._module, Averages), unwrap_model(module)
+        averages = attached(self._module, Averages)
+        module = unwrap_model(module)
         if module is self._module:
             averages.set_default(self.name, is_chosen=True)
             return
@@ -175,9 +176,10 @@ class EMACallback(AveragingCallback):
             return
         self._evaluation.end()
         self._evaluation = None
+        model = trainer.strategy.model
         if trainer.state.fn != "fit":
             self._hand_over(pl_module)  # For the module's own hook, which comes next.
-        elif isinstance(model := trainer.strategy.model, DistributedDataParallel):
+        elif isinstance(model, DistributedDataParallel):
             # DDP's broadcast of the buffers went to the average, so training must still get its own.
             model.require_forward_param_sync = self._syncs_buffers_next
 

@@ -101,9 +101,8 @@ class PostHocEMACallback(AveragingCallback):
 
     def after_step(self, trainer: pl.Trainer) -> None:
         first = self._averages()[0]
-        if not (
-            first.ahead.averaged_steps % self._interval or first.progress.averaged_steps % self._interval
-        ):
+        may_be_due = first.ahead.averaged_steps % self._interval == 0  # `progress` waits for the device.
+        if may_be_due and first.progress.averaged_steps % self._interval == 0:
             self._snapshot(trainer)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -113,13 +112,15 @@ class PostHocEMACallback(AveragingCallback):
     def _snapshot(self, trainer: pl.Trainer) -> None:
         if private(trainer, "fast_dev_run"):
             return
-        kept, folder = self._averages(), self._folder
+        kept = self._averages()
+        folder = self._folder
         progress = kept[0].progress
         if progress.averaged_steps == (step_of(progress.snapshots[-1]) if progress.snapshots else 0):
             return
         tensors = {}
         for exponent, average in zip(self._exponents, kept, strict=True):
-            (model_tensors, shadow), backend = average.read(), average.backend
+            model_tensors, shadow = average.read()
+            backend = average.backend
             tensors[exponent] = {n: backend.as_dtensor(part, model_tensors[n]) for n, part in shadow.items()}
         entries = {(self._exponents[e], name): t for e in tensors for name, t in tensors[e].items()}
         own = {entry: t for entry, t in entries.items() if trainer.is_global_zero or backend.layout(t)}

@@ -16,7 +16,8 @@ def registries(module: nn.Module, *, buffers: bool = True) -> list[dict[str, Any
 
 def all_modules(model: nn.Module) -> list[nn.Module]:
     """As `modules()`, several times faster. Parents come before their children."""
-    found, seen = [model], {id(model), id(None)}  # A torchmetric's hash reads all that it has gathered.
+    found = [model]
+    seen = {id(model), id(None)}  # A torchmetric's hash reads all that it has gathered.
     for module in found:
         for child in module._modules.values():
             if id(child) not in seen:

@@ -42,7 +42,8 @@ def is_quantized(weight: Any) -> bool:
 
 def dequantized(layer: Any) -> Tensor:
     """The numbers that a quantised layer's weight stands for."""
-    functional, weight = sys.modules["bitsandbytes"].functional, layer.weight
+    functional = sys.modules["bitsandbytes"].functional
+    weight = layer.weight
     if weight.dtype == torch.int8 and not hasattr(weight, "quant_state"):
         scales = layer.state.SCB if weight.SCB is None else weight.SCB
         return cast(Tensor, functional.int8_vectorwise_dequant(weight.data, scales))

@@ -39,7 +39,11 @@ def set_rng_state(state: dict[str, Any], device: torch.device) -> None:
     np.random.set_state(_unpack(state["numpy"]))
     torch.set_rng_state(torch.from_numpy(_unpack(state["torch"])))
     if device.type in state:
-        torch.get_device_module(device).set_rng_state(torch.from_numpy(_unpack(state[device.type])), device)
+        accelerator = torch.get_device_module(device)
+        wanted = torch.from_numpy(_unpack(state[device.type]))
+        # Setting even the same state makes cuDNN's recurrent layers draw a new dropout state.
+        if not wanted.equal(accelerator.get_rng_state(device)):
+            accelerator.set_rng_state(wanted, device)
 
 
 @contextmanager

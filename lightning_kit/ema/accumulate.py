@@ -59,7 +59,8 @@ class Average:
 
     def _confirm(self) -> None:
         if self._unconfirmed:
-            (self._progress, self._last_decay), self._unconfirmed = self._unconfirmed.confirm(), None
+            self._progress, self._last_decay = self._unconfirmed.confirm()
+            self._unconfirmed = None
 
     @property
     def shadow(self) -> dict[str, Tensor]:
@@ -91,7 +92,8 @@ class Average:
         # Pruning and parametrizations give a parameter a new name; its average follows it.
         by_tensor = {id(tensor): self._shadow[name] for name, tensor in self._tensors.items()}
         scan = Scan(self.model, self.selection, self._shadow)
-        shadow, master = {}, scan.backend.master
+        shadow = {}
+        master = scan.backend.master
         for name, tensor in scan.tensors.items():
             weight = master(tensor).detach()
             is_coarse = weight.element_size() < 4 and weight.is_floating_point()
@@ -117,12 +119,16 @@ class Average:
     @contextmanager
     def following(self) -> Iterator[None]:
         """The block sets up an engine, which may split the tensors in another way than the last one did."""
-        tensors, before = self.model_tensors() if self.has_content else {}, self.backend
+        tensors = self.model_tensors() if self.has_content else {}
+        before = self.backend
         wrap = before.as_dtensor if before.hides_weights else lambda part, _: part
         shards = {name: wrap(self._shadow[name], tensor) for name, tensor in tensors.items()}
         yield
         self._scan = None
-        if shards and (backend := backend_of(self.model)).hides_weights:
+        if not shards:
+            return
+        backend = backend_of(self.model)
+        if backend.hides_weights:
             tensors = {**tensors, **named_tensors(self.model)}
             with torch.inference_mode(False):
                 for name in list(shards):
@@ -134,7 +140,8 @@ class Average:
         self.refuse_if_active()
         selection.check(self.model)
         selected = selection.candidates(self.model, named_tensors(self.model))
-        self.schedule, self.selection = schedule, selection
+        self.schedule = schedule
+        self.selection = selection
         kept = {name: t for name, t in self._shadow.items() if name in selected and self.has_content}
         self.reset(kept, self.progress)
 
@@ -154,7 +161,8 @@ class Average:
         """Call before an optimizer step, so that a newly trained tensor joins at its value before it."""
         self.refuse_if_active()
         while self._until_step:
-            name, self._scan = self._until_step.pop(), None
+            name = self._until_step.pop()
+            self._scan = None
             self._shadow.pop(name, None)
             self._tensors.pop(name, None)
         if self.has_started:
@@ -180,15 +188,18 @@ class Average:
             decay = self.schedule.advance(self.progress)
             if decay is not None:
                 self._pairs.lerp(1 - decay)
-                self._last_decay, self._is_repaired = decay, False
+                self._last_decay = decay
+                self._is_repaired = False
 
     def step_unless(self, skipped: Tensor) -> None:
         """As `step`, if this flag on the device is false. It seldom waits for the device."""
         self.prepare()
         with uninterrupted(), torch.inference_mode():
             steps = self._unconfirmed or Unconfirmed(self._progress, self._last_decay, skipped.device)
-            decay = self.schedule.advance(progress := replace(steps.ahead))
-            share, self._unconfirmed = steps.add(progress, decay, skipped), steps
+            progress = replace(steps.ahead)
+            decay = self.schedule.advance(progress)
+            share = steps.add(progress, decay, skipped)
+            self._unconfirmed = steps
             if decay is not None:
                 self._pairs.lerp(share)
                 self._is_repaired = False
@@ -232,11 +243,13 @@ class Average:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.model = state["model"]  # It may hold this average, and so be empty as yet.
-        self.schedule, self.selection = Schedule(**state["schedule"]), Selection(**state["selection"])
+        self.schedule = Schedule(**state["schedule"])
+        self.selection = Selection(**state["selection"])
         # Spawned ranks receive an `EMA`'s tensors in memory that they all share.
         shadow = {name: tensor.clone() for name, tensor in state["shadow"].items()}
         self.reset(shadow, Progress.from_dict(state["progress"]))
-        self._tensors, self.is_active = state["tensors"], state["is_active"]
+        self._tensors = state["tensors"]
+        self.is_active = state["is_active"]
 
 
 @torch.inference_mode()

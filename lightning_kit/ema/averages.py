@@ -100,7 +100,8 @@ class Averages:
         """Make these the weights that the module holds when nothing asks for others."""
         self.drop_stale()
         with self.suspended():
-            self.default, self.is_default_chosen = weights, is_chosen
+            self.default = weights
+            self.is_default_chosen = is_chosen
 
     def hold_training_weights(self) -> None:
         """A fit goes on from these, whatever an earlier run has left in the module."""
@@ -136,7 +137,8 @@ class Averages:
 
     def training_weights(self, average: Average) -> dict[str, Tensor]:
         """This rank's training weights for the tensors of an average, wherever they are now."""
-        tensors, backup = average.model_tensors(), self.swap.backup
+        tensors = average.model_tensors()
+        backup = self.swap.backup
         return {name: backup.get(name, average.backend.local(t).detach()) for name, t in tensors.items()}
 
     def record_fingerprint(self, name: str) -> None:
@@ -162,7 +164,8 @@ class Averages:
 
     def _was_overwritten(self, active: Average) -> bool:
         with unmerged(self.model):
-            (tensors, shadow), present = active.read(), set(map(id, self.model.parameters()))
+            tensors, shadow = active.read()
+            present = set(map(id, self.model.parameters()))
             if any(isinstance(each, nn.Parameter) and id(each) not in present for each in tensors.values()):
                 return True
             parts = {name: active.backend.local(tensor).detach() for name, tensor in tensors.items()}
@@ -232,7 +235,8 @@ class Averages:
 
     def set_training_weights(self, weights: dict[str, Tensor]) -> None:
         """Write this rank's parts into the module, which must hold its training weights."""
-        tensors, backend = named_tensors(self.model), backend_of(self.model)
+        tensors = named_tensors(self.model)
+        backend = backend_of(self.model)
         written = {name: tensor for name, tensor in tensors.items() if name in weights}
         for name, tensor in written.items():
             backend.write(tensor, weights[name])

@@ -23,7 +23,8 @@ def _blocks(first: Tensor, second: Tensor, size: int) -> Iterator[_Pair]:
     if first.numel() <= size:
         return iter([(first, second)])
     if first.is_contiguous() and second.is_contiguous():
-        first, second = first.view(-1), second.view(-1)
+        first = first.view(-1)
+        second = second.view(-1)
     rows = max(1, size // first[0].numel())
     return zip(first.split(rows), second.split(rows), strict=True)
 
@@ -35,10 +36,17 @@ def _runs(pairs: list[_Pair], size: int) -> Iterator[list[_Pair]]:
     for block in (block for pair in pairs for block in _blocks(*pair, size)):
         if run and filled + block[0].numel() > size:
             yield run
-            run, filled = [], 0
+            run = []
+            filled = 0
         run.append(block)
         filled += block[0].numel()
     yield run
+
+
+def wait_for_readers(tensors: Iterable[Tensor]) -> None:
+    """Call before a write. A GPU reads pinned memory, as of offloaded weights, only when it gets there."""
+    if torch.cuda.is_initialized() and any(each.is_cpu and each.is_pinned() for each in tensors):
+        torch.cuda.synchronize()
 
 
 def exchange(first: Tensor, second: Tensor) -> None:
@@ -120,7 +128,8 @@ class Pairs:
         for batch in (batch for group in self._groups for batch in group.batches()):
             pairs = list(zip(*batch, strict=True))
             for run in _runs(pairs, _block_size(*pairs[0])):
-                averages, weights = [a for a, _ in run], [w for _, w in run]
+                averages = [a for a, _ in run]
+                weights = [w for _, w in run]
                 norms = torch._foreach_norm([*torch._foreach_sub(averages, weights), *weights])
                 sums[norms[0].device].append(torch.stack(norms).view(2, -1))
         on_host = [torch.cat(parts, dim=1).cpu().double() for parts in sums.values()]

@@ -100,7 +100,8 @@ class EMA:
 
         A sharded model's average is gathered on the host of every rank, so all ranks must call this.
         """
-        shadow, backend = dict(self.shadow), self._average.backend
+        shadow = dict(self.shadow)
+        backend = self._average.backend
         if shadow and self._average.is_split:
             gather_from_ranks("EMA.state_dict")
             tensors = self._average.model_tensors()

@@ -14,7 +14,7 @@ from lightning_kit.core.content import address, is_rounded_from
 from lightning_kit.core.names import named_modules
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.cached_weights import CachedWeights
-from lightning_kit.ema.kernels import exchange
+from lightning_kit.ema.kernels import exchange, wait_for_readers
 from lightning_kit.ema.swap_modes import SwapModes
 from lightning_kit.trainer.interrupts import uninterrupted
 from lightning_kit.trainer.modes import reloading
@@ -59,6 +59,7 @@ class Swap:
         tensors, shadow = average.read()
         average.backend.reshard(average.model)
         weights = {name: average.backend.local(tensor).detach() for name, tensor in tensors.items()}
+        wait_for_readers(weights.values())
         sharers = Counter(weight.untyped_storage().data_ptr() for weight in weights.values())
         traded = {
             name
@@ -97,6 +98,7 @@ class Swap:
         tensors, shadow = active.read()
         active.backend.reshard(active.model)
         local = active.backend.local
+        wait_for_readers(map(local, tensors.values()))
         cached = self._cached
         edited = self._edited_statistics(active)
         with torch.inference_mode():

@@ -107,7 +107,8 @@ def _noting_tensors(changes: Changes, registries: Iterable[dict[str, Any]]) -> I
     with _CopiesBeforeWrites([part for *_, part in places], local) as writes:
         yield
     for registry, name, tensor, flag, part in places:
-        now, earlier = local(tensor), writes.copies.get(id(part), part)
+        now = local(tensor)
+        earlier = writes.copies.get(id(part), part)
         if now.data_ptr() != earlier.data_ptr() and digest(now) != digest(earlier):
             changes.tensors.append((registry, name, earlier))
         if tensor.requires_grad != flag:
@@ -121,7 +122,8 @@ class _CopiesBeforeWrites(TorchDispatchMode):
 
     def __init__(self, parts: list[Tensor], local: Callable[[Tensor], Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._parts, self._local = parts, local
+        self._parts = parts
+        self._local = local
         self.copies: dict[int, Tensor] = {}
 
     @cached_property

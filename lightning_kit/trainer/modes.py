@@ -13,7 +13,7 @@ from torch import nn
 from lightning_kit.core.content import digest, is_dense
 from lightning_kit.core.internals import all_modules, registries
 from lightning_kit.core.names import named_tensors
-from lightning_kit.core.rng import SeedKey, isolated_rng
+from lightning_kit.core.rng import CPU, SeedKey, fingerprints, isolated_rng
 from lightning_kit.trainer.backends.dtensor import to_local
 from lightning_kit.trainer.changes import Changes, recording
 
@@ -32,6 +32,7 @@ class Modes:
         self.flags = {module: module.training for module in modules} if self.layers else {}
         self.random_places: set[tuple[int, Any]] = set()
         self._model = model
+        self._has_drawn = False
 
     def to_train(self, draws: SeedKey | None = None) -> Changes:
         """`draws` seeds the random numbers of the calls. The run's own stay as they are."""
@@ -50,7 +51,8 @@ class Modes:
         """As `to_train`, but what changes at each call, such as drawn noise, keeps its value in both ways."""
         changes = self.to_train()
         if self.owners(changes.places()):
-            again = self.to_train(draws=("again",))
+            # Only where needed, since seeding a GPU changes the dropout of cuDNN's recurrent layers.
+            again = self.to_train(draws=("again",) if self._has_drawn else None)
             self.random_places = {
                 (id(mapping), key)
                 for mapping, key, earlier in (*again.tensors, *again.entries)
@@ -101,8 +103,12 @@ class Modes:
         self, call: Callable[[], None], keeping_flags: Iterable[nn.Module], draws: SeedKey | None
     ) -> Changes:
         tensors = [registry for module in self.flags for registry in registries(module)[1:]]
-        with recording(map(vars, self.flags), tensors, to_local) as changes, isolated_rng(key=draws):
+        devices = (each.device for each in self._model.parameters() if not (each.is_cpu or each.is_meta))
+        device = next(devices, CPU)
+        with recording(map(vars, self.flags), tensors, to_local) as changes, isolated_rng(device, draws):
+            before = fingerprints(device)
             call()
+            self._has_drawn = fingerprints(device) != before
             for module in keeping_flags:
                 if module.training != self.flags[module]:
                     module.training = self.flags[module]

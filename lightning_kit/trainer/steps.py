@@ -46,7 +46,8 @@ class StepCounter:
         before_step: BeforeStep | None = None,
         after_step: Callable[[Optimizer], object] | None = None,
     ) -> None:
-        self._before_step, self._after_step = before_step, after_step
+        self._before_step = before_step
+        self._after_step = after_step
         self._hooks: ExitStack | None = None
         self._optimizers: list[Optimizer] = []
         self._module: nn.Module | None = None  # during a batch
@@ -71,7 +72,8 @@ class StepCounter:
             self._hooks.enter_context(before_each_step(self._before))
             self._hooks.enter_context(after_each_step(self._after))
         self._end()
-        self._optimizers, self._module = list(trainer.optimizers), module
+        self._optimizers = list(trainer.optimizers)
+        self._module = module
         self._parameter_ids = cache(partial(_ids_of_parameters, module, self._optimizers, self._backend))
         self._engine_steps = self._backend.steps_taken()
         if self._engine_steps is not None:
@@ -162,7 +164,8 @@ class StepCounter:
 
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
         if self._is_ours(optimizer):
-            self._has_seen_a_call, self._probe = True, None
+            self._has_seen_a_call = True
+            self._probe = None
             # A GradScaler calls a fused optimizer even on an overflow, and leaves the skipping to its kernel.
             self._skips.append(self.is_skipping or getattr(optimizer, "found_inf", False))
             if self._after_step:

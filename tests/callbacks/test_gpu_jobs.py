@@ -57,6 +57,9 @@ class Recurrent(nn.Module):
     def forward(self, tokens):
         return self.lstm(self.embedding(tokens))[0]
 
+    def train(self, mode=True):
+        return super().train(mode)  # A method of its own, so that the kit calls it around each swap.
+
 
 class NoiseAtEachSwitch(Convolutional):
     def train(self, mode=True):

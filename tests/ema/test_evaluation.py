@@ -8,7 +8,7 @@ from torch.nn.utils import prune
 from torch.optim.swa_utils import update_bn
 
 from lightning_kit import ConfigError, EMACallback, LightningKitWarning, load_weights, use_weights
-from lightning_kit.ema.traces import LARGEST_BUFFER
+from lightning_kit.ema.evaluation.traces import LARGEST_BUFFER
 from tests.averaging import Trajectory, averaged, training
 from tests.helpers import Model, assert_identical, fit, loader, make_trainer, weights
 

@@ -77,7 +77,8 @@ def _backend(modules: Sequence[nn.Module], strategy: object) -> Backend:
     ranks = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 0
     may_be_split = ranks > 1 or "deepspeed" in sys.modules
     marks = set().union(*(vars(each) for each in tensors if may_be_split and isinstance(each, nn.Parameter)))
-    is_fsdp, is_zero = is_a(strategy, "FSDPStrategy"), is_a(strategy, "DeepSpeedStrategy")
+    is_fsdp = is_a(strategy, "FSDPStrategy")
+    is_zero = is_a(strategy, "DeepSpeedStrategy")
     engines = _engines(modules, parts, DEEPSPEED, "DeepSpeedStrategy") if "deepspeed" in sys.modules else []
     backend: Backend
     if is_fsdp or ("_fsdp_flattened" in marks and ranks > 1) or _of_class(kinds, _FSDP):

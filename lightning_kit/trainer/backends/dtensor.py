@@ -62,11 +62,9 @@ class DTensorBackend(Backend):
             part.reshard()
 
     def layout(self, model_tensor: Any) -> Layout | None:
-        return (
-            _DTensorLayout(model_tensor.device_mesh, model_tensor.placements)
-            if is_dtensor(model_tensor)
-            else None
-        )
+        if not is_dtensor(model_tensor):
+            return None
+        return _DTensorLayout(model_tensor.device_mesh, model_tensor.placements)
 
     def local(self, model_tensor: Any) -> Tensor:
         return to_local(model_tensor)
@@ -95,7 +93,8 @@ class DTensorBackend(Backend):
     def own_part(self, tensor: Any, model_tensor: Any) -> Tensor:
         if is_dtensor(model_tensor):
             check_shape(tensor, model_tensor.shape)
-            mesh, placements = model_tensor.device_mesh, model_tensor.placements
+            mesh = model_tensor.device_mesh
+            placements = model_tensor.placements
             if not is_dtensor(tensor):
                 tensor = cut_locally(tensor, mesh, placements)
             elif _place(tensor) != _place(model_tensor):

@@ -57,7 +57,8 @@ class FlatShard(Tensor):
 
     def __new__(cls, part: Tensor, layout: FlatLayout) -> Self:
         shard = Tensor._make_wrapper_subclass(cls, layout.shape, dtype=part.dtype, device=part.device)
-        shard.part, shard.flat_layout = part, layout
+        shard.part = part
+        shard.flat_layout = layout
         return shard
 
     def to_local(self) -> Tensor:

@@ -46,7 +46,8 @@ class ForwardWrites:
     def after_forward(self) -> None:
         before = self._before
         if before is not None:
-            now, self._before = self._read(), None
+            now = self._read()
+            self._before = None
             self.names = {name for name in before if now.get(name) != before[name]}
 
     def forget_pass(self) -> None:

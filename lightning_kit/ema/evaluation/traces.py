@@ -82,7 +82,8 @@ class _Buffers:
         self._before_steps = self._copies()
 
     def end_steps(self) -> None:
-        if _derived(self._before_steps, now := self._copies()):
+        now = self._copies()
+        if _derived(self._before_steps, now):
             self.derived = _derived(self.training, now)  # A hook may have run the layer before the steps.
 
     def note_forward(self) -> None:

@@ -15,8 +15,8 @@ from lightning_kit.core.content import address
 from lightning_kit.core.messages import first_names
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.averages import Averages
-from lightning_kit.ema.traces import Attributes, DerivedBuffers, LeftAttributes, layers_of
-from lightning_kit.ema.weight_writes import ForwardWrites, Sign, checksum_of, signs_of
+from lightning_kit.ema.evaluation.traces import Attributes, DerivedBuffers, LeftAttributes, layers_of
+from lightning_kit.ema.evaluation.weight_writes import ForwardWrites, Sign, checksum_of, signs_of
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.failures import current_failure
 from lightning_kit.trainer.modes import rewritten_in_eval
@@ -121,7 +121,8 @@ class Evaluation:
         average = self._average
         if average is None or current_failure():
             return
-        before, now = self._signs, self._read_signs()
+        before = self._signs
+        now = self._read_signs()
         self._signs = {}
         written = [name for name in before if self._is_a_hooks_write(name, before[name], now[name])]
         if written:
@@ -140,7 +141,8 @@ class Evaluation:
 
     def _keep_for_both(self, average: Average, name: str, before: Sign) -> bool:
         """Where both sets were equal, as for a temperature that only validation fits, nothing is in doubt."""
-        (tensors, shadow), backup = average.read(), self._averages.swap.backup[name]
+        tensors, shadow = average.read()
+        backup = self._averages.swap.backup[name]
         part = average.backend.local(tensors[name]).detach()
         has_master = address(average.backend.master(tensors[name]).detach()) != address(part)
         if (has_master and part.numel()) or checksum_of({name: backup})[name] != before.checksum:

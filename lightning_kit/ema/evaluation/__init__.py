@@ -1,0 +1,1 @@
+"""Evaluating on an average, and telling whose each write to the module is meanwhile."""
