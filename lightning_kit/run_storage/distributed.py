@@ -85,7 +85,7 @@ class DistributedStorage(Storage):
 
     def _module_versions(self) -> Any:
         """The strategy's state dict has lost them, and without them modules would migrate it on load."""
-        state = canonical(self.backend.state_dict(self.trainer.lightning_module))
+        state = self.backend.state_dict(self.trainer.lightning_module)
         return vars(state).get("_metadata", {})
 
 

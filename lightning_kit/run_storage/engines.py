@@ -213,7 +213,7 @@ class ZeroFolders(EngineWrites, EngineReads, LeftToStrategy):
         """Each rank keeps its part of one tensor at a time. The pickles are trusted, as by DeepSpeed."""
         module = self.trainer.lightning_module
         backend = self.backend
-        own = canonical(backend.state_dict(module))
+        own = backend.state_dict(module)
 
         def keep(key: str, whole: Tensor) -> Tensor:
             if not backend.layout(own.get(key)):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_kit.checkpoint.model_state import derived_entries
 from lightning_kit.core.names import named_tensors
-from lightning_kit.core.state import State, canonical
+from lightning_kit.core.state import State
 from lightning_kit.frozen.base import large_entries
 from lightning_kit.run_storage.files import Storage
 from lightning_kit.trainer.backends import Backend
@@ -62,7 +62,7 @@ def _is_plain(trainer: pl.Trainer, backend: Backend) -> bool:
 def _state_dict(storage: Storage, original: Original) -> Any:
     module = storage.trainer.lightning_module
     backend = storage.backend
-    state = canonical(backend.state_dict(module))
+    state = backend.state_dict(module)
     tensors = named_tensors(module)
     frozen = large_entries({k: v for k, v in state.items() if k in tensors and not tensors[k].requires_grad})
     in_place = {key for key, value in frozen.items() if backend.layout(value)}

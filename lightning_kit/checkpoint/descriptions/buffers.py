@@ -26,7 +26,7 @@ def describe_buffers(module: nn.Module) -> list[str]:
 
 def _state_of(layer: nn.Module) -> list[str]:
     """Its saved floating-point buffers, and the saved state of a torchmetrics metric."""
-    buffers = registries(layer)[-1]
+    buffers = dict(registries(layer)[-1].items())  # A scripted layer has no dict.
     saved = loaded_entries(layer) if buffers else {}
     names = [name for name in buffers if name in saved and buffers[name].is_floating_point()]
     if is_metric(layer):
