@@ -25,8 +25,7 @@ from lightning_kit.executable.record import Input, Record
 from lightning_kit.executable.tracing.standalone import forbidding_calls_to, gather_shards, standalone_copy
 from lightning_kit.executable.tracing.write import write_executable
 from lightning_kit.io.storage import atomic_write, folder_of, local_copy, make_folder
-from lightning_kit.nonfinite.check import check_finite
-from lightning_kit.nonfinite.mark import entries_of
+from lightning_kit.nonfinite.check import check_finite, entries_of
 from lightning_kit.pipeline.roles import evaluated_weights
 from lightning_kit.trainer.backends import backend_of, trainer_backend
 from lightning_kit.trainer.log import KitLogger

@@ -1,26 +1,34 @@
-"""Telling weights that went to NaN or inf from those that were built so, such as a mask's."""
+"""Telling weights that went to NaN or inf, or are on their way, from those that were built so."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_kit.checkpoint.sections import NonfiniteSection
+from lightning_kit.checkpoint.sections import AveragesSection, NonfiniteSection
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import content_size
 from lightning_kit.core.extremes import extremes_of, nonfinite_among
 from lightning_kit.core.names import clean_key
+from lightning_kit.core.quantized import weight_key
+from lightning_kit.core.state import State
+from lightning_kit.ema.averages import TRAINING
 from lightning_kit.frozen.base import SMALLEST_OMITTED
-from lightning_kit.nonfinite.growth import Sizes
-from lightning_kit.nonfinite.mark import Entries, by_weights
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.ranks import from_each_rank
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
 
+Entries = dict[tuple[str, str], Any]  # by the name of a set of weights, and the key
 Found = dict[tuple[str, str], set[str]]
+Sizes = dict[str, float]  # the largest magnitude in each parameter
+
+_FACTOR = 10
+_STEPS = 100
+_LASTING_FACTOR = 1e6  # Weights that stay so large have not recovered, however long they stay.
 
 
 class _Reading(NamedTuple):
@@ -94,6 +102,54 @@ class FiniteCheck:
 
     def _buffers(self) -> dict[str, Tensor]:
         return {clean_key(key): each for key, each in self.module.named_buffers(remove_duplicate=False)}
+
+
+class Growth:
+    """Weights explode for some steps before they are NaN, and a forward pass overflows on them.
+
+    Training takes far more steps to multiply a parameter's size than a divergence does.
+    """
+
+    def __init__(self, exploded: Sizes | None = None) -> None:
+        self._history: list[tuple[int, Sizes]] = []
+        self.exploded = exploded or {}  # what these parameters' sizes were before
+
+    def note(self, step: int, sizes: Sizes) -> bool:
+        """Return whether the weights have exploded since the newest note that is old enough, or the first."""
+        history = [each for each in self._history if each[0] <= step]
+        while len(history) > 1 and history[1][0] <= step - _STEPS:
+            del history[0]
+        self._history = [*history, (step, sizes)]
+        _, earlier = self._history[0]
+        # A parameter that starts at zero has no size to compare with.
+        self.exploded = {
+            key: self.exploded.get(key, earlier[key])
+            for key in sorted(sizes.keys() & earlier.keys())
+            if sizes[key] > _FACTOR * max(earlier[key], 1)
+            or sizes[key] > _LASTING_FACTOR * max(self.exploded.get(key, math.inf), 1)
+        }
+        return bool(self.exploded)
+
+    def resume(self, step: int, sizes: Sizes) -> None:
+        self._history = [(step, sizes | self.exploded)]
+
+
+def entries_of(state: State, averages: AveragesSection | None = None) -> Entries:
+    """Each set of weights that a checkpoint holds, whole. They share most of their tensors."""
+    # A quantised layer may pack its codes into floats, which then look like NaN.
+    codes = {weight_key(key) for key in state if weight_key(key) != key}
+    state = {clean_key(key): value for key, value in state.items() if key not in codes}
+    sets = {averages.evaluated if averages else TRAINING: state}
+    if averages:
+        for which, own in averages.weights.items():
+            tensors = {**averages.weights[TRAINING], **own}
+            tensors |= {key: tensors[name] for key, name in averages.names.items()}
+            sets[which] = state | {key: each for key, each in tensors.items() if not isinstance(each, str)}
+    return {(which, key): value for which, each in sets.items() for key, value in each.items()}
+
+
+def by_weights(found: Collection[tuple[str, str]]) -> dict[str, list[str]]:
+    return {which: [key for other, key in found if other == which] for which in dict(found)}
 
 
 def check_finite(trainer: "pl.Trainer", entries: Entries) -> NonfiniteSection | None:

@@ -21,6 +21,7 @@ from lightning_kit.errors import CheckpointError
 from lightning_kit.io.storage import folder_of, kind_of
 from lightning_kit.nonfinite.mark import mark_of
 from lightning_kit.run_storage import Storage
+from lightning_kit.trainer.ranks import on_rank_zero
 
 COPY_NAME = re.compile(r"last-finite(-weights)?(-v\d+)?\.ckpt")
 
@@ -42,22 +43,33 @@ class GoodFiles:
 
     def __init__(self, trainer: pl.Trainer) -> None:
         self._trainer = trainer
-        self.files: dict[str, FiniteFile] = {}  # Of equal files, the later entry counts.
-        self.replaceable: set[str] = set()  # the copies that a later one may replace
+        self._files: dict[str, FiniteFile] = {}  # Of equal files, the later entry counts.
+        self._replaceable: set[str] = set()  # the copies that a later one may replace
 
     def note(self, path: str, file: FiniteFile | None) -> None:
         """The path now holds this file, or with None, weights that are not finite."""
-        self.files.pop(path, None)
-        self.replaceable.discard(path)
+        self._files.pop(path, None)
+        self._replaceable.discard(path)
         if file:
-            self.files[path] = file
+            self._files[path] = file
+
+    def go_back_to(self, step: int, found: dict[str, FiniteFile]) -> None:
+        """At a resume. What lies beyond its step now counts as an earlier process's."""
+        self._files = {path: file for path, file in self._files.items() if file.step <= step} | found
+
+    def keep_copies(self) -> None:
+        """The copies so far make way for later ones, as an earlier process's do."""
+        self._replaceable.clear()
+
+    def step_of(self, path: str) -> int:
+        return self._files[path].step
 
     def newest(
         self, folder: str | None = None, *, to_resume: bool = False, max_step: float = math.inf
     ) -> str | None:
         """The newest good file that is still there. Wait for the storage's writes first."""
-        for path in sorted(self.files, key=self.files.__getitem__)[::-1]:
-            file = self.files[path]
+        for path in sorted(self._files, key=self._files.__getitem__)[::-1]:
+            file = self._files[path]
             if file.has_exploded or file.step > max_step or (to_resume and not file.can_resume):
                 continue
             # A link may have taken its place.
@@ -69,17 +81,24 @@ class GoodFiles:
                 return path
         return None
 
+    def secure_together(self, storage: Storage, path: str) -> bool:
+        """As `secure`, on every rank. All of them learn of the copies."""
+        may_replace, self._files = on_rank_zero(
+            self._trainer, lambda: (self.secure(storage, path), self._files)
+        )
+        return may_replace
+
     def secure(self, storage: Storage, path: str) -> bool:
         """Apply the rule, on rank zero. Return whether the path may now be replaced or removed."""
         storage.wait_for_writes()
         folder = run_folder_of(self._trainer, path)
         newest = self.newest(folder)
         resumable = self.newest(folder, to_resume=True)
-        if path in self.files:
+        if path in self._files:
             is_ahead = False
-            is_precious = not self.files[path].has_exploded
+            is_precious = not self._files[path].has_exploded
         else:  # An earlier process may have got further than this one.
-            is_ahead = is_precious = _finite_step(path) > (self.files[newest].step if newest else -1)
+            is_ahead = is_precious = _finite_step(path) > (self._files[newest].step if newest else -1)
         try:
             if newest:
                 self._copy(storage, resumable or newest, f"{folder}/last-finite.ckpt")
@@ -96,12 +115,12 @@ class GoodFiles:
     def _copy(self, storage: Storage, source: str, target: str) -> None:
         if source == target:
             return
-        if target not in self.replaceable and kind_of(target):
+        if target not in self._replaceable and kind_of(target):
             storage.copy(target, _free_name(folder_of(target)))
-        self.replaceable.add(target)
-        self.files.pop(target, None)
+        self._replaceable.add(target)
+        self._files.pop(target, None)
         storage.copy(source, target)
-        self.files[target] = self.files[source]
+        self._files[target] = self._files[source]
 
 
 def _finite_step(path: str) -> int:

@@ -6,6 +6,7 @@ weights that have exploded is a bad one too, though nothing refuses its file.
 
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,10 +36,8 @@ from lightning_kit.io.storage import (
     real_path,
     way_to,
 )
-from lightning_kit.nonfinite.check import FiniteCheck
+from lightning_kit.nonfinite.check import FiniteCheck, Growth, entries_of
 from lightning_kit.nonfinite.good_files import COPY_NAME, FiniteFile, GoodFiles
-from lightning_kit.nonfinite.growth import Growth
-from lightning_kit.nonfinite.mark import entries_of
 from lightning_kit.run_storage import Storage, storage_of
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.ranks import on_rank_zero
@@ -82,12 +81,12 @@ class LastFinite:
             self._check.before_load(self._trainer, mark)
         if self._trainer.state.fn == "fit":
             own = FiniteFile.of(checkpoint)
-            files = {other: file for other, file in self.good_files.files.items() if file.step <= own.step}
+            found = {}
             if good:
-                files[good] = own._replace(step=link.last_finite_step or 0) if link else own
+                found[good] = own._replace(step=link.last_finite_step or 0) if link else own
             if good and sections.exploded:
-                files[real_path(path)] = own._replace(has_exploded=True)
-            self.good_files.files = files
+                found[real_path(path)] = own._replace(has_exploded=True)
+            self.good_files.go_back_to(own.step, found)
             self._first_mark = mark
             self._unchecked = None if mark else real_path(path)
             self._growth = Growth(sections.exploded.sizes if sections.exploded else None)
@@ -121,7 +120,10 @@ class LastFinite:
         if not mark and not self._has_exploded(file.step):
             return Verdict(path, file)
 
-        may_write, good, link = self._secure(storage, path)
+        self._is_failing = True
+        self._wrappers.add(self._trainer.strategy, "remove_checkpoint", self._remove)
+        may_write = self.good_files.secure_together(storage, path)
+        good, link = on_rank_zero(self._trainer, partial(self._way_back, path))
         if not mark:
             ours["exploded"] = {"sizes": self._growth.exploded, **link}
             return Verdict(path, file._replace(has_exploded=True), None, good, may_write)
@@ -135,12 +137,10 @@ class LastFinite:
             self._first_mark = verdict.mark
             found = describe_mark(verdict.mark)
             warn(f"The weights are no longer finite: they have {found}. {_advice(verdict.good)}")
+        if self._is_failing or not verdict.file:
+            return
         # A weights-only file has one set of weights, and the others may still be bad.
-        if (
-            verdict.file
-            and not self._is_failing
-            and (verdict.file.can_resume or "averages" not in checkpoint[KEY])
-        ):
+        if verdict.file.can_resume or "averages" not in checkpoint[KEY]:
             self._first_mark = None
             self._check.broken = set()
 
@@ -148,24 +148,22 @@ class LastFinite:
         had_exploded = bool(self._growth.exploded)
         has_exploded = self._growth.note(step, self._check.sizes)
         if had_exploded and not has_exploded:
-            self.good_files.replaceable.clear()  # The recovery is a guess, so the copy from before must stay.
+            self.good_files.keep_copies()  # The recovery is a guess, so the copy from before it must stay.
         return has_exploded
 
-    def _secure(self, storage: Storage, path: str) -> tuple[bool, str | None, dict[str, Any]]:
-        """Return whether the path may be written, the good file, and the entries that name that."""
-        self._is_failing = True
-        self._wrappers.add(self._trainer.strategy, "remove_checkpoint", self._remove)
-        known = self.good_files
-
-        def secure() -> tuple[tuple[bool, str | None, dict[str, Any]], dict[str, FiniteFile]]:
-            may_write = known.secure(storage, path)
-            folder = run_folder_of(self._trainer, path)
-            good = known.newest(folder, to_resume=True) or known.newest(to_resume=True) or known.newest()
-            link = _link(path, good, known.files[good].step) if good else {}
-            return (may_write, good, link), known.files
-
-        outcome, known.files = on_rank_zero(self._trainer, secure)
-        return outcome
+    def _way_back(self, path: str) -> tuple[str | None, dict[str, Any]]:
+        """The good file for a bad one, and the entries that name it, if a relative path leads there."""
+        newest = self.good_files.newest
+        good = (
+            newest(run_folder_of(self._trainer, path), to_resume=True) or newest(to_resume=True) or newest()
+        )
+        if not good or not (folder_of(good) == folder_of(path) or (is_local(good) and is_local(path))):
+            return good, {}
+        return good, {
+            "last_finite": way_to(good, folder_of(path)),
+            "last_finite_step": self.good_files.step_of(good),
+            "last_finite_digest": _digest(good),
+        }
 
     def _remove(self, original: Original, filepath: PathLike, *args: Any, **kwargs: Any) -> None:
         """A `ModelCheckpoint` removes its previous file right after a save."""
@@ -184,14 +182,6 @@ def _replaced_by_a_save(path: PathLike) -> str:
         return real_path(path)
     local = Path(absolute(path))
     return (local.parent.resolve() / local.name).as_posix()
-
-
-def _link(path: str, good: str, step: int) -> dict[str, Any]:
-    """The entries by which a bad file names the good one, where a relative path leads there."""
-    if folder_of(good) != folder_of(path) and not (is_local(good) and is_local(path)):
-        return {}
-    way = way_to(good, folder_of(path))
-    return {"last_finite": way, "last_finite_step": step, "last_finite_digest": _digest(good)}
 
 
 def named_by(link: NonfiniteSection | ExplodedSection, path: str) -> str | None:

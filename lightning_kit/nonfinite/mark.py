@@ -1,41 +1,18 @@
 """The mark of a checkpoint whose weights went to NaN or inf, and what such a file is refused for."""
 
-from collections.abc import Collection
 from typing import Any
 
 from torch import nn
 
 from lightning_kit.checkpoint.reader import CheckpointReader
-from lightning_kit.checkpoint.sections import AveragesSection, NonfiniteSection, describe_mark
+from lightning_kit.checkpoint.sections import NonfiniteSection, describe_mark
 from lightning_kit.core.content import address
 from lightning_kit.core.extremes import nonfinite_values
-from lightning_kit.core.names import clean_key, is_metric, named_modules, named_parameters
+from lightning_kit.core.names import is_metric, named_modules, named_parameters
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.core.parallel_keys import plain_key, with_parallel, without_parallel
-from lightning_kit.core.quantized import weight_key
-from lightning_kit.core.state import State
-from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError
-
-Entries = dict[tuple[str, str], Any]  # by the name of a set of weights, and the key
-
-
-def entries_of(state: State, averages: AveragesSection | None = None) -> Entries:
-    """Each set of weights that a checkpoint holds, whole. They share most of their tensors."""
-    # A quantised layer may pack its codes into floats, which then look like NaN.
-    codes = {weight_key(key) for key in state if weight_key(key) != key}
-    state = {clean_key(key): value for key, value in state.items() if key not in codes}
-    sets = {averages.evaluated if averages else TRAINING: state}
-    if averages:
-        for which, own in averages.weights.items():
-            tensors = {**averages.weights[TRAINING], **own}
-            tensors |= {key: tensors[name] for key, name in averages.names.items()}
-            sets[which] = state | {key: each for key, each in tensors.items() if not isinstance(each, str)}
-    return {(which, key): value for which, each in sets.items() for key, value in each.items()}
-
-
-def by_weights(found: Collection[tuple[str, str]]) -> dict[str, list[str]]:
-    return {which: [key for other, key in found if other == which] for which in dict(found)}
+from lightning_kit.nonfinite.check import by_weights, entries_of
 
 
 def mark_of(reader: CheckpointReader) -> NonfiniteSection | None:

@@ -45,7 +45,9 @@ class ExceptionSaves:
 
     def allows_save(self, path: object) -> bool:
         """A save that needs the shards of ranks that went on raises the exception that led to it."""
-        if self._is_handling and self._trainer.global_step <= self._resumed_step:
+        if not self._is_handling:
+            return True
+        if self._trainer.global_step <= self._resumed_step:
             # The module may be half loaded, and the path is often that of the very file being resumed.
             log.info(f"{path} is not saved: the run failed before it took a step beyond its checkpoint.")
             return False

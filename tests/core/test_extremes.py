@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_kit.core.extremes import nonfinite_values
-from lightning_kit.nonfinite.mark import entries_of
+from lightning_kit.nonfinite.check import entries_of
 
 FORMS = {
     "float32": lambda x: x,

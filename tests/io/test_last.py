@@ -105,6 +105,9 @@ def test_callbacks_of_the_module_refuse_to_start_over_on_top_of_it(url):
     fit(Own(), saver(url), ckpt_path="last")
     with pytest.raises(kit.ConfigError, match=r"would start over and replace .*/run/last\.ckpt"):
         fit(Own(), saver(url), ckpt_path="last", max_steps=2)
+    finder = pl.callbacks.LearningRateFinder(num_training_steps=2, update_attr=False)
+    with pytest.raises(kit.ConfigError, match="would start over"):  # Its own file is no resume.
+        fit(Own(), finder, saver(url), ckpt_path="last", max_steps=2)
     resumed = fit(Own(), saver(url), ckpt_path=f"{url}/last.ckpt", max_epochs=3)
     assert resumed.global_step == (
         12 if is_at_least("pytorch-lightning", "2.5") else 13

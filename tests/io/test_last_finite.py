@@ -4,8 +4,7 @@ import pytest
 
 import lightning_kit as kit
 from lightning_kit.io.storage import names_in
-from lightning_kit.run_storage import files, storage_of
-from tests.helpers import ROOT, Model, make_trainer
+from tests.helpers import Model
 from tests.nonfinite.test_last_finite import Spoiled, assert_holds_step, run, saver
 from tests.servers import shown
 
@@ -18,17 +17,3 @@ def test_it_is_kept_and_a_resume_from_last_names_it(url):
     assert str(refusal.value).startswith(f"{shown(url)}/last.ckpt is marked")
     assert f"Resume from {shown(url)}/last-finite.ckpt," in str(refusal.value)
     assert sorted(name for name in names_in(url) if "last" in name) == ["last-finite.ckpt", "last.ckpt"]
-
-
-@pytest.mark.parametrize("folder", [".", "memory://copies"])
-def test_a_folders_copy_outlives_a_failed_replacement(folder, monkeypatch):
-    source, target = ROOT / "tests/fixtures/format1/sharded.ckpt", f"{folder}/last-finite.ckpt"
-    storage = storage_of(make_trainer())
-    storage.copy(str(source), target)
-    with monkeypatch.context() as patch:
-        patch.setattr(files, "copy_file", lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            storage.copy(str(source), target)
-    assert kit.read_metadata(target) == kit.read_metadata(source)
-    storage.copy(str(source), target)
-    assert names_in(folder) == ["last-finite.ckpt"]

@@ -307,6 +307,18 @@ def test_a_good_file_that_cannot_be_copied_is_neither_replaced_nor_removed(monke
     assert_holds_step("run/epoch=0-step=4.ckpt", 4)
 
 
+def test_an_earlier_process_file_that_cannot_be_copied_outlasts_every_exploded_save(monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    fit(Model(seed=1), saver())
+    monkeypatch.setattr(shutil, "copyfileobj", full_disk)
+    explode = After({5: lambda module: module.head[3].bias.fill_(1e30)})
+    savers = saver("first", every_n_train_steps=4), saver(every_n_train_steps=6)
+    run(Stalls(), section(), explode, *savers, max_epochs=3, limit_val_batches=0)
+    assert_holds_step("run/last.ckpt", 8, seed=1)
+
+
 @resumes_after_its_batch
 def test_last_is_the_marked_file_and_its_resume_names_the_good_one():
     run(Spoiled(5), section(), saver())

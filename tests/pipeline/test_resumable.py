@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 
 from lightning_kit import (
     CheckpointError,
+    CheckpointSection,
     ConfigError,
     EMACallback,
     LightningKitWarning,
@@ -113,3 +114,30 @@ def test_a_score_that_went_to_nan_stops_no_resume():
     with pytest.warns(LightningKitWarning, match="is marked"):
         trainer = fit(Scores(), TrainableOnlyCheckpoint(), ckpt_path="run/last.ckpt", max_epochs=3)
     assert trainer.global_step == 12
+
+
+class Unhooked(CheckpointSection):
+    """A user's subclass need not call the base class's hooks."""
+
+    section = "unhooked"
+
+    def describe(self, trainer, checkpoint):
+        return {}
+
+    def on_train_epoch_start(self, *_):
+        pass
+
+    def on_train_batch_start(self, *_):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("hook", "step"), [("on_fit_start", 4), ("on_train_start", 4), ("on_validation_end", 8)]
+)
+def test_an_exception_replaces_the_resumed_file_only_after_a_step_whatever_hooks_a_section_has(hook, step):
+    fit(Model(), max_epochs=1).save_checkpoint("on_exception.ckpt")
+    callbacks = Unhooked(), OnExceptionCheckpoint("."), LambdaCallback(**{hook: lambda *_: 1 / 0})
+    with pytest.raises(ZeroDivisionError):
+        fit(Model(), *callbacks, ckpt_path="on_exception.ckpt")
+    saved = torch.load("on_exception.ckpt")
+    assert (saved["global_step"], "lightning_kit" in saved) == (step, step > 4)
