@@ -46,11 +46,8 @@ def _read(key: str, value: Any, kinds: set[str]) -> Any:
         return read
     # Where a name is as good as an integer, "007" is a name.
     is_name = isinstance(value, str) and "str" in kinds and "float" not in kinds
-    if (
-        type(read) in (int, float)
-        and (number := _NUMBERS.get(("int" in kinds, "float" in kinds)))
-        and not is_name
-    ):
+    number = _NUMBERS.get(("int" in kinds, "float" in kinds))
+    if number and type(read) in (int, float) and not is_name:
         exact = coerced(read, number)
         if exact is not None:
             return exact  # Adam refuses `betas: [0, 0.99]`.

@@ -41,9 +41,9 @@ def _scheduler(key: str, spec: Any, optimizer: Optimizer) -> Any:
     key, target, arguments = _choose(key, spec, torch.optim.lr_scheduler, LRScheduler)
     if str(arguments.get("T_max")).startswith("-"):  # torch takes it, and halts every second epoch.
         raise invalid(f"{key}.T_max", arguments["T_max"], "the run's length. Set it if max_epochs is -1")
-    parts = arguments.get("schedulers")
-    if isinstance(parts, list):
-        built = [_scheduler(f"{key}.schedulers.{i}", part, optimizer) for i, part in enumerate(parts)]
+    inner = arguments.get("schedulers")
+    if isinstance(inner, list):
+        built = [_scheduler(f"{key}.schedulers.{i}", each, optimizer) for i, each in enumerate(inner)]
         return call(key, target, {**arguments, "schedulers": built, "optimizer": optimizer})
     return call(key, target, arguments, optimizer)
 
@@ -62,7 +62,8 @@ def _choose(key: str, spec: Any, home: Any, base: type) -> tuple[str, Any, dict[
         )
     if "_target_" in spec:
         return key, locate(key, spec["_target_"]), spec
-    name, arguments = spec["type"], spec.get("args") or {}
+    name = spec["type"]
+    arguments = spec.get("args") or {}
     if stray := [entry for entry in spec if entry not in ("type", "args")]:
         raise ConfigError(f"{key}.{stray[0]} is not valid beside `type`. Arguments go under {key}.args.")
     if not isinstance(arguments, dict):

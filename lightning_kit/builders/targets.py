@@ -106,8 +106,10 @@ def call(
         declared = dict(inspect.signature(target).parameters)
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
     except ValueError:  # A built-in without a signature.
-        declared, takes_any = {}, True
-    label, arguments = getattr(definition_of(target), "__name__", target), {}
+        declared = {}
+        takes_any = True
+    label = getattr(definition_of(target), "__name__", target)
+    arguments = {}
     for name, value in spec.items():
         if name in _HYDRA_KEYS:
             continue

@@ -28,13 +28,18 @@ def build_trainer(config: Any) -> pl.Trainer:
     # Only these are resolved: the rest of the app's config is none of our business.
     present = [name for name in ("trainer", *_GROUPS) if name in list(sections)]
     valid = ["trainer", "_target_", *_GROUPS, *inspect.signature(pl.Trainer).parameters]
-    if "trainer" not in present and (stray := [name for name in sections if name not in valid]):
+    stray = [name for name in sections if name not in valid]
+    if stray and "trainer" not in present:
         raise ConfigError(
             f"The config has no `trainer` section, and {stray[0]!r} is no argument of a Trainer. "
             + suggest(stray[0], valid)
         )
-    beside = {name: read(name, sections, name) for name in (present if "trainer" in present else [])}
-    arguments = (beside.pop("trainer") or {}) if beside else read("trainer", sections)
+    if "trainer" in present:
+        beside = {name: read(name, sections, name) for name in present}
+        arguments = beside.pop("trainer") or {}
+    else:
+        beside = {}
+        arguments = read("trainer", sections)
     if not isinstance(arguments, dict):
         raise ConfigError(f"trainer={arguments!r} is not valid: it must hold the Trainer's arguments.")
     target = locate("trainer", arguments.get("_target_", pl.Trainer))

@@ -15,7 +15,7 @@ from lightning_kit.core.rng import set_rng_state
 from lightning_kit.errors import ConfigError
 from lightning_kit.executable.best import best_tracker
 from lightning_kit.executable.call import Call, FirstCall, holds_values
-from lightning_kit.executable.exporter import Exporter, find_part
+from lightning_kit.executable.exporter import Exporter, find_exported
 from lightning_kit.executable.record import MISMATCH_POLICIES, Input, compare, parse_record
 from lightning_kit.executable.run_record import record_of, rng_of_this_rank, versions
 from lightning_kit.executable.tracing.standalone import refuse_tensor_parallel
@@ -51,7 +51,8 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
     _first_call: FirstCall | None = None
     _inputs: dict[str, Input] | None = None
     _example: Call | None = None
-    _is_watched = _batch_has_values = False
+    _is_watched = False
+    _batch_has_values = False
 
     @checked
     def __init__(
@@ -69,7 +70,8 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
         self.restore_rng = flag("restore_rng", restore_rng)
         if OmegaConf.is_config(dynamic_shapes):
             dynamic_shapes = OmegaConf.to_container(dynamic_shapes, resolve=True)
-        self._export_best, self._dynamic_shapes = flag("export_best", export_best), dynamic_shapes
+        self._export_best = flag("export_best", export_best)
+        self._dynamic_shapes = dynamic_shapes
         if export_path is not None:
             check_export_path("export_path", export_path)
         elif self._export_best or dynamic_shapes is not None:
@@ -78,7 +80,9 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
         self._module_id: int | None = None
         self._seed = 0
         self._rng: dict[str, Any] | None = None
-        self._may_resume = self._in_first_batch = self._fit_ended = False
+        self._may_resume = False
+        self._in_first_batch = False
+        self._fit_ended = False
 
     @cached_property
     def _exporter(self) -> Exporter | None:
@@ -127,25 +131,28 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
         compare(record, path, self.on_mismatch, versions(trainer), options_to_compare(trainer))
         is_reseeded = self._seed != record.seed and self._seed < _LEAST_DRAWN_SEED
         if self._may_resume and self.restore_rng and not is_reseeded:
-            self._seed, self._rng = record.seed, rng_of_this_rank(trainer, record, path)
+            self._seed = record.seed
+            self._rng = rng_of_this_rank(trainer, record, path)
             self._restore_rng(trainer)  # For the loaders, which are seeded before training starts.
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        part = find_part(pl_module, self.export_module)
+        exported = find_exported(pl_module, self.export_module)
         if self._exporter:
-            refuse_tensor_parallel(part)
-        example = getattr(part, "example_input_array", None)
-        self._is_watched, self._batch_has_values = example is None, False
+            refuse_tensor_parallel(exported)
+        example = getattr(exported, "example_input_array", None)
+        self._is_watched = example is None
+        self._batch_has_values = False
         if example is None:
-            self._first_call = FirstCall(part)
+            self._first_call = FirstCall(exported)
         else:
-            call = Call.from_example(part, example)
+            call = Call.from_example(exported, example)
             self._note(call.map(lambda _, tensor: trainer.precision_plugin.convert_input(tensor)))
         self._in_first_batch = True
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._restore_rng(trainer)
-        self._may_resume, self._rng = False, None
+        self._may_resume = False
+        self._rng = None
 
     def on_validation_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, *_: Any, **__: Any

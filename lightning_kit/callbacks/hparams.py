@@ -82,7 +82,8 @@ class HparamLogger(PlainPickle, CheckpointSection):
         datamodule = _logged_hparams(trainer, trainer.datamodule)  # type: ignore[attr-defined]
         secrets, self._values = self._collect(_logged_hparams(trainer, pl_module), datamodule)
         self._maskings = mask_loggers(trainer.loggers, secrets)
-        self._saved, self._has_begun = None, False
+        self._saved = None
+        self._has_begun = False
         loggers = [each for each in trainer.loggers if stage == "fit" or each not in _loggers_of_fits]
         if not (loggers and trainer.is_global_zero):
             return
@@ -104,7 +105,8 @@ class HparamLogger(PlainPickle, CheckpointSection):
         if trainer.sanity_checking:
             return
         if self._saved is not None:
-            first, self._saved = self._saved.get("optimizers") or None, None
+            first = self._saved.get("optimizers") or None
+            self._saved = None
             self._check_optimizers(trainer, first)
         # Lazy layers get one batch in which to take shape.
         if self._writer and (self._has_begun or not unbuilt_parameters(trainer.lightning_module)):
@@ -157,7 +159,8 @@ class HparamLogger(PlainPickle, CheckpointSection):
         return secrets, {**values, "origin": to_plain(describe_provenance(secrets))}
 
     def _check_optimizers(self, trainer: pl.Trainer, first: Any) -> None:
-        configured, restored = self._optimizers, _optimizer_settings(trainer)
+        configured = self._optimizers
+        restored = _optimizer_settings(trainer)
         if lost := undone_settings(configured, restored, first):
             # The next checkpoint must not claim that the new settings were in force.
             self._optimizers = {**configured, **{name: (first or restored)[name] for name in lost}}
@@ -168,7 +171,8 @@ class HparamLogger(PlainPickle, CheckpointSection):
             )
 
     def _end(self, trainer: pl.Trainer, *, count: bool) -> None:
-        maskings, self._maskings = self._maskings, ()
+        maskings = self._maskings
+        self._maskings = ()
         try:
             self._finish(trainer, count=count)
         finally:
@@ -176,7 +180,8 @@ class HparamLogger(PlainPickle, CheckpointSection):
                 each.remove()
 
     def _finish(self, trainer: pl.Trainer, *, count: bool) -> None:
-        writer, self._writer = self._writer, None
+        writer = self._writer
+        self._writer = None
         if writer is None:
             return
         if count and trainer_backend(trainer).hides_sizes:

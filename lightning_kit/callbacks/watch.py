@@ -76,7 +76,9 @@ class WatchCallback(PlainPickle, Callback):
         if criterion is not None and not self._log_graph:
             warn("criterion only adds to the graph, so it has no effect without log_graph=True.")
         self._criterion = criterion
-        self._stopped = self._warned_of_no_logger = self._graph_is_due = False
+        self._stopped = False
+        self._warned_of_no_logger = False
+        self._graph_is_due = False
 
     @cached_property
     def _watchlist(self) -> Watchlist:
@@ -174,7 +176,8 @@ class WatchCallback(PlainPickle, Callback):
         self._stop_recording()
         if self._watcher:
             self._watcher.close()
-        self._watcher, self._graph_is_due = None, False
+        self._watcher = None
+        self._graph_is_due = False
 
     on_train_epoch_end = _stop_recording  # A module can cancel a batch that has started, and its epoch too.
     on_train_end = on_exception = _release

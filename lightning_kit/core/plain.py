@@ -76,7 +76,8 @@ class Converter:
 
     def convert(self, value: Any, path: str = "") -> Any:
         self._room -= 1
-        source, value = value, _simplify(value)
+        source = value
+        value = _simplify(value)
         if isinstance(value, str):
             return self._convert_text(value, path)
         if not isinstance(value, Mapping | Sequence):
@@ -110,10 +111,11 @@ class Converter:
                 entries[CUT] = self._cut(path, f"over {limit}")
                 break
             typed = key if type(key) is str else str(self.convert(key, path))
-            name, place = self._convert_text(typed, path), f"{path}.{typed}" if path else typed
+            name = self._convert_text(typed, path)
+            child_path = f"{path}.{typed}" if path else typed
             while name in entries:
                 name += f" ({type(key).__name__})"
-            entries[name] = self.entry(place, typed, self.convert(child, place))
+            entries[name] = self.entry(child_path, typed, self.convert(child, child_path))
         return entries
 
     def _cut(self, path: str, reason: str) -> str:

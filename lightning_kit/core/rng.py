@@ -82,7 +82,8 @@ def fingerprints(device: torch.device = CPU) -> list[str]:
 
 def remember_rng(generators: Iterable[torch.Generator]) -> Callable[[], None]:
     """Return a function that puts these generators and the host's back. It is quick enough for each batch."""
-    of_python, of_numpy = random.getstate(), np.random.get_state(legacy=False)
+    of_python = random.getstate()
+    of_numpy = np.random.get_state(legacy=False)
     of_torch = [(each, each.get_state()) for each in (torch.default_generator, *generators)]
 
     def put_back() -> None:

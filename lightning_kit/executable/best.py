@@ -30,28 +30,28 @@ def best_tracker(trainer: pl.Trainer) -> Any:
     raise ConfigError("export_best=True needs a best checkpoint. Add ModelCheckpoint(monitor='val_loss').")
 
 
-def loads_alone(part: nn.Module, module: nn.Module) -> bool:
+def loads_alone(exported: nn.Module, module: nn.Module) -> bool:
     """Whether the modules around a part leave its load to torch, so that they need not be copied."""
-    around = [each for each in module.modules() if each is not part and part in each.modules()]
+    around = [each for each in module.modules() if each is not exported and exported in each.modules()]
     code = [getattr(each, name) for each in around for name in _LOAD_METHODS if hasattr(each, name)]
     code += [hook for each in around for name in LOAD_HOOKS for hook in vars(each)[name].values()]
     is_plain = all(str(getattr(each, "__module__", None)).startswith(_LIBRARIES) for each in code)
     return is_plain and getattr(module, "strict_loading", True)
 
 
-def load_best(trainer: pl.Trainer, copied: nn.Module, copied_part: str | None, exported: str | None) -> Any:
+def load_best(trainer: pl.Trainer, copied: nn.Module, copied_name: str | None, exported: str | None) -> Any:
     """Load the best file into a copy of the module or of a part, and return the checkpoint."""
     reader = _open_best(trainer, lazy=only_copies(copied))
-    if mark := reader.sections.nonfinite:
+    if nonfinite := reader.sections.nonfinite:
         parallel = reader.sections.parallel
         prefix = join(plain_key(exported or "", parallel), "")
-        broken = mark.tensors.get(reader.name_of(None), [])
+        broken = nonfinite.tensors.get(reader.name_of(None), [])
         if any(without_parallel(key, parallel).startswith(prefix) for key in broken):
             raise CheckpointError(
-                f"The best checkpoint, {reader.path}, has {describe_mark(mark)}. Load an earlier one, and "
-                "call export_executable."
+                f"The best checkpoint, {reader.path}, has {describe_mark(nonfinite)}. Load an earlier one, "
+                "and call export_executable."
             )
-    load_from_reader(copied, reader, None, copied_part, "error")
+    load_from_reader(copied, reader, None, copied_name, "error")
     return reader.checkpoint
 
 
@@ -60,7 +60,7 @@ def _open_best(trainer: pl.Trainer, *, lazy: bool) -> CheckpointReader:
     recorded = tracker.best_model_path
     if not recorded:
         raise CheckpointError(f"export_best=True, but no checkpoint was saved for {tracker.monitor!r}.")
-    found = list(filter(exists, _places(trainer, recorded, tracker.dirpath)))
+    found = list(filter(exists, _candidate_paths(trainer, recorded, tracker.dirpath)))
     storage = storage_of(trainer)
     # A plugin may keep its files where no file system shows them.
     for path in found or ([recorded] if storage.own_writer else []):
@@ -78,7 +78,7 @@ def _open_best(trainer: pl.Trainer, *, lazy: bool) -> CheckpointReader:
     )
 
 
-def _places(trainer: pl.Trainer, recorded: str, dirpath: str) -> Iterator[str]:
+def _candidate_paths(trainer: pl.Trainer, recorded: str, dirpath: str) -> Iterator[str]:
     """A resumed ModelCheckpoint keeps the absolute path, though the run's folder may have moved."""
     yield recorded
     if trainer.ckpt_path:

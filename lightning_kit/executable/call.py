@@ -57,12 +57,12 @@ class Call:
         return dict(self._plain_values(self.arguments, ""))
 
     def _plain_values(self, container: Any, name: str) -> Iterator[tuple[str, Any]]:
-        for key, part in (children(container) or {}).items():
+        for key, member in (children(container) or {}).items():
             path = join(name, str(key))
-            if tensors_in(part):
-                yield from self._plain_values(part, path)
-            elif path in self.private or holds_values(part):
-                yield path, part
+            if tensors_in(member):
+                yield from self._plain_values(member, path)
+            elif path in self.private or holds_values(member):
+                yield path, member
 
     def from_batch(self, *, batch_has_values: bool) -> Self:
         """For a watched call. Beside a batch of tensors alone, a bare value or a tuple is a setting."""
@@ -92,14 +92,15 @@ def _describe(value: Any, name: str, shapes: Shapes | None, unread: Collection[s
     if isinstance(value, Tensor):
         own: list[int | str] | None = None if value.is_nested else list(value.shape)
         return Value(type="tensor", dtype=dtype_name(value), shape=shapes[name] if shapes else own)
-    parts, kind = children(value), type_name(value)
+    members = children(value)
+    kind = type_name(value)
     if name in unread:
         return Value(type=kind, unread=True)
-    if parts is None:
+    if members is None:
         return Value(type=kind, value=value if shapes or isinstance(value, bool) else None)
     if not shapes and not tensors_in(value):  # Such as a batch of raw texts, which may be very long.
         return Value(type=kind)
-    items = {str(key): _describe(part, f"{name}.{key}", shapes, unread) for key, part in parts.items()}
+    items = {str(key): _describe(member, f"{name}.{key}", shapes, unread) for key, member in members.items()}
     return Value(type=kind, items=items)
 
 

@@ -56,14 +56,14 @@ class CallCheck:
             return None
         if wanted.items is None:
             return value
-        given = {str(key): (key, part) for key, part in (children(value) or {}).items()}
-        parts = {
-            given[key][0]: self._conform(f"{name}.{key}", given[key][1], part)
-            for key, part in wanted.items.items()
+        given = {str(key): (key, member) for key, member in (children(value) or {}).items()}
+        members = {
+            given[key][0]: self._conform(f"{name}.{key}", given[key][1], member)
+            for key, member in wanted.items.items()
         }
         if wanted.type == "dict":
-            return parts
-        return list(parts.values()) if wanted.type == "list" else tuple(parts.values())
+            return members
+        return list(members.values()) if wanted.type == "list" else tuple(members.values())
 
     def _fault(self, name: str, value: Any, wanted: Value) -> str | None:
         wrong_type = f"it is of type {type(value).__name__}"
@@ -73,14 +73,14 @@ class CallCheck:
         if wanted.shape is not None:
             return self._tensor_fault(name, value, wanted) if isinstance(value, Tensor) else wrong_type
         if wanted.items is not None:
-            parts = children(value)
-            if parts is None or (builtin_type(value) is dict) != (wanted.type == "dict"):
+            members = children(value)
+            if members is None or (builtin_type(value) is dict) != (wanted.type == "dict"):
                 return wrong_type
-            if set(map(str, parts)) == set(wanted.items):
+            if set(map(str, members)) == set(wanted.items):
                 return None
-            return (
-                f"it has the keys {list(parts)}" if wanted.type == "dict" else f"its length is {len(parts)}"
-            )
+            if wanted.type == "dict":
+                return f"it has the keys {list(members)}"
+            return f"its length is {len(members)}"
         if type(value) is not type(wanted.value):
             return wrong_type
         return None if repr(value) == repr(wanted.value) else f"it is {value!r}: an export fixes plain values"

@@ -38,13 +38,13 @@ class _DryRun(Exception):
     """Leaves `atomic_write` without replacing the target."""
 
 
-def find_part(module: nn.Module, name: str | None) -> nn.Module:
+def find_exported(module: nn.Module, name: str | None) -> nn.Module:
     """The module that `export_module` names, with its wrappers, as the training code calls it."""
     if name is None:
         return module
     paths: dict[str, nn.Module] = dict(module.named_modules(remove_duplicate=False))
     spellings = clean_key(name), with_parallel(clean_key(name), parallel_parts(module))
-    found = next((part for path, part in paths.items() if clean_key(path) in spellings), None)
+    found = next((each for path, each in paths.items() if clean_key(path) in spellings), None)
     if found is None:
         names = [path for path, _ in named_modules(module) if path]
         raise ConfigError(
@@ -58,7 +58,7 @@ class Exporter:
     """Every rank must call each public method. Only rank zero's `call` is used."""
 
     path: str
-    part: str | None
+    export_module: str | None
     best: bool
     dynamic_shapes: Any
 
@@ -110,36 +110,40 @@ class Exporter:
 
     def _refuse_nonfinite(self, trainer: pl.Trainer) -> None:
         module = trainer.lightning_module
-        (backend := trainer_backend(trainer)).reshard(module)
-        part = find_part(module, self.part)
-        prefix = next(join(clean_key(name), "") for name, each in module.named_modules() if each is part)
+        backend = trainer_backend(trainer)
+        backend.reshard(module)
+        exported = find_exported(module, self.export_module)
+        prefix = next(join(clean_key(name), "") for name, each in module.named_modules() if each is exported)
         state = {key: each for key, each in backend.state_dict(module).items() if key.startswith(prefix)}
-        if mark := check_finite(trainer, entries_of(state)):
+        if nonfinite := check_finite(trainer, entries_of(state)):
             raise CheckpointError(
-                f"The model has NaN or inf in {first_names(mark.tensors[TRAINING])}. Any file at that path "
-                "is an earlier one. Resume from a checkpoint before the failure, or set export_best=True."
+                f"The model has NaN or inf in {first_names(nonfinite.tensors[TRAINING])}. Any file at that "
+                "path is an earlier one. Resume from a checkpoint before the failure, or set "
+                "export_best=True."
             )
 
     def _write(self, trainer: pl.Trainer, call: Call | None, record: Record, *, keep: bool) -> None:
         module = trainer.lightning_module
-        (backend := trainer_backend(trainer)).reshard(module)
-        part = find_part(module, self.part)
+        backend = trainer_backend(trainer)
+        backend.reshard(module)
+        exported = find_exported(module, self.export_module)
         loads_best = keep and self.best
-        source = module if loads_best and not loads_alone(part, module) else part
+        source = module if loads_best and not loads_alone(exported, module) else exported
         full_tensors = gather_shards(source, backend)
         with failing_together(trainer), suppress(_DryRun):
             if not trainer.is_global_zero:
                 return
             if call is None:
-                raise ConfigError(self._no_inputs(part))
-            record.purpose, record.model = "inference", class_name(part)
+                raise ConfigError(self._no_inputs(exported))
+            record.purpose = "inference"
+            record.model = class_name(exported)
             record.machine = {}  # A file that travels names no host and no path.
             make_folder(folder_of(self.path))
             with atomic_write(self.path) as file, ONE_AT_A_TIME, forbidding_calls_to(module):
                 if loads_best:
                     copied = self._best_copy(trainer, source, full_tensors, record)
                 else:
-                    copied = standalone_copy(part, full_tensors)
+                    copied = standalone_copy(exported, full_tensors)
                 record = write_executable(file, copied, call, self.dynamic_shapes, record)
                 if not keep:
                     raise _DryRun
@@ -152,15 +156,16 @@ class Exporter:
         is_whole = source is trainer.lightning_module
 
         def load(copied: nn.Module) -> None:
-            saved = load_best(trainer, copied, None if is_whole else self.part, self.part)
-            record.step, record.epoch = saved["global_step"], saved["epoch"]
+            saved = load_best(trainer, copied, None if is_whole else self.export_module, self.export_module)
+            record.step = saved["global_step"]
+            record.epoch = saved["epoch"]
 
         copied = standalone_copy(source, full_tensors, load)
-        return find_part(copied, self.part) if is_whole else copied
+        return find_exported(copied, self.export_module) if is_whole else copied
 
-    def _no_inputs(self, part: nn.Module) -> str:
-        where = f"self.{self.part}" if self.part else "self"
-        names = ", ".join(repr(name) for name, _ in part.named_children()) or "it has none"
+    def _no_inputs(self, exported: nn.Module) -> str:
+        where = f"self.{self.export_module}" if self.export_module else "self"
+        names = ", ".join(repr(name) for name, _ in exported.named_children()) or "it has none"
         return (
             f"export_path is set, but the first batch did not call {where}(...), so its inputs are unknown. "
             f"Set {where}.example_input_array, or set export_module to the part that is called ({names})."

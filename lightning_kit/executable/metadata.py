@@ -27,10 +27,11 @@ def read_metadata(path: PathLike, *, trusted: bool = False) -> dict[str, Any]:
     if isinstance(reader, Record):
         return reader.to_dict()
     sizes = _sizes(entries_and_sections(reader.checkpoint))
+    nonfinite = reader.sections.nonfinite
     return {
         **summary(reader.checkpoint, reader.evaluated, reader.updates, sizes),
         "layout": ", ".join(dict.fromkeys(each.layout for each in reader.foreign.values())) or None,
-        "nonfinite": mark.summary() if (mark := reader.sections.nonfinite) else None,
+        "nonfinite": nonfinite.summary() if nonfinite else None,
     }
 
 
@@ -55,7 +56,8 @@ def _verify_base(reader: CheckpointReader) -> str:
 
 
 def _open(local_path: Path, path: PathLike, *, trusted: bool, check_bytes: bool) -> CheckpointReader | Record:
-    if not (zipfile.is_zipfile(local_path) and (record := read_record(local_path, path))):
+    record = read_record(local_path, path) if zipfile.is_zipfile(local_path) else None
+    if record is None:
         return CheckpointReader(path, trusted=trusted, read_tensors=check_bytes, downloaded=local_path)
     if check_bytes:
         verify_archive(local_path, path)

@@ -21,14 +21,15 @@ def rebuilt_call(inputs: dict[str, Input] | None) -> Call:
 
     def build(name: str, value: Value) -> Any:
         if value.shape is not None:
-            dtype, shape = getattr(torch, str(value.dtype)), list(map(int, value.shape))
+            dtype = getattr(torch, str(value.dtype))
+            shape = list(map(int, value.shape))
             if dtype.is_floating_point:
                 return torch.rand(shape, generator=generator).to(dtype)
             return torch.zeros(shape, dtype=dtype)  # Any table has a row zero.
         if value.items is not None:
-            parts = {key: build(f"{name}.{key}", part) for key, part in value.items.items()}
+            members = {key: build(f"{name}.{key}", member) for key, member in value.items.items()}
             # A dataclass is recorded as a dict.
-            return AttributeDict(parts) if value.type == "dict" else _PLAIN[value.type](parts.values())
+            return AttributeDict(members) if value.type == "dict" else _PLAIN[value.type](members.values())
         if value.type == "NoneType" or value.value is not None:
             return value.value
         if value.type not in _PLAIN:

@@ -139,7 +139,8 @@ class Lockstep:
 
     def _vote(self, *, has_raised: bool) -> str:
         """Return the key that holds the number of ranks that raised, once all have voted."""
-        store, ranks = self._store, self._trainer.world_size
+        store = self._store
+        ranks = self._trainer.world_size
         self._votes += 1
         count, result = f"{self._votes}/count", f"{self._votes}/result"
         raised, arrived = divmod(store.add(count, 1 + has_raised * (ranks + 1)), ranks + 1)

@@ -33,7 +33,8 @@ class _Contents:
 
     def restore(self) -> None:
         """It writes only what has changed, as some subclasses take no write."""
-        now, before = self._container, self.members
+        now = self._container
+        before = self.members
         if before is None:
             remove_last = now.popitem if isinstance(now, dict) else now.pop
             for _ in range(self._count_added()):
@@ -74,8 +75,10 @@ class TallyBackup:
         self._copies: dict[int, _Copy] = {}
 
     def take(self, callbacks: Iterable[object]) -> None:
-        earlier, self._copies = self._copies, {}
-        members, self._members = self._members, {}
+        earlier = self._copies
+        self._copies = {}
+        members = self._members
+        self._members = {}
         own = vars(self._module)
         self._attributes = {name: value for name, value in own.items() if name not in _TORCHS_OWN}
         self._metrics = []

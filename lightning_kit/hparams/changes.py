@@ -40,8 +40,8 @@ def _named(owner: str, state: Mapping[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, value in state.items():
         if key == "_schedulers":  # The parts of a SequentialLR or a ChainedScheduler.
-            for index, part in enumerate(value):
-                settings |= _named(f"{owner}.{index}", part)
+            for index, inner in enumerate(value):
+                settings |= _named(f"{owner}.{index}", inner)
         elif key not in ("params", "param_names", "initial_lr", "base_lrs", "_last_lr"):
             settings[f"{key} ({owner})"] = Converter().convert(value)
     return settings

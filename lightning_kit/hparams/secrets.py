@@ -113,8 +113,8 @@ class Secrets:
 
     def _recognise(self, text: str) -> None:
         for length in {length for length, _ in self.inherited}:
-            parts = (text[at : at + length] for at in range(len(text) - length + 1))
-            self.known.update(part for part in parts if (length, _keyed_digest(part)) in self.inherited)
+            pieces = (text[at : at + length] for at in range(len(text) - length + 1))
+            self.known.update(each for each in pieces if (length, _keyed_digest(each)) in self.inherited)
 
     def is_secret(self, path: str, key: str, value: Any) -> bool:
         return self._is_secret_as_nested(path, key, value) or ("." in key and looks_secret(key, value))

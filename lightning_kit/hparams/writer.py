@@ -31,7 +31,8 @@ class HparamWriter:
     """
 
     def __init__(self, loggers: list[Any], key_prefix: str) -> None:
-        self.loggers, self._key_prefix = loggers, key_prefix
+        self.loggers = loggers
+        self._key_prefix = key_prefix
         self._sent: dict[str, Any] = {}
         self._entries = [
             _TensorBoardEntry(logger)
@@ -94,7 +95,8 @@ class _TensorBoardEntry(Wrapper):
         super().__init__(logger, "log_hyperparams", self._collect)
 
     def _collect(self, _: Original, params: Any, metrics: Any = None, *args: Any, **kwargs: Any) -> None:
-        self._args, self._kwargs = args or self._args, self._kwargs | kwargs
+        self._args = args or self._args
+        self._kwargs = self._kwargs | kwargs
         self._others.update(params if isinstance(params, Mapping) else vars(params) if params else {})
         if metrics is not None:
             self._metrics.update(metrics if isinstance(metrics, dict) else {"hp_metric": metrics})
@@ -137,7 +139,7 @@ def _send_to_mlflow(logger: Any, values: dict[str, Any]) -> None:
     params: dict[str, str] = {}
     taken = set(leaves)
     for key, value in leaves.items():
-        name = "/".join(re.sub(r"[^\w.\- ]|^\.*$", "_", part) for part in key.split("/"))
+        name = "/".join(re.sub(r"[^\w.\- ]|^\.*$", "_", word) for word in key.split("/"))
         if len(name) > _MLFLOW_KEY_LENGTH or (name != key and name in taken):
             name = f"{name[:_MLFLOW_KEY_LENGTH]}_{zlib.crc32(key.encode()):08x}"
         taken.add(name)
@@ -149,7 +151,8 @@ def _send_to_mlflow(logger: Any, values: dict[str, Any]) -> None:
         free = name
         version = 1
         while free in stored:
-            latest, version = stored[free], version + 1
+            latest = stored[free]
+            version = version + 1
             free = f"{name} v{version}"
         if text != latest:
             params[free] = text

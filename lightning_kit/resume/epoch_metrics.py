@@ -61,11 +61,15 @@ def _logged_so_far(trainer: pl.Trainer) -> dict[str, Any]:
 def _torchmetrics(trainer: pl.Trainer, position: Position) -> dict[str, Any]:
     ending = _ENDING_LOOPS.get(position.next)
     logged = private(trainer, f"{ending}._results").values() if ending else ()
-    spent = {id(part) for result in logged if not result.is_tensor for part in result.value.modules()}
+    spent = {
+        id(submodule) for result in logged if not result.is_tensor for submodule in result.value.modules()
+    }
     return {
-        name: _state_of(part)
-        for name, part in trainer.lightning_module.named_modules()
-        if hasattr(type(part), "update_called") and part.update_called and id(part) not in spent
+        name: _state_of(submodule)
+        for name, submodule in trainer.lightning_module.named_modules()
+        if hasattr(type(submodule), "update_called")
+        and submodule.update_called
+        and id(submodule) not in spent
     }
 
 
@@ -74,14 +78,14 @@ def _state_of(metric: Any) -> dict[str, Any]:
 
 
 def restore_torchmetrics(trainer: pl.Trainer, states: dict[str, Any]) -> None:
-    for name, part in trainer.lightning_module.named_modules():
-        vars(part).update(copy_tensors(states.get(name, {}), trainer.strategy.root_device))
+    for name, submodule in trainer.lightning_module.named_modules():
+        vars(submodule).update(copy_tensors(states.get(name, {}), trainer.strategy.root_device))
 
 
 def restore_epoch_metrics(trainer: pl.Trainer, captured: dict[str, Any]) -> None:
     """Put back what `self.log` had. Call `drop_restored_metrics` once the epoch has been logged."""
     module = import_module(f"{namespace(trainer).__name__}.trainer.connectors.logger_connector.result")
-    parts = dict(trainer.lightning_module.named_modules())
+    submodules = dict(trainer.lightning_module.named_modules())
     device = trainer.strategy.root_device
     for key, saved in copy_tensors(captured, device).items():
         options = private(module, "_Metadata")(**saved["options"])
@@ -89,9 +93,9 @@ def restore_epoch_metrics(trainer: pl.Trainer, captured: dict[str, Any]) -> None
         result = private(module, "_ResultMetric")(_Restored(options), saved["is_tensor"]).to(device)
         vars(result).update(saved["state"], _forward_cache=saved["latest"])
         if not result.is_tensor:
-            if options.metric_attribute not in parts:
+            if options.metric_attribute not in submodules:
                 continue
-            result.value = parts[options.metric_attribute]
+            result.value = submodules[options.metric_attribute]
         _results(trainer)[key] = result
     # Otherwise the next batch counts as the epoch's first, in which `self.log` starts its sums afresh.
     private(trainer, "_logger_connector")._first_loop_iter = False

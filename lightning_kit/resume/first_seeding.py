@@ -61,11 +61,11 @@ class FirstSeededLoader(SeededLoader):
     def _reseed_order(self, key: SeedKey, number: int) -> None:
         key = (*key, "order", 0 if self._shares_order else self.seeding.rank, number)
         reseed(key)
-        for position, generator in enumerate(self._generators_of_parts):
+        for position, generator in enumerate(self._generators_with_repeats):
             generator.manual_seed(derive_seeds((*key, position))[0])
 
     @cached_property  # Its sampler is replaced while workers start.
-    def _generators_of_parts(self) -> list[Generator]:
+    def _generators_with_repeats(self) -> list[Generator]:
         """One that the loader shares with its sampler comes twice."""
-        found = (getattr(part, "generator", None) for part in with_samplers(self.loader))
+        found = (getattr(owner, "generator", None) for owner in with_samplers(self.loader))
         return [each for each in found if isinstance(each, Generator)]

@@ -27,11 +27,12 @@ from lightning_kit.trainer.lightning import among, namespace, private
 from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.ranks import over_ranks
 from lightning_kit.trainer.steps import StepCounter
-from lightning_kit.trainer.wrapping import Original, Wrapper, around, wrapping
+from lightning_kit.trainer.wrapping import Original, Wrapper, around, overridden, wrapping
 
 log = KitLogger(__name__)
 
-_EPOCH, _VALIDATION = "fit_loop.epoch_loop", "fit_loop.epoch_loop.val_loop"
+_EPOCH = "fit_loop.epoch_loop"
+_VALIDATION = "fit_loop.epoch_loop.val_loop"
 # Used without being wrapped. They are looked up ahead, so that their loss does not show first at a resume.
 NEEDED = (
     "_logger_connector._callback_metrics",
@@ -82,24 +83,22 @@ class ResumableFit:
         self._has_shared_generators = False
 
         wrappers: dict[str, Callable[[Any], Any]] = {
-            "_signal_connector._sigterm_notifier_fn": lambda call: self.stop.record(*call.args),
-            "_signal_connector._slurm_sigusr_handler_fn": lambda call: self.stop.record(*call.args),
+            "_signal_connector._sigterm_notifier_fn": self._hold_signal,
+            "_signal_connector._slurm_sigusr_handler_fn": self._hold_signal,
             "fit_loop.run": self._run,
             "fit_loop.setup_data": self.data.build_training_loaders,
             "fit_loop.on_run_start": self._start_run,
             "fit_loop.on_advance_start": self._start_epoch,
             "fit_loop.on_advance_end": self._end_epoch,
             "fit_loop.on_run_end": self._end_run,
-            f"{_EPOCH}.reset": lambda original: None if self.position.batch else original(),
+            f"{_EPOCH}.reset": self._reset_counters,
             f"{_EPOCH}.on_run_start": self._open_epoch,
             f"{_EPOCH}._on_after_fetch": self._after_fetch,
             f"{_EPOCH}.advance": self._train_batch,
             f"{_EPOCH}.on_advance_end": self._end_batch,
-            f"{_VALIDATION}.run": self._validate,
             f"{_VALIDATION}.setup_data": self.data.build_validation_loaders,
             f"{_VALIDATION}.reset": self._open_validation,
             f"{_VALIDATION}._on_after_fetch": self._after_fetch,
-            f"{_VALIDATION}._evaluation_step": self._validate_batch,
             f"{_VALIDATION}._on_evaluation_end": self._end_validation,
         }
         for path in (*wrappers, *NEEDED):
@@ -125,6 +124,15 @@ class ResumableFit:
         self._resumed = rank_state
         self._check = check
         self.data.seeding = seeding
+        # Lightning leaves the sanity check out of most resumes, but not of those from an epoch's end.
+        self._undo.enter_context(overridden(self.trainer, num_sanity_val_steps=0))
+
+    def end_validation_batch(self) -> None:
+        """A signal need not wait for the rest of a validation, which a resume starts over."""
+        self._shared_validation_batches -= 1
+        can_save = self._is_training and self.position.next == "validation" and not self.accumulating
+        if can_save and self._shared_validation_batches >= 0:
+            self.stop.stop_if_requested()
 
     def current_position(self) -> Position:
         """The position now. Hooks that follow a batch's training run before `position` can be moved on."""
@@ -154,7 +162,8 @@ class ResumableFit:
         if self._is_in_step():
             return "it was saved in the middle of a training step"
         in_batch_end = self.current_position() != self.position
-        if self._is_accumulating() if in_batch_end else self.accumulating:
+        is_accumulating = self._is_accumulating() if in_batch_end else self.accumulating
+        if is_accumulating:
             return "it was saved in the middle of gradient accumulation, and the gradients so far are lost"
         module = self.trainer.lightning_module
         empty_hook = namespace(module).LightningModule.on_train_batch_end
@@ -192,7 +201,8 @@ class ResumableFit:
             self.flags.note()
 
     def _is_accumulating(self) -> bool:
-        module, pending = self.trainer.lightning_module, self._backend.pending_batches()
+        module = self.trainer.lightning_module
+        pending = self._backend.pending_batches()
         if module.automatic_optimization:
             return bool(self.epoch_loop._should_accumulate() if pending is None else pending)
         # Real or not, a step was made of the gradients.
@@ -222,6 +232,9 @@ class ResumableFit:
             self._is_training = False
             with _THREADS_LOCK:
                 _THREADS.pop(self, None)
+
+    def _hold_signal(self, replaced: "partial[None]") -> None:
+        self.stop.record(*replaced.args)
 
     def _run(self, original: Original) -> None:
         fit_loop = self.fit_loop
@@ -269,7 +282,8 @@ class ResumableFit:
             original()
 
     def _start_epoch(self, original: Original) -> None:
-        self._metrics_before, self._is_training = None, True
+        self._metrics_before = None
+        self._is_training = True
         if self._resumed is not None:
             self.flags.restore(self._resumed.get("flags", {}))
             epoch_metrics.restore_torchmetrics(self.trainer, self._resumed["torchmetrics"])
@@ -285,6 +299,10 @@ class ResumableFit:
             self._reseed("epoch start")
             original()
 
+    def _reset_counters(self, original: Original) -> None:
+        if self.position.batch == 0:
+            original()
+
     def _open_epoch(self, replaced: "partial[None]") -> None:
         fetcher = replaced.args[0]
         is_new = self.position.next == "epoch_start"
@@ -292,7 +310,8 @@ class ResumableFit:
             self.position.next = "batch"
             self.seeding.note_start_of_epoch()
         self.flags.note()
-        resumed, self._resumed = self._resumed, None
+        resumed = self._resumed
+        self._resumed = None
         if not self.position.is_last_batch:
             self.data.open_epoch(
                 fetcher, ("training", self.position.epoch), self.position.batch, is_new=is_new
@@ -322,7 +341,8 @@ class ResumableFit:
             self.counter.start_batch(self.trainer)
         with wrapping(self.trainer.checkpoint_callbacks, "on_train_batch_end", around(saves.append)):
             original()
-        self.position, self.accumulating = self.current_position(), self._is_accumulating()
+        self.position = self.current_position()
+        self.accumulating = self._is_accumulating()
         if not self.accumulating:
             for save in saves:
                 save()
@@ -332,10 +352,6 @@ class ResumableFit:
         self._reseed_step("after step")
         original()
         self.position.next = "batch"
-
-    def _validate(self, original: Original) -> Any:
-        # Lightning leaves the sanity check out of most resumes, but not of those from an epoch's end.
-        return [] if self.trainer.sanity_checking and self._resumed is not None else original()
 
     def _open_validation(self, original: Original) -> None:
         self._metrics_before = epoch_metrics.capture_metrics(self.trainer, self.position)
@@ -347,13 +363,6 @@ class ResumableFit:
         # Ranks can agree to stop only in the batches that all of them are known to have.
         known = sys.maxsize if self.trainer.world_size == 1 else self.data.certain_validation_batches()
         self._shared_validation_batches = over_ranks(self.trainer, known, "min")
-
-    def _validate_batch(self, original: Original) -> None:
-        original()
-        self._shared_validation_batches -= 1
-        can_save = self.position.next == "validation" and not self.accumulating
-        if can_save and self._shared_validation_batches >= 0:
-            self.stop.stop_if_requested()
 
     def _end_validation(self, original: Original) -> None:
         self._metrics_before = None
@@ -373,12 +382,14 @@ class ResumableFit:
         with wrapping(savers, "on_train_epoch_end", around(self._save_after_epoch)):
             original()
         if not cut_short:
-            self.position, self._metrics_before = Position(self.position.epoch + 1), None
+            self.position = Position(self.position.epoch + 1)
+            self._metrics_before = None
         epoch_metrics.drop_restored_metrics(self.trainer)
 
     def _save_after_epoch(self, original: Original) -> None:
         # Checkpoint callbacks come last, after the module's hook.
-        self.position.next, self._metrics_before = "after_epoch", None
+        self.position.next = "after_epoch"
+        self._metrics_before = None
         original()
 
     def _end_run(self, original: Original) -> None:

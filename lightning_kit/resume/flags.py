@@ -39,8 +39,8 @@ class Flags:
         """By these a resume sees that the model was built otherwise."""
         if not self._noted:
             return {}
-        places = {(id(owner), name): self._noted.get(key) for key, owner, name in self._places()}
-        found = [(name, flag) for (_, name), flag in places.items()]
+        flags = {(id(owner), name): self._noted.get(key) for key, owner, name in self._owners()}
+        found = [(name, flag) for (_, name), flag in flags.items()]
         return {
             "the number of modules in eval mode": found.count(("training", False)),
             "the number of trainable tensors": found.count(("requires_grad", True)),
@@ -49,7 +49,7 @@ class Flags:
     def restore(self, changes: dict[str, bool]) -> None:
         self._restored = changes
         wanted = self._read() | changes
-        for key, owner, name in self._places():
+        for key, owner, name in self._owners():
             if getattr(owner, name) == wanted[key]:
                 continue
             if name == "training":  # A layer may act on the call. Its children come later.
@@ -58,15 +58,15 @@ class Flags:
         self.note()
 
     def _read(self) -> dict[str, bool]:
-        return {key: bool(getattr(owner, name)) for key, owner, name in self._places()}
+        return {key: bool(getattr(owner, name)) for key, owner, name in self._owners()}
 
-    def _places(self) -> list[tuple[str, Any, str]]:
-        places: list[tuple[str, Any, str]] = [
+    def _owners(self) -> list[tuple[str, Any, str]]:
+        flags: list[tuple[str, Any, str]] = [
             (join(prefix, name), module, name)
             for prefix, module in named_modules(self._model)
             for name in _OF_MODULES
             if name in vars(module)
         ]
         for prefix, parameter in named_parameters(self._model):
-            places.append((join(prefix, "requires_grad"), parameter, "requires_grad"))
-        return places
+            flags.append((join(prefix, "requires_grad"), parameter, "requires_grad"))
+        return flags

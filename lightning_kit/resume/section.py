@@ -52,11 +52,11 @@ def _lost_buffers(trainer: pl.Trainer) -> str | None:
     averages = attached(module, Averages).by_name.values() if storage.has_rank_files else ()
     kept = {name for average in averages for name in average.shadow}  # in each rank's own file
     buffers = {
-        name: each.reshape(-1)
-        for prefix, part in named_modules(module)
-        for leaf, each in loaded_entries(part).items()
+        join(prefix, leaf): each.reshape(-1)
+        for prefix, submodule in named_modules(module)
+        for leaf, each in loaded_entries(submodule).items()
         if each is not None and is_dense(each) and not isinstance(each, nn.Parameter)
-        if (name := join(prefix, leaf)) not in kept
+        if join(prefix, leaf) not in kept
     }
     ranks = from_each_rank(trainer, dict(zip(buffers, checksums(list(buffers.values())), strict=True)))
     if lost := [name for name in buffers if len({own.get(name) for own in ranks}) > 1]:
@@ -106,7 +106,8 @@ def _faults_of_the_file(trainer: pl.Trainer, seeding: Seeding, saved: dict[str, 
 
 def _check_epoch(fit: ResumableFit, saved: dict[str, Any], path: str) -> None:
     """Compare the resumed epoch, whose data is open, with the saved one."""
-    data, position = fit.data, Position(**saved["position"])
+    data = fit.data
+    position = Position(**saved["position"])
     reasons = [] if data.is_in_order() else ["a loader has in_order=False"]
     # Loaders that are built anew may differ from those of the epoch before by intent.
     if position.within_epoch or not private(fit.trainer, "reload_dataloaders_every_n_epochs"):

@@ -1,4 +1,4 @@
-"""The seeds of the global generators, each decided by a place in the run.
+"""The seeds of the global generators, each decided by a moment of the run.
 
 Ranks that the user seeded alike draw alike, since they may shuffle one stream and then each take a share.
 Only in a training step, and in loading the samples that it was dealt, does every rank draw its own numbers.
@@ -23,7 +23,8 @@ class Seeding:
     version = 2
 
     def __init__(self, trainer: pl.Trainer, seed: int) -> None:
-        self.trainer, self.seed = trainer, seed
+        self.trainer = trainer
+        self.seed = seed
         self._groups_at_start: Groups = []
         self._groups: Groups = []  # Empty until the first `on_train_start` is over.
         self._left_by_callbacks: list[list[str]] = []
@@ -49,7 +50,8 @@ class Seeding:
         }
 
     def load(self, state: dict[str, Any]) -> None:
-        self._groups_at_start, self._groups = state["groups_at_start"], state["groups"]
+        self._groups_at_start = state["groups_at_start"]
+        self._groups = state["groups"]
         self._worker_seeds = dict(state["worker_seeds"])
 
     def reseed_rank(self, *key: int | str) -> None:
@@ -83,11 +85,11 @@ class Seeding:
         if not self._groups:
             self._groups = self._find_groups(self._left_by_callbacks)
 
-    def split_groups(self, marks: list[str]) -> None:
-        """Ranks that drew alike go on doing so only where they have the same fingerprint in `marks`."""
-        if marks:
+    def split_groups(self, prints: list[str]) -> None:
+        """Ranks that drew alike go on doing so only where they have the same fingerprint in `prints`."""
+        if prints:
             self.reseed_group("split")
-            self._groups = self._find_groups([marks])
+            self._groups = self._find_groups([prints])
 
     def note_start_of_epoch(self) -> None:
         self._groups = self._find_groups([])
@@ -102,9 +104,9 @@ class Seeding:
         reseed_each([(self.seed, group, occasion) for group in groups], self._device)
 
     def _find_groups(self, earlier: list[list[str]]) -> Groups:
-        own = ["".join(marks) for marks in zip(*earlier, fingerprints(self._device), strict=True)]
+        own = ["".join(prints) for prints in zip(*earlier, fingerprints(self._device), strict=True)]
         replicas = dict(reversed(from_each_rank(self.trainer, (self.rank, own))))
         return [
-            min(rank for rank, marks in replicas.items() if marks[index] == mark)
-            for index, mark in enumerate(replicas[self.rank])
+            min(rank for rank, prints in replicas.items() if prints[index] == own_print)
+            for index, own_print in enumerate(replicas[self.rank])
         ]

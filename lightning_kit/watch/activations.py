@@ -32,7 +32,8 @@ class Activations(Collector):
         self._has_warned = False
 
     def start_forward(self) -> None:
-        trainer, watchlist = self.fit.trainer, self.fit.watchlist
+        trainer = self.fit.trainer
+        watchlist = self.fit.watchlist
         if trainer.is_global_zero:
             model = trainer.lightning_module
             roots = [root for _, root in watchlist.roots(model)]
@@ -59,7 +60,8 @@ class Activations(Collector):
         ends = np.cumsum([len(each) for each in self._measured.values()])
         scalars = {}
         for name, rows in zip(self._measured, np.split(table, ends[:-1]), strict=True):
-            (norms, peaks, nonzeros), size = rows.T, self._sizes[name]
+            (norms, peaks, nonzeros) = rows.T
+            size = self._sizes[name]
             scalars[f"activation_rms/{name}"] = float(np.linalg.norm(norms)) / math.sqrt(size)
             scalars[f"activation_max/{name}"] = float(peaks.max())
             scalars[f"activation_zeros/{name}"] = float(size - nonzeros.sum()) / size

@@ -52,10 +52,12 @@ def _wandb_rows(
     in_bins = sum(
         len(each.counts) * (_NUMBER_BYTES + len(str(sum(each.counts))) + 2) for each in histograms.values()
     )
-    if joined := next((n for n in (1, 2, 4, 8, BINS // 4) if in_bins <= room * n), None):
+    joined = next((count for count in (1, 2, 4, 8, BINS // 4) if in_bins <= room * count), None)
+    if joined:
         row: dict[str, Any] = dict(scalars)
         for key, summary in histograms.items():
-            edges, counts = summary.edges(), summary.counts
+            edges = summary.edges()
+            counts = summary.counts
             if joined > 1:
                 edges = [*edges[:-1:joined], edges[-1]]
                 counts = [sum(counts[start : start + joined]) for start in range(0, len(counts), joined)]
@@ -67,7 +69,8 @@ def _wandb_rows(
             "W&B takes at most 10 MB in a row, which this many histograms exceed, so it gets only the "
             "scalars. Watch fewer tensors with modules=, or pass histograms=False."
         )
-    items, length = list(scalars.items()), WANDB_ROW_BYTES // max(sizes, default=1)
+    items = list(scalars.items())
+    length = WANDB_ROW_BYTES // max(sizes, default=1)
     return [dict(items[start : start + length]) for start in range(0, len(items), length)]
 
 

@@ -50,7 +50,7 @@ class ParameterNorms(Collector):
     def after_step(self) -> None:
         """Read the parameters that this step left alone. A frozen base is read once, not at every step."""
         parameters = self.fit.parameters()
-        settled = self._logged_frozen - self.fit.watchlist.frozen_parts(parameters)
+        settled = self._logged_frozen - self.fit.watchlist.frozen_selections(parameters)
         rest = {
             name: parameter
             for name, parameter in parameters.items()
@@ -69,12 +69,11 @@ class UpdateRatios(Collector):
     def __init__(self, fit: WatchedFit) -> None:
         super().__init__(fit)
         self._before: dict[str, tuple[Tensor, Tensor]] = {}  # each parameter, and a copy of this rank's part
-        self._buffers: dict[str, Tensor] = {}
 
     def before_step(self, optimizer: Optimizer, parameters: Parameters, found: dict[str, Summary]) -> None:
         if new := {name: parameter for name, parameter in parameters.items() if name not in self._before}:
             parts = list(map(self.fit.backend.master, new.values()))
-            copies = [self._buffer_for(name, part) for name, part in zip(new, parts, strict=True)]
+            copies = list(map(torch.empty_like, parts))
             with torch.no_grad():
                 torch._foreach_copy_(copies, parts)
             self._before |= zip(new, zip(new.values(), copies, strict=True), strict=True)
@@ -83,7 +82,8 @@ class UpdateRatios(Collector):
         """This uses up the copies."""
         if not self._before:
             return {}
-        backend, (parameters, copies) = self.fit.backend, zip(*self._before.values(), strict=True)
+        backend = self.fit.backend
+        parameters, copies = zip(*self._before.values(), strict=True)
         with torch.no_grad():
             torch._foreach_sub_(copies, list(map(backend.master, parameters)))
         updates = summarize(list(map(backend.as_dtensor, copies, parameters)), backend, histograms=False)
@@ -97,18 +97,10 @@ class UpdateRatios(Collector):
     def clear(self) -> None:
         self._before = {}
 
-    def _buffer_for(self, name: str, part: Tensor) -> Tensor:
-        """Fresh host memory costs more than the copy, so it is kept. A GPU's allocator recycles its own."""
-        room = self._buffers.get(name)
-        if room is None or (room.shape, room.dtype, room.device) != (part.shape, part.dtype, part.device):
-            room = torch.empty_like(part)
-        if room.is_cpu:
-            self._buffers[name] = room
-        return room
-
 
 def gradients_of(parameters: Parameters, backend: Backend) -> dict[str, Tensor]:
-    return {name: each for name, p in parameters.items() if (each := backend.gradient(p)) is not None}
+    gradients = {name: backend.gradient(parameter) for name, parameter in parameters.items()}
+    return {name: each for name, each in gradients.items() if each is not None}
 
 
 def nonfinite_counts(summaries: Mapping[str, Summary]) -> dict[str, int]:

@@ -20,7 +20,7 @@ class Handover:
     def __init__(self, fit: WatchedFit) -> None:
         self._fit = fit
         self.optimizer: Optimizer | None = None
-        self._marks: dict[str, tuple[Tensor | None, int]] = {}  # each gradient, and its checksum
+        self._seen: dict[str, tuple[Tensor | None, int]] = {}  # each gradient, and its checksum
         self._is_unclipped = False
 
     def may_happen_in(self, optimizer: Optimizer) -> bool:
@@ -30,49 +30,52 @@ class Handover:
     def begin(self, optimizer: Optimizer) -> None:
         self.end()
         if self.may_happen_in(optimizer):
-            self.optimizer, self._marks, self._is_unclipped = optimizer, self._take_marks(optimizer), True
+            self.optimizer = optimizer
+            self._seen = self._look_at(optimizer)
+            self._is_unclipped = True
 
     def end(self) -> None:
         self.optimizer = None
-        self._marks = {}
+        self._seen = {}
         self._is_unclipped = False
 
     def around_clipping(self, original: Original, *args: Any, **kwargs: Any) -> None:
         """What the Trainer does to the gradients is not the optimizer's doing."""
         original(*args, **kwargs)
         if self.optimizer is not None and self._is_unclipped:
-            self._marks, self._is_unclipped = self._take_marks(self.optimizer), False
+            self._seen = self._look_at(self.optimizer)
+            self._is_unclipped = False
 
     def has_changed_before(self, inner: Optimizer) -> bool:
         """As a `step` begins within the optimizer's own."""
         if not self._concerns(inner):
             return False
-        marks = self._take_marks(inner)
-        earlier = {name: self._marks[name] for name in marks if name in self._marks}
-        self._marks |= {name: marks[name] for name in earlier}
-        return self._on_any_rank(any(marks[name][1] != checksum for name, (_, checksum) in earlier.items()))
+        now = self._look_at(inner)
+        earlier = {name: self._seen[name] for name in now if name in self._seen}
+        self._seen |= {name: now[name] for name in earlier}
+        return self._on_any_rank(any(now[name][1] != checksum for name, (_, checksum) in earlier.items()))
 
     def has_changed_after(self, optimizer: Optimizer) -> bool:
         """As a `step` ends. `super().step()` runs no hook, unless that class has had an instance."""
         if not self._concerns(optimizer):
             return False
-        earlier = {name: self._marks.pop(name, (None, 0)) for name in self._fit.parameters_in(optimizer)}
+        earlier = {name: self._seen.pop(name, (None, 0)) for name in self._fit.parameters_in(optimizer)}
         if optimizer is not self.optimizer or self._fit.scaling.is_scaled(optimizer):
             return False
-        marks = self._take_marks(optimizer)
+        now = self._look_at(optimizer)
         # Others may have used a gradient's memory for their own sums. A checksum of 0 is a cleared gradient.
         trusts_writes = _extends_torchs_step(optimizer)
         return self._on_any_rank(
             any(
                 checksum not in (0, earlier[name][1]) and (trusts_writes or gradient is not earlier[name][0])
-                for name, (gradient, checksum) in marks.items()
+                for name, (gradient, checksum) in now.items()
             )
         )
 
     def _concerns(self, optimizer: Optimizer) -> bool:
-        return bool(self._marks) and not self._marks.keys().isdisjoint(self._fit.parameters_in(optimizer))
+        return bool(self._seen) and not self._seen.keys().isdisjoint(self._fit.parameters_in(optimizer))
 
-    def _take_marks(self, optimizer: Optimizer) -> dict[str, tuple[Tensor | None, int]]:
+    def _look_at(self, optimizer: Optimizer) -> dict[str, tuple[Tensor | None, int]]:
         gradients = {name: each.grad for name, each in self._fit.parameters_in(optimizer).items()}
         local = self._fit.backend.local
         parts = {name: local(each) for name, each in gradients.items() if each is not None}

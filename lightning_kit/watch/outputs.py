@@ -30,7 +30,7 @@ class OutputHooks:
     ) -> None:
         self._names = {module: name for name, module in untied(modules).items()}
         everything = dict.fromkeys(module for root in roots for module in root.modules())
-        compiled = {part for module in everything for part in _compiled_parts(module)}
+        compiled = {inner for module in everything for inner in _compiled_within(module)}
         self._modules = [module for module in everything if module not in compiled]
         self._observe = observe
         self._undo: dict[nn.Module, ExitStack] = {}
@@ -74,14 +74,14 @@ class OutputHooks:
 
     def _keep_fast_path(self, layer: nn.Module, inputs: Any) -> None:
         """A hook anywhere in the layer would turn off its fused kernel, and change the rounding."""
-        if not (
-            layer.training or (torch.is_grad_enabled() and any(p.requires_grad for p in layer.parameters()))
-        ):
-            for part in filter(self._undo.__contains__, layer.modules()):
-                self._undo.pop(part).close()
+        if layer.training:
+            return
+        if not (torch.is_grad_enabled() and any(p.requires_grad for p in layer.parameters())):
+            for each in filter(self._undo.__contains__, layer.modules()):
+                self._undo.pop(each).close()
 
 
-def _compiled_parts(module: nn.Module) -> list[nn.Module]:
+def _compiled_within(module: nn.Module) -> list[nn.Module]:
     """What is known to run under the compiler because of this module."""
     methods = (getattr(module, name, None) for name in ("forward", "training_step"))
     wrapped = [method for method in methods if hasattr(method, "_torchdynamo_orig_callable")]
@@ -89,10 +89,9 @@ def _compiled_parts(module: nn.Module) -> list[nn.Module]:
     if not (is_compiled or module._compiled_call_impl):
         return []
     # After `module.compile()`, a class of torch's is compiled only if it has a hook.
-    with_itself = module._compiled_call_impl and type(module).__module__.startswith(
-        ("torch.nn.", "torch.ao.")
-    )
-    return list(module.modules())[0 if with_itself else 1 :]
+    is_torchs = type(module).__module__.startswith(("torch.nn.", "torch.ao."))
+    within = list(module.modules())
+    return within if module._compiled_call_impl and is_torchs else within[1:]
 
 
 def _hide(undo: ExitStack, hooks: dict[int, Any], handle: RemovableHandle) -> None:

@@ -31,8 +31,6 @@ _SQUARES = 2
 _NONFINITE = 3
 _COUNTS = slice(4, None)
 
-_Rows = list[tuple[int, Tensor]]
-
 
 class Summary(NamedTuple):
     """One whole tensor. The norm covers all elements; extremes and counts cover the finite ones."""
@@ -152,18 +150,13 @@ def _tabulate(
     shared = backend.reduction_device(tensors)
     device = shared or tensors[0].device
     own = [(row, tensor) for row, tensor in enumerate(tensors) if not shared or backend.owns(tensor)]
-    samples: _Rows = []
-
-    def parts() -> Iterator[tuple[int, Tensor]]:
-        for row, tensor in own:
-            yield row, backend.local(tensor)
-            if histograms:  # It has just been read, and is still in the cache.
-                samples.append((row, _sample(tensor, backend)))
-        yield from ((row, tensors[row].new_zeros(1)) for row, count in enumerate(zeros) if count)
+    parts = [(row, backend.local(tensor)) for row, tensor in own]
+    parts += [(row, tensors[row].new_zeros(1)) for row, count in enumerate(zeros) if count]
+    samples = [(row, _sample(tensor, backend)) for row, tensor in own] if histograms else []
 
     extremes = torch.full((len(tensors), 2), -math.inf, dtype=torch.float64, device=device)
     sums = torch.zeros((len(tensors), 2 + BINS * histograms), dtype=torch.float64, device=device)
-    if pieces := list(_reduce_carefully(parts()) if careful else _reduce(parts())):
+    if pieces := list(_reduce_carefully(parts) if careful else _reduce(parts)):
         rows = torch.tensor([row for owners, _ in pieces for row in owners], device=device)
         low, high, norm, nonfinite = torch.cat([result.to(device) for _, result in pieces], dim=1)
         extremes.scatter_reduce_(0, rows[:, None].expand(-1, 2), torch.stack([-low, high], 1), "amax")
@@ -229,12 +222,13 @@ def _reduce_carefully(parts: Iterable[tuple[int, Tensor]]) -> Iterator[tuple[lis
 
 def _count(matrix: Tensor, extremes: Tensor) -> Tensor:
     """A histogram for each row. Unlike `histc`, this needs no range on the host, and is deterministic."""
-    low, width = -extremes[:, :1], extremes.sum(1, keepdim=True)
-    places = matrix.double().sub_(low).mul_(BINS).div_(width.where(width > 0, 1))
+    low = -extremes[:, :1]
+    width = extremes.sum(1, keepdim=True)
+    scaled = matrix.double().sub_(low).mul_(BINS).div_(width.where(width > 0, 1))
     # What is not finite lands in a first bin, which is dropped.
-    bins = places.nan_to_num_(-1, -1, -1).clamp_(-1, BINS - 1).long().add_(1)
-    counts = places.new_zeros(len(matrix), BINS + 1)
-    return counts.scatter_add_(1, bins, places.new_ones(()).expand_as(bins))[:, 1:]
+    bins = scaled.nan_to_num_(-1, -1, -1).clamp_(-1, BINS - 1).long().add_(1)
+    counts = scaled.new_zeros(len(matrix), BINS + 1)
+    return counts.scatter_add_(1, bins, scaled.new_ones(()).expand_as(bins))[:, 1:]
 
 
 def _widen(tensor: Tensor) -> Tensor:

@@ -36,7 +36,6 @@ class WatchedFit:
         self.is_due = False
         self.saw_gradients = False
         self._parameters: dict[str, nn.Parameter] | None = None
-        self._places: dict[int, tuple[int, str]] = {}
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """The watched parameters, looked up once in a batch."""
@@ -44,13 +43,12 @@ class WatchedFit:
             if self.settings.sharded:
                 self.backend.reshard(self.trainer.lightning_module)
             self._parameters = self.watchlist.parameters(self.trainer.lightning_module, self.backend)
-            self._places = {id(p): (index, name) for index, (name, p) in enumerate(self._parameters.items())}
         return self._parameters
 
     def parameters_in(self, *optimizers: Optimizer) -> dict[str, nn.Parameter]:
         watched = self.parameters()
-        places = filter(None, map(self._places.get, map(id, self.backend.parameters_of(*optimizers))))
-        return {name: watched[name] for _, name in sorted(places)}
+        optimized = set(map(id, self.backend.parameters_of(*optimizers)))
+        return {name: parameter for name, parameter in watched.items() if id(parameter) in optimized}
 
     def summarize(self, *groups: Mapping[str, Tensor]) -> list[dict[str, Summary]]:
         tensors = [tensor for group in groups for tensor in group.values()]

@@ -46,15 +46,17 @@ class Watcher(WatchedFit):
         self._handover = Handover(self)
         self._wrappers = ExitStack()
         if GradientNorms in self.collectors and any(map(self._handover.may_happen_in, trainer.optimizers)):
-            private(trainer.precision_plugin, "_after_closure")
+            private(trainer.precision_plugin, "_after_closure")  # Refuses if it is gone.
             clipping = wrapping([trainer.precision_plugin], "_after_closure", self._handover.around_clipping)
             self._wrappers.enter_context(clipping)
         # Optimizers that sat out the last watched step, as in a GAN. Each is read when it next steps.
         self._late: list[Optimizer] = []
-        self._read: list[Optimizer] = []
-        self._others: WeakSet[Optimizer] = WeakSet()  # Those that step behind the Trainer's back.
+        self._read_in_batch: list[Optimizer] = []
+        self._unlisted: WeakSet[Optimizer] = WeakSet()  # Those that step behind the Trainer's back.
         self._announced: set[int] = set()  # The parameters of the optimizers that Lightning has shown.
-        self._tried = self._ran_backward = self._warned_of_unseen = False
+        self._has_tried_a_step = False
+        self._ran_backward = False
+        self._warned_of_unseen = False
         self._named_in_warnings: set[str] = set()
         self._ordered: set[str] = set()  # The names whose place in the model has been logged.
 
@@ -87,13 +89,14 @@ class Watcher(WatchedFit):
         """torch's hook, which also sees an optimizer inside another, and one that steps in backward."""
         if has_closure:  # Its gradients are still to come.
             return
-        self._others.add(optimizer)
+        self._unlisted.add(optimizer)
         if self._handover.has_changed_before(optimizer):
             self._read_gradients_again(optimizer)
-        if not (
-            self._is_reading() and self._announced.issuperset(map(id, self.backend.parameters_of(optimizer)))
-        ):
+        if not (self._is_reading() and self._was_announced(optimizer)):
             self._read_optimizer(optimizer)
+
+    def _was_announced(self, optimizer: Optimizer) -> bool:
+        return self._announced.issuperset(map(id, self.backend.parameters_of(optimizer)))
 
     def _after_any_step(self, optimizer: Optimizer) -> None:
         if self._handover.has_changed_after(optimizer):
@@ -104,10 +107,10 @@ class Watcher(WatchedFit):
         norms.read_again(self._handover.optimizer or optimizer, self.parameters_in(optimizer))
 
     def _read_optimizer(self, optimizer: Optimizer) -> None:
-        self._tried = True
+        self._has_tried_a_step = True
         if self._is_reading() and not self.saw_gradients:
             self.saw_gradients = self._has_gradients(optimizer)
-        wanted = (self.is_due or optimizer in self._late) and optimizer not in self._read
+        wanted = (self.is_due or optimizer in self._late) and optimizer not in self._read_in_batch
         reads_gradients = wanted and GradientNorms in self.collectors
         # Steps that a scaler skips never make one due, so a run that only overflows is screened too.
         overdue = self._is_near() and not (self.nonfinite.has_warned or reads_gradients)
@@ -119,8 +122,10 @@ class Watcher(WatchedFit):
     def end_batch(self) -> None:
         self.end_forward()
         self._handover.end()
-        is_unseen = not self._tried or (self._is_reading() and self._ran_backward and not self.saw_gradients)
-        if is_skipped := self._counter.is_skipping:
+        missed_gradients = self._is_reading() and self._ran_backward and not self.saw_gradients
+        is_unseen = missed_gradients or not self._has_tried_a_step
+        is_skipped = self._counter.is_skipping
+        if is_skipped:
             self.scaling.forget_losses()
         stepped = self._counter.end_batch(self.trainer)
         if stepped and is_unseen and not self._warned_of_unseen:
@@ -129,19 +134,23 @@ class Watcher(WatchedFit):
                 "WatchCallback cannot see this run's gradients, so it neither logs nor checks them. It reads "
                 "them in an optimizer's `step`. For one with a closure, use what self.optimizers() returns."
             )
-        self._tries += self._tried
+        if self._has_tried_a_step:
+            self._tries += 1
         if self.is_due and self._counter.steps() < self.settings.every and not self.nonfinite.counts():
             self._clear()  # It was no step after all: a part that is not watched overflowed.
-        if self.is_due and self._read:
+        if self.is_due and self._read_in_batch:
             self._finish_step()
-        if self._read or self.nonfinite.screened:
-            self._late = [optimizer for optimizer in self._late if optimizer not in self._read]
+        if self._read_in_batch or self.nonfinite.screened:
+            self._late = [optimizer for optimizer in self._late if optimizer not in self._read_in_batch]
             self._send()
-        if stepped or self._tried or is_skipped:
+        if stepped or self._has_tried_a_step or is_skipped:
             for collector in self.collectors.values():
                 collector.end_step()
-        self._tried = self._ran_backward = self.saw_gradients = False
-        self._parameters, self._announced = None, set()
+        self._has_tried_a_step = False
+        self._ran_backward = False
+        self.saw_gradients = False
+        self._parameters = None
+        self._announced = set()
 
     def close(self) -> None:
         self.end_forward()
@@ -163,7 +172,8 @@ class Watcher(WatchedFit):
         return self.settings.raises or self._is_near() or bool(self._late)
 
     def _screen(self, optimizer: Optimizer) -> bool:
-        overflowed, broken = self.nonfinite.screen(optimizer), self.nonfinite.screened
+        overflowed = self.nonfinite.screen(optimizer)
+        broken = self.nonfinite.screened
         if broken and self.settings.raises:
             self._send()
             raise LightningKitError(
@@ -183,17 +193,15 @@ class Watcher(WatchedFit):
             return
         for kind, collector in self.collectors.items():
             collector.before_step(optimizer, updated, found[kind])
-        self._read.append(optimizer)
+        self._read_in_batch.append(optimizer)
         if GradientNorms in self.collectors:
             self._handover.begin(optimizer)
         self.nonfinite.warn_of("gradients", broken)
         # A training_step that returns None leaves no gradient at all, and means to.
         if self._has_gradients(optimizer):
-            unused = [name for name, p in parameters.items() if p.requires_grad and name not in updated]
-            stepped = (
-                self.parameters_in(*self._read[:-1]) if unused else {}
-            )  # Their gradients may be cleared.
-            unused = [name for name in unused if name not in stepped]
+            stepped = self.parameters_in(*self._read_in_batch[:-1])  # Their gradients may be cleared.
+            used = updated.keys() | stepped.keys()
+            unused = [name for name, p in parameters.items() if p.requires_grad and name not in used]
             self._name_once(unused, "got no gradient", "Use them in the loss, or freeze them.")
 
     def _finish_step(self) -> None:
@@ -201,11 +209,12 @@ class Watcher(WatchedFit):
             collector.after_step()
         if norms := self.collectors.get(ParameterNorms):
             self.nonfinite.warn_of(norms.kind, nonfinite_counts(norms.summaries))
-        optimized = self.parameters_in(*self.trainer.optimizers, *self._others)
+        optimized = self.parameters_in(*self.trainer.optimizers, *self._unlisted)
         strays = [name for name, p in self.parameters().items() if p.requires_grad and name not in optimized]
         remedy = "Their gradients are not logged. Return them from configure_optimizers, or freeze them."
         self._name_once(strays, "were in none of the Trainer's optimizers", remedy)
-        self._late, self._tries = list(self.trainer.optimizers), 0
+        self._late = list(self.trainer.optimizers)
+        self._tries = 0
         self._counter.restart()
 
     def _send(self) -> None:
@@ -227,14 +236,15 @@ class Watcher(WatchedFit):
             return []
         names = {key.partition("/")[2] for key in scalars if key.startswith("activation_rms/")}
         names |= {name for name, parameter in self.parameters().items() if parameter.requires_grad}
-        new, self._ordered = names - self._ordered, self._ordered | names
+        new = names - self._ordered
+        self._ordered |= new
         everything = self.watchlist.names(self.trainer.lightning_module) if new else []
-        return [order_key(place, name) for place, name in enumerate(everything) if name in new]
+        return [order_key(index, name) for index, name in enumerate(everything) if name in new]
 
     def _clear(self) -> None:
         for collector in self.collectors.values():
             collector.clear()
-        self._read.clear()
+        self._read_in_batch.clear()
 
     def _name_once(self, names: list[str], finding: str, remedy: str) -> None:
         if new := [name for name in names if name not in self._named_in_warnings]:

@@ -42,14 +42,16 @@ class Watchlist:
 
     def __init__(self, modules: Modules, dropped: list[str]) -> None:
         self._networks = modules if isinstance(modules, Mapping) else {}
-        self._patterns, self._dropped = patterns("modules", modules), dropped
+        self._patterns = patterns("modules", modules)
+        self._dropped = dropped
         self._names: set[str] | None = None  # Not known before a fit.
 
     def start(self, model: nn.Module, *, with_modules: bool) -> None:
         """Refuse a pattern that matches nothing in this model, and settle what was dropped before now."""
         names = self.names(model) if with_modules else [name for name, _ in self._all_parameters(model)]
         self._names = set(names) if self._patterns is None else select("modules", self._patterns, names)
-        dropped, self._dropped[:] = list(self._dropped), []
+        dropped = list(self._dropped)
+        self._dropped.clear()
         self.drop(dropped)
 
     def drop(self, dropped: Iterable[str]) -> None:
@@ -79,10 +81,14 @@ class Watchlist:
         backend.reshard(model)
         return any(backend.layout(parameter) for _, parameter in self._all_parameters(model))
 
-    def frozen_parts(self, parameters: dict[str, nn.Parameter]) -> set[str]:
+    def frozen_selections(self, parameters: dict[str, nn.Parameter]) -> set[str]:
         """The names within parts that were asked for although nothing in them trains, such as a teacher."""
-        parts = (matching([pattern], parameters) for pattern in self._patterns or ())
-        return set().union(*(part for part in parts if not any(parameters[n].requires_grad for n in part)))
+        frozen: set[str] = set()
+        for pattern in self._patterns or ():
+            names = matching([pattern], parameters)
+            if not any(parameters[name].requires_grad for name in names):
+                frozen |= names
+        return frozen
 
     def modules(self, model: nn.Module) -> dict[str, nn.Module]:
         everything = self._all_modules(model)

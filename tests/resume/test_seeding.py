@@ -240,3 +240,12 @@ def test_fits_that_shared_the_generators_in_two_threads_say_so_on_a_resume():
         list(pool.map(fit_into, ["first", "second"]))
     with pytest.warns(LightningKitWarning, match="a fit in another thread drew"):
         run(path=saved_files("first")[0])
+
+
+def test_a_resume_has_no_sanity_check_and_leaves_the_trainers_setting():
+    checks = []
+    note = pl.callbacks.LambdaCallback(on_sanity_check_start=lambda *_: checks.append(True))
+    run(note, max_epochs=1, num_sanity_val_steps=2).save_checkpoint("first.ckpt")
+    resumed = run(note, path="first.ckpt", num_sanity_val_steps=2)
+    assert checks == [True]
+    assert resumed.num_sanity_val_steps == 2

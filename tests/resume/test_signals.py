@@ -151,6 +151,27 @@ def test_slurm_requeue_saves_at_the_end_of_the_step(tmp_path, monkeypatch):
     assert_identical(fit(path="hpc"), whole)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("signalled", [0, 2])
+def test_a_signal_ends_a_validation_after_its_batch_wherever_the_average_stands(signalled, order):
+    def signal_once(trainer, module, batch, batch_idx):
+        seen.append(batch_idx)
+        if batch_idx == signalled:
+            signal.raise_signal(signal.SIGTERM)
+
+    def fit(*callbacks, path=None):
+        trainer = make_trainer(*[ExactResume(0), lightning_kit.EMACallback(0.5)][::order], *callbacks)
+        trainer.fit(Noisy(), shuffled(), shuffled(6), ckpt_path=path)
+        return outcome(trainer)
+
+    seen, saver = [], ModelCheckpoint("run", save_last=True, save_top_k=0)
+    with pytest.raises(pl.utilities.exceptions.SIGTERMException):
+        fit(pl.callbacks.LambdaCallback(on_validation_batch_start=signal_once), saver)
+    assert seen == list(range(signalled + 1))
+    assert saved_position("run") == (0, 5, "validation")
+    assert_identical(fit(path="run/last.ckpt"), fit())
+
+
 def test_worker_obeys_sigterm_from_its_own_process():
     class Terminate(pl.Callback):
         def on_train_epoch_end(self, trainer, _):

@@ -32,7 +32,7 @@ class DynamicSizes:
         batch_size = next(iter(leading.values()), None)
         self._batched = [(name, 0) for name, size in leading.items() if size == batch_size]
         specs = dict.fromkeys(self._batched, BATCH) | self._asked
-        self._free = {place: spec for place, spec in specs.items() if not _is_fixed(spec)}
+        self._free = {axis: spec for axis, spec in specs.items() if not _is_fixed(spec)}
         self.shapes: dict[str, list[int | str]] = {}
         self.bounds: dict[str, Bounds] = {}
 
@@ -64,7 +64,8 @@ class DynamicSizes:
                 if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
                     self.shapes[name].append(int(size))
                     continue
-                spec, symbol = self._free.get((name, dim)), size.node.expr
+                spec = self._free.get((name, dim))
+                symbol = size.node.expr
                 label = spec if isinstance(spec, str) else getattr(spec, "__name__", f"{name}.shape[{dim}]")
                 if not symbol.is_symbol:  # It follows from other sizes, by a rule that the program checks.
                     self.shapes[name].append(f"{name}.shape[{dim}]")
@@ -78,7 +79,7 @@ class DynamicSizes:
         return {label: tensors[name].shape[dim] for (name, dim), label in self._labelled().items()}
 
     def resized(self, call: Call, sizes: Mapping[str, int]) -> Call:
-        return _resize(call, {place: sizes[label] for place, label in self._labelled().items()})
+        return _resize(call, {axis: sizes[label] for axis, label in self._labelled().items()})
 
     def _labelled(self) -> dict[tuple[str, int], str]:
         return {
@@ -97,9 +98,9 @@ class DynamicSizes:
 
     def _refuse_fixed(self) -> None:
         fixed = [(name, dim) for name, dim in self._free if isinstance(self.shapes[name][dim], int)]
-        needed = [place for place in fixed if isinstance(self._asked.get(place), str)]
+        needed = [axis for axis in fixed if isinstance(self._asked.get(axis), str)]
         # An input may share the batch's size by chance, so one free batch dimension is enough.
-        if all(place in fixed and place not in self._asked for place in self._batched):
+        if all(axis in fixed and axis not in self._asked for axis in self._batched):
             needed += self._batched
         if needed:
             name, dim = needed[0]
@@ -134,11 +135,12 @@ def _by_dimension(shapes: Any, value: Any, name: str) -> dict[tuple[str, int], A
                 )
             specs[name, dims[str(dim)]] = spec
         return specs
-    parts = {str(key): part for key, part in (children(value) or {}).items()} | tensors_in(value)
+    members = {str(key): member for key, member in (children(value) or {}).items()} | tensors_in(value)
     for key, inner in entries:
-        if str(key) not in parts:
-            raise ConfigError(f"{where} names {key!r}, which is not among the inputs. {suggest(key, parts)}")
-        specs |= _by_dimension(inner, parts[str(key)], join(name, str(key)))
+        if str(key) not in members:
+            hint = suggest(key, members)
+            raise ConfigError(f"{where} names {key!r}, which is not among the inputs. {hint}")
+        specs |= _by_dimension(inner, members[str(key)], join(name, str(key)))
     return specs
 
 

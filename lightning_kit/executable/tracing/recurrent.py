@@ -25,7 +25,7 @@ _OPTIONS = (
 @contextmanager
 def free_lengths(model: nn.Module) -> Iterator[None]:
     """For a trace, on each of whose nodes `restore_operator` must then be called."""
-    is_recurrent = any(isinstance(part, nn.RNNBase) for part in model.modules())
+    is_recurrent = any(isinstance(submodule, nn.RNNBase) for submodule in model.modules())
     with _ShapesOnly() if is_recurrent else nullcontext(), warnings.catch_warnings():
         # torch takes its own layers' lists of weights for a fault of the model's.
         warnings.filterwarnings("ignore", r"The tensor attributes? (\S*_flat_weights\S* )+w")

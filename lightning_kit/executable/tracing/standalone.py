@@ -33,7 +33,9 @@ _OBSERVERS = ("lightning_kit.", "wandb.", "torch.distributed.fsdp.", "deepspeed.
 
 
 def refuse_tensor_parallel(module: nn.Module) -> None:
-    hooks = [hook for part in module.modules() for name in _HOOKS for hook in vars(part)[name].values()]
+    hooks = [
+        hook for submodule in module.modules() for name in _HOOKS for hook in vars(submodule)[name].values()
+    ]
     if any(_module_name(hook).startswith("torch.distributed.tensor.") for hook in hooks):
         raise ConfigError(
             "A tensor-parallel module cannot be exported, as its code may count on seeing only a part of "
@@ -105,7 +107,8 @@ class _Copier:
     """
 
     def __init__(self, full_tensors: dict[int, Tensor], backend: Backend, *, for_a_load: bool) -> None:
-        self._backend, self._for_a_load = backend, for_a_load
+        self._backend = backend
+        self._for_a_load = for_a_load
         self._copies: dict[int, Any] = dict(full_tensors)
 
     def copy(self, value: Any) -> Any:

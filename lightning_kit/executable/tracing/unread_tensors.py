@@ -12,9 +12,11 @@ _ONLY_LOOK = (operator.getitem, torch.ops.aten._assert_tensor_metadata.default)
 
 
 def drop_unread_tensors(program: ExportedProgram) -> None:
-    graph, specs = program.graph, program.graph_signature.input_specs
+    graph = program.graph
+    specs = program.graph_signature.input_specs
     for spec, tensor in zip(list(specs), graph.find_nodes(op="placeholder"), strict=True):
-        if spec.kind in _STORED and (nodes := _dead_end(tensor)):
+        nodes = _dead_end(tensor) if spec.kind in _STORED else None
+        if nodes:
             for node in sorted(nodes, reverse=True):
                 graph.erase_node(node)
             specs.remove(spec)

@@ -28,12 +28,15 @@ def trace_without_values(call: Call, trace: Trace) -> tuple[ExportedProgram, set
     """The program, and the names of the plain inputs that it does without."""
     values = call.plain_values()
     program = trace({})
-    if values and (leaner := _trace_without(values, trace, like=program)):
+    if not values:
+        return program, set()
+    if leaner := _trace_without(values, trace, like=program):
         return leaner, set(values)
     unread: dict[str, Any] = {}
     for name, value in values.items():
         if leaner := _trace_without(unread | {name: value}, trace, like=program):
-            program, unread[name] = leaner, value
+            program = leaner
+            unread[name] = value
     if read := sorted(call.private - unread.keys()):
         raise ConfigError(
             f"forward reads the input {first_names(read)}, which is no tensor and may be data of a batch. An "

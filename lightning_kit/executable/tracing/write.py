@@ -201,6 +201,6 @@ def _remove_private_data(program: ExportedProgram, call: Call) -> None:
 
 
 def _nodes(program: ExportedProgram) -> Iterator[torch.fx.Node]:
-    for part in program.graph_module.modules():
-        if isinstance(part, torch.fx.GraphModule):
-            yield from part.graph.nodes
+    for submodule in program.graph_module.modules():
+        if isinstance(submodule, torch.fx.GraphModule):
+            yield from submodule.graph.nodes

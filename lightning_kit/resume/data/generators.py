@@ -18,7 +18,7 @@ _MOST_AT_ONCE = 256
 
 
 def generators_of(*loaders: object) -> list[Generator]:
-    found = (getattr(part, "generator", None) for loader in loaders for part in with_samplers(loader))
+    found = (getattr(owner, "generator", None) for loader in loaders for owner in with_samplers(loader))
     return list(dict.fromkeys(each for each in found if isinstance(each, Generator)))
 
 
@@ -43,7 +43,8 @@ def drawn_apart(
 
     Nothing runs between the first `skip`, so many share one exchange of the generators' states.
     """
-    items, go_on = None, seed
+    items = None
+    go_on = seed
     while True:
         count = min(max(skip, 1), _MOST_AT_ONCE)
         skip -= count

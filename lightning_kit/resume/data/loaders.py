@@ -20,14 +20,14 @@ from lightning_kit.resume.data.seeded_loader import (
 )
 from lightning_kit.resume.data.streams import (
     has_default_iterator,
+    holder_states,
     is_indexed,
     is_stateful,
     is_torchdata,
-    part_states,
+    place_holders,
     put_back,
     put_back_own_loader,
     state_of,
-    stateful_parts,
 )
 from lightning_kit.resume.data.workers import worker_states
 from lightning_kit.resume.first_seeding import FirstSeededLoader, FirstSeeding
@@ -38,7 +38,8 @@ from lightning_kit.trainer.wrapping import overridden
 
 class FitData:
     def __init__(self, trainer: pl.Trainer, seeding: Seeding) -> None:
-        self.trainer, self.seeding = trainer, seeding
+        self.trainer = trainer
+        self.seeding = seeding
         self._views: list[SeededLoader] = []
         self._left_by_loaders: list[str] = []  # The global generators after `train_dataloader` last ran.
         self._states_at_epoch_start: dict[str, Any] = {"loaders": []}
@@ -52,10 +53,10 @@ class FitData:
         fit_loop = self.trainer.fit_loop
 
         # Lightning calls this between making the loaders and starting on them, which it does too early to
-        # be of use. Placeholders keep it from reading, and from moving a stateful loader to mid-epoch.
+        # be of use. Stand-ins keep it from reading, and from moving a stateful loader to mid-epoch.
         def hold_back(*_: Any, **__: Any) -> None:
             self._left_by_loaders = fingerprints(self.trainer.strategy.root_device)
-            stack.enter_context(_replacing_loaders(fit_loop, map(_placeholder, self._loaders())))
+            stack.enter_context(_replacing_loaders(fit_loop, map(_stand_in, self._loaders())))
 
         with ExitStack() as stack, overridden(fit_loop, _load_combined_loader_states=hold_back):
             self._build_loaders(original)
@@ -104,7 +105,8 @@ class FitData:
 
     def open_epoch(self, fetcher: Any, key: SeedKey, skip: int, *, is_new: bool) -> None:
         """Start an epoch's data, and pass over its first `skip` batches."""
-        fit_loop, loaders = self.trainer.fit_loop, self._loaders()
+        fit_loop = self.trainer.fit_loop
+        loaders = self._loaders()
         if is_new or list(map(len, self._own_seeds)) != [len(generators_of(each)) for each in loaders]:
             self._own_seeds = list(map(_draw_seeds, loaders))
         self._states_at_epoch_start = self.states(within_epoch=False)
@@ -112,7 +114,8 @@ class FitData:
             self._seeded_view(loaders, number, key, seeds) for number, seeds in enumerate(self._own_seeds)
         ]
         for view, states in zip(self._views, self._states_at_epoch_start["streams"], strict=True):
-            view.skip, view.worker_states = skip, states.get("workers", [])
+            view.skip = skip
+            view.worker_states = states.get("workers", [])
         with _replacing_loaders(fit_loop, self._views):
             iter(fetcher)
         if skip:
@@ -152,21 +155,19 @@ class FitData:
 
     def _stream_states(self, loader: object) -> dict[str, Any]:
         workers = self._noted_states(loader)
-        return part_states(loader) | ({"workers": workers} if workers else {})
+        return holder_states(loader) | ({"workers": workers} if workers else {})
 
     def note_workers(self) -> None:
         """Keep the states of persistent workers, which Lightning drops at the end of the fit."""
-        self._worker_states = [
-            (loader, states)
-            for loader in self._loaders()
-            if (states := worker_states(loader) or self._noted_states(loader))
-        ]
+        found = [(loader, worker_states(loader) or self._noted_states(loader)) for loader in self._loaders()]
+        self._worker_states = [(loader, states) for loader, states in found if states]
 
     def _noted_states(self, loader: object) -> list[Any]:
         return next((states for owner, states in self._worker_states if owner is loader), [])
 
     def load_states(self, saved: dict[str, Any]) -> None:
-        fit_loop, epoch = self.trainer.fit_loop, saved.get("built_in_epoch", self._reload_epoch())
+        fit_loop = self.trainer.fit_loop
+        epoch = saved.get("built_in_epoch", self._reload_epoch())
         generators = saved.get("generators", {"training": [], "validation": [], "epoch_seeds": []})
         has_states = saved["loaders"] or any(saved.get("streams", [])) or generators["training"]
         if epoch < self._reload_epoch() and has_states:
@@ -180,9 +181,9 @@ class FitData:
         for loader, states in zip(self._loaders(), saved.get("streams", []), strict=False):
             if is_torchdata(loader) and has_default_iterator(loader):
                 loader.next_iter_state = None  # A data module may have given it the place in mid-epoch.
-            for name, part in stateful_parts(loader).items():
+            for name, holder in place_holders(loader).items():
                 if name in states:
-                    put_back(part, states[name])
+                    put_back(holder, states[name])
             self._worker_states.append((loader, states.get("workers", [])))
         self._load_generators(generators)  # Last, since putting a stream back reads from it.
 
@@ -224,7 +225,8 @@ class FitData:
 
     def _seeded_view(self, loaders: list[Any], number: int, key: SeedKey, seeds: list[int]) -> SeededLoader:
         kind = FirstSeededLoader if isinstance(self.seeding, FirstSeeding) else SeededLoader
-        loader, name = loaders[number], f"{key[0]} {number} of epoch {self._reload_epoch()}"
+        loader = loaders[number]
+        name = f"{key[0]} {number} of epoch {self._reload_epoch()}"
         by_index = self._goes_by_index(loader, loaders)
         return kind(loader, self.seeding, key, number, name=name, own_seeds=seeds, by_index=by_index)
 
@@ -266,7 +268,7 @@ def _replacing_loaders(loop: object, replacements: Iterable[Any]) -> Iterator[No
         yield
 
 
-def _placeholder(loader: Any) -> Any:
+def _stand_in(loader: Any) -> Any:
     with suppress(TypeError, NotImplementedError):
         return range(len(loader))
     return iter(())

@@ -1,4 +1,4 @@
-"""A view of a data loader in which each batch depends only on its place, so an epoch can begin anywhere."""
+"""A view of a data loader in which each batch depends only on its number, so an epoch can begin anywhere."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -77,9 +77,10 @@ class SeededLoader(LoaderView):
         self.skip = 0
         self.first_batch: str | None = None
         self.worker_states: list[Any] = []  # For persistent workers that have yet to start.
-        self._generators, self._groups = generators_of(loader), seeding.groups
+        self._generators = generators_of(loader)
+        self._groups = seeding.groups
         # Samplers that know their rank each take a share of one order, so all ranks must draw the same.
-        self._shares_order = any(hasattr(part, "rank") for part in list(with_samplers(loader))[1:])
+        self._shares_order = any(hasattr(each, "rank") for each in list(with_samplers(loader))[1:])
         self._passes = 0  # A shorter loader among several is passed through more than once.
 
     def __iter__(self) -> Iterator[Any]:
@@ -179,7 +180,7 @@ def has_persistent_workers(loader: Any) -> bool:
 
 def sampler_seeds(loader: object) -> list[int]:
     """The seeds of samplers that, like DistributedSampler, make their own generator."""
-    seeds = (getattr(part, "seed", None) for part in with_samplers(loader))
+    seeds = (getattr(each, "seed", None) for each in with_samplers(loader))
     return sorted({seed for seed in seeds if type(seed) is int})
 
 

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -52,12 +52,12 @@ def is_indexed(loader: Any) -> bool:
 def with_samplers(owner: object) -> Iterator[object]:
     yield owner
     wrapped = getattr(getattr(owner, "dataset", None), "_sampler", None)  # By DistributedSamplerWrapper.
-    for part in (getattr(owner, "sampler", None), getattr(owner, "batch_sampler", None), wrapped):
-        if part is not None:
-            yield from with_samplers(part)
+    for sampler in (getattr(owner, "sampler", None), getattr(owner, "batch_sampler", None), wrapped):
+        if sampler is not None:
+            yield from with_samplers(sampler)
 
 
-def stateful_parts(loader: Any) -> dict[str, Any]:
+def place_holders(loader: Any) -> dict[str, Any]:
     """What holds the place of one of torch's loaders in this process, by name.
 
     A StatefulDataLoader's own state is a place within one pass, and a pass is never carried on.
@@ -66,18 +66,18 @@ def stateful_parts(loader: Any) -> dict[str, Any]:
         return {}
     if is_stateful(loader) and not is_torchdata(loader):
         return {"loader": loader}
-    parts = {type(part).__name__: part for part in with_samplers(loader) if part is not loader}
+    holders = {type(each).__name__: each for each in with_samplers(loader) if each is not loader}
     if not (loader.num_workers or is_indexed(loader)):
-        parts["dataset"] = loader.dataset
-    return {name: part for name, part in parts.items() if holds_a_place(part)}
+        holders["dataset"] = loader.dataset
+    return {name: each for name, each in holders.items() if holds_a_place(each)}
 
 
 def state_of(holder: Any) -> Any:
     return copy.deepcopy(holder.state_dict())
 
 
-def part_states(loader: Any) -> dict[str, Any]:
-    states = {name: state_of(part) for name, part in stateful_parts(loader).items()}
+def holder_states(loader: Any) -> dict[str, Any]:
+    states = {name: state_of(each) for name, each in place_holders(loader).items()}
     # Where Lightning saves no state, ours must not be what keeps the file from loading without pickle.
     return {name: state for name, state in states.items() if is_stateful(loader) or _is_plain(state)}
 
@@ -114,13 +114,13 @@ def put_back(holder: Any, state: Any, ahead: int = 0) -> None:
         holder.load_state_dict(copy.deepcopy(state))
         return
 
-    first, second = _begin_pass(holder), _begin_pass(holder)
-    holder.load_state_dict(copy.deepcopy(first[1]))
-    passes = [first, second, _begin_pass(holder), _begin_pass(holder)]
-    marks = [item for item, _ in passes]
-    if len(set(marks)) == 1:  # The items may be of a kind that no digest sees.
-        marks = [digest(after) for _, after in passes]
-    _, unloaded, loaded, after_loaded = marks
+    passes = [_begin_pass(holder), _begin_pass(holder)]
+    holder.load_state_dict(copy.deepcopy(passes[0].state_after))
+    passes += [_begin_pass(holder), _begin_pass(holder)]
+    digests = [each.first_item for each in passes]
+    if len(set(digests)) == 1:  # The items may be of a kind that no digest sees.
+        digests = [digest(each.state_after) for each in passes]
+    _, unloaded, loaded, after_loaded = digests
 
     if unloaded == loaded:  # Each pass goes on where the last stopped.
         holder.load_state_dict(copy.deepcopy(state))
@@ -132,11 +132,15 @@ def put_back(holder: Any, state: Any, ahead: int = 0) -> None:
         _read(holder, max(ahead, 1))
 
 
-def _begin_pass(holder: Any) -> tuple[str, Any]:
-    """A digest of the first item, and the state after it."""
+class _Beginning(NamedTuple):
+    first_item: str  # a digest
+    state_after: Any
+
+
+def _begin_pass(holder: Any) -> _Beginning:
     with isolated_rng(key=("first item",)):
         items = iter(holder)
-        return digest_of_batch(next(items, None)), state_of(holder)
+        return _Beginning(digest_of_batch(next(items, None)), state_of(holder))
 
 
 def _read(holder: Any, count: int) -> None:

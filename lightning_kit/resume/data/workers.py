@@ -18,7 +18,8 @@ class WorkerSetup:
     """A `worker_init_fn` that goes on from saved `states`, if there is one for each worker."""
 
     def __init__(self, worker_init_fn: Callable[[int], None] | None, states: list[Any]) -> None:
-        self._worker_init_fn, self._states = worker_init_fn, states
+        self._worker_init_fn = worker_init_fn
+        self._states = states
         self._seed = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
         self._first_seed = 0
         self._first_states: list[str] = []
@@ -30,7 +31,8 @@ class WorkerSetup:
         info: Any = get_worker_info()
         if self._worker_init_fn is not None:
             self._worker_init_fn(worker_id)
-        self._first_seed, self._first_states = info.seed, fingerprints()
+        self._first_seed = info.seed
+        self._first_states = fingerprints()
         if len(self._states) == info.num_workers:
             put_back(info.dataset, **self._states[worker_id])
         # A worker has no hook between passes, but makes a fetcher for each.
@@ -60,7 +62,8 @@ def worker_states(loader: Any) -> list[Any]:
     """
     if not (is_torchdata(loader) and running_setup(loader) and holds_a_place(loader.dataset)):
         return []
-    iterator, states = loader._iterator, []
+    iterator = loader._iterator
+    states = []
     is_working = private(iterator, "_workers_status")
     tasks = private(iterator, "_task_info").values()
     ahead = Counter(worker for worker, *result in tasks if result or is_working[worker])

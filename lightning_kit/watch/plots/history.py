@@ -35,9 +35,9 @@ class History(Steps):
         self.skipped: list[int] = []
 
 
-def order_key(place: int, name: str) -> str:
+def order_key(index: int, name: str) -> str:
     """CSVLogger sorts its columns. So a name's place in the model is the heading of one that stays empty."""
-    return f"model_order/{place}/{name}"
+    return f"model_order/{index}/{name}"
 
 
 def read_history(source: Path, losses: Collection[str] = ()) -> History:
@@ -69,8 +69,8 @@ def read_history(source: Path, losses: Collection[str] = ()) -> History:
     history = History()
     history.update(_joined((rows for _, rows in fits), watched))
     recorded = filter(None, (re.search(r"model_order/(\d+)/(.+)", name) for name in columns))
-    places = {match[2]: int(match[1]) for match in recorded}
-    history.order = sorted(places, key=places.__getitem__)
+    indices = {match[2]: int(match[1]) for match in recorded}
+    history.order = sorted(indices, key=indices.__getitem__)
     for key in sorted(key for key in keys if key[0] == "loss"):
         if joined := _joined((rows for _, rows in fits), {key}):
             history.losses[key[1]] = {step: values[key] for step, values in joined.items()}
@@ -81,7 +81,7 @@ def read_history(source: Path, losses: Collection[str] = ()) -> History:
 
 def natural_order(name: object) -> list[str | int]:
     """A sort key that puts layer 2 before layer 10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(name)))]
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", str(name)))]
 
 
 def layers(steps: Steps, order: Iterable[str]) -> tuple[list[str], list[str]]:
@@ -89,12 +89,12 @@ def layers(steps: Steps, order: Iterable[str]) -> tuple[list[str], list[str]]:
     names = defaultdict(set)
     for kind, name in set().union(*steps.values()) - {TOTAL}:
         names[kind.startswith("activation_")].add(name)
-    places = {name: place for place, name in enumerate(order)}
+    indices = {name: index for index, name in enumerate(order)}
 
     def in_order(found: set[str]) -> list[str]:
-        return sorted(found, key=lambda name: (places.get(name, len(places)), natural_order(name)))
+        return sorted(found, key=lambda name: (indices.get(name, len(indices)), natural_order(name)))
 
-    return in_order(names[False] | (places.keys() - names[True])), in_order(names[True])
+    return in_order(names[False] | (indices.keys() - names[True])), in_order(names[True])
 
 
 def _run_of(file: Path) -> str:
@@ -169,7 +169,7 @@ def _rows(
     split = ((number, _cells(line, delimiter)) for number, line in lines)
     filled = ((number, cells) for number, cells in split if any(cells))
     step = header.index("step")
-    keys = {column: key for column, name in enumerate(header) if (key := _key(name, losses))}
+    keys = {column: key for column, key in enumerate(_key(name, losses) for name in header) if key}
     for number, cells in filled:
         if len(cells) < len(header) and next(filled, None) is None:
             warn(f"The last line of {file} is cut short, as a killed run leaves it, and is left out.")

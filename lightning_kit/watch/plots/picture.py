@@ -20,7 +20,8 @@ _TITLES = {
 }
 _ALARM, _ZERO, _SKIPPED = "#e8112d", "#b0b0b0", "#ff8c00"
 _LOSS_COLORS = ("black", "tab:blue", "tab:green", "tab:purple")
-_MOST_LABELS, _LONGEST_LABEL = 60, 48
+_MOST_LABELS = 60
+_LONGEST_LABEL = 48
 
 
 def plot_run(run_dir: PathLike, out: PathLike | None = None, history: History | None = None) -> Path:
@@ -55,7 +56,8 @@ def draw(
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    steps, alarms = sorted(history), broken_steps(history)
+    steps = sorted(history)
+    alarms = broken_steps(history)
     parameters, modules = layers(history, order)
     logged = {kind for kind, _ in set().union(*history.values())}
     kinds = [kind for kind in _TITLES if kind in logged] or ["grad_norm"]
@@ -76,9 +78,9 @@ def draw(
         _label_rows(cells, [] if index and names == columns[index - 1] else names)
         for each in lines:
             each.tick_params(axis="y", which="both", labelsize=8)
-            _mark(each, alarms, _ALARM, "solid")
+            _vertical_lines(each, alarms, _ALARM, "solid")
         for each in (*lines, cells):
-            _mark(each, skipped, _SKIPPED, "dashed")
+            _vertical_lines(each, skipped, _SKIPPED, "dashed")
 
     counts = len(parameters), len(modules), len(steps), len(skipped)
     nouns = ("tensors", "modules", "watched steps", "skipped")
@@ -105,7 +107,7 @@ def _draw_losses(axes: Any, losses: Mapping[str, Mapping[int, float]]) -> None:
     for name, color in zip(longest, _LOSS_COLORS, strict=False):
         steps, values = np.array(sorted(losses[name].items())).T
         lines += axes.plot(steps, values, color=color, linewidth=1, marker=".", markersize=3)
-        _mark(axes, steps[~np.isfinite(values)], _ALARM, "solid")
+        _vertical_lines(axes, steps[~np.isfinite(values)], _ALARM, "solid")
     is_positive = not any(value <= 0 for name in longest for value in losses[name].values())
     is_drawn = any(math.isfinite(value) for name in longest for value in losses[name].values())
     axes.set(ylabel="loss", yscale="log" if is_positive and is_drawn else "linear")
@@ -127,7 +129,7 @@ def _draw_trend(axes: Any, kind: str, history: Steps, grid: Any) -> None:
     axes.set(ylabel=label, yscale="log" if is_log and shown.any() else "linear")
 
 
-def _mark(axes: Any, steps: Any, color: str, style: str) -> None:
+def _vertical_lines(axes: Any, steps: Any, color: str, style: str) -> None:
     """Lines keep their width where a long run leaves a step less than a pixel."""
     if len(steps):
         axes.vlines(steps, 0, 1, transform=axes.get_xaxis_transform(), colors=color, linestyles=style, lw=1)
