@@ -12,7 +12,7 @@ from lightning_kit.core.messages import warn
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.averages import Averages
 from lightning_kit.errors import ConfigError
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.conventions import KEY
 from lightning_kit.pipeline.roles import Averager
 from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import PlainPickle

@@ -17,10 +17,10 @@ from lightning_kit.core.state import State, renamed
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.frozen.base import Base, BaseSection
 from lightning_kit.frozen.omit import describe_omitted
-from lightning_kit.io.archive import write_file
-from lightning_kit.io.formats import FORMAT, KEY
+from lightning_kit.io.conventions import FORMAT, KEY
 from lightning_kit.io.outputs import check_suffix
 from lightning_kit.io.storage import PathLike
+from lightning_kit.io.torch_file import write_file
 from lightning_kit.trainer.backends import Backend, supported_backend
 from lightning_kit.trainer.modes import Modes, unmerged
 from lightning_kit.trainer.ranks import gather_from_ranks

@@ -25,7 +25,7 @@ from lightning_kit.core.state import State
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.frozen.base_file import base_paths
-from lightning_kit.io.formats import IF_TRUSTED, SIBLING, sibling_of, state_key_of
+from lightning_kit.io.conventions import IF_TRUSTED, SIBLING, sibling_of, state_key_of
 from lightning_kit.io.storage import PathLike, exists
 from lightning_kit.io.unbuilt import holds_unbuilt
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from lightning_kit.core.messages import first_names
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.frozen.base import BaseSection
-from lightning_kit.io.formats import FORMAT, KEY, validated
+from lightning_kit.io.conventions import FORMAT, KEY, validated
 from lightning_kit.io.storage import PathLike
 
 # The pipeline's own entries, which a CheckpointSection would overwrite or be overwritten by.

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_kit.checkpoint.formats import read_outline
 from lightning_kit.checkpoint.formats.outline import Outline, Unread
 from lightning_kit.errors import LightningKitError
-from lightning_kit.io.formats import FORMAT, KEY, SIBLING, sibling_of, state_key_of
+from lightning_kit.io.conventions import FORMAT, KEY, SIBLING, sibling_of, state_key_of
 from lightning_kit.io.storage import PathLike, exists, kind_of
 from lightning_kit.io.unbuilt import Unbuilt
 

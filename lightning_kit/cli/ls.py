@@ -1,5 +1,6 @@
 """`lightning-kit ls`."""
 
+import gc
 from dataclasses import asdict
 from typing import Any
 
@@ -27,7 +28,11 @@ def ls(folder: str, monitor: str | None, as_json: bool) -> None:
     """List the checkpoints beneath a folder, best first."""
     from lightning_kit.runs.listing import Listing
 
-    listing = Listing(folder)
+    gc.freeze()  # To look through torch's own objects again and again would take a third of the time.
+    try:
+        listing = Listing(folder)
+    finally:
+        gc.unfreeze()
     entries = listing.best_first(monitor)
     monitors = listing.monitors(monitor)
     settings = masked_differences([entry.settings for entry in entries])

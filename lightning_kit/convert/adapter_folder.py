@@ -11,7 +11,7 @@ from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import join
 from lightning_kit.core.state import State
 from lightning_kit.errors import ConfigError
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.conventions import KEY
 from lightning_kit.io.outputs import check_folder, write_folder
 from lightning_kit.io.storage import PathLike, absolute
 from lightning_kit.io.tensor_file import save_tensors

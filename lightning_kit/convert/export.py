@@ -20,11 +20,11 @@ from lightning_kit.core.parallel_keys import with_parallel
 from lightning_kit.core.state import renamed
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import ConfigError
-from lightning_kit.io.archive import write_file
-from lightning_kit.io.formats import FORMAT, KEY
-from lightning_kit.io.outputs import MARK, check_file, check_suffix, format_of, refuse_inputs
+from lightning_kit.io.conventions import FORMAT, KEY
+from lightning_kit.io.outputs import OUTPUT_MARK, check_file, check_suffix, format_of, refuse_inputs
 from lightning_kit.io.storage import PathLike, atomic_write
 from lightning_kit.io.tensor_file import is_native, save_tensors
+from lightning_kit.io.torch_file import write_file
 from lightning_kit.nonfinite.mark import check_export
 
 FORMATS = ("safetensors", "peft", "pretrained", "lightning")
@@ -106,7 +106,7 @@ def _write_safetensors(state: Mapping[str, Any], out: PathLike) -> None:
     if foreign := [key for key, value in state.items() if not is_native(value)]:
         raise ConfigError(f"safetensors cannot hold {first_names(foreign)}. Use format='lightning'.")
     with atomic_write(out) as file:
-        save_tensors(file, state, made_as=MARK)
+        save_tensors(file, state, made_as=OUTPUT_MARK)
 
 
 def _ordinary_checkpoint(

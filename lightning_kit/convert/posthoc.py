@@ -9,8 +9,8 @@ from lightning_kit.core.messages import first_names
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.ema.snapshots import last_snapshot, reconstruct_ema, run_of, step_of
 from lightning_kit.errors import CheckpointError, ConfigError
-from lightning_kit.io.archive import write_file
 from lightning_kit.io.storage import PathLike, folder_of, scratch_folder
+from lightning_kit.io.torch_file import write_file
 from lightning_kit.runs.listing import Listing
 
 

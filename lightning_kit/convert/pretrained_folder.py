@@ -25,7 +25,7 @@ from lightning_kit.core.parallel_keys import plain_key
 from lightning_kit.core.state import State, misfits
 from lightning_kit.core.versions import require
 from lightning_kit.errors import BaseMismatchError, ConfigError
-from lightning_kit.io.formats import FORMAT, KEY, validated
+from lightning_kit.io.conventions import FORMAT, KEY, validated
 from lightning_kit.io.outputs import check_folder, write_folder
 from lightning_kit.io.storage import (
     PathLike,

@@ -20,8 +20,7 @@ from lightning_kit.core.names import named_tensors
 from lightning_kit.ema.posthoc import Profile, combine, exponent_of
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.errors import CheckpointError, ConfigError
-from lightning_kit.io.archive import load_file, write_file
-from lightning_kit.io.formats import FORMAT, KEY, validated
+from lightning_kit.io.conventions import FORMAT, KEY, validated
 from lightning_kit.io.storage import (
     PathLike,
     absolute,
@@ -32,6 +31,7 @@ from lightning_kit.io.storage import (
     scratch_folder,
 )
 from lightning_kit.io.tensor_file import is_native, load_tensors, stream_tensors, unpacked
+from lightning_kit.io.torch_file import load_file, write_file
 
 ByExponent = dict[float, dict[str, Tensor]]
 

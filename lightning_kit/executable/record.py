@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from lightning_kit import __version__
 from lightning_kit.core.messages import warn
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import validated
+from lightning_kit.io.conventions import validated
 
 FORMAT = 1
 MISMATCH_POLICIES = ("warn", "error", "ignore")

@@ -14,7 +14,6 @@ from lightning_kit.core.content import digest
 from lightning_kit.core.messages import progress
 from lightning_kit.core.state import State
 from lightning_kit.frozen.base import BaseSection
-from lightning_kit.io.archive import load_file
 from lightning_kit.io.storage import (
     PathLike,
     atomic_write,
@@ -26,6 +25,7 @@ from lightning_kit.io.storage import (
     real_path,
 )
 from lightning_kit.io.tensor_file import stream_tensors, unpacked
+from lightning_kit.io.torch_file import load_file
 
 BASE_FILE = re.compile(r"base-[0-9a-f]{16}\.(safetensors|pt)")
 

@@ -18,10 +18,10 @@ from lightning_kit.errors import ConfigError, without_passwords
 from lightning_kit.frozen.restore import restore_frozen
 from lightning_kit.importing.advice import advice_on
 from lightning_kit.importing.optimizers import without_averages
-from lightning_kit.io.archive import write_file
-from lightning_kit.io.formats import FORMAT, KEY
+from lightning_kit.io.conventions import FORMAT, KEY
 from lightning_kit.io.outputs import check_file, refuse_inputs
 from lightning_kit.io.storage import PathLike
+from lightning_kit.io.torch_file import write_file
 
 
 def import_checkpoint(

@@ -36,7 +36,7 @@ from lightning_kit.io.storage import (
     refuse_special_file,
 )
 
-MARK = "lightning-kit output"
+OUTPUT_MARK = "lightning-kit output"
 MANIFEST = ".lightning-kit-output"
 
 _TORCH_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".tar", ".pkl")
@@ -98,16 +98,16 @@ def _is_output(path: PathLike) -> bool:
         start = file.read(256)
         if not start:  # An empty file, as `tempfile` makes, has nothing to lose.
             return True
-        if f'"made_as":"{MARK}"'.encode() in start:  # the metadata of safetensors
+        if f'"made_as":"{OUTPUT_MARK}"'.encode() in start:  # the metadata of safetensors
             return True
-        file.seek(max(filesystem.size(inner) - len(MARK), 0))
-        return bool(file.read() == MARK.encode())
+        file.seek(max(filesystem.size(inner) - len(OUTPUT_MARK), 0))
+        return bool(file.read() == OUTPUT_MARK.encode())
 
 
-def mark_archive(file: IO[bytes]) -> None:
+def mark_as_output(file: IO[bytes]) -> None:
     """Give a finished zip the mark as its comment, whose length is the zip's last two bytes."""
     file.seek(-2, os.SEEK_END)
-    file.write(struct.pack("<H", len(MARK)) + MARK.encode())
+    file.write(struct.pack("<H", len(OUTPUT_MARK)) + OUTPUT_MARK.encode())
 
 
 def check_folder(out: PathLike, names: Iterable[str], rivals: tuple[str, ...], *, overwrite: bool) -> None:

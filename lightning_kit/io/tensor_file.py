@@ -16,7 +16,7 @@ import torch
 from lightning_kit.core.content import content_size, is_dense_or_dtensor, is_dtensor, raw_bytes
 from lightning_kit.core.messages import progress
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import USE_ANOTHER
+from lightning_kit.io.conventions import USE_ANOTHER
 from lightning_kit.io.zips import verify_archive
 
 

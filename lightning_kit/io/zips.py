@@ -12,7 +12,7 @@ from typing import IO
 
 from lightning_kit.core.messages import progress
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import NON_TENSOR_LIMIT, USE_ANOTHER, check_size
+from lightning_kit.io.conventions import NON_TENSOR_LIMIT, USE_ANOTHER, check_size
 from lightning_kit.io.storage import PathLike
 
 _CHUNK = 2**20

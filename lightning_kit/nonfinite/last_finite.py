@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import pytorch_lightning as pl
 import xxhash
 
-from lightning_kit.checkpoint.formats.dcp_folder import META_FILE
+from lightning_kit.checkpoint.formats import folder_format
 from lightning_kit.checkpoint.run_folder import run_folder_of
 from lightning_kit.checkpoint.sections import (
     Checkpoint,
@@ -24,13 +24,13 @@ from lightning_kit.checkpoint.sections import (
 )
 from lightning_kit.core.attached import attached
 from lightning_kit.core.messages import first_names, warn
-from lightning_kit.io.formats import KEY
+from lightning_kit.errors import CheckpointError
+from lightning_kit.io.conventions import KEY
 from lightning_kit.io.storage import (
     PathLike,
     absolute,
     folder_of,
     is_local,
-    kind_of,
     locate,
     names_in,
     real_path,
@@ -42,8 +42,6 @@ from lightning_kit.run_storage import Storage, storage_of
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.ranks import on_rank_zero
 from lightning_kit.trainer.wrapping import Original, Wrappers
-
-_ENTRIES = (f"/{META_FILE}", "_model_states.pt")  # the second is DeepSpeed's
 
 
 class Verdict(NamedTuple):
@@ -202,9 +200,8 @@ def named_by(link: NonfiniteSection | ExplodedSection, path: str) -> str | None:
 
 def _digest(path: str) -> str | None:
     """Of a file's end, where a zip lists its records' checksums."""
-    filesystem, inner = locate(path)
-    with suppress(OSError, ValueError):
-        if kind_of(path) == "directory":  # The file with Lightning's entries stands for it.
-            inner = min(name for name in filesystem.find(inner) if name.endswith(_ENTRIES))
+    with suppress(OSError, ValueError, CheckpointError):
+        folder = folder_format(path)  # The file with Lightning's entries stands for it.
+        filesystem, inner = locate(folder.entries_file(path) if folder else path)
         return xxhash.xxh3_64_hexdigest(filesystem.tail(inner, 4096))
     return None

@@ -26,7 +26,7 @@ from lightning_kit.core.versions import takes_weights_only, unpickles_checkpoint
 from lightning_kit.ema.averages import Averages
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.frozen.restore import BaseOptions
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.conventions import KEY
 from lightning_kit.io.storage import PathLike
 from lightning_kit.nonfinite.last_finite import named_by
 from lightning_kit.nonfinite.mark import refuse_nonfinite

@@ -20,7 +20,7 @@ from lightning_kit.core.messages import warn
 from lightning_kit.core.parallel_keys import parallel_parts
 from lightning_kit.core.state import canonical
 from lightning_kit.ema.averages import TRAINING, Averages
-from lightning_kit.io.formats import FORMAT, KEY
+from lightning_kit.io.conventions import FORMAT, KEY
 from lightning_kit.io.storage import PathLike
 from lightning_kit.pipeline.run import TUNER_FILES, Request, Run, request_of
 from lightning_kit.run_storage import Storage, storage_of

@@ -19,7 +19,7 @@ from lightning_kit.core.names import named_tensors
 from lightning_kit.ema.averages import Averages
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.frozen.base import Base
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.conventions import KEY
 from lightning_kit.trainer.lightning import is_a, private
 from lightning_kit.trainer.wrapping import Original
 

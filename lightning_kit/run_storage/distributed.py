@@ -19,7 +19,7 @@ from lightning_kit.checkpoint.formats.rank_files import sharded_key
 from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
 from lightning_kit.core.names import named_tensors
 from lightning_kit.core.state import State, canonical
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.conventions import KEY
 from lightning_kit.io.storage import (
     PathLike,
     discard,

@@ -25,7 +25,7 @@ from lightning_kit.core.names import named_parameters, named_tensors
 from lightning_kit.core.state import State, canonical
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.conventions import KEY
 from lightning_kit.io.storage import PathLike, is_local
 from lightning_kit.run_storage.distributed import DistributedStorage, GatheredFiles
 from lightning_kit.run_storage.files import LeftToStrategy, Read, Storage, Write, weights_in

@@ -18,8 +18,7 @@ from lightning_kit.core.state import State
 from lightning_kit.core.versions import copies_before_async_write, takes_weights_only
 from lightning_kit.ema.averages import Averages
 from lightning_kit.frozen.base_file import BaseFiles, PluginBaseFiles
-from lightning_kit.io.archive import write_file
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.conventions import KEY
 from lightning_kit.io.storage import (
     PathLike,
     copy_file,
@@ -30,6 +29,7 @@ from lightning_kit.io.storage import (
     make_folder,
     old_name,
 )
+from lightning_kit.io.torch_file import write_file
 from lightning_kit.trainer.backends import Backend
 from lightning_kit.trainer.lightning import is_a, namespace, private
 from lightning_kit.trainer.wrapping import Original, Wrapper

@@ -19,8 +19,7 @@ from lightning_kit.core.state import renamed
 from lightning_kit.errors import CheckpointError, ConfigError, without_passwords
 from lightning_kit.frozen.base import BaseSection
 from lightning_kit.frozen.base_file import BaseFiles, base_paths
-from lightning_kit.io.archive import write_file
-from lightning_kit.io.formats import FORMAT, KEY
+from lightning_kit.io.conventions import FORMAT, KEY
 from lightning_kit.io.outputs import check_file, refuse_inputs
 from lightning_kit.io.storage import (
     PathLike,
@@ -29,6 +28,7 @@ from lightning_kit.io.storage import (
     kind_of,
     make_folder,
 )
+from lightning_kit.io.torch_file import write_file
 from lightning_kit.runs.file_weights import FileWeights
 from lightning_kit.runs.listing import AVERAGED_FROM, Entry, Listing
 from lightning_kit.runs.mean import Mean, unaveraged

@@ -22,7 +22,7 @@ from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
 from lightning_kit.frozen.base import BaseSection
 from lightning_kit.frozen.base_file import base_paths
-from lightning_kit.io.formats import FORMAT, KEY, sibling_of, state_key_of
+from lightning_kit.io.conventions import FORMAT, KEY, sibling_of, state_key_of
 from lightning_kit.io.storage import PathLike, real_path
 from lightning_kit.runs.finding import Found, size_of
 from lightning_kit.runs.scores import Score, scores_in

@@ -16,7 +16,7 @@ from lightning_kit.core.names import join
 from lightning_kit.core.parallel_keys import without_parallel
 from lightning_kit.core.state import State, renamed
 from lightning_kit.errors import BaseMismatchError, CheckpointError, ConfigError
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.conventions import KEY
 from lightning_kit.runs.file_weights import FileWeights, in_double
 
 # For files that do not list their buffers: an entry's last name, and a neighbour that shows what it is.

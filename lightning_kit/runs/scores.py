@@ -16,7 +16,7 @@ from lightning_kit.checkpoint.formats import read_outline
 from lightning_kit.checkpoint.formats.outline import Outline
 from lightning_kit.core.paths import path_parts, shared_length
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.conventions import KEY
 from lightning_kit.io.storage import PathLike, real_path
 
 

@@ -14,7 +14,7 @@ from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.core.paths import path_parts, shared_length
 from lightning_kit.core.plain import Converter, flatten
 from lightning_kit.errors import MASK, without_passwords
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.conventions import KEY
 from lightning_kit.io.storage import real_path
 from lightning_kit.io.unbuilt import Unbuilt, name_of
 

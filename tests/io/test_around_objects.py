@@ -17,7 +17,7 @@ from torch import nn
 
 from lightning_kit import CheckpointError
 from lightning_kit.checkpoint.hyperparameters.plain_values import opened
-from lightning_kit.io.archive import load_file, write_file
+from lightning_kit.io.torch_file import load_file, write_file
 from lightning_kit.io.unbuilt import holds_unbuilt
 from tests.helpers import assert_identical
 

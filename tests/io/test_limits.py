@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import lightning_kit as kit
-from lightning_kit.io import formats
+from lightning_kit.io import conventions
 from tests.helpers import ROOT, Model, assert_identical, fit, weights
 
 HUGE = 3 * 2**30
@@ -100,7 +100,7 @@ def test_a_base_file_whose_header_is_too_large():
 
 
 def test_tensors_do_not_count_and_trust_lifts_the_limit(monkeypatch):
-    monkeypatch.setattr(formats, "NON_TENSOR_LIMIT", 50_000)
+    monkeypatch.setattr(conventions, "NON_TENSOR_LIMIT", 50_000)
     model = Model(seed=1)
     torch.save({"model": model.state_dict()}, "tensors.pt")
     torch.save({"model": model.state_dict(), "text": "x" * 50_000}, "text.pt")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.conventions import KEY
 from lightning_kit.io.storage import PathLike
 
 SECTION = "checkpoint_scores"

@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_kit.core.names import join, named_parameters
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.conventions import KEY
 
 
 class Trained:

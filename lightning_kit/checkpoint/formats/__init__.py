@@ -9,7 +9,7 @@ from typing import TypeVar
 from lightning_kit.checkpoint.formats.container import Container, FileContainer, FolderContainer, OtherFormat
 from lightning_kit.checkpoint.formats.outline import Outline
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import USE_ANOTHER
+from lightning_kit.io.conventions import USE_ANOTHER
 from lightning_kit.io.storage import PathLike, absolute, kind_of, local_copy, locate, move_aside, old_name
 
 C = TypeVar("C")

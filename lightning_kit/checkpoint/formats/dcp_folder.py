@@ -14,9 +14,9 @@ from lightning_kit.checkpoint.formats.rank_files import add_rank_files, sharded_
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.core.messages import first_names
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.archive import load_file
-from lightning_kit.io.formats import KEY, check_size
+from lightning_kit.io.conventions import KEY, check_size
 from lightning_kit.io.storage import PathLike
+from lightning_kit.io.torch_file import load_file
 from lightning_kit.io.zips import has_checksums, verify_archive
 
 META_FILE = "meta.pt"

@@ -13,9 +13,9 @@ from lightning_kit.core.names import clean_key
 from lightning_kit.core.state import renamed
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.archive import load_file, write_file
-from lightning_kit.io.formats import FORMAT, KEY
+from lightning_kit.io.conventions import FORMAT, KEY
 from lightning_kit.io.storage import PathLike
+from lightning_kit.io.torch_file import load_file, write_file
 from lightning_kit.trainer.backends.flat import shaped
 
 _NAME = "averages-{}.pt"

@@ -6,7 +6,7 @@ from typing import IO, Any
 from lightning_kit.checkpoint.formats.container import FileContainer
 from lightning_kit.checkpoint.formats.outline import Outline, Unread
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import check_size
+from lightning_kit.io.conventions import check_size
 from lightning_kit.io.storage import PathLike
 
 

@@ -4,7 +4,7 @@ from typing import IO
 
 from lightning_kit.checkpoint.formats.outline import Outline, OutlineUnpickler
 from lightning_kit.checkpoint.formats.torch_zip import TorchFile
-from lightning_kit.io.formats import OLD_FORMAT
+from lightning_kit.io.conventions import OLD_FORMAT
 from lightning_kit.io.storage import PathLike
 
 

@@ -11,7 +11,7 @@ from lightning_kit.checkpoint.formats.container import FileContainer, Load, Othe
 from lightning_kit.checkpoint.formats.outline import Outline, OutlineUnpickler, Unread
 from lightning_kit.core.versions import record_size
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import check_size
+from lightning_kit.io.conventions import check_size
 from lightning_kit.io.storage import PathLike
 from lightning_kit.io.zips import has_checksums, is_folder, name_within, refuse_other_compression
 
@@ -22,12 +22,12 @@ class TorchFile(FileContainer):
     """Any file that `torch.load` reads."""
 
     def read(self, *, read_tensors: bool = True, lazy: bool = False) -> Any:
-        from lightning_kit.io.archive import load_file
+        from lightning_kit.io.torch_file import load_file
 
         return load_file(self.path, self.shown, trusted=self.trusted, verify=read_tensors, mapped=lazy)
 
     def read_for_trainer(self, lightnings_load: Load | None = None, *, verify: bool = True) -> Any:
-        from lightning_kit.io.archive import load_file
+        from lightning_kit.io.torch_file import load_file
 
         return load_file(
             self.path, self.shown, trusted=self.trusted, verify=verify, plain_load=lightnings_load

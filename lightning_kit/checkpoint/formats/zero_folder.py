@@ -18,9 +18,9 @@ from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import clean_key
 from lightning_kit.core.state import State, renamed
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.archive import load_file
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.conventions import KEY
 from lightning_kit.io.storage import kind_of, locate, names_in
+from lightning_kit.io.torch_file import load_file
 from lightning_kit.io.unbuilt import Unbuilt
 from lightning_kit.io.zips import has_checksums
 

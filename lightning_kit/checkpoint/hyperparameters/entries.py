@@ -7,7 +7,7 @@ from lightning_kit.checkpoint.hyperparameters.plain_values import opened
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.core.messages import first_names
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import IF_TRUSTED
+from lightning_kit.io.conventions import IF_TRUSTED
 from lightning_kit.io.storage import PathLike
 
 

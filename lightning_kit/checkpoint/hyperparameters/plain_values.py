@@ -30,7 +30,7 @@ from omegaconf import DictConfig, ListConfig
 from lightning_kit.checkpoint.hyperparameters.configs import ConfigBuilder, NeedsTrust, is_config
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.around_objects import Builder
-from lightning_kit.io.formats import IF_TRUSTED
+from lightning_kit.io.conventions import IF_TRUSTED
 from lightning_kit.io.unbuilt import holds_unbuilt, is_reference, name_of
 
 NEEDS_TRUST = "which needs trusted=True"

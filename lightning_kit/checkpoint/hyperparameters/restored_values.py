@@ -29,7 +29,7 @@ from lightning_kit.checkpoint.sections import Checkpoint, Sections, StoredValue
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.state import State
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.formats import IF_TRUSTED
+from lightning_kit.io.conventions import IF_TRUSTED
 from lightning_kit.io.storage import PathLike
 from lightning_kit.io.unbuilt import is_unbuilt
 

@@ -26,7 +26,7 @@ from lightning_kit.core.names import clean_key, dotted_name
 from lightning_kit.core.plain import config_items
 from lightning_kit.core.state import State
 from lightning_kit.frozen.base import BaseSection
-from lightning_kit.io.formats import KEY
+from lightning_kit.io.conventions import KEY
 
 
 def store_hyperparameters(checkpoint: Checkpoint, module: nn.Module, whole: State, base: BaseSection) -> None:

@@ -27,8 +27,8 @@ from lightning_kit.core.rng import isolated_rng, set_rng_state
 from lightning_kit.errors import CheckpointError
 from lightning_kit.guard.diagnosis.batches import Call, KeptCalls, nonfinite_fields, nonfinite_kind, plain
 from lightning_kit.guard.diagnosis.trace import LOSS, Sighting, Trace
-from lightning_kit.io.archive import write_file
 from lightning_kit.io.storage import folder_of, make_folder
+from lightning_kit.io.torch_file import write_file
 from lightning_kit.trainer.backends import Backend
 from lightning_kit.trainer.changes import recording
 from lightning_kit.trainer.ranks import from_each_rank, over_ranks

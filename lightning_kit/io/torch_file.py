@@ -10,8 +10,8 @@ import torch
 
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.around_objects import PICKLE_MODULE, has_objects, load_around_objects
-from lightning_kit.io.formats import IF_TRUSTED, OLD_FORMAT, USE_ANOTHER
-from lightning_kit.io.outputs import mark_archive
+from lightning_kit.io.conventions import IF_TRUSTED, OLD_FORMAT, USE_ANOTHER
+from lightning_kit.io.outputs import mark_as_output
 from lightning_kit.io.storage import PathLike, atomic_write
 from lightning_kit.io.unbuilt import holds_unbuilt
 from lightning_kit.io.zips import first_bytes, verify_archive
@@ -76,4 +76,4 @@ def write_file(contents: dict[str, Any], path: PathLike, *, is_output: bool = Fa
                 raise error.__context__ from None
             raise
         if is_output:
-            mark_archive(file)
+            mark_as_output(file)
