@@ -1,14 +1,13 @@
 """One fit under watch: which steps are read, and when the collectors' numbers are sent."""
 
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import cast
-from weakref import WeakSet
 
 import pytorch_lightning as pl
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_kit.core.messages import first_names, warn
 from lightning_kit.errors import LightningKitError
 from lightning_kit.trainer.lightning import among, logger_step, private
 from lightning_kit.trainer.ranks import over_ranks
@@ -19,6 +18,7 @@ from lightning_kit.watch.charts import send
 from lightning_kit.watch.collectors import GradientNorms, ParameterNorms, UpdateRatios, nonfinite_counts
 from lightning_kit.watch.handover import Handover
 from lightning_kit.watch.nonfinite import NonfiniteCounts
+from lightning_kit.watch.omissions import Omissions
 from lightning_kit.watch.plots.history import order_key
 from lightning_kit.watch.watched import Collector, Kind, WatchedFit, WatchSettings
 from lightning_kit.watch.watchlist import Watchlist
@@ -30,6 +30,16 @@ COLLECTORS: dict[Kind | None, tuple[type[Collector], ...]] = {
     "all": (GradientNorms, ParameterNorms, UpdateRatios),
     None: (),
 }
+
+
+@dataclass
+class _Batch:
+    """What has happened in the present batch."""
+
+    ran_backward: bool = False
+    tried_a_step: bool = False
+    announced: set[int] = field(default_factory=set)  # the parameters of the optimizers that Lightning showed
+    read: list[Optimizer] = field(default_factory=list)
 
 
 class Watcher(WatchedFit):
@@ -51,18 +61,13 @@ class Watcher(WatchedFit):
             self._wrappers.enter_context(clipping)
         # Optimizers that sat out the last watched step, as in a GAN. Each is read when it next steps.
         self._late: list[Optimizer] = []
-        self._read_in_batch: list[Optimizer] = []
-        self._unlisted: WeakSet[Optimizer] = WeakSet()  # Those that step behind the Trainer's back.
-        self._announced: set[int] = set()  # The parameters of the optimizers that Lightning has shown.
-        self._has_tried_a_step = False
-        self._ran_backward = False
-        self._warned_of_unseen = False
-        self._named_in_warnings: set[str] = set()
+        self._batch = _Batch()
+        self._omissions = Omissions(self)
         self._ordered: set[str] = set()  # The names whose place in the model has been logged.
 
     def start_batch(self) -> None:
         self._counter.start_batch(self.trainer)
-        self.is_due = self._is_near() and self._counter.steps() + 1 >= self.settings.every
+        self.is_due = self._may_be_due() and self._counter.steps() + 1 >= self.settings.every
         if self.is_due:
             for collector in self.collectors.values():
                 collector.start_forward()
@@ -74,29 +79,29 @@ class Watcher(WatchedFit):
     def before_backward(self, loss: Tensor) -> None:
         if self.trainer.lightning_module.automatic_optimization:
             self.end_forward()
-        self._ran_backward = True
+        self._batch.ran_backward = True
         self.scaling.note_loss(loss)
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Lightning's hook."""
         if self.backend.is_accumulating:
             return
-        if self._is_reading():
-            self._announced.update(map(id, self.backend.parameters_of(optimizer)))
+        if self._may_read():
+            self._batch.announced.update(map(id, self.backend.parameters_of(optimizer)))
         self._read_optimizer(optimizer)
 
     def _before_any_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         """torch's hook, which also sees an optimizer inside another, and one that steps in backward."""
         if has_closure:  # Its gradients are still to come.
             return
-        self._unlisted.add(optimizer)
+        self._omissions.undriven.add(optimizer)
         if self._handover.has_changed_before(optimizer):
             self._read_gradients_again(optimizer)
-        if not (self._is_reading() and self._was_announced(optimizer)):
+        if not (self._may_read() and self._was_announced(optimizer)):
             self._read_optimizer(optimizer)
 
     def _was_announced(self, optimizer: Optimizer) -> bool:
-        return self._announced.issuperset(map(id, self.backend.parameters_of(optimizer)))
+        return self._batch.announced.issuperset(map(id, self.backend.parameters_of(optimizer)))
 
     def _after_any_step(self, optimizer: Optimizer) -> None:
         if self._handover.has_changed_after(optimizer):
@@ -107,13 +112,13 @@ class Watcher(WatchedFit):
         norms.read_again(self._handover.optimizer or optimizer, self.parameters_in(optimizer))
 
     def _read_optimizer(self, optimizer: Optimizer) -> None:
-        self._has_tried_a_step = True
-        if self._is_reading() and not self.saw_gradients:
+        self._batch.tried_a_step = True
+        if self._may_read() and not self.saw_gradients:
             self.saw_gradients = self._has_gradients(optimizer)
-        wanted = (self.is_due or optimizer in self._late) and optimizer not in self._read_in_batch
+        wanted = (self.is_due or optimizer in self._late) and optimizer not in self._batch.read
         reads_gradients = wanted and GradientNorms in self.collectors
         # Steps that a scaler skips never make one due, so a run that only overflows is screened too.
-        overdue = self._is_near() and not (self.nonfinite.has_warned or reads_gradients)
+        overdue = self._may_be_due() and not (self.nonfinite.has_warned or reads_gradients)
         overflowed = (self.settings.raises or overdue) and self._screen(optimizer)
         if wanted and not overflowed:
             self._collect(optimizer)
@@ -122,35 +127,29 @@ class Watcher(WatchedFit):
     def end_batch(self) -> None:
         self.end_forward()
         self._handover.end()
-        missed_gradients = self._is_reading() and self._ran_backward and not self.saw_gradients
-        is_unseen = missed_gradients or not self._has_tried_a_step
+        missed_gradients = self._may_read() and self._batch.ran_backward and not self.saw_gradients
+        is_unseen = missed_gradients or not self._batch.tried_a_step
         is_skipped = self._counter.is_skipping
         if is_skipped:
             self.scaling.forget_losses()
         stepped = self._counter.end_batch(self.trainer)
-        if stepped and is_unseen and not self._warned_of_unseen:
-            self._warned_of_unseen = True
-            warn(
-                "WatchCallback cannot see this run's gradients, so it neither logs nor checks them. It reads "
-                "them in an optimizer's `step`. For one with a closure, use what self.optimizers() returns."
-            )
-        if self._has_tried_a_step:
+        if stepped and is_unseen:
+            self._omissions.warn_of_unseen_step()
+        if self._batch.tried_a_step:
             self._tries += 1
         if self.is_due and self._counter.steps() < self.settings.every and not self.nonfinite.counts():
             self._clear()  # It was no step after all: a part that is not watched overflowed.
-        if self.is_due and self._read_in_batch:
+        if self.is_due and self._batch.read:
             self._finish_step()
-        if self._read_in_batch or self.nonfinite.screened:
-            self._late = [optimizer for optimizer in self._late if optimizer not in self._read_in_batch]
+        if self._batch.read or self.nonfinite.screened:
+            self._late = [optimizer for optimizer in self._late if optimizer not in self._batch.read]
             self._send()
-        if stepped or self._has_tried_a_step or is_skipped:
+        if stepped or self._batch.tried_a_step or is_skipped:
             for collector in self.collectors.values():
                 collector.end_step()
-        self._has_tried_a_step = False
-        self._ran_backward = False
+        self._batch = _Batch()
         self.saw_gradients = False
         self._parameters = None
-        self._announced = set()
 
     def close(self) -> None:
         self.end_forward()
@@ -165,11 +164,12 @@ class Watcher(WatchedFit):
         is_excused = self.scaling.explains_overflow()
         return bool(over_ranks(self.trainer, int(is_excused), "min")) if self.settings.sharded else is_excused
 
-    def _is_near(self) -> bool:
+    def _may_be_due(self) -> bool:
+        """Known without a wait for the device, which alone knows the steps that a scaler skipped."""
         return self._tries + 1 >= self.settings.every
 
-    def _is_reading(self) -> bool:
-        return self.settings.raises or self._is_near() or bool(self._late)
+    def _may_read(self) -> bool:
+        return self.settings.raises or self._may_be_due() or bool(self._late)
 
     def _screen(self, optimizer: Optimizer) -> bool:
         overflowed = self.nonfinite.screen(optimizer)
@@ -193,26 +193,21 @@ class Watcher(WatchedFit):
             return
         for kind, collector in self.collectors.items():
             collector.before_step(optimizer, updated, found[kind])
-        self._read_in_batch.append(optimizer)
+        self._batch.read.append(optimizer)
         if GradientNorms in self.collectors:
             self._handover.begin(optimizer)
         self.nonfinite.warn_of("gradients", broken)
         # A training_step that returns None leaves no gradient at all, and means to.
         if self._has_gradients(optimizer):
-            stepped = self.parameters_in(*self._read_in_batch[:-1])  # Their gradients may be cleared.
-            used = updated.keys() | stepped.keys()
-            unused = [name for name, p in parameters.items() if p.requires_grad and name not in used]
-            self._name_once(unused, "got no gradient", "Use them in the loss, or freeze them.")
+            stepped = self.parameters_in(*self._batch.read[:-1])  # Their gradients may be cleared.
+            self._omissions.warn_of_unused(parameters, updated.keys() | stepped.keys())
 
     def _finish_step(self) -> None:
         for collector in self.collectors.values():
             collector.after_step()
         if norms := self.collectors.get(ParameterNorms):
             self.nonfinite.warn_of(norms.kind, nonfinite_counts(norms.summaries))
-        optimized = self.parameters_in(*self.trainer.optimizers, *self._unlisted)
-        strays = [name for name, p in self.parameters().items() if p.requires_grad and name not in optimized]
-        remedy = "Their gradients are not logged. Return them from configure_optimizers, or freeze them."
-        self._name_once(strays, "were in none of the Trainer's optimizers", remedy)
+        self._omissions.warn_of_unoptimized()
         self._late = list(self.trainer.optimizers)
         self._tries = 0
         self._counter.restart()
@@ -244,10 +239,4 @@ class Watcher(WatchedFit):
     def _clear(self) -> None:
         for collector in self.collectors.values():
             collector.clear()
-        self._read_in_batch.clear()
-
-    def _name_once(self, names: list[str], finding: str, remedy: str) -> None:
-        if new := [name for name in names if name not in self._named_in_warnings]:
-            self._named_in_warnings.update(new)
-            step = logger_step(self.trainer)
-            warn(f"Trainable parameters {finding} at step {step}: {first_names(new, 10)}. {remedy}")
+        self._batch.read.clear()
