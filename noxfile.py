@@ -33,6 +33,13 @@ def tests(session):
 
 
 @nox.session
+def strategies(session):
+    """The matrix of DDP, its launchers, FSDP and tensor parallelism, of which `tests` runs one case each."""
+    session.install(*PINNED, *EVERYTHING)
+    session.run(*PYTEST, "--matrix", "-m", "matrix", *session.posargs)
+
+
+@nox.session
 def libraries(session):
     """The tests that need users' own libraries, or an S3, FTP or SFTP server on this machine."""
     session.install(*PINNED, *EVERYTHING, *nox.project.dependency_groups(PROJECT, "libraries"))
@@ -79,14 +86,14 @@ def lowest(session):
     declared = [*PROJECT["project"]["dependencies"], *(each for extra in extras for each in extra)]
     pins = [each.replace(">=", "==") for each in declared]
     session.install(*pins, "lightning==2.2.1", "setuptools<81", *EVERYTHING)  # It imports pkg_resources.
-    session.run(*PYTEST, *session.posargs)
+    session.run(*PYTEST, "--matrix", *session.posargs)
 
 
 @nox.session(python="3.14")
 def newest(session):
     """The tests on the newest release of everything, and the newest Python that torch supports."""
     session.install(*NEWEST, *EVERYTHING)
-    session.run(*PYTEST, *session.posargs)
+    session.run(*PYTEST, "--matrix", *session.posargs)
 
 
 @nox.session
@@ -96,7 +103,7 @@ def prerelease(session):
     session.install(
         "--upgrade", "--pre", "torch", "lightning", "pytorch-lightning", "hydra-core", "omegaconf"
     )
-    session.run(*PYTEST, *session.posargs)
+    session.run(*PYTEST, "--matrix", *session.posargs)
 
 
 @nox.session

@@ -7,7 +7,7 @@
 | `python`, `bash` | run; a page's Python samples share one namespace, which starts empty |
 | `text` | looked for, line by line, in what was printed since the last one; `...` stands for anything |
 
-tests/test_cli.py and tests/examples/ run the commands of docs/cli.md, docs/hydra.md and docs/examples.md.
+tests/cli/ and tests/examples/ run the commands of docs/cli.md, docs/hydra.md and docs/examples.md.
 """
 
 import inspect
@@ -30,7 +30,6 @@ from pytorch_lightning.utilities.rank_zero import rank_zero_module
 
 import lightning_kit as kit
 from lightning_kit.cli import main as command_line
-from tests.examples.script import run_here
 from tests.helpers import ROOT, Model, loader
 from tests.versions import needs
 
@@ -198,11 +197,6 @@ def test_the_readmes_yaml_adds_the_five_callbacks():
     assert sum(type(callback).__name__ in kit.__all__ for callback in trainer.callbacks) == 5
 
 
-def test_the_readme_shows_what_the_example_prints(capsys):
-    run_here()
-    assert_shown(readme("text"), capsys.readouterr().out)
-
-
 @needs("pytorch-lightning", "2.6")  # It ends with ExactResume.
 def test_the_tutorial_goes_as_told():
     steps = blocks(read("tutorial.md"))
@@ -213,7 +207,10 @@ def test_the_tutorial_goes_as_told():
         person.follow(steps[killed:])
 
 
-@pytest.mark.parametrize("page", FOLLOWED)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=pytest.mark.matrix if page == "distributed.md" else ()) for page in FOLLOWED],
+)
 def test_a_page_goes_as_told(page):
     with reader(with_model="(tutorial.md)'s `model.py`" in read(page)) as person:
         person.follow(blocks(read(page)))

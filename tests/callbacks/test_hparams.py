@@ -327,6 +327,7 @@ main()
 
 
 @needs("pytorch-lightning", "2.3")
+@pytest.mark.matrix
 def test_a_sharded_hydra_job_logs_its_own_config_and_global_counts_from_rank_zero():
     Path("app.py").write_text(SHARDED_APP)
     Path("app.yaml").write_text("defaults: [{size: small}, _self_]\nlr: 1\ndb: {password: null}\n")

@@ -15,7 +15,18 @@ pytestmark = needs("pytorch-lightning", "2.6")  # The CPU patches are for its st
 CASES = cases_of("engine_checks", "engine_feature_checks", "parallel_checks", "plain_checks", "base_checks")
 (LONE_FAILURE,) = cases_of("lone_engine_checks")
 QUICK = ("exact[fsdp-accumulate]", "average[fsdp]", "process[fsdp]", "batch[fsdp]", "checkpoint[fsdp]")
-ACCELERATORS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+IN_EVERY_RUN = {
+    "engine_checks.check_the_average_follows_the_masters_and_leaves_training_alone[fsdp]",
+    "parallel_checks.check_a_checkpoint_omits_the_base_resumes_and_opens_in_one_process[tp]",
+}
+assert IN_EVERY_RUN.issubset(CASES)
+
+
+def on_each_accelerator(cases):
+    marks = {case: () if case in IN_EVERY_RUN else pytest.mark.matrix for case in cases}
+    on_cpu = [pytest.param("cpu", case, marks=marks[case]) for case in cases]
+    on_cuda = [pytest.param("cuda", case, marks=pytest.mark.gpu) for case in cases]
+    return pytest.mark.parametrize(("accelerator", "case"), on_cpu + on_cuda)
 
 
 def launch_of(accelerator, case):
@@ -43,15 +54,13 @@ def outcome(request, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("accelerator", ACCELERATORS)
+@on_each_accelerator(CASES)
 def test_on_several_ranks(accelerator, case, outcome):
     passed, output = outcome(accelerator, case)
     assert passed, output[-8000:]
 
 
-@pytest.mark.parametrize("case", [LONE_FAILURE])
-@pytest.mark.parametrize("accelerator", ACCELERATORS)
+@on_each_accelerator([LONE_FAILURE])
 def test_a_failure_on_one_rank_ends_the_run_with_its_error(accelerator, case, outcome):
     passed, output = outcome(accelerator, case)
     assert not passed

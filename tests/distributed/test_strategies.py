@@ -34,29 +34,45 @@ CHECKS = {
     **dict.fromkeys(["torchrun", "ddp_spawn", "ddp_fork"], CONTRACTS),
 }
 (LONE_FAILURE,) = checks_of("lone_failure_checks")
+# One case of each strategy is in every run. torchrun only starts "ddp" in another way.
+IN_EVERY_RUN = {
+    "ddp": "contract_checks.check_all_against_an_oracle_and_a_run_without_them",
+    "fsdp2": "contract_checks.check_all_against_an_oracle_and_a_run_without_them",
+    "ddp_spawn": "contract_checks.check_exact_resume_in_the_other_order",
+    "ddp_fork": "contract_checks.check_an_average_on_both_sides_of_a_pipes_size_comes_back",
+}
+
+
+def cases():
+    assert all(check in CHECKS[strategy] for strategy, check in IN_EVERY_RUN.items())
+    for strategy, checks in CHECKS.items():
+        for check in checks:
+            marks = () if check == IN_EVERY_RUN.get(strategy) else pytest.mark.matrix
+            yield pytest.param(strategy, check, marks=marks)
 
 
 @pytest.fixture(scope="module")
 def processes(request, tmp_path_factory):
     """For each strategy, the processes that run the selected checks."""
-    cases = [item.callspec.params for item in request.session.items if hasattr(item, "callspec")]
+    selected = [item.callspec.params for item in request.session.items if hasattr(item, "callspec")]
     return {
         strategy: SharedProcesses(
             strategy,
             tmp_path_factory.mktemp(strategy),
-            [case["check"] for case in cases if case.get("strategy") == strategy and "check" in case],
+            [case["check"] for case in selected if case.get("strategy") == strategy and "check" in case],
             reporters=1 if strategy in ("ddp_spawn", "ddp_fork") else 2,  # There the parent runs the checks.
         )
         for strategy in CHECKS
     }
 
 
-@pytest.mark.parametrize(("strategy", "check"), [(name, check) for name in CHECKS for check in CHECKS[name]])
+@pytest.mark.parametrize(("strategy", "check"), list(cases()))
 def test_on_two_ranks(strategy, check, processes):
     passed, output = processes[strategy].outcome(check)
     assert passed, output[-8000:]
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(("strategy", "check"), [("ddp", LONE_FAILURE), ("fsdp2", LONE_FAILURE)])
 def test_a_failure_on_one_rank_is_saved_unless_others_hold_shards(strategy, check, processes):
     passed, output = processes[strategy].outcome(check)
@@ -74,15 +90,18 @@ def files_of_two_ranks(processes, monkeypatch):
     monkeypatch.chdir(processes["fsdp2"].folder)
 
 
+@pytest.mark.matrix
 def test_files_of_two_ranks_resume_on_three(files_of_two_ranks):
     results, output = launch("fsdp2", checks_of("elsewhere_checks"), Path.cwd(), ranks=3)
     assert results == [checks_of("elsewhere_checks")] * 3, output[-8000:]
 
 
+@pytest.mark.matrix
 def test_files_of_two_ranks_resume_in_one_process(files_of_two_ranks):
     elsewhere_checks.check_resume_matches_one_uninterrupted_process(helpers.make_trainer, False)
 
 
+@pytest.mark.matrix
 def test_the_commands_read_sharded_and_gathered_files_alike(files_of_two_ranks):
     fit(helpers.make_trainer, Uneven(), *small(), max_epochs=1).save_checkpoint("single.ckpt")
     paths = ["single.ckpt", "portable/own.ckpt", "portable/gathered.ckpt"]

@@ -45,12 +45,6 @@ def run_here(*arguments):
     return returned
 
 
-def python_path():
-    """PYTHONPATH for a process that runs the example."""
-    shim = str(ROOT / "tests/examples/python314") if sys.version_info >= (3, 14) else None
-    return os.pathsep.join(filter(None, [shim, os.environ.get("PYTHONPATH")]))
-
-
 def run_in_new_process(*arguments, cwd="."):
     """Run without the settings that keep W&B offline and quiet in other tests: the example needs none."""
     with pytest.MonkeyPatch.context() as patch:
@@ -59,7 +53,6 @@ def run_in_new_process(*arguments, cwd="."):
         # Should the example's own offline setting break, W&B stops for want of a key.
         patch.delenv("WANDB_API_KEY", raising=False)
         patch.setenv("NETRC", os.devnull)
-        patch.setenv("PYTHONPATH", python_path())
         done = run_python(EXAMPLES / "train.py", *arguments, cwd=cwd, input="", timeout=900)
     return done.stdout + done.stderr
 

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 from lightning_kit import load_executable, read_metadata, reconstruct_ema
 from lightning_kit.executable.metadata import verify
-from tests.examples.script import EXAMPLES, assert_same_end, python_path
+from tests.examples.script import EXAMPLES, assert_same_end
 
 STEPS, PATIENCE = 60 * 18, 300
 COMMAND = [
@@ -39,7 +39,6 @@ def attempt(name="soak", cwd="."):
         process = subprocess.Popen(
             [*COMMAND, f"run_name={name}"],
             cwd=cwd,
-            env={**os.environ, "PYTHONPATH": python_path()},
             stdout=console,
             stderr=console,
             # A shell's background job ignores Ctrl-C, and hands that down.

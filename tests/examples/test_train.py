@@ -17,6 +17,7 @@ from lightning_kit.core.versions import is_at_least
 from tests import wandb_log
 from tests.examples.script import QUICK, documented, run_here, run_in_new_process
 from tests.helpers import run_python
+from tests.test_docs import assert_shown, readme
 
 DEFAULT, SHORT, BRANCH, SWEEP, DDP = documented("Digits")
 
@@ -55,6 +56,11 @@ def test_the_default_run_is_accurate_small_and_quiet(default):
     checkpoint = torch.load(output / "checkpoints/last.ckpt", weights_only=True)
     assert checkpoint["optimizer_states"][0]["state"]
     assert read_metadata(output / "checkpoints/last.ckpt")["averages"] == {"ema": 360}
+
+
+def test_the_readme_shows_what_the_default_run_prints(default):
+    printed, _ = default
+    assert_shown(readme("text"), printed)
 
 
 def test_wandb_and_csv_hold_the_run(default):
@@ -142,6 +148,7 @@ def test_each_job_of_a_multirun_has_its_own_run_and_a_true_summary_without_callb
     assert "lightning-kit plot" not in printed
 
 
+@pytest.mark.matrix
 def test_a_ddp_multirun_writes_into_one_folder():
     printed = run_in_new_process(*DDP, *QUICK)
     (output,) = Path().glob("outputs/*/*")

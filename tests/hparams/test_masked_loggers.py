@@ -181,6 +181,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.matrix
 def test_a_pickle_lets_a_spawned_rank_find_a_secret_but_no_other_process_check_a_guess():
     Path("spawns.py").write_text(SPAWNS)
     run_python("spawns.py")
@@ -217,6 +218,7 @@ def test_a_secret_is_found_where_the_kits_own_log_would_not_look(value):
     assert not logs_with(SECRET)
 
 
+@pytest.mark.matrix
 def test_a_logger_goes_on_masking_in_a_spawned_rank():
     model, logger = Served(api_key=SECRET), pl.loggers.CSVLogger("logs")
     log_hyperparameters(logger, {}, model)
