@@ -24,8 +24,9 @@ class ExceptionSaves:
         self.start_run()
         # No callback can tell when the others have handled an exception: those that save come last.
         wrappers.add(trainer.strategy, "on_exception", around(self._after_callbacks))
-        for name in _COLLECTIVES if trainer.world_size > 1 else ():
-            wrappers.add(trainer.strategy, name, self._collective)
+        if trainer.world_size > 1:
+            for name in _COLLECTIVES:
+                wrappers.add(trainer.strategy, name, self._collective)
 
     def start_run(self) -> None:
         self._others_went_on: bool | None = None  # not known before an exception needs it

@@ -51,9 +51,7 @@ def read(run: Run, original: Original, checkpoint_path: PathLike, *args: Any, **
     together = partial(failing_together, trainer) if is_resume else nullcontext
 
     if is_resume:
-        run.resumed.append(path)
-        run.has_begun_training = False
-        run.exception_saves.start_load()
+        run.start_resume(path)
     with together():
         checkpoint = storage.read(path, lambda source: original(source, *args, **kwargs), trusted=trusted)
     if not is_lightnings(checkpoint):
@@ -69,8 +67,8 @@ def read(run: Run, original: Original, checkpoint_path: PathLike, *args: Any, **
         run.exception_saves.note_file(checkpoint.get("global_step", 0))
     with together():
         _open_entries(trainer, checkpoint, sections, path, trusted=trusted)
-        for each in request.sections if is_resume else ():
-            each.review(trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
+        if is_resume:
+            _review_sections(trainer, request, checkpoint, path)
     plan = LoadPlan(trainer.lightning_module, path)
     with together():
         if storage.is_loaded_by_engine(checkpoint):
@@ -147,6 +145,11 @@ def _needed_entries(trainer: pl.Trainer, checkpoint: Checkpoint) -> set[str]:
         return checkpoint.keys() - HYPERPARAMETERS.keys()
     owners = private(trainer, "datamodule"), trainer.precision_plugin
     return {"state_dict", "loops", "callbacks", KEY, *OPTIMIZATION, *(type(o).__qualname__ for o in owners)}
+
+
+def _review_sections(trainer: pl.Trainer, request: Request, checkpoint: Checkpoint, path: str) -> None:
+    for each in request.sections:
+        each.review(trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
 
 
 def _leave_to_engine(

@@ -98,6 +98,12 @@ class Run:
         self.last_epoch_end: int | None = None  # as a `global_step`
         self.exception_saves.start_run()
 
+    def start_resume(self, path: str) -> None:
+        """Training begins anew from a file, even where the Tuner loads it in the middle of a fit."""
+        self.resumed.append(path)
+        self.has_begun_training = False
+        self.exception_saves.start_load()
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the Trainer has no wrappers, and gets its own in `setup`.
 

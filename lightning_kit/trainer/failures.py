@@ -29,11 +29,12 @@ def all_ranks_failed() -> bool:
     with suppress(dist.DistError):
         store = private(dist, "distributed_c10d._get_default_store")()
         turn = store.add(f"lightning_kit/failures/{dist.get_rank()}", 1)
-        count, verdict = f"lightning_kit/failed/{turn}", f"lightning_kit/verdict/{turn}"
+        count = f"lightning_kit/failed/{turn}"
         store.add(count, 1)
         deadline = time.monotonic() + _SECONDS_FOR_ALL_TO_FAIL
-        while not (is_all := store.add(count, 0) == dist.get_world_size()) and time.monotonic() < deadline:
+        while store.add(count, 0) < dist.get_world_size() and time.monotonic() < deadline:
             time.sleep(0.05)
+        is_all = store.add(count, 0) == dist.get_world_size()
         # The first verdict holds, or a latecomer would wait for ranks that have given up.
-        return bool(store.compare_set(verdict, "", str(is_all)) == b"True")
+        return bool(store.compare_set(f"lightning_kit/verdict/{turn}", "", str(is_all)) == b"True")
     return False

@@ -314,7 +314,10 @@ def test_an_earlier_process_file_that_cannot_be_copied_outlasts_every_exploded_s
     fit(Model(seed=1), saver())
     monkeypatch.setattr(shutil, "copyfileobj", full_disk)
     explode = After({5: lambda module: module.head[3].bias.fill_(1e30)})
-    savers = saver("first", every_n_train_steps=4), saver(every_n_train_steps=6)
+    savers = (
+        saver("first", every_n_train_steps=4),
+        saver(every_n_train_steps=6, save_on_train_epoch_end=False),
+    )
     run(Stalls(), section(), explode, *savers, max_epochs=3, limit_val_batches=0)
     assert_holds_step("run/last.ckpt", 8, seed=1)
 
