@@ -11,7 +11,7 @@ from torch import nn
 from torch._dynamo.callback import callback_handler
 from torch.utils.hooks import RemovableHandle
 
-from lightning_kit.core.names import untied, unwrap_model
+from lightning_kit.core.names import is_metric, untied, unwrap_model
 
 
 class OutputHooks:
@@ -28,7 +28,8 @@ class OutputHooks:
         modules: Mapping[str, nn.Module],
         observe: Callable[[str, Any], None],
     ) -> None:
-        self._names = {module: name for name, module in untied(modules).items()}
+        # A score is no activation. And a metric's hash follows its state, so a dict would find it by chance.
+        self._names = {module: name for name, module in untied(modules).items() if not is_metric(module)}
         everything = dict.fromkeys(module for root in roots for module in root.modules())
         compiled = {inner for module in everything for inner in _compiled_within(module)}
         self._modules = [module for module in everything if module not in compiled]

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import pytorch_lightning as pl
 import torch
+import torchmetrics
 import transformers
 from hydra.utils import instantiate
 from jsonargparse import ArgumentParser
@@ -409,6 +410,20 @@ def test_modules_may_name_a_layer_without_parameters_and_a_shared_one_is_logged_
     model = Model()
     model.again = model.base
     assert sorted(of_kind(first_row(model), "activation_rms")) == LAYERS
+
+
+def test_a_metric_is_left_out_whether_or_not_its_call_changes_its_hash():
+    class Steady(torchmetrics.MeanMetric):
+        __hash__ = object.__hash__
+
+    def loss(self, x):
+        out = self.layer(x)
+        self.stock(out.detach())
+        self.steady(out.detach())
+        return out.mean()
+
+    model = Running(loss, layer=partial(nn.Linear, 128, 2), stock=torchmetrics.MeanMetric, steady=Steady)
+    assert list(of_kind(first_row(model), "activation_rms")) == ["layer"]
 
 
 def test_list_of_kinds_from_hydra_and_from_a_command_line():
