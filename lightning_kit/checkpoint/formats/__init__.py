@@ -61,13 +61,15 @@ def local_checkpoint(path: PathLike) -> AbstractContextManager[Path]:
     found = absolute(path)
     if not last_written(found) and last_written(old_name(found)):
         path = old_name(found)
-    container = folder_format(path) if kind_of(path) == "directory" else None
+    container = folder_format(path)
     # Any other folder may hold anything, so none of it is downloaded.
     return local_copy(path, container.files(_without_slash(path)) if container else ())
 
 
 def folder_format(folder: PathLike) -> type[FolderContainer] | None:
-    """None unless the folder is a checkpoint whose save came to its end."""
+    """None unless it is a folder, and a checkpoint whose save came to its end."""
+    if kind_of(folder) != "directory":  # Some servers answer with an error for a name beneath a file.
+        return None
     for container in _formats(FolderContainer):
         if kind_of(f"{_without_slash(folder)}/{container.last_file}") == "file":
             return container
