@@ -60,7 +60,6 @@ def pytest_collection_finish():
     for package in ("lightning_fabric", "lightning.fabric"):
         if hasattr(registry := sys.modules.get(f"{package}.utilities.registry"), "entry_points"):
             registry.entry_points = functools.cache(registry.entry_points)
-    gc.freeze()  # Spares each collection a walk through torch's own objects.
     gc.set_threshold(10_000)  # Lower than at startup, as finished Trainers hold memory and workers.
 
 
@@ -82,6 +81,13 @@ def pytest_runtest_makereport(item, call):
     if report.failed and (reason := missing_feature(report.longreprtext)):
         report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1], reason)
     return report
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_imports():
+    """Spares each collection a walk through all that is imported by now, also after a `gc.unfreeze`."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -68,8 +68,9 @@ def assert_shifted(tensor, shift, sign=1):
     tolerance = 8 * torch.finfo(tensor.dtype).eps if shift % 1 else 0
     *pieces, last = (*tensor.detach()[:-1].split(7 * 2**20), tensor.detach()[-1])
     for piece in pieces:
-        expected = sign * (torch.arange(len(piece)) % 7) - shift
-        assert (piece.double() - expected).abs().max() <= 10 * tolerance
+        for value in range(min(7, len(piece))):
+            for extreme in torch.aminmax(piece[value::7]):
+                assert abs(extreme.item() - (sign * value - shift)) <= 10 * tolerance
     assert abs(last.item() - (sign * 9 - shift)) <= 10 * tolerance
 
 

@@ -39,6 +39,8 @@ def run_here(*arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(EXAMPLES)
         patch.setenv("HYDRA_FULL_ERROR", "1")
+        # Hydra composes the whole config once more to read `hydra.mode`, which the example does not set.
+        patch.setattr("hydra._internal.hydra.Hydra.get_mode", lambda *_, **__: None)
         quiet = ["hydra/job_logging=none", "hydra/hydra_logging=none", "+trainer.enable_progress_bar=false"]
         patch.setattr(sys, "argv", ["train.py", *map(str, arguments), *quiet])
         job()
