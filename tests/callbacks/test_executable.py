@@ -449,9 +449,10 @@ def test_an_opaque_strategy_is_refused_only_for_export():
     trainer.strategy.__class__ = type(
         "XLAStrategy", (pl.strategies.DDPStrategy,), {"__module__": pl.strategies.XLAStrategy.__module__}
     )
-    ExecutableMetadataCallback().setup(trainer, Model(), "fit")
+    trainer.strategy.connect(model := Model())
+    ExecutableMetadataCallback().setup(trainer, model, "fit")
     with pytest.raises(ConfigError, match="XLAStrategy"):
-        exporting().setup(trainer, Model(), "fit")
+        exporting().setup(trainer, model, "fit")
 
 
 @pytest.mark.gpu
