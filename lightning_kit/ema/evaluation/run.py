@@ -145,9 +145,9 @@ class Evaluation:
         backup = self._averages.swap.backup[name]
         part = average.backend.local(tensors[name]).detach()
         has_master = address(average.backend.master(tensors[name]).detach()) != address(part)
-        if (has_master and part.numel()) or checksum_of({name: backup.to(part.device)})[
-            name
-        ] != before.checksum:
+        if has_master and part.numel():
+            return False
+        if checksum_of({name: backup.to(part.device)})[name] != before.checksum:
             return False
         if part.shape == backup.shape:
             with torch.inference_mode():
