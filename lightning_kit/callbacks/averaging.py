@@ -89,7 +89,6 @@ class AveragingCallback(PlainPickle, Averager):
             )
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
-        super().on_train_batch_start(trainer)
         self._forget_fingerprints(pl_module)  # The Tuner may have restored a checkpoint since training began.
         self._step_counter.start_batch(trainer)
         self._is_prepared = False

@@ -94,7 +94,6 @@ class DivergenceGuard(PlainPickle, PipelineCallback):
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        super().on_train_batch_start(trainer)
         if self._fit:
             self._fit.start_batch(batch_idx)
 

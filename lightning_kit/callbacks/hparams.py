@@ -101,7 +101,6 @@ class HparamLogger(PlainPickle, CheckpointSection):
         self._optimizers = _optimizer_settings(trainer)
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
-        super().on_train_batch_start(trainer)
         if trainer.sanity_checking:
             return
         if self._saved is not None:

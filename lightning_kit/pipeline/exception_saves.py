@@ -34,12 +34,8 @@ class ExceptionSaves:
         self._resumed_step = -math.inf  # An exception up to this step saves nothing.
 
     def start_load(self) -> None:
+        """Until training begins, `global_step` may be that of an earlier run of this Trainer."""
         self._resumed_step = math.inf
-
-    def note_file(self, step: int) -> None:
-        """Until the loops are restored, `global_step` may be that of an earlier run of this Trainer."""
-        if self._trainer.state.fn == "fit":
-            self._resumed_step = max(step, self._trainer.global_step)
 
     def begin_training(self) -> None:
         self._resumed_step = min(self._resumed_step, self._trainer.global_step)

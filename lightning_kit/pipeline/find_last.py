@@ -19,7 +19,7 @@ from lightning_kit.errors import ConfigError
 from lightning_kit.io.storage import exists, is_local, locate, names_in, old_name
 from lightning_kit.nonfinite.good_files import COPY_NAME
 from lightning_kit.trainer.lightning import among, callbacks_of, private
-from lightning_kit.trainer.wrapping import around, wrapping
+from lightning_kit.trainer.wrapping import Original, Wrappers, around, wrapping
 
 _WAS_SEARCHED = "_lightning_kit"  # on the checkpoint connector
 
@@ -54,10 +54,20 @@ def _without_copies(paths: Iterable[str]) -> set[str]:
     return {path for path in paths if not COPY_NAME.fullmatch(os.path.basename(path))}
 
 
-def refuse_fresh_start(trainer: pl.Trainer) -> None:
+def guard_fresh_start(trainer: pl.Trainer, wrappers: Wrappers) -> None:
     """The callbacks of `configure_callbacks` come too late to know whether "last" was asked for."""
-    if hasattr(private(trainer, "_checkpoint_connector"), _WAS_SEARCHED):
-        return
+    connector = private(trainer, "_checkpoint_connector")
+
+    def resume_start(original: Original, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        if trainer.state.fn == "fit" and not checkpoint_path and not hasattr(connector, _WAS_SEARCHED):
+            _refuse_to_replace_last(trainer)
+        original(checkpoint_path, *args, **kwargs)
+
+    if not hasattr(connector, _WAS_SEARCHED):
+        wrappers.add(connector, "resume_start", resume_start)
+
+
+def _refuse_to_replace_last(trainer: pl.Trainer) -> None:
     for saver in among(trainer.checkpoint_callbacks, "ModelCheckpoint"):
         if not saver.save_last or private(saver, "_enable_version_counter"):
             continue

@@ -47,7 +47,7 @@ def read(run: Run, original: Original, checkpoint_path: PathLike, *args: Any, **
     storage = storage_of(trainer)
     trusted = _decide_trust(trainer, path, args, kwargs)
     # Any other read is the user's. It must leave the run as it is, and one rank may do it alone.
-    is_resume = path == str(trainer.ckpt_path) and path not in run.resumed[-1:]
+    is_resume = path == str(trainer.ckpt_path) and path != run.resumed
     together = partial(failing_together, trainer) if is_resume else nullcontext
 
     if is_resume:
@@ -64,7 +64,6 @@ def read(run: Run, original: Original, checkpoint_path: PathLike, *args: Any, **
     if is_resume:
         refuse_to_go_on(trainer, sections, request.averages, path)
         run.last_finite.review(checkpoint, sections, path)
-        run.exception_saves.note_file(checkpoint.get("global_step", 0))
     with together():
         _open_entries(trainer, checkpoint, sections, path, trusted=trusted)
         if is_resume:

@@ -6,17 +6,15 @@ save hooks, and those follow list order. `save.py` and `load.py` have the phases
 
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import pytorch_lightning as pl
 
-from lightning_kit.checkpoint.descriptions.trained import Trained
 from lightning_kit.core.attached import attached
 from lightning_kit.ema.averages import Averages
 from lightning_kit.errors import ConfigError
 from lightning_kit.frozen.base import Base
 from lightning_kit.pipeline import find_last, load, save, spawn
-from lightning_kit.pipeline.run import TUNER_FILES, find_run, request_of, run_of
+from lightning_kit.pipeline.run import request_of, run_of
 from lightning_kit.trainer import failures
 from lightning_kit.trainer.backends import Backend, refuse_unsupported, trainer_backend
 from lightning_kit.trainer.wrapping import Original, around
@@ -36,6 +34,7 @@ def start_run(trainer: pl.Trainer, set_up_parent: spawn.SetUp) -> None:
         run.wrappers.add(strategy, "setup", around(partial(_set_up, trainer)))
     if spawn.is_spawned(trainer):
         run.wrappers.add(strategy.launcher, "get_extra_results", partial(spawn.extra_results, set_up_parent))
+    find_last.guard_fresh_start(trainer, run.wrappers)
     _refuse_another_engines_averages(trainer, backend)
 
 
@@ -65,23 +64,3 @@ def _set_up(trainer: pl.Trainer, original: Original) -> None:
     if request.frozen_filter:
         request.frozen_filter.check(module)
         base.record()
-
-
-def begin_training(trainer: pl.Trainer) -> None:
-    """Each callback calls this before each epoch and batch. It acts before the first, and after a load."""
-    run = find_run(trainer)
-    if run is None or run.has_begun_training:
-        return
-    run.has_begun_training = True
-    if all(Path(path).name.startswith(TUNER_FILES) for path in run.resumed):
-        find_last.refuse_fresh_start(trainer)
-    run.exception_saves.begin_training()
-    run.last_finite.begin_training()
-
-
-def end_epoch(trainer: pl.Trainer) -> None:
-    """Note what has trained, as it may be frozen before the next save. One callback's call is enough."""
-    run = find_run(trainer)
-    if run and run.last_epoch_end != trainer.global_step:
-        run.last_epoch_end = trainer.global_step
-        attached(trainer.lightning_module, Trained).note(trainer.optimizers)

@@ -6,11 +6,8 @@ from typing import Any, ClassVar, Self
 
 import pytorch_lightning as pl
 
-from lightning_kit.checkpoint.sections import (
-    RESERVED,
-    Checkpoint,
-    sections_of,
-)
+from lightning_kit.checkpoint.descriptions.trained import Trained
+from lightning_kit.checkpoint.sections import RESERVED, Checkpoint, sections_of
 from lightning_kit.core.arguments import invalid
 from lightning_kit.core.attached import attached
 from lightning_kit.ema.averages import Averages
@@ -20,7 +17,7 @@ from lightning_kit.errors import ConfigError
 from lightning_kit.frozen.omit import FrozenFilter
 from lightning_kit.pipeline import find_last, pipeline
 from lightning_kit.pipeline.load import refuse_to_go_on
-from lightning_kit.pipeline.run import Request, Requester, request_of
+from lightning_kit.pipeline.run import Request, Requester, find_run, request_of
 from lightning_kit.trainer.lightning import callbacks_of
 
 
@@ -47,13 +44,11 @@ class PipelineCallback(Requester):
             attached(pl_module, Averages).hold_training_weights()
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        pipeline.begin_training(trainer)
-
-    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
-        pipeline.begin_training(trainer)  # A resume in mid-epoch starts no epoch.
+        if run := find_run(trainer):
+            run.begin_training()
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        pipeline.end_epoch(trainer)
+        attached(pl_module, Trained).note(trainer.optimizers)  # It may be frozen before the next save.
 
 
 class Averager(PipelineCallback):

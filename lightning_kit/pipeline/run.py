@@ -19,9 +19,7 @@ from lightning_kit.run_storage import storage_of
 from lightning_kit.trainer.callback import Callback
 from lightning_kit.trainer.lightning import callbacks_of
 from lightning_kit.trainer.modes import Modes
-from lightning_kit.trainer.wrapping import Wrappers
-
-TUNER_FILES = (".lr_find_", ".scale_batch_size_")  # The Tuner reloads these at once, and deletes them.
+from lightning_kit.trainer.wrapping import Original, Wrappers, around
 
 _ATTRIBUTE = "_lightning_kit"
 
@@ -92,17 +90,29 @@ class Run:
 
     def start(self) -> None:
         """Forget what held only for the previous `fit`, `validate`, `test` or `predict`."""
-        self.resumed: list[str] = []  # the files that the Trainer has read for itself
+        self.resumed: str | None = None  # the latest file that the Trainer has read for itself
         self.pending_load: PendingLoad | None = None
-        self.has_begun_training = False
-        self.last_epoch_end: int | None = None  # as a `global_step`
+        self._has_begun_training = False
         self.exception_saves.start_run()
 
     def start_resume(self, path: str) -> None:
         """Training begins anew from a file, even where the Tuner loads it in the middle of a fit."""
-        self.resumed.append(path)
-        self.has_begun_training = False
+        self.resumed = path
+        self._has_begun_training = False
         self.exception_saves.start_load()
+        # A resume in mid-epoch starts no epoch, and a user's subclass may override a callback's batch hook.
+        self.wrappers.add(self.trainer.strategy, "on_train_batch_start", around(self._start_batch))
+
+    def _start_batch(self, original: Original) -> Any:
+        self.begin_training()
+        return original()
+
+    def begin_training(self) -> None:
+        """It acts before a run's first batch, and before the first after a load."""
+        if not self._has_begun_training:
+            self._has_begun_training = True
+            self.exception_saves.begin_training()
+            self.last_finite.begin_training()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the Trainer has no wrappers, and gets its own in `setup`.

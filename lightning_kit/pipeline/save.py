@@ -22,11 +22,13 @@ from lightning_kit.core.state import canonical
 from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.io.conventions import FORMAT, KEY
 from lightning_kit.io.storage import PathLike
-from lightning_kit.pipeline.run import TUNER_FILES, Request, Run, request_of
+from lightning_kit.pipeline.run import Request, Run, request_of
 from lightning_kit.run_storage import Storage, storage_of
 from lightning_kit.trainer.modes import Modes, unmerged
 from lightning_kit.trainer.ranks import failing_together, from_each_rank, on_rank_zero
 from lightning_kit.trainer.wrapping import Original
+
+_TUNER_FILES = (".lr_find_", ".scale_batch_size_")
 
 
 def save(run: Run, original: Original, filepath: PathLike, *args: Any, **kwargs: Any) -> None:
@@ -130,8 +132,8 @@ def _omit_base(run: Run, storage: Storage, request: Request, checkpoint: Checkpo
     trainer = run.trainer
     module = trainer.lightning_module
     frozen_filter = request.frozen_filter
-    # The Tuner's file would orphan a base file.
-    if not frozen_filter or "state_dict" not in checkpoint or Path(path).name.startswith(TUNER_FILES):
+    # The Tuner reloads its file at once and deletes it, which would orphan a base file.
+    if not frozen_filter or "state_dict" not in checkpoint or Path(path).name.startswith(_TUNER_FILES):
         return
     whole = dict(checkpoint["state_dict"])
     state = checkpoint["state_dict"] = canonical(checkpoint["state_dict"])

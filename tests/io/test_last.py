@@ -114,6 +114,31 @@ def test_callbacks_of_the_module_refuse_to_start_over_on_top_of_it(url):
     )  # It repeats a batch.
 
 
+class LogsItself(Model):
+    def configure_callbacks(self):
+        return [kit.HparamLogger({"a": 1})]
+
+
+@in_memory
+def test_a_test_replaces_nothing_and_is_not_refused(url):
+    fit(Model(), saver(url))
+    assert make_trainer(saver(url)).test(LogsItself(), loader(), verbose=False)
+
+
+@in_memory
+def test_the_tuners_load_in_the_middle_of_a_fit_is_no_fresh_start(url):
+    class Later(pl.callbacks.LearningRateFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                self.lr_find(trainer, module)
+
+    finder = Later(num_training_steps=2, update_attr=False)
+    assert fit(LogsItself(), finder, saver(url), max_epochs=3).current_epoch == 3
+
+
 SPAWNED = """
 import sys
 import lightning_kit as kit

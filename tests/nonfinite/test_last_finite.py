@@ -362,9 +362,33 @@ def test_a_bad_file_of_lightning_alone_is_never_taken_for_a_good_one():
     assert (last_finite(trainer), os.listdir("run")) == (None, ["last.ckpt"])
 
 
-@pytest.mark.parametrize(
-    "callback", [section, kit.EMACallback, kit.DivergenceGuard, kit.TrainableOnlyCheckpoint]
-)
+def test_a_mask_that_is_filled_after_the_sanity_check_is_a_constant():
+    class Masked(Model):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mask", torch.zeros(2))
+
+        def on_train_start(self):
+            self.mask.fill_(-math.inf)
+
+    trainer = fit(Masked(), section(), saver(), num_sanity_val_steps=1, max_steps=2)
+    assert last_finite(trainer) == absolute("run/last.ckpt")
+
+
+class CountsBatches(kit.CheckpointSection):
+    """A user's hook need not call the base class's."""
+
+    section = "batches"
+    count = 0
+
+    def on_train_batch_start(self, *_):
+        self.count += 1
+
+    def describe(self, trainer, checkpoint):
+        return {"count": self.count}
+
+
+@pytest.mark.parametrize("callback", [section, kit.EMACallback, CountsBatches])
 def test_an_infinity_right_after_a_resume_in_mid_epoch_is_no_constant(callback):
     fit(Model(), callback(), saver(), max_steps=2)
     spoil = After({3: lambda module: module.head[1].running_var.fill_(math.inf)})

@@ -53,10 +53,10 @@ def test_a_callback_wraps_only_what_it_needs(name, expected, wrapped):
     assert wrapped == expected
 
 
-def test_a_load_needs_no_more(wrapped):
+def test_a_load_needs_one_more(wrapped):
     fit(Model(), max_epochs=1).save_checkpoint("one.ckpt")
     fit(Model(), *kit(".", ["hparams"]), ckpt_path="one.ckpt")
-    assert wrapped == PIPELINE
+    assert wrapped == {*PIPELINE, "on_train_batch_start"}
 
 
 def test_the_architecture_page_names_every_wrapped_method(wrapped):
