@@ -38,7 +38,7 @@ class LoadPlan:
 
     def __init__(self, module: nn.Module, path: str, submodule: str | None = None) -> None:
         self._module = module
-        self._path = path
+        self.path = path
         self._submodule = submodule
         self._section: AveragesSection | None = None  # if the file has several sets of weights
         self._arrivals: Arrivals | None = None
@@ -66,7 +66,7 @@ class LoadPlan:
         base = attached(self._module, Base)
         adopts = not self._submodule and (options.will_omit or stored.has_base)
         known = base.record() if adopts else {}
-        restore_frozen(stored.state, stored.base, self._path, self._module, options, known)
+        restore_frozen(stored.state, stored.base, self.path, self._module, options, known)
         if adopts:
             base.adopt(stored.base.digests(), stored.base.file)
 
@@ -134,7 +134,7 @@ class LoadPlan:
 
     def _report_altered(self, altered: list[str], *, is_fitting: bool) -> None:
         cause = (
-            f"The module's load hooks changed {first_names(altered)} from {self._path}. The file holds "
+            f"The module's load hooks changed {first_names(altered)} from {self.path}. The file holds "
             "training and averaged copies of these, and the hooks saw only the evaluated one."
         )
         if is_fitting:
@@ -145,7 +145,7 @@ class LoadPlan:
         warn(f"{cause} The module keeps that one, and has no average.")
 
     def _start_afresh(self, name: str, checkpoint: Checkpoint) -> None:
-        message = f"{self._path} holds no average called {name!r}, so a new one starts here."
+        message = f"{self.path} holds no average called {name!r}, so a new one starts here."
         foreign = [] if self._section else list(find_averages(checkpoint, "state_dict").values())
         if foreign:
             message += f" To keep its {foreign[0].layout} average, use `lightning-kit import`."

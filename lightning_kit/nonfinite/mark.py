@@ -38,7 +38,7 @@ def check_export(
 ) -> dict[str, Any]:
     """Refuse weights that are not finite, unless allowed. Return the sections for a checkpoint of them."""
     sections = reader.sections
-    mark = reader.sections.nonfinite
+    mark = sections.nonfinite
     which = reader.name_of(weights)
     notes: dict[str, Any] = {"constant_nan": sections.constant_nan} if sections.constant_nan else {}
     prefix = f"{plain_key(submodule, sections.parallel)}." if submodule else ""

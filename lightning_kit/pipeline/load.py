@@ -36,8 +36,6 @@ from lightning_kit.trainer.lightning import namespace, private
 from lightning_kit.trainer.ranks import failing_together
 from lightning_kit.trainer.wrapping import Original
 
-_UNNAMED = "The checkpoint"  # one that no read has passed on
-
 
 def read(run: Run, original: Original, checkpoint_path: PathLike, *args: Any, **kwargs: Any) -> Any:
     """Around the strategy's `load_checkpoint`. It returns the checkpoint whole."""
@@ -67,15 +65,16 @@ def read(run: Run, original: Original, checkpoint_path: PathLike, *args: Any, **
     with together():
         _open_entries(trainer, checkpoint, sections, path, trusted=trusted)
         if is_resume:
-            _review_sections(trainer, request, checkpoint, path)
+            for each in request.sections:
+                each.review(trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
     plan = LoadPlan(trainer.lightning_module, path)
     with together():
         if storage.is_loaded_by_engine(checkpoint):
-            _leave_to_engine(trainer, plan, checkpoint, sections, path)
+            _leave_to_engine(trainer, plan, checkpoint, sections)
         else:
-            _make_whole(storage, request, plan, checkpoint, sections, path)
+            _make_whole(storage, request, plan, checkpoint, sections)
     if is_resume or not (run.pending_load and run.pending_load.is_resume):  # A load hook may read a file too.
-        run.pending_load = PendingLoad(plan, path, is_resume)
+        run.pending_load = PendingLoad(plan, is_resume)
     return checkpoint
 
 
@@ -84,7 +83,7 @@ def load(run: Run, original: Original, checkpoint: Checkpoint, *args: Any, **kwa
     trainer = run.trainer
     module = trainer.lightning_module
     storage = storage_of(trainer)
-    plan, path, _ = run.pending_load or (LoadPlan(module, _UNNAMED), _UNNAMED, False)
+    plan = run.pending_load.plan if run.pending_load else LoadPlan(module, "The checkpoint")
     run.pending_load = None
     strict = args[0] if args else kwargs.get("strict", True)
 
@@ -93,7 +92,7 @@ def load(run: Run, original: Original, checkpoint: Checkpoint, *args: Any, **kwa
             original(checkpoint, *args, **kwargs)
         else:
             with failing_together(trainer):
-                state = storage.backend.loadable(module, checkpoint["state_dict"], path, strict=strict)
+                state = storage.backend.loadable(module, checkpoint["state_dict"], plan.path, strict=strict)
             checked = {**checkpoint, "state_dict": state}
             storage.backend.load(trainer, partial(original, checked, *args, **kwargs), checked, strict=strict)
         plan.restore_averages(checkpoint, request_of(trainer).averages, is_fitting=trainer.state.fn == "fit")
@@ -146,14 +145,7 @@ def _needed_entries(trainer: pl.Trainer, checkpoint: Checkpoint) -> set[str]:
     return {"state_dict", "loops", "callbacks", KEY, *OPTIMIZATION, *(type(o).__qualname__ for o in owners)}
 
 
-def _review_sections(trainer: pl.Trainer, request: Request, checkpoint: Checkpoint, path: str) -> None:
-    for each in request.sections:
-        each.review(trainer, checkpoint.get(KEY, {}).get(each.section), checkpoint, path)
-
-
-def _leave_to_engine(
-    trainer: pl.Trainer, plan: LoadPlan, checkpoint: Checkpoint, sections: Sections, path: str
-) -> None:
+def _leave_to_engine(trainer: pl.Trainer, plan: LoadPlan, checkpoint: Checkpoint, sections: Sections) -> None:
     """An engine's folder has each rank's parts of every set. Of a file, it would load `state_dict` alone."""
     averages = sections.averages if sections.averages and sections.averages.weights else None
     if "state_dict" not in checkpoint:
@@ -161,13 +153,13 @@ def _leave_to_engine(
             plan.expect_parts(averages)
     elif sections.base.tensors or (averages and trainer.state.fn == "fit"):
         raise CheckpointError(
-            f"{type(trainer.strategy).__name__} loads only the state_dict of {path}, which lacks the base or "
-            "the training weights. Load it with load_weights before the Trainer runs."
+            f"{type(trainer.strategy).__name__} loads only the state_dict of {plan.path}, which lacks the "
+            "base or the training weights. Load it with load_weights before the Trainer runs."
         )
 
 
 def _make_whole(
-    storage: Storage, request: Request, plan: LoadPlan, checkpoint: Checkpoint, sections: Sections, path: str
+    storage: Storage, request: Request, plan: LoadPlan, checkpoint: Checkpoint, sections: Sections
 ) -> None:
     """Give `state_dict` its base, and the module's keys."""
     trainer = storage.trainer
@@ -175,7 +167,7 @@ def _make_whole(
     options = request.frozen_filter.load_options(files) if request.frozen_filter else BaseOptions(files=files)
     with attached(trainer.lightning_module, Averages).suspended():
         averages = sections.averages or _take_over_lightnings_average(request, checkpoint)
-        stored = StoredWeights.of(checkpoint, "state_dict", sections, averages, path)
+        stored = StoredWeights.of(checkpoint, "state_dict", sections, averages, plan.path)
         state = plan.prepare(stored, options, trainer.strategy.root_device)
     if "state_dict" in checkpoint:
         checkpoint["state_dict"] = state

@@ -71,7 +71,6 @@ class PendingLoad(NamedTuple):
     """A checkpoint on its way from the read to the load, past the module's `on_load_checkpoint`."""
 
     plan: LoadPlan
-    path: str
     is_resume: bool  # or a read of the user's, through the strategy
 
 

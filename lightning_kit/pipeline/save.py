@@ -63,7 +63,8 @@ def write(
     request = request_of(trainer)
     storage = storage_of(trainer)
 
-    _add_sections(trainer, request, checkpoint)
+    sections = {each.section: each.describe(trainer, checkpoint) for each in request.sections}
+    checkpoint[KEY] = {"format": FORMAT, **sections}
     with failing_together(trainer), storage.backend.parts_as_state(module):
         _describe_module(trainer, request, checkpoint, filepath)
         _add_averages(storage, request, checkpoint)
@@ -98,11 +99,6 @@ def _adapters_unmerged(run: Run, path: PathLike) -> Iterator[None]:
                 "callbacks, or build the module in train mode."
             )
         yield
-
-
-def _add_sections(trainer: pl.Trainer, request: Request, checkpoint: Checkpoint) -> None:
-    sections = {each.section: each.describe(trainer, checkpoint) for each in request.sections}
-    checkpoint[KEY] = {"format": FORMAT, **sections}
 
 
 def _describe_module(trainer: pl.Trainer, request: Request, checkpoint: Checkpoint, path: PathLike) -> None:

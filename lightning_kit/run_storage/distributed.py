@@ -20,13 +20,7 @@ from lightning_kit.checkpoint.sections import AveragesSection, Checkpoint
 from lightning_kit.core.names import named_tensors
 from lightning_kit.core.state import State, canonical
 from lightning_kit.io.conventions import KEY
-from lightning_kit.io.storage import (
-    PathLike,
-    discard,
-    is_local,
-    kind_of,
-    old_name,
-)
+from lightning_kit.io.storage import PathLike, discard, is_local, kind_of, old_name
 from lightning_kit.run_storage.files import Read, Storage, Write, weights_in
 from lightning_kit.run_storage.folders import make_room, replace_folder, upload_folder
 from lightning_kit.run_storage.gathering import state_dict_in_place

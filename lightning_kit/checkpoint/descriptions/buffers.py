@@ -19,7 +19,7 @@ def describe_buffers(module: nn.Module) -> list[str]:
     keys = [
         clean_key(join(prefix, name))
         for prefix, layer in module.named_modules(remove_duplicate=False)
-        for name in names_by_layer[id(layer)]
+        for name in names_by_layer.get(id(layer), ())
     ]
     return [key for key in keys if not _AVERAGED.search(key)]
 
