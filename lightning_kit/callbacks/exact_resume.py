@@ -50,10 +50,6 @@ class ExactResume(PlainPickle, CheckpointSection):
         seed = int(torch.randint(2**48, (), device="cpu")) if self.seed is None else self.seed
         self._fit = ResumableFit(trainer, trainer.strategy.broadcast(seed))
 
-    def on_validation_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
-        if self._fit is not None and self._fit.trainer is trainer:
-            self._fit.end_validation_batch()
-
     def teardown(self, *_: Any, **__: Any) -> None:
         if self._fit is not None:
             self._fit.close()  # It is kept, for a save after the fit.

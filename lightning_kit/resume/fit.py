@@ -27,7 +27,7 @@ from lightning_kit.trainer.lightning import among, namespace, private
 from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.ranks import over_ranks
 from lightning_kit.trainer.steps import StepCounter
-from lightning_kit.trainer.wrapping import Original, Wrapper, around, overridden, wrapping
+from lightning_kit.trainer.wrapping import Original, Wrapper, around, wrapping
 
 log = KitLogger(__name__)
 
@@ -96,9 +96,11 @@ class ResumableFit:
             f"{_EPOCH}._on_after_fetch": self._after_fetch,
             f"{_EPOCH}.advance": self._train_batch,
             f"{_EPOCH}.on_advance_end": self._end_batch,
+            f"{_VALIDATION}.run": self._validate,
             f"{_VALIDATION}.setup_data": self.data.build_validation_loaders,
             f"{_VALIDATION}.reset": self._open_validation,
             f"{_VALIDATION}._on_after_fetch": self._after_fetch,
+            f"{_VALIDATION}._evaluation_step": self._validate_batch,
             f"{_VALIDATION}._on_evaluation_end": self._end_validation,
         }
         for path in (*wrappers, *NEEDED):
@@ -124,15 +126,6 @@ class ResumableFit:
         self._resumed = rank_state
         self._check = check
         self.data.seeding = seeding
-        # Lightning leaves the sanity check out of most resumes, but not of those from an epoch's end.
-        self._undo.enter_context(overridden(self.trainer, num_sanity_val_steps=0))
-
-    def end_validation_batch(self) -> None:
-        """A signal need not wait for the rest of a validation, which a resume starts over."""
-        self._shared_validation_batches -= 1
-        can_save = self._is_training and self.position.next == "validation" and not self.accumulating
-        if can_save and self._shared_validation_batches >= 0:
-            self.stop.stop_if_requested()
 
     def current_position(self) -> Position:
         """The position now. Hooks that follow a batch's training run before `position` can be moved on."""
@@ -353,6 +346,10 @@ class ResumableFit:
         original()
         self.position.next = "batch"
 
+    def _validate(self, original: Original) -> Any:
+        # Lightning leaves the sanity check out of most resumes, but not of those from an epoch's end.
+        return [] if self.trainer.sanity_checking and self._resumed is not None else original()
+
     def _open_validation(self, original: Original) -> None:
         self._metrics_before = epoch_metrics.capture_metrics(self.trainer, self.position)
         self.flags.note()
@@ -363,6 +360,14 @@ class ResumableFit:
         # Ranks can agree to stop only in the batches that all of them are known to have.
         known = sys.maxsize if self.trainer.world_size == 1 else self.data.certain_validation_batches()
         self._shared_validation_batches = over_ranks(self.trainer, known, "min")
+
+    def _validate_batch(self, original: Original) -> None:
+        """A signal is served after all of a batch's hooks: the last may give the module its weights back."""
+        original()
+        self._shared_validation_batches -= 1
+        can_save = self.position.next == "validation" and not self.accumulating
+        if can_save and self._shared_validation_batches >= 0:
+            self.stop.stop_if_requested()
 
     def _end_validation(self, original: Original) -> None:
         self._metrics_before = None

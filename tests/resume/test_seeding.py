@@ -242,10 +242,13 @@ def test_fits_that_shared_the_generators_in_two_threads_say_so_on_a_resume():
         run(path=saved_files("first")[0])
 
 
-def test_a_resume_has_no_sanity_check_and_leaves_the_trainers_setting():
+def test_a_resume_has_no_sanity_check_even_if_a_hook_asks_for_one():
     checks = []
-    note = pl.callbacks.LambdaCallback(on_sanity_check_start=lambda *_: checks.append(True))
-    run(note, max_epochs=1, num_sanity_val_steps=2).save_checkpoint("first.ckpt")
-    resumed = run(note, path="first.ckpt", num_sanity_val_steps=2)
-    assert checks == [True]
-    assert resumed.num_sanity_val_steps == 2
+    note = pl.callbacks.LambdaCallback(
+        on_fit_start=lambda trainer, _: setattr(trainer, "num_sanity_val_steps", 1),
+        on_validation_start=lambda trainer, _: checks.append(trainer.sanity_checking),
+    )
+    run(note, max_epochs=1).save_checkpoint("first.ckpt")
+    assert checks.count(True) == 1
+    run(note, path="first.ckpt")
+    assert checks.count(True) == 1

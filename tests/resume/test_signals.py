@@ -172,6 +172,28 @@ def test_a_signal_ends_a_validation_after_its_batch_wherever_the_average_stands(
     assert_identical(fit(path="run/last.ckpt"), fit())
 
 
+def test_a_signal_in_a_validation_waits_for_the_hook_that_gives_the_weights_back():
+    class Rounded(Noisy):
+        def on_validation_batch_start(self, *_):
+            self.exact = [each.detach().clone() for each in self.parameters()]
+            for each in self.parameters():
+                each.data.round_(decimals=1)
+
+        def on_validation_batch_end(self, *_):
+            for each, exact in zip(self.parameters(), self.exact, strict=True):
+                each.data.copy_(exact)
+
+    def fit(*callbacks, path=None):
+        trainer = make_trainer(ExactResume(0), *callbacks)
+        trainer.fit(Rounded(), shuffled(), shuffled(6), ckpt_path=path)
+        return outcome(trainer)
+
+    sender = pl.callbacks.LambdaCallback(on_validation_start=lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(pl.utilities.exceptions.SIGTERMException):
+        fit(sender, ModelCheckpoint("run", save_last=True, save_top_k=0))
+    assert_identical(fit(path="run/last.ckpt"), fit())
+
+
 def test_worker_obeys_sigterm_from_its_own_process():
     class Terminate(pl.Callback):
         def on_train_epoch_end(self, trainer, _):

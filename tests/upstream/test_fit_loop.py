@@ -42,13 +42,14 @@ def test_loops_call_their_methods_through_the_instance_and_in_this_order():
     record("fit", trainer.fit_loop, "run setup_data _load_combined_loader_states on_run_start on_run_end")
     record("fit", trainer.fit_loop, "on_advance_start on_advance_end")
     record("epoch", epoch_loop, "reset on_run_start advance _on_after_fetch on_advance_end")
-    record("val", epoch_loop.val_loop, "setup_data reset _on_after_fetch _on_evaluation_end")
+    record("val", epoch_loop.val_loop, "run setup_data reset _on_after_fetch _evaluation_step")
+    record("val", epoch_loop.val_loop, "_on_evaluation_end")
     trainer.fit(Model(), loader(1), loader(1))
     expected = """
         fit.run fit.setup_data fit._load_combined_loader_states fit.on_run_start val.setup_data
         fit.on_advance_start fit.setup_data
         epoch.reset epoch.on_run_start epoch.advance epoch._on_after_fetch epoch.on_advance_end
-        val.setup_data val.reset val._on_after_fetch val._on_evaluation_end
+        val.run val.setup_data val.reset val._on_after_fetch val._evaluation_step val._on_evaluation_end
         fit.on_advance_end fit.on_run_end
     """
     assert calls == expected.split()
