@@ -22,7 +22,7 @@ from lightning_kit.executable.record import (
     parse_record,
 )
 from lightning_kit.io.storage import PathLike, local_copy
-from lightning_kit.io.zips import open_archive, verify_archive
+from lightning_kit.io.zips import name_within, open_archive, verify_archive
 
 RECORD_NAME = "extra/lightning_kit.json"
 _RECORD_LIMIT = 256 * 2**20
@@ -107,7 +107,7 @@ def read_record(local: PathLike, shown: PathLike) -> Record | None:
             # What is left of a cut file may end in one of the zip files that torch nests in it.
             if any(first.header_offset for first in archive.infolist()[:1]):
                 raise ValueError("it is truncated")
-            entry = next((e for e in archive.infolist() if e.filename.partition("/")[2] == RECORD_NAME), None)
+            entry = next((e for e in archive.infolist() if name_within(e) == RECORD_NAME), None)
             if entry is None:
                 return None
             if entry.file_size > _RECORD_LIMIT:

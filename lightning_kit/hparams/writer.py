@@ -152,7 +152,7 @@ def _send_to_mlflow(logger: Any, values: dict[str, Any]) -> None:
         version = 1
         while free in stored:
             latest = stored[free]
-            version = version + 1
+            version += 1
             free = f"{name} v{version}"
         if text != latest:
             params[free] = text

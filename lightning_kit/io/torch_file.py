@@ -16,6 +16,8 @@ from lightning_kit.io.storage import PathLike, atomic_write
 from lightning_kit.io.unbuilt import holds_unbuilt
 from lightning_kit.io.zips import first_bytes, verify_archive
 
+_BROKEN_PICKLE = (EOFError, IndexError, UnicodeDecodeError, struct.error)
+
 
 def load_file(
     source: Any,
@@ -53,7 +55,7 @@ def load_file(
         raise CheckpointError(
             f"{shown} holds a pickled class that cannot be imported here: {error}."
         ) from error
-    except (RuntimeError, EOFError, IndexError, struct.error) as error:  # The last three, for a cut pickle.
+    except (RuntimeError, *_BROKEN_PICKLE) as error:
         if "explicit pickle_module" in str(error):
             raise CheckpointError(
                 f"{shown} holds pickled objects, which TORCH_FORCE_WEIGHTS_ONLY_LOAD forbids even to step "

@@ -60,7 +60,7 @@ class Activations(Collector):
         ends = np.cumsum([len(each) for each in self._measured.values()])
         scalars = {}
         for name, rows in zip(self._measured, np.split(table, ends[:-1]), strict=True):
-            (norms, peaks, nonzeros) = rows.T
+            norms, peaks, nonzeros = rows.T
             size = self._sizes[name]
             scalars[f"activation_rms/{name}"] = float(np.linalg.norm(norms)) / math.sqrt(size)
             scalars[f"activation_max/{name}"] = float(peaks.max())

@@ -91,6 +91,13 @@ def test_a_file_that_is_cut_short_is_refused(name):
             kit.load_weights(Tiny(), "cut")
 
 
+def test_a_damaged_name_in_a_file_without_checksums_is_refused():
+    SAMPLES["TorchLegacyFile"]("sample")
+    Path("sample").write_bytes(Path("sample").read_bytes().replace(b"state_dict", b"\xfftate_dict"))
+    with pytest.raises(kit.CheckpointError, match="is damaged"):
+        kit.load_weights(Tiny(), "sample")
+
+
 def test_files_are_outlined_without_torch():
     steps = [SAMPLES[name](name)[1] for name in FILES]
     script = f"""
@@ -133,7 +140,7 @@ class JsonFile(FileContainer):
     @staticmethod
     def outline(file, shown):
         state = {key: Unread((None, 0, [len(values)])) for key, values in json.load(file)["weights"].items()}
-        return Outline({"model": state}, has_only_weights=True)
+        return Outline({"model": state})
 
     def read(self, **_):
         weights = json.loads(self.path.read_text())["weights"]
@@ -144,7 +151,7 @@ def test_one_class_and_one_line_teach_every_reader_a_format(monkeypatch):
     monkeypatch.setattr(formats, "FORMATS", (*formats.FORMATS, f"{__name__}:JsonFile"))
     for name, value in (("a", 1.0), ("b", 3.0)):
         Path(name).write_text(json.dumps({"weights": {"weight": [value] * 2, "bias": [0.0] * 2}}))
-    assert list(rows()) == ["a", "b"]
+    assert {name: row["base"] for name, row in rows().items()} == {"a": None, "b": None}
     assert run_json("inspect a")["sizes"] == {"model": 16}
     assert run_json("diff a b")["unchanged"] == 1
     kit.average_checkpoints(["a", "b"], "mean.ckpt")

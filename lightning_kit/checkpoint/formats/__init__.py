@@ -49,7 +49,9 @@ def read_outline(path: PathLike) -> Iterator[Outline]:
         try:
             container = _file_format(file.read(_START), path)
             file.seek(0)
-            yield container.outline(file, path)
+            outline = container.outline(file, path)
+            outline.has_only_weights = container.has_only_weights
+            yield outline
         except (CheckpointError, OSError):
             raise
         except Exception as error:

@@ -69,24 +69,25 @@ class OutlineUnpickler(InertUnpickler):
 
 
 class Outline:
-    """`contents` has an `Unread` for each tensor, and an `Unbuilt` for each object.
+    """`contents` has an `Unread` for each tensor, and an `Unbuilt` for each object."""
 
-    A format that can look a tensor up overrides `has_storages` and `first_element`.
-    """
+    has_only_weights = False  # as its container says
 
-    def __init__(self, contents: Any, *, has_only_weights: bool = False) -> None:
+    def __init__(self, contents: Any, records: Any = None) -> None:
+        """`records` is the reader of a zip of torch's, in which a tensor can be looked up."""
         self.contents = contents
-        self.has_only_weights = has_only_weights
+        self._records = records
 
     def has_storages(self, keys: Iterable[str]) -> bool:
         """Whether the file is known to have these. It may be cut short."""
-        return False
-
-    def first_element(self, tensor: Unread) -> float | None:
-        return None
+        return self._records is not None and all(self._records.has_record(f"data/{key}") for key in keys)
 
     def number(self, value: Any) -> float | None:
         """Read a number, or a tensor of one element."""
-        if isinstance(value, Unread):
-            return self.first_element(value)
-        return value if isinstance(value, int | float) else None
+        if not isinstance(value, Unread):
+            return value if isinstance(value, int | float) else None
+        if self._records is None or value.dtype is None:
+            return None
+        start = value.offset * value.dtype.size
+        data = self._records.get_record(f"data/{value.storage_key}")
+        return value.dtype.number(data[start : start + value.dtype.size])

@@ -29,7 +29,7 @@ class SafetensorsFile(FileContainer):
         if not file.read(1):
             raise CheckpointError(f"{shown} is truncated.")
         state = {key: Unread((None, 0, entry["shape"])) for key, entry in header.items()}
-        return Outline({"model": state}, has_only_weights=True)
+        return Outline({"model": state})
 
     def read(self, *, read_tensors: bool = True, lazy: bool = False) -> Any:
         from lightning_kit.io.tensor_file import load_tensors

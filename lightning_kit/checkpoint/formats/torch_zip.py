@@ -4,11 +4,10 @@ import io
 import sys
 import zipfile
 import zlib
-from collections.abc import Iterable
 from typing import IO, Any
 
 from lightning_kit.checkpoint.formats.container import FileContainer, Load, OtherFormat
-from lightning_kit.checkpoint.formats.outline import Outline, OutlineUnpickler, Unread
+from lightning_kit.checkpoint.formats.outline import Outline, OutlineUnpickler
 from lightning_kit.core.versions import record_size
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.conventions import check_size
@@ -47,7 +46,7 @@ class TorchZip(TorchFile):
         file.seek(0)
         records = _open_records(file)
         if records and records.has_record(_PICKLE):
-            return _ZipOutline(_read_pickle(records, file, shown), records)
+            return Outline(_read_pickle(records, file, shown), records)
         if records and not starts_as_torchs:
             return Outline(None)  # An executable.
         error = CheckpointError if starts_as_torchs else OtherFormat
@@ -55,22 +54,6 @@ class TorchZip(TorchFile):
 
     def has_checksums(self) -> bool:
         return has_checksums(self.path)
-
-
-class _ZipOutline(Outline):
-    def __init__(self, contents: Any, records: Any) -> None:
-        super().__init__(contents)
-        self._records = records
-
-    def has_storages(self, keys: Iterable[str]) -> bool:
-        return all(self._records.has_record(f"data/{key}") for key in keys)
-
-    def first_element(self, tensor: Unread) -> float | None:
-        if tensor.dtype is None:
-            return None
-        start = tensor.offset * tensor.dtype.size
-        data = self._records.get_record(f"data/{tensor.storage_key}")
-        return tensor.dtype.number(data[start : start + tensor.dtype.size])
 
 
 class _Records:
