@@ -94,7 +94,8 @@ class ZeroBackend(FlatBackend):
         return self.local(model_tensor) if hasattr(model_tensor, "ds_tensor") else model_tensor
 
     def master(self, model_tensor: Any) -> Tensor:
-        if id(model_tensor) not in self._optimized or not (layout := self.layout(model_tensor)):
+        layout = self.layout(model_tensor) if id(model_tensor) in self._optimized else None
+        if not layout:
             return self.local(model_tensor)
         if hasattr(model_tensor, "ds_tensor"):
             group, offset, _ = self._optimizer.grad_position[self._optimizer.get_param_id(model_tensor)]
@@ -116,7 +117,8 @@ class ZeroBackend(FlatBackend):
             exception.add_note("The module's weights are a mixture: other ranks hold parts, and went on.")
             raise exception
         for tensor in written:
-            if not hasattr(tensor, "ds_tensor") and (layout := self.layout(tensor)):
+            layout = None if hasattr(tensor, "ds_tensor") else self.layout(tensor)
+            if layout:
                 tensor.data.copy_(layout.gather(self.local(tensor)))
         split: list[Any] = [parameter for parameter in module.parameters() if hasattr(parameter, "ds_tensor")]
         if not split:
@@ -152,7 +154,8 @@ class ZeroBackend(FlatBackend):
         return id(parameter) in self._optimized or parameter.grad is not None
 
     def gradient(self, parameter: Any) -> Tensor | None:
-        if id(parameter) not in self._optimized or not (layout := self.layout(parameter)):
+        layout = self.layout(parameter) if id(parameter) in self._optimized else None
+        if not layout:
             return super().gradient(parameter)
         count = layout.stop - layout.start
         if hasattr(parameter, "ds_tensor"):
