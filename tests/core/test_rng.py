@@ -1,11 +1,12 @@
 import json
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from lightning_kit.core.rng import get_rng_state, set_rng_state
+from lightning_kit.core.rng import get_rng_state, isolated_rng, set_rng_state
 
 CPU = torch.device("cpu")
 
@@ -42,3 +43,19 @@ def test_a_state_from_an_accelerator_restores_on_a_cpu():
     expected = draw()
     set_rng_state({**state, "cuda": state["torch"]}, CPU)
     assert draw() == expected
+
+
+def test_an_accelerators_generator_is_set_only_if_it_has_moved():
+    """Setting it restarts the dropout of cuDNN's recurrent layers. A generator stands in for the device."""
+    generator = torch.Generator()
+    accelerator = mock.Mock()
+    accelerator.get_rng_state.side_effect = lambda _: generator.get_state()
+    accelerator.set_rng_state.side_effect = lambda state, _: generator.set_state(state)
+    before = generator.get_state()
+    with mock.patch("torch.get_device_module", return_value=accelerator):
+        with isolated_rng(torch.device("cuda")):
+            torch.rand(1)
+        accelerator.set_rng_state.assert_not_called()
+        with isolated_rng(torch.device("cuda")):
+            torch.rand(1, generator=generator)
+    assert generator.get_state().equal(before)

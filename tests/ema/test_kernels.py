@@ -97,3 +97,19 @@ def test_who_holds_the_averages_memory_goes_on_seeing_it():
         model[0].requires_grad_(True)
     assert ema.shadow["1.bias"].is_shared()
     assert all(alias.equal(ema.shadow[name]) for name, alias in aliases.items())
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_a_swap_waits_for_the_gpu_before_it_writes_pinned_weights(is_pinned, monkeypatch):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    ema = EMA(model, 0.5, warmup="none")
+    nn.init.ones_(model.weight)
+    ema.update()
+    at_waits = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: at_waits.append(model.weight.item()))
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: is_pinned)
+    with ema.applied():
+        assert model.weight.item() == 0.5
+    assert at_waits == ([1.0, 0.5] if is_pinned else [])
