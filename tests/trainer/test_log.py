@@ -28,7 +28,7 @@ def test_other_launchers_ranks_are_silent(environment, caplog):
 
 IMPORT_ALL = """
 import importlib, logging, os, pkgutil, signal, sys, warnings
-import hydra, lightning.pytorch, pytorch_lightning, torch, torch.export, tqdm.auto
+import hydra, lightning.pytorch, pytorch_lightning, torch, torch._dynamo, torch.export, tqdm.auto
 
 def process():
     loggers = [each for each in logging.root.manager.loggerDict.values() if isinstance(each, logging.Logger)]
