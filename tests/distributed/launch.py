@@ -8,6 +8,7 @@ import functools
 import gc
 import importlib
 import json
+import multiprocessing
 import os
 import signal
 import socket
@@ -156,8 +157,11 @@ def main(strategy, devices, nodes):
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", LightningKitWarning)
     rank, checks = 0, Path("checks.txt").read_text().splitlines()
+    modules = {name.partition(".")[0] for name in checks}
+    # From Python 3.14 on, each loader's worker would import torch and Lightning anew.
+    multiprocessing.set_forkserver_preload([f"tests.distributed.{name}" for name in modules])
     if strategy in ("cpu", "cuda"):
-        fork_ranks(strategy, int(devices), {name.partition(".")[0] for name in checks})
+        fork_ranks(strategy, int(devices), modules)
     if strategy in ("ddp", "fsdp2", "cpu", "cuda"):
         # Lightning starts the other ranks here, and they run this script from the top.
         first = make_trainer(strategy="ddp").strategy

@@ -99,7 +99,7 @@ def test_objects_are_written_again_as_they_were():
 
 
 def test_a_class_that_the_user_has_allowed_is_built_beside_the_others():
-    torch.save([Outer(2), NotImplementedError()], "one.pt")
+    torch.save([Outer(2), Rows([1])], "one.pt")
     before = torch.serialization.get_safe_globals()
     with torch.serialization.safe_globals([Outer]):
         allowed, other = load()
