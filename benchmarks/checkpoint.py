@@ -148,7 +148,6 @@ def main():
         "GPT-2 with LoRA and an average": (lambda: gpt2(lora=True), True, 5),
         "GPT-2, all trained": (gpt2, False, 5),
         "2,000 tensors with an average": (lambda: many_tensors(2_000), True, 7),
-        "20,000 tensors with an average": (lambda: many_tensors(20_000), True, 3),
     }
     saved, loaded, inspected = [], [], []
     with tempfile.TemporaryDirectory(dir=".") as scratch:
