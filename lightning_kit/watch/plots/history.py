@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.messages import first_names, warn
+from lightning_kit.core.metric_names import with_suffix
 from lightning_kit.errors import ConfigError
 
 Key: TypeAlias = tuple[str, str]  # A kind of value, and the name of a tensor, a module or a loss.
@@ -23,7 +24,7 @@ _KEY = re.compile(
     r"|guard(?=/skipped$))/(.+)"
 )
 # Evaluation counts its batches on an axis of its own, and a test is no part of training.
-_NOT_ON_THE_AXIS = re.compile(r"(?<![a-z])(test|e?val.*_step(/|$))", re.IGNORECASE)
+_NOT_ON_THE_AXIS = re.compile(r"(?<![a-z])(test|e?val.*_step([/_]|$))", re.IGNORECASE)
 
 
 class History(Steps):
@@ -32,6 +33,7 @@ class History(Steps):
     def __init__(self) -> None:
         self.order: list[str] = []  # Trainable parameters and modules. An older release recorded none.
         self.losses: dict[str, dict[int, float]] = {}
+        self.compared: dict[str, list[str]] = {}  # A loss, and the same on other weights.
         self.skipped: list[int] = []
 
 
@@ -51,16 +53,20 @@ def read_history(source: Path, losses: Collection[str] = ()) -> History:
     logged = {file: set().union(*(values for _, values in rows)) for file, (_, rows) in tables.items()}
     keys = set().union(*logged.values())
     watched = {key for key in keys if key[0] not in ("loss", "guard")}
-    if not watched:
+    compared = _compared({name for header, _ in tables.values() for name in header})
+    compared = {name: others for name, others in compared.items() if ("loss", name) in keys}
+    # A log with the two curves of a comparison is worth a picture even if nothing was watched.
+    of_fits = watched or {("loss", name) for name in compared}
+    if not of_fits:
         raise ConfigError(
             f"{files[-1]} has no grad_norm/, update_ratio/ or activation_rms/ values. "
             "Train with WatchCallback for at least log_freq steps."
         )
-    runs = dict.fromkeys(_run_of(file) for file in files if logged[file] & watched)
+    runs = dict.fromkeys(_run_of(file) for file in files if logged[file] & of_fits)
     if len(runs) > 1:
         raise ConfigError(f"{source} holds several runs: {first_names(runs)}. Name one of them.")
     # A version that only evaluated starts at step 0, and replaces nothing.
-    fits = [tables[file] for file in files if _run_of(file) in runs and logged[file] & {*watched, _SKIPPED}]
+    fits = [tables[file] for file in files if _run_of(file) in runs and logged[file] & {*of_fits, _SKIPPED}]
     columns = [name for header, _ in fits for name in header]
     for name in set(losses).difference(columns):
         others = [column for column in columns if not _KEY.fullmatch(column)]
@@ -74,6 +80,7 @@ def read_history(source: Path, losses: Collection[str] = ()) -> History:
     for key in sorted(key for key in keys if key[0] == "loss"):
         if joined := _joined((rows for _, rows in fits), {key}):
             history.losses[key[1]] = {step: values[key] for step, values in joined.items()}
+    history.compared = compared
     rises = _joined((list(_rises(rows)) for _, rows in fits), {_SKIPPED})
     history.skipped = [step for step, values in rises.items() if values[_SKIPPED] > 0]
     return history
@@ -95,6 +102,14 @@ def layers(steps: Steps, order: Iterable[str]) -> tuple[list[str], list[str]]:
         return sorted(found, key=lambda name: (indices.get(name, len(indices)), natural_order(name)))
 
     return in_order(names[False] | (indices.keys() - names[True])), in_order(names[True])
+
+
+def _compared(columns: Collection[str]) -> dict[str, list[str]]:
+    """For each column that has them, those that `EMACallback(compare=True)` logged beside it."""
+    averages = sorted(name.removesuffix("/decay") for name in columns if name.endswith("/decay"))
+    beside = {name: [with_suffix(name, weights) for weights in ("training", *averages)] for name in columns}
+    found = {name: [each for each in others if each in columns] for name, others in beside.items()}
+    return {name: others for name, others in found.items() if others}
 
 
 def _run_of(file: Path) -> str:
@@ -169,6 +184,8 @@ def _rows(
     split = ((number, _cells(line, delimiter)) for number, line in lines)
     filled = ((number, cells) for number, cells in split if any(cells))
     step = header.index("step")
+    compared = _compared(set(header))
+    losses = [*losses, *(other for name in losses for other in compared.get(name, ()))]
     keys = {column: key for column, key in enumerate(_key(name, losses) for name in header) if key}
     for number, cells in filled:
         if len(cells) < len(header) and next(filled, None) is None:

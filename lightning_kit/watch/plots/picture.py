@@ -20,6 +20,7 @@ _TITLES = {
 }
 _ALARM, _ZERO, _SKIPPED = "#e8112d", "#b0b0b0", "#ff8c00"
 _LOSS_COLORS = ("black", "tab:blue", "tab:green", "tab:purple")
+_LOSS_STYLES = ("solid", "dashed", "dotted", "dashdot")
 _MOST_LABELS = 60
 _LONGEST_LABEL = 48
 
@@ -36,7 +37,11 @@ def plot_run(run_dir: PathLike, out: PathLike | None = None, history: History | 
     file_type = target.suffix.removeprefix(".").lower()
     if file_type not in FigureCanvasBase.get_supported_filetypes():
         raise ConfigError(f"Cannot tell a picture format from {target}. End it in .png, .svg or .pdf.")
-    figure = draw(history, source.resolve().name, history.order, history.losses, history.skipped)
+    title = source.resolve().name
+    if history:
+        figure = draw(history, title, history.order, history.losses, history.skipped, history.compared)
+    else:
+        figure = _draw_losses_alone(history, title)
     try:
         with atomic_write(target) as file:
             figure.savefig(file, format=file_type, dpi=120)
@@ -51,6 +56,7 @@ def draw(
     order: Sequence[str] = (),
     losses: Mapping[str, Mapping[int, float]] | None = None,
     skipped: Sequence[int] = (),
+    compared: Mapping[str, Sequence[str]] | None = None,
 ) -> Any:
     """Return a matplotlib figure with a column for each kind of value that the run logged."""
     from matplotlib.figure import Figure
@@ -71,7 +77,7 @@ def draw(
         grid = _grid(history, kind, names)
         lines[0].set_title(_TITLES[kind])
         if losses:
-            _draw_losses(lines[0], losses)
+            _draw_losses(lines[0], losses, compared or {})
         _draw_trend(lines[-1], kind, history, grid)
         broken = (_grid(history, "nonfinite", names).filled(0) > 0) | ~np.isfinite(grid.filled(0))
         _draw_cells(cells, steps, grid, broken, is_share=kind == "activation_zeros")
@@ -101,17 +107,36 @@ def _grid(history: Steps, kind: str, names: list[str]) -> Any:
     return np.ma.array(cells, mask=[[(kind, name) not in row for row in rows] for name in names])
 
 
-def _draw_losses(axes: Any, losses: Mapping[str, Mapping[int, float]]) -> None:
-    longest = sorted(losses, key=lambda name: (-len(losses[name]), len(name)))[: len(_LOSS_COLORS)]
-    lines = []
-    for name, color in zip(longest, _LOSS_COLORS, strict=False):
-        steps, values = np.array(sorted(losses[name].items())).T
-        lines += axes.plot(steps, values, color=color, linewidth=1, marker=".", markersize=3)
-        _vertical_lines(axes, steps[~np.isfinite(values)], _ALARM, "solid")
-    is_positive = not any(value <= 0 for name in longest for value in losses[name].values())
-    is_drawn = any(math.isfinite(value) for name in longest for value in losses[name].values())
+def _draw_losses_alone(history: History, title: str) -> Any:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    _draw_losses(axes, history.losses, history.compared)
+    _vertical_lines(axes, history.skipped, _SKIPPED, "dashed")
+    axes.set(xlabel="step")
+    figure.suptitle(title, parse_math=False)
+    return figure
+
+
+def _draw_losses(
+    axes: Any, losses: Mapping[str, Mapping[int, float]], compared: Mapping[str, Sequence[str]]
+) -> None:
+    """The same loss on other weights has the same color, and a broken line."""
+    beside = {other for others in compared.values() for other in others}
+    longest = sorted(losses.keys() - beside, key=lambda name: (-len(losses[name]), len(name), name))
+    chosen = sorted(longest, key=lambda name: name not in compared)[: len(_LOSS_COLORS)]
+    lines = {}
+    for usual, color in zip(sorted(chosen, key=longest.index), _LOSS_COLORS, strict=False):
+        others = [name for name in compared.get(usual, ()) if name in losses]
+        for name, style in zip([usual, *others], _LOSS_STYLES, strict=False):
+            steps, values = np.array(sorted(losses[name].items())).T
+            (lines[name],) = axes.plot(steps, values, color=color, ls=style, lw=1, marker=".", markersize=3)
+            _vertical_lines(axes, steps[~np.isfinite(values)], _ALARM, "solid")
+    is_positive = not any(value <= 0 for name in lines for value in losses[name].values())
+    is_drawn = any(math.isfinite(value) for name in lines for value in losses[name].values())
     axes.set(ylabel="loss", yscale="log" if is_positive and is_drawn else "linear")
-    for text in axes.legend(lines, longest, fontsize=7, loc="upper right", ncols=2).get_texts():
+    for text in axes.legend([*lines.values()], [*lines], fontsize=7, loc="upper right", ncols=2).get_texts():
         text.set_parse_math(False)
 
 
