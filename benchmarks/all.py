@@ -25,6 +25,7 @@ if __name__ == "__main__":
         "watch",
         "guard",
         "resume",
+        "selection",
         "sharding",
         "job",
         "job --full",

@@ -28,7 +28,7 @@ def count_traffic(rank, device, folder):
     from tests.distributed.engines import Engine
 
     os.chdir(folder)
-    os.environ["LOCAL_RANK"] = str(rank)
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT="0")  # The port only names the checks' folders.
     join(rank, 2, device, f"{folder}/traffic")
     make_trainer = partial(helpers.make_trainer, accelerator=device.type, devices=2)
     rows = []

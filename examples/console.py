@@ -52,7 +52,9 @@ def print_summary(
     output = Path(HydraConfig.get().runtime.output_dir)
     checkpoint = Path(config.evaluate or output / "checkpoints/last.ckpt")
 
-    rows = [("Validation", format_metrics(validation))]
+    # The test's rows compare the sets of weights.
+    usual = {key: value for key, value in validation.items() if not key.endswith("_training")}
+    rows = [("Validation", format_metrics(usual))]
     for weights, metrics in test.items():
         kind = "training" if weights == "training" else f"averaged ({weights})"
         rows.append((f"Test, {kind} weights", format_metrics(metrics)))

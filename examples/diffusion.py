@@ -1,8 +1,6 @@
 """A small diffusion model of the 8x8 digits, and a picture of what averaging does for it."""
 
-import copy
 import math
-from collections.abc import Sequence
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -14,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_kit import get_optimizer, get_scheduler, reconstruct_ema, use_weights
+from lightning_kit import get_optimizer, get_scheduler, select_weights, use_weights
 
 PIXELS, FREQUENCIES, HELD_OUT_LEVELS, GRID = 64, 16, 16, 8
 
@@ -92,51 +90,46 @@ class Diffusion(pl.LightningModule):
         return [optimizer], [scheduler] if scheduler else []
 
 
-@torch.no_grad()
-def validation_loss(model: Diffusion, data: Digits) -> float:
-    batches = enumerate(images for images, _ in data.val_dataloader())
-    total = sum(len(images) * model.held_out_loss(images.to(model.device), i) for i, images in batches)
-    return float(total) / len(data.val)
-
-
-@torch.no_grad()
-def report(
-    trainer: pl.Trainer, model: Diffusion, data: Digits, sigma_rels: Sequence[float]
-) -> dict[str, str | Path]:
-    """Draw samples from each set of weights, and the validation loss of averages made after the run."""
+def report(trainer: pl.Trainer, model: Diffusion, data: Digits) -> dict[str, str | Path]:
+    """Select the best weights that the run can give, and draw samples from each set of weights."""
     folder = Path(trainer.default_root_dir)
     averages = [each.name for each in ema_callbacks(trainer) if each.num_updates]
-    samples, losses, curve = {}, {}, {}
-    model.eval()
+    samples = {}
     for weights in ["training", *averages]:
         with use_weights(model, weights):
             label = "Training weights" if weights == "training" else f"Averaged weights ({weights})"
-            samples[label], losses[label] = model.sample(GRID**2), validation_loss(model, data)
+            samples[label] = sample(model)
 
-    rebuilt = copy.deepcopy(model)
-    for sigma_rel in sigma_rels:
-        rebuilt.load_state_dict(reconstruct_ema(folder / "posthoc", sigma_rel), strict=False)
-        curve[sigma_rel] = validation_loss(rebuilt, data)
+    # Only rank zero reports, so the selection has a Trainer of one device, and a module of its own.
+    selected = Diffusion(**model.hparams)
+    alone = pl.Trainer(accelerator=trainer.accelerator, devices=1, logger=False, enable_checkpointing=False)
+    out = folder / "selected.ckpt"
+    rows = select_weights(alone, selected, folder, monitor="val/loss", datamodule=data, out=out)
+    samples["Selected weights"] = sample(selected)
 
-    draw(samples, losses, curve).savefig(folder / "diffusion.png", dpi=110)
-    best = min(curve, key=lambda sigma_rel: curve[sigma_rel])
+    draw(samples, {row.name: row.score for row in rows}).savefig(folder / "diffusion.png", dpi=110)
     return {
-        "Best post-hoc average": f"sigma_rel {best}, validation loss {curve[best]:.4f}",
+        "Selected weights": f"{rows[0].name}, validation loss {rows[0].score:.4f}",
+        "Their checkpoint": out,
         "Picture": folder / "diffusion.png",
     }
 
 
-def draw(samples: dict[str, Tensor], losses: dict[str, float], curve: dict[float, float]) -> Figure:
-    figure = Figure(figsize=(3.6 * len(samples) + 4.6, 3.9), layout="constrained")
-    *panels, chart = figure.subplots(1, len(samples) + 1, width_ratios=[1] * len(samples) + [1.15])
+@torch.no_grad()
+def sample(model: Diffusion) -> Tensor:
+    return model.eval().sample(GRID**2)
+
+
+def draw(samples: dict[str, Tensor], losses: dict[str, float]) -> Figure:
+    figure = Figure(figsize=(3 * len(samples) + 6, 3.6), layout="constrained")
+    *panels, chart = figure.subplots(1, len(samples) + 1)
     for panel, (label, images) in zip(panels, samples.items(), strict=True):
         framed = nn.functional.pad(images.cpu(), (1, 1, 1, 1)).unflatten(0, (GRID, GRID))
         panel.imshow(framed.transpose(1, 2).reshape(GRID * 10, -1), cmap="gray_r", vmin=0, vmax=1)
         panel.set_title(label, parse_math=False)
         panel.set_axis_off()
-    chart.plot(list(curve), list(curve.values()), marker="o", label="Post-hoc averages")
-    for index, (label, loss) in enumerate(losses.items(), start=1):
-        chart.axhline(loss, color=f"C{index}", linestyle="--", label=label)
-    chart.set(title="Held-out loss", xlabel="sigma_rel")
-    chart.legend()
+    chart.plot(list(losses.values()), range(len(losses)), "o")
+    chart.set_yticks(range(len(losses)), list(losses), fontsize=8, parse_math=False)
+    chart.set(title="Held-out loss", ylim=(len(losses) - 0.5, -0.5))
+    chart.grid(axis="y", alpha=0.3)
     return figure

@@ -33,6 +33,7 @@ _EXPORTS = {
         "LightningKitWarning",
     ],
     "runs.average": ["average_checkpoints"],
+    "selection.select": ["select_weights"],
     "convert.export": ["export_weights"],
     "importing.rewrite": ["import_checkpoint"],
     "executable.load": ["load_executable"],
@@ -80,6 +81,7 @@ if TYPE_CHECKING:
     from lightning_kit.importing.rewrite import import_checkpoint as import_checkpoint
     from lightning_kit.pipeline.roles import CheckpointSection as CheckpointSection
     from lightning_kit.runs.average import average_checkpoints as average_checkpoints
+    from lightning_kit.selection.select import select_weights as select_weights
     from lightning_kit.trainer.log import get_pylogger as get_pylogger
     from lightning_kit.trainer.loggers import close_loggers as close_loggers
 else:

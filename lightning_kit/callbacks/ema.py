@@ -15,6 +15,7 @@ from lightning_kit.core.attached import attached
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.state import loadable
 from lightning_kit.ema.averages import TRAINING, Averages, use_weights
+from lightning_kit.ema.evaluation.comparison import Comparison
 from lightning_kit.ema.evaluation.run import Evaluation
 from lightning_kit.ema.evaluation.traces import LeftAttributes
 from lightning_kit.ema.evaluation.weight_writes import ForwardWrites
@@ -46,11 +47,15 @@ class EMACallback(AveragingCallback):
         evaluate: Whether evaluation, and so a checkpoint's `state_dict`, uses this average.
         apply_on_fit_end: Leave the evaluated average in the module after `fit`, `validate`, `test` and
             `predict`. False leaves the training weights. Saves and later fits get those in either case.
+        compare: Run each validation on the other set of weights too: the training weights or, with
+            `evaluate=False`, this average. Its metrics get that set's name as a suffix: "val/loss_training".
         name: The average's name in `use_weights`, in checkpoints and in logs.
     """
 
-    _not_pickled = (*AveragingCallback._not_pickled, "_evaluation")
+    _not_pickled = (*AveragingCallback._not_pickled, "_evaluation", "_comparison")
     _evaluation: Evaluation | None = None
+    _comparison: Comparison | None = None
+    _compare = False
     _syncs_buffers_next = True
     _is_first_batch = False
 
@@ -70,6 +75,7 @@ class EMACallback(AveragingCallback):
         device: str | torch.device | None = None,
         evaluate: bool = True,
         apply_on_fit_end: bool = True,
+        compare: bool = False,
         name: str = "ema",
     ) -> None:
         super().__init__()
@@ -80,6 +86,7 @@ class EMACallback(AveragingCallback):
         self.evaluated = name if flag("evaluate", evaluate) else None
         self.name = name
         self._apply_on_fit_end = flag("apply_on_fit_end", apply_on_fit_end)
+        self._compare = flag("compare", compare)
 
     @cached_property
     def settings(self) -> dict[str, tuple[Schedule, Selection]]:
@@ -118,8 +125,29 @@ class EMACallback(AveragingCallback):
             state = backend.sharded_state(self._module, backend.state_dict(self._module))
             module.load_state_dict(loadable(module, state, f"The average {self.name!r}", strict=True))
 
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "validate":
+            self._start_comparing(trainer)
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
+        self._start_comparing(trainer)  # Not in `setup`, where ExactResume may have yet to wrap the loop.
+
+    def _start_comparing(self, trainer: pl.Trainer) -> None:
+        self._stop_comparing()
+        if self._compare:
+            self._comparison = Comparison(trainer, self, TRAINING if self.evaluated else self.name)
+
+    def _stop_comparing(self) -> None:
+        if self._comparison:
+            self._comparison.close()
+            self._comparison = None
+
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
+        if self._comparison:
+            self._comparison.refuse_iterators()
         self._is_first_batch = True
         (average,) = self._averages()
         if average.selection.own_statistics:
@@ -191,6 +219,7 @@ class EMACallback(AveragingCallback):
     on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_steps
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: Any) -> None:
+        self._stop_comparing()
         if self._evaluation:
             self._evaluation.abandon()
             self._evaluation = None
@@ -202,6 +231,7 @@ class EMACallback(AveragingCallback):
         self._hand_over(pl_module)
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._stop_comparing()
         super().teardown(trainer, pl_module, stage)
         if stage != "fit":  # Once more, so that both sets follow the module off its device.
             self._hand_over(pl_module)

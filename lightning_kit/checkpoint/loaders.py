@@ -1,6 +1,6 @@
 """Loading a model's weights without a Trainer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
@@ -104,8 +104,12 @@ def load_from_reader(
     on_base_mismatch: str = "error",
     *,
     with_averages: bool = False,
+    before_load: Callable[[State], None] | None = None,
 ) -> None:
-    """With the averages, this loads as a Trainer resumes, and then leaves the wanted set in the module."""
+    """With the averages, this loads as a Trainer resumes, and then leaves the wanted set in the module.
+
+    `before_load` is shown what is about to be loaded. The base in it is the module's own tensors.
+    """
     averages = attached(module, Averages)
     if with_averages:
         reader.check_name(weights)
@@ -119,6 +123,8 @@ def load_from_reader(
         with plan.loading(reader.checkpoint):
             if not submodule:
                 state = _after_hook(module, reader, state)
+            if before_load:
+                before_load(state)
             load_state(module, state, str(reader.path), strict=getattr(module, "strict_loading", True))
             if with_averages:
                 plan.bring_averages(reader.checkpoint)

@@ -16,7 +16,7 @@ RESERVED = (
     *("format", "averages", "base", "hyperparameters", "stored_values"),
     *("adapters", "module_versions", "parallel", "pretrained_models", "unmerged"),
     *("nonfinite", "constant_nan", "checkpoint_scores", "unaveraged_buffers", "averaged_from"),
-    *("excluded", "unpicklable_hyperparameters", "exploded"),
+    *("excluded", "unpicklable_hyperparameters", "exploded", "selected"),
 )
 
 Checkpoint = dict[str, Any]

@@ -35,6 +35,7 @@ def summary(
         "config": ours.get("config", {}).get("config"),
         "evaluated": evaluated,
         "averages": updates,
+        **({"selected": ours["selected"]} if "selected" in ours else {}),
         "layout": None,
         "sizes": {name: size for name, size in sizes.items() if size},
         "omitted": {key: record["size"] for key, record in omitted.items()},

@@ -21,8 +21,8 @@ from lightning_kit.cli.inspect import inspect
 from lightning_kit.cli.ls import ls
 from lightning_kit.cli.plot import plot
 from lightning_kit.cli.posthoc import posthoc
-from lightning_kit.cli.terminal import printable
 from lightning_kit.cli.verify import verify
+from lightning_kit.core.messages import printable
 from lightning_kit.errors import BaseMismatchError, ConfigError, LightningKitError, without_passwords
 
 _EXIT_CODES = {ConfigError: 2, BaseMismatchError: 3}

@@ -12,7 +12,7 @@ from lightning_kit.core.messages import first_names, format_size
 
 _FIRST = (
     *("nonfinite", "step", "epoch", "scores", "sizes", "omitted", "base_file"),
-    *("evaluated", "averages", "layout"),
+    *("evaluated", "selected", "averages", "layout"),
 )
 
 
@@ -51,6 +51,8 @@ def _in_words(facts: dict[str, Any]) -> dict[str, Any]:
         for name, count in facts["averages"].items()
     }
     words["versions"] = {name: version for name, version in facts["versions"].items() if version}
+    if selected := facts.get("selected"):
+        selected["trials"] = {trial["name"]: trial["score"] for trial in selected["trials"]}
     if nonfinite := facts["nonfinite"]:
         nonfinite["tensors"] = {which: first_names(keys) for which, keys in nonfinite["tensors"].items()}
     return words

@@ -11,7 +11,8 @@ from lightning_kit.cli.terminal import print_lines, trusted_option
 @click.command()
 @click.argument("dirpath")
 @click.argument("out")
-@click.option("--sigma-rel", type=float, required=True, help="The average's width, relative to the run.")
+@click.option("--sigma-rel", type=float, help="The average's width, relative to the run.")
+@click.option("--decay", type=float, help="In place of --sigma-rel: the decay of a classic average.")
 @click.option("--step", type=int, help="The step at which the average ends.  [default: the last]")
 @submodule_option
 @format_option

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from lightning_kit.core.messages import printable
 from lightning_kit.errors import without_passwords
 
 if TYPE_CHECKING:
@@ -15,14 +16,6 @@ trusted_option = click.option("--trusted", is_flag=True, help="Allow pickled obj
 weights_option = click.option(
     "--weights", help="'training' or an average's name.  [default: what was evaluated]"
 )
-
-
-def printable(text: str) -> str:
-    """Escape control characters: text from a file must not steer the terminal. Mask passwords in URLs."""
-    text = without_passwords(text)
-    if text.isprintable():
-        return text
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def print_lines(*lines: str) -> None:

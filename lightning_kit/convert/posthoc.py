@@ -2,10 +2,12 @@
 
 import posixpath
 from contextlib import suppress
+from functools import partial
 
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.convert.export import Export
 from lightning_kit.core.messages import first_names
+from lightning_kit.ema.posthoc import Width
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.ema.snapshots import last_snapshot, reconstruct_ema, run_of, step_of
 from lightning_kit.errors import CheckpointError, ConfigError
@@ -18,7 +20,8 @@ def export_posthoc(
     dirpath: PathLike,
     out: PathLike,
     *,
-    sigma_rel: float,
+    sigma_rel: float | None,
+    decay: float | None,
     step: int | None,
     submodule: str | None,
     format: str | None,
@@ -27,15 +30,17 @@ def export_posthoc(
     allow_nonfinite: bool,
     trusted: bool,
 ) -> None:
+    width = Width.of(sigma_rel, decay)
     export = Export.checked(out, format, submodule, overwrite, allow_nonfinite)
     snapshot = last_snapshot(dirpath)
+    reconstruct = partial(reconstruct_ema, snapshot, sigma_rel, decay=decay, step=step)
     name = posixpath.basename(snapshot)
     if checkpoint is None and export.format != "safetensors":
         checkpoint = _nearest(folder_of(folder_of(snapshot)), run_of(name), step or step_of(name), trusted)
     if checkpoint is None:
         with scratch_folder() as folder:
             alone = folder / "average.ckpt"
-            write_file({"state_dict": reconstruct_ema(snapshot, sigma_rel, step=step)}, alone)
+            write_file({"state_dict": reconstruct()}, alone)
             reader = CheckpointReader(snapshot, trusted=False, downloaded=alone)
             export.write(reader, None)
         return
@@ -47,14 +52,14 @@ def export_posthoc(
             f"{checkpoint} is not a full checkpoint of the run that wrote {name}. Pass one that its "
             "Trainer saved without weights_only."
         )
-    average = reconstruct_ema(snapshot, sigma_rel, step=step)
+    average = reconstruct()
     other, progress = kept.popitem()
     if unmatched := sorted(average.keys() ^ reader.averages.weights[other].keys()):
         raise ConfigError(
             f"{checkpoint} and the snapshots differ in what was trained: {first_names(unmatched)}. Pass a "
             "checkpoint from the time of the last snapshot."
         )
-    weights = f"posthoc, sigma_rel={sigma_rel:g}"
+    weights = f"posthoc, {width}"
     reader.averages.weights[weights] = dict(average)
     reader.averages.progress[weights] = progress
     export.write(reader, weights)

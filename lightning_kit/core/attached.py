@@ -1,7 +1,8 @@
 """State that belongs to a module object: its averages and its base."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.context import get_spawning_popen
 from typing import Any, TypeVar
 
@@ -50,3 +51,15 @@ def attached(module: nn.Module, kind: Callable[[nn.Module], T]) -> T:
         attachments.by_kind[kind] = kind(module)
     instance: T = attachments.by_kind[kind]
     return instance
+
+
+@contextmanager
+def set_aside(module: nn.Module, kind: Callable[[nn.Module], Any]) -> Iterator[None]:
+    """Inside the block the module has a new instance of `kind`. Afterwards it has the earlier one again."""
+    earlier = attached(module, kind)
+    by_kind = vars(unwrap_model(module))[_ATTRIBUTE].by_kind
+    del by_kind[kind]
+    try:
+        yield
+    finally:
+        by_kind[kind] = earlier

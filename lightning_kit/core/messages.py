@@ -38,6 +38,14 @@ def progress(items: Collection[T], label: str) -> Iterable[T]:
     return tqdm(items, desc=label, delay=2, leave=False)
 
 
+def printable(text: str) -> str:
+    """Escape control characters: text from a file must not steer the terminal. Mask passwords in URLs."""
+    text = without_passwords(text)
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
 def first_names(names: Collection[str], limit: int = 3) -> str:
     """Join the first few names for a message: "a, b, c and 4 more"."""
     shown = ", ".join(list(names)[:limit])

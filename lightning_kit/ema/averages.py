@@ -30,6 +30,8 @@ class Averages:
     Between fits an average has a fingerprint: digests of the training weights that it belongs to.
     """
 
+    is_comparing = False  # A validation's second pass is running, and all that it writes will be undone.
+
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.by_name: dict[str, Average] = {}

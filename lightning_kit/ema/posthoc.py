@@ -9,13 +9,68 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_kit.core.arguments import number
+from lightning_kit.errors import ConfigError
 
 _WIDEST = 12**-0.5  # the relative width of a plain mean, whose exponent is 0
+_HORIZONS = 30  # An exponential average has no weight to speak of further back.
+_MOST_BINS = 4096
 
 
 class Profile(NamedTuple):
     step: int
     exponent: float
+
+    def overlap(self, other: "Profile") -> float:
+        early, late = sorted((self, other))
+        scale = (self.exponent + 1) * (other.exponent + 1) / (self.exponent + other.exponent + 1)
+        return float(scale / late.step * (early.step / late.step) ** late.exponent)
+
+    @property
+    def norm(self) -> float:
+        return self.overlap(self)
+
+
+class Exponential:
+    """The profile of the classic average at `step`, with no share for the initial weights."""
+
+    def __init__(self, step: int, decay: float) -> None:
+        first = max(step - int(_HORIZONS / (1 - decay)), 0)
+        self._edges = np.unique(np.linspace(first, step, _MOST_BINS + 1).round())
+        shares = np.diff(decay ** (step - self._edges))
+        shares /= shares.sum()
+        self._heights = shares / np.diff(self._edges)
+        self.norm = float(self._heights @ shares)
+
+    def overlap(self, other: Profile) -> float:
+        shares = np.diff(np.minimum(self._edges / other.step, 1) ** (other.exponent + 1))
+        return float(self._heights @ shares)
+
+
+class Width(NamedTuple):
+    """How far an average reaches back."""
+
+    argument: str  # "sigma_rel" or "decay"
+    value: float
+
+    @classmethod
+    def of(cls, sigma_rel: Any, decay: Any) -> "Width":
+        if (sigma_rel is None) == (decay is None):
+            raise ConfigError(
+                "An average needs one width. Give either sigma_rel (--sigma-rel), relative to the run, or "
+                "decay (--decay), as for a classic exponential average."
+            )
+        if decay is None:
+            exponent_of("sigma_rel", sigma_rel)
+            return cls("sigma_rel", float(sigma_rel))
+        return cls("decay", number("decay", decay, "above 0 and below 1", lambda x: 0 < x < 1))
+
+    def __str__(self) -> str:
+        return f"{self.argument}={self.value:.10g}"
+
+    def at(self, step: int) -> Profile | Exponential:
+        if self.argument == "decay":
+            return Exponential(step, self.value)
+        return Profile(step, exponent_of(self.argument, self.value))
 
 
 def exponent_of(argument: str, sigma_rel: Any) -> float:
@@ -28,19 +83,12 @@ def power_decay(exponent: float, step: int) -> float:
     return float((1 - 1 / step) ** (exponent + 1))
 
 
-def _overlap(a: Profile, b: Profile) -> float:
-    early, late = sorted((a, b))
-    scale = (a.exponent + 1) * (b.exponent + 1) / ((a.exponent + b.exponent + 1) * late.step)
-    return float(scale * (early.step / late.step) ** late.exponent)
-
-
-def combine(stored: Sequence[Profile], wanted: Profile) -> tuple[list[float], float]:
+def combine(stored: Sequence[Profile], wanted: Profile | Exponential) -> tuple[list[float], float]:
     """The shares of the stored averages that come nearest to the wanted one, and the relative error."""
-    gram = np.array([[_overlap(a, b) for b in stored] for a in stored])
-    target = np.array([_overlap(a, wanted) for a in stored])
+    gram = np.array([[a.overlap(b) for b in stored] for a in stored])
+    target = np.array([wanted.overlap(a) for a in stored])
     # Nearly equal profiles would get huge opposite shares, which magnify the snapshots' rounding.
     shares = np.linalg.lstsq(gram, target, rcond=1e-10)[0]
     shares /= shares.sum()
-    norm = _overlap(wanted, wanted)
-    residual = norm - 2 * shares @ target + shares @ gram @ shares
-    return shares.tolist(), float(np.sqrt(max(residual, 0) / norm))
+    residual = wanted.norm - 2 * shares @ target + shares @ gram @ shares
+    return shares.tolist(), float(np.sqrt(max(residual, 0) / wanted.norm))

@@ -7,17 +7,18 @@ the run. A future that a resume abandoned drops out, and so does any other run i
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
-import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
 from lightning_kit.core.arguments import whole_number
 from lightning_kit.core.messages import first_names, progress, warn
 from lightning_kit.core.names import named_tensors
-from lightning_kit.ema.posthoc import Profile, combine, exponent_of
+from lightning_kit.core.norms import block_size
+from lightning_kit.ema.posthoc import Profile, Width, combine
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.io.conventions import FORMAT, KEY, validated
@@ -108,8 +109,15 @@ def write_gathered(
 def _read(dirpath: PathLike, name: str, *, verify: bool) -> Any:
     path = posixpath.join(absolute(dirpath), name)
     with local_copy(path) as local_path:
-        contents = load_file(local_path, path, trusted=False, verify=verify)
+        contents = load_file(local_path, path, trusted=False, verify=verify, mapped=True)
     return validated(_Entry, contents.get(KEY), FORMAT, path).snapshot
+
+
+def last_snapshots(paths: Iterable[str]) -> list[str]:
+    """Of these paths, those of the snapshots that end a run."""
+    matches = {path: match for path in paths if (match := _NAME.fullmatch(posixpath.basename(path)))}
+    in_order = sorted(matches, key=lambda path: int(matches[path]["serial"]))
+    return list({(posixpath.dirname(path), matches[path]["run"]): path for path in in_order}.values())
 
 
 def last_snapshot(dirpath: PathLike) -> str:
@@ -119,9 +127,17 @@ def last_snapshot(dirpath: PathLike) -> str:
 
 
 def reconstruct_ema(
-    dirpath: PathLike, sigma_rel: float, *, step: int | None = None, model: nn.Module | None = None
+    dirpath: PathLike,
+    sigma_rel: float | None = None,
+    *,
+    decay: float | None = None,
+    step: int | None = None,
+    model: nn.Module | None = None,
 ) -> dict[str, Tensor]:
-    """Return the average of relative width `sigma_rel` at `step` (by default the last), from name to tensor.
+    """Return an average at `step` (by default the last), from name to tensor.
+
+    Give one of `sigma_rel`, the width relative to the run, and `decay`, for the classic exponential average.
+    The initial weights have no share in that, as with `warmup="debias"`.
 
     Of a folder with several runs it reads the one that wrote last, with a warning. A snapshot's path, as
     `dirpath`, chooses the run that led up to it.
@@ -129,43 +145,68 @@ def reconstruct_ema(
     The result has the averaged tensors alone, so load it with `load_state_dict(..., strict=False)`. Give the
     `model` to have the names spelled as it does, wherever it is compiled or wrapped, and checked against it.
     """
-    exponent = exponent_of("sigma_rel", sigma_rel)
-    dirpath, newest = posixpath.split(last_snapshot(dirpath))
-    present = {match.string for match in _listing(dirpath)}
-    lineage = [name for name in _read(dirpath, newest, verify=False)["lineage"] if name in present]
-    last = step_of(lineage[-1])
-    wanted = Profile(last if step is None else whole_number("step", step, 1), exponent)
-    if wanted.step > last:
+    width = Width.of(sigma_rel, decay)
+    snapshots = Snapshots(dirpath)
+    last = snapshots.steps[-1]
+    step = last if step is None else whole_number("step", step, 1)
+    if step > last:
         raise ConfigError(f"step={step} is not valid: it must be at most {last}, the last snapshot's step.")
-
-    # A layer that was unfrozen later is in fewer snapshots, and gets shares of its own.
-    profiles: dict[str, list[Profile]] = defaultdict(list)
-    for name in lineage:
-        for stored, tensors in _read(dirpath, name, verify=False)["averages"].items():
-            for key in tensors:
-                profiles[key].append(Profile(step_of(name), stored))
-    solutions = {group: combine(group, wanted) for group in {tuple(each) for each in profiles.values()}}
-    error = max((error for _, error in solutions.values()), default=0)
+    average, error = snapshots.average(width, step)
     if error > _LARGEST_PROFILE_ERROR:
         warn(
-            f"The snapshots cannot represent sigma_rel={sigma_rel} at step {wanted.step}: the nearest "
-            f"profile is {error:.0%} off. Ask for a snapshot's step and a width near those kept, or take "
-            "more snapshots."
+            f"The snapshots cannot represent {width} at step {step}: the nearest profile is {error:.0%} "
+            "off. Ask for a snapshot's step and a width near those kept, or take more snapshots."
         )
-    shares = {key: dict(zip(each, solutions[tuple(each)][0], strict=True)) for key, each in profiles.items()}
-
-    sums: dict[str, Tensor] = {}
-    dtypes = {}
-    for name in progress(lineage, "Reading snapshots"):
-        for stored, tensors in _read(dirpath, name, verify=True)["averages"].items():
-            for key, tensor in tensors.items():
-                dtypes[key] = tensor.dtype
-                part = tensor.to(torch.promote_types(tensor.dtype, torch.float64))
-                # Shares may be negative, and a mask's -inf must not cancel to NaN.
-                part = torch.where(part.isinf(), part, part * shares[key][Profile(step_of(name), stored)])
-                sums[key] = sums[key].add_(part) if key in sums else part
-    average = {key: sums.pop(key).to(dtype) for key, dtype in dtypes.items()}
     return average if model is None else _spelled_for(model, average)
+
+
+class Snapshots:
+    """Those of one run, given by their folder or by the last one's path."""
+
+    def __init__(self, dirpath: PathLike) -> None:
+        self._folder, newest = posixpath.split(last_snapshot(dirpath))
+        present = {match.string for match in _listing(self._folder)}
+        lineage = _read(self._folder, newest, verify=False)["lineage"]
+        self._names = [name for name in lineage if name in present]
+        self.steps = [step_of(name) for name in self._names]
+
+    @cached_property
+    def _profiles(self) -> dict[str, tuple[Profile, ...]]:
+        """Those that are stored of each tensor. A layer that was unfrozen later is in fewer snapshots."""
+        profiles: dict[str, list[Profile]] = defaultdict(list)
+        for name in self._names:
+            for exponent, tensors in _read(self._folder, name, verify=False)["averages"].items():
+                profile = Profile(step_of(name), exponent)
+                for key in tensors:
+                    profiles[key].append(profile)
+        return {key: tuple(each) for key, each in profiles.items()}
+
+    def average(self, width: Width, step: int) -> tuple[dict[str, Tensor], float]:
+        """The nearest average that they can make, and the relative error of its profile."""
+        solutions = {group: combine(group, width.at(step)) for group in set(self._profiles.values())}
+        by_group = {group: dict(zip(group, each, strict=True)) for group, (each, _) in solutions.items()}
+        shares = {key: by_group[group] for key, group in self._profiles.items()}
+        # The shares add up to one, so the sum can run over each tensor's distances from its newest value.
+        # Those are small, and need no wider dtype.
+        newest: dict[str, Tensor] = {}
+        sums: dict[str, Tensor] = {}
+        for name in progress(self._names[::-1], "Reading snapshots"):
+            for exponent, tensors in _read(self._folder, name, verify=True)["averages"].items():
+                profile = Profile(step_of(name), exponent)
+                for key, tensor in tensors.items():
+                    if key not in newest:
+                        newest[key] = tensor
+                        sums[key] = tensor.new_zeros(tensor.shape)
+                    _add_distance(sums[key], tensor, newest[key], shares[key][profile])
+        error = max((error for _, error in solutions.values()), default=0)
+        return {key: sums[key].add_(newest[key]) for key in shares}, error
+
+
+def _add_distance(total: Tensor, tensor: Tensor, origin: Tensor, share: float) -> None:
+    blocks = (each.reshape(-1).split(block_size(total)) for each in (total, tensor, origin))
+    for running, block, start in zip(*blocks, strict=True):
+        distance = (block - start).nan_to_num_(0, 0, 0)  # A mask's -inf is no distance from itself.
+        running.add_(distance, alpha=share)
 
 
 def _spelled_for(model: nn.Module, average: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -81,15 +81,19 @@ def refuse_inputs(out: PathLike, inputs: Iterable[PathLike]) -> None:
             )
 
 
-def check_file(out: PathLike, format: str, *, overwrite: bool) -> None:
-    """Refuse a name that belies the format, or that is taken by anything but an earlier output."""
+def check_file(out: PathLike, format: str, *, overwrite: bool | None) -> None:
+    """Refuse a name that belies the format, or that is taken by anything but an earlier output.
+
+    `overwrite` is None where the user has no such argument.
+    """
     check_suffix(out, format)
     refuse_special_file(out)
     kind = kind_of(out)
     if kind == "directory" or str(out).endswith(("/", os.sep)):
         raise ConfigError(f"Cannot write {out}: it is a folder, and the result is one file. Name a file.")
     if kind and not overwrite and not _is_output(out):
-        raise ConfigError(f"{out} exists, and is no earlier export or mean. {_OVERWRITE}")
+        remedy = "Choose another path." if overwrite is None else _OVERWRITE
+        raise ConfigError(f"{out} exists, and is no earlier export or mean. {remedy}")
 
 
 def _is_output(path: PathLike) -> bool:

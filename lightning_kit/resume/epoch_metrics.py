@@ -9,7 +9,9 @@ from typing import Any
 
 import pytorch_lightning as pl
 
+from lightning_kit.core.attached import attached
 from lightning_kit.core.nested import copy_tensors
+from lightning_kit.ema.evaluation.other_totals import OtherTotals
 from lightning_kit.resume.position import Position
 from lightning_kit.trainer.lightning import namespace, private
 
@@ -40,6 +42,8 @@ def capture_metrics(trainer: pl.Trainer, position: Position) -> dict[str, Any]:
         "epoch_metrics": _logged_so_far(trainer) if position.within_epoch else {},
         "torchmetrics": _torchmetrics(trainer, position),
     }
+    if compared := attached(trainer.lightning_module, OtherTotals).by_weights:
+        captured["compared"] = compared
     return dict(copy_tensors(captured, "cpu"))
 
 
@@ -77,9 +81,11 @@ def _state_of(metric: Any) -> dict[str, Any]:
     return {**metric.metric_state, "_update_count": private(metric, "_update_count")}
 
 
-def restore_torchmetrics(trainer: pl.Trainer, states: dict[str, Any]) -> None:
+def restore_torchmetrics(trainer: pl.Trainer, captured: dict[str, Any]) -> None:
+    states = captured["torchmetrics"]
     for name, submodule in trainer.lightning_module.named_modules():
         vars(submodule).update(copy_tensors(states.get(name, {}), trainer.strategy.root_device))
+    attached(trainer.lightning_module, OtherTotals).by_weights = dict(captured.get("compared", {}))
 
 
 def restore_epoch_metrics(trainer: pl.Trainer, captured: dict[str, Any]) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Generator
 
+from lightning_kit.core.loaders import with_samplers
 from lightning_kit.core.rng import SeedKey, derive_seeds, fingerprints, reseed
 from lightning_kit.resume.data.seeded_loader import SeededLoader
-from lightning_kit.resume.data.streams import with_samplers
 from lightning_kit.resume.data.workers import WorkerSetup
 from lightning_kit.resume.seeding import Groups, Seeding
 

@@ -279,7 +279,7 @@ class ResumableFit:
         self._is_training = True
         if self._resumed is not None:
             self.flags.restore(self._resumed.get("flags", {}))
-            epoch_metrics.restore_torchmetrics(self.trainer, self._resumed["torchmetrics"])
+            epoch_metrics.restore_torchmetrics(self.trainer, self._resumed)
             self.data.load_states(self._resumed)  # Before the start hooks, which may set a stream's epoch.
         if self.position.within_epoch and self.position.epoch == self.trainer.current_epoch:
             self.fit_loop._restart_stage = "restarted_mid_epoch"  # Leaves out the epoch's start hooks.

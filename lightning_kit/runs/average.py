@@ -31,7 +31,7 @@ from lightning_kit.io.storage import (
 from lightning_kit.io.torch_file import write_file
 from lightning_kit.runs.file_weights import FileWeights
 from lightning_kit.runs.listing import AVERAGED_FROM, Entry, Listing
-from lightning_kit.runs.mean import Mean, unaveraged
+from lightning_kit.runs.mean import Mean, check_same_set, unaveraged
 
 # What belongs to one file's weights, and not to a mean.
 _DROPPED = (*OPTIMIZATION, "callbacks", "current_model_state", "averaging_state", "state_dict_ema")
@@ -122,6 +122,8 @@ def average_files(
             if content not in paths_by_content:
                 paths_by_content[content] = path
                 base_files += base_paths(file.reader.sections.base, path)
+                if mean.paths:
+                    check_same_set(mean.newest, file)
                 mean.add(file)
             elif count is None:
                 warn(f"{path} holds the same weights as {paths_by_content[content]}, so they count once.")
@@ -134,12 +136,16 @@ def average_files(
             raise ConfigError(
                 f"Too few distinct checkpoints qualify: {len(mean.paths)}, and {needed} are needed."
             )
-        checkpoint = _checkpoint(mean, weights)
+        checkpoint = as_checkpoint(mean, weights)
+    write_with_base(checkpoint, base_files, out)
+    return mean
+
+
+def write_with_base(checkpoint: Checkpoint, base_files: list[str], out: PathLike) -> None:
     make_folder(folder_of(out))
     if base := checkpoint[KEY].get("base"):
         _bring_base(BaseSection(**base), base_files, out)
     write_file(checkpoint, out, is_output=True)
-    return mean
 
 
 def _open(path: str, weights: str | None, *, trusted: bool) -> FileWeights:
@@ -153,12 +159,13 @@ def _digest_of_weights(file: FileWeights) -> str:
     return digest([(key, file.records[key].digest) for key in sorted(file.records.keys() - unaveraged(file))])
 
 
-def _checkpoint(mean: Mean, weights: str | None) -> Checkpoint:
+def as_checkpoint(mean: Mean, weights: str | None) -> Checkpoint:
     """The newest file as a weights-only save would have written it, with the mean as its weights."""
     reader = mean.newest.reader
     state = renamed(mean.finish(), lambda key: with_parallel(key, reader.sections.parallel))
     ours = {"format": FORMAT, **reader.checkpoint.get(KEY, {}), AVERAGED_FROM: [*map(_public, mean.paths)]}
     ours.pop(scores.SECTION, None)
+    ours.pop("selected", None)
     ours["averages"] = label_of(reader.name_of(weights)).model_dump()
     if reader.sections.has_base:
         tensors = {key: record for key, record in reader.sections.base.tensors.items() if key not in state}

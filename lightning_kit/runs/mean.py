@@ -87,8 +87,7 @@ class Mean:
 
     def _add_to_sums(self, file: FileWeights) -> None:
         so_far = self.newest
-        _check_same_set(so_far, file)
-        _check_architecture(so_far, file)
+        check_architecture(so_far, file)
         self._check_base(file)
         changed = [key for key, record in file.records.items() if record.digest != so_far.records[key].digest]
         if codes := [key for key in changed if file.is_quantized(key)]:
@@ -162,7 +161,7 @@ def unaveraged(file: FileWeights) -> set[str]:
     return {key for key in found if key in keys and not file.is_quantized(key)}
 
 
-def _check_same_set(a: FileWeights, b: FileWeights) -> None:
+def check_same_set(a: FileWeights, b: FileWeights) -> None:
     if a.set_name and b.set_name and a.set_name != b.set_name:
         raise ConfigError(
             f"{a.path} evaluated its {a.set_name!r} weights, and {b.path} its {b.set_name!r} weights. "
@@ -170,7 +169,7 @@ def _check_same_set(a: FileWeights, b: FileWeights) -> None:
         )
 
 
-def _check_architecture(a: FileWeights, b: FileWeights) -> None:
+def check_architecture(a: FileWeights, b: FileWeights) -> None:
     forms = [
         {key: (record.shape, side.has_floats(key)) for key, record in side.records.items()} | _layout(side)
         for side in (a, b)
@@ -185,8 +184,13 @@ def _check_architecture(a: FileWeights, b: FileWeights) -> None:
 def _layout(file: FileWeights) -> dict[str, Any]:
     """What gives equal tensors another meaning, such as LoRA's alpha."""
     checkpoint = file.reader.checkpoint
-    layout = {"whether adapters are merged": is_unmerged(checkpoint) or None}
-    for model, adapters in checkpoint.get(KEY, {}).get("adapters", {}).items():
+    is_merged = {"whether adapters are merged": is_unmerged(checkpoint) or None}
+    return is_merged | adapter_settings(checkpoint.get(KEY, {}).get("adapters", {}))
+
+
+def adapter_settings(described: dict[str, Any]) -> dict[str, Any]:
+    layout = {}
+    for model, adapters in described.items():
         for name, adapter in adapters.items():
             for field, value in json.loads(adapter["config"] if adapter else "{}").items():
                 if not _HARMLESS.search(field):  # A later PEFT has more fields, which are then unset.

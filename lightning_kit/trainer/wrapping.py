@@ -69,6 +69,14 @@ class Wrappers:
             self._by_method.popitem()[1].remove()
 
 
+def innermost(owner: object, name: str) -> tuple[object, str]:
+    """Where to wrap a method so as to come inside the wrappers that it has. They may then go in any order."""
+    while isinstance(wrapper := vars(owner).get(name), Wrapper):
+        owner = wrapper
+        name = "__wrapped__"
+    return owner, name
+
+
 def around(function: Callable[["partial[Any]"], Any]) -> Callable[..., Any]:
     """For a wrapper that changes no argument: `function` gets the call, ready to be made."""
     return lambda original, /, *args, **kwargs: function(partial(original, *args, **kwargs))

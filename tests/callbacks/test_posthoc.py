@@ -14,8 +14,8 @@ from lightning_kit import (
     PostHocEMACallback,
     reconstruct_ema,
 )
-from lightning_kit.ema.posthoc import exponent_of
-from tests.averaging import Trajectory, assert_close
+from lightning_kit.ema.posthoc import Exponential, Profile, exponent_of
+from tests.averaging import Trajectory, assert_close, debiased
 from tests.helpers import Model, assert_identical, fit, make_trainer
 
 
@@ -160,3 +160,36 @@ def test_fast_dev_run_leaves_the_folder_to_the_real_run():
     fit(Model(), PostHocEMACallback(snapshot_every_n_steps=2), fast_dev_run=True)
     assert not Path("posthoc").exists()
     assert fit(Model(), PostHocEMACallback(snapshot_every_n_steps=2)).global_step == 8
+
+
+@pytest.mark.parametrize(("decay", "step"), [(0.95, None), (0.98, None), (0.97, 200)])
+def test_the_classic_average_is_within_ten_percent(run, decay, step):
+    states = run[1][: (step or 320) + 1]
+    truth = debiased(states, "early", decay)
+    result = reconstruct_ema(run[0], decay=decay, step=step)["early"]
+    assert (result - truth).norm() < 0.1 * (truth - states[-1]["early"]).norm()
+
+
+def test_a_decay_on_a_run_of_millions_of_steps_has_the_profile_of_its_closed_form():
+    decay, step = 0.99999, 5_000_000
+    profile = Exponential(step, decay)
+    assert profile.norm == pytest.approx((1 - decay) / (1 + decay), rel=1e-4)
+    assert profile.overlap(Profile(step, 1.0)) == pytest.approx(2 * (step - 1e5) / step**2, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("width", "message"),
+    [
+        ({}, "needs one width"),
+        ({"sigma_rel": 0.1, "decay": 0.9}, "needs one width"),
+        ({"decay": 1}, "above 0 and below 1"),
+    ],
+)
+def test_an_average_needs_one_valid_width(run, width, message):
+    with pytest.raises(ConfigError, match=message):
+        reconstruct_ema(run[0], **width)
+
+
+def test_a_decay_that_is_too_short_for_the_snapshots_warns(run):
+    with pytest.warns(LightningKitWarning, match=r"cannot represent decay=0\.5 at step 320"):
+        reconstruct_ema(run[0], decay=0.5)

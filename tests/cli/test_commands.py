@@ -85,6 +85,9 @@ def test_export_posthoc_and_plot(trained):
     assert "no weights called 'slow'" in run("export last.ckpt out --weights slow", code=2)
     run("posthoc posthoc wide.safetensors --sigma-rel 0.08")
     assert_identical(safetensors.torch.load_file("wide.safetensors"), reconstruct_ema("posthoc", 0.08))
+    run("posthoc posthoc classic.safetensors --decay 0.5")
+    classic = reconstruct_ema("posthoc", decay=0.5)
+    assert_identical(safetensors.torch.load_file("classic.safetensors"), classic)
     run("plot . --out watch.png")
     assert Path("watch.png").read_bytes().startswith(b"\x89PNG")
 

@@ -403,3 +403,17 @@ def check_a_large_tensors_histogram_is_that_of_the_whole(make_trainer, engine):
     (found,) = summarize([model.base[1].weight], backend, histograms=True)
     (wanted,) = summarize([whole], backend_of(), histograms=True)
     assert found == wanted._replace(norm=pytest.approx(wanted.norm))
+
+
+@under("fsdp", "fsdp-bf16", "zero1", "zero2-bf16", "zero3")
+def check_compare_scores_both_sets_and_leaves_training_alone(make_trainer, engine):
+    def run(*callbacks):
+        trainer = fit(make_trainer, engine, Net(), *callbacks)
+        return engine.masters(trainer), {name: float(each) for name, each in trainer.callback_metrics.items()}
+
+    trained, alone = run()
+    _, usual = run(EMACallback(DECAY))
+    compared, both = run(EMACallback(DECAY, compare=True))
+    assert_identical(compared, trained)
+    assert both == {"val_loss": usual["val_loss"], "val_loss_training": alone["val_loss"]}
+    assert usual != alone

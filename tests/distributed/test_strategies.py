@@ -22,7 +22,7 @@ from tests.distributed.launch import SharedProcesses, checks_of, launch
 from tests.distributed.models import Uneven
 from tests.distributed.weight_checks import fit, small
 
-CONTRACTS = checks_of("contract_checks")
+CONTRACTS = checks_of("contract_checks", "comparing_checks")
 ON_EVERY_RANK = [
     *CONTRACTS,
     *checks_of("weight_checks", "watch_checks", "executable_checks", "resume_checks", "finite_checks"),

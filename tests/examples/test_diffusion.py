@@ -8,13 +8,15 @@ import torch
 from matplotlib.image import imread
 
 from lightning_kit import load_from_checkpoint
+from lightning_kit.watch.plots.history import read_history
 from tests.examples.script import documented, example, run_here
+from tests.helpers import make_trainer
 
 (COMMAND,) = documented("Diffusion")
 diffusion = example("diffusion")
 
 
-def test_the_picture_shows_each_set_of_weights_and_the_post_hoc_curve(monkeypatch):
+def test_the_picture_shows_each_set_of_weights_and_the_selection(monkeypatch):
     drawn, draw = [], diffusion.draw
 
     def noting_draw(*values):
@@ -23,20 +25,22 @@ def test_the_picture_shows_each_set_of_weights_and_the_post_hoc_curve(monkeypatc
 
     monkeypatch.setattr(diffusion, "draw", noting_draw)
     short = ["model.width=32", "trainer.max_epochs=10", "trainer.check_val_every_n_epoch=5"]
-    posthoc = ["callbacks.posthoc_ema.snapshot_every_n_steps=9", "report.sigma_rels=[0.05,0.2]"]
-    (score,) = run_here(*COMMAND, *short, *posthoc, "run_name=short", "logger=csv")
-    samples, losses, curve = drawn
+    posthoc = "callbacks.posthoc_ema.snapshot_every_n_steps=9"
+    (score,) = run_here(*COMMAND, *short, posthoc, "run_name=short", "logger=csv")
+    samples, losses = drawn
     assert imread("outputs/short/diffusion.png").std() > 0.1
     assert not torch.equal(samples["Training weights"], samples["Averaged weights (ema)"])
-    assert losses["Averaged weights (ema)"] == pytest.approx(score, rel=1e-5)
+    assert pytest.approx(score, rel=1e-5) in list(losses.values())
+    assert sum("sigma_rel" in name for name in losses) > 2
 
-    data = example("digits").Digits(128)
-    data.setup("validate")
-    last = Path("outputs/short/checkpoints/last.ckpt")
-    for weights, plotted in (("training", losses["Training weights"]), ("posthoc-0.05", curve[0.05])):
-        model = load_from_checkpoint(diffusion.Diffusion, last, weights=weights).eval()
-        assert diffusion.validation_loss(model, data) == pytest.approx(plotted, rel=1e-4)
-    assert curve[0.05] < curve[0.2]  # While the loss still falls fast, a wider average lags behind.
+    history = read_history(Path("outputs/short/csv"))
+    assert history.compared == {"val/loss": ["val/loss_training"]}
+    assert pytest.approx(history.losses["val/loss_training"][89], rel=1e-5) in list(losses.values())
+
+    selected = load_from_checkpoint(diffusion.Diffusion, "outputs/short/selected.ckpt")
+    (metrics,) = make_trainer().validate(selected, example("digits").Digits(128))
+    assert metrics["val/loss"] == min(losses.values())
+    assert torch.equal(samples["Selected weights"], diffusion.sample(selected))
 
 
 def test_a_perfect_network_has_no_loss_and_samples_its_one_image():

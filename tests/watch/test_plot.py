@@ -9,11 +9,12 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from click.testing import CliRunner
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 from pytorch_lightning.loggers import CSVLogger
 from torch import nn
 
-from lightning_kit import LightningKitError, LightningKitWarning, WatchCallback
+from lightning_kit import EMACallback, LightningKitError, LightningKitWarning, WatchCallback
 from lightning_kit.cli import main
 from lightning_kit.watch.plots.history import read_history
 from lightning_kit.watch.plots.picture import draw, plot_run
@@ -216,3 +217,29 @@ def test_missing_matplotlib_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
     with pytest.raises(LightningKitError, match=r"lightning-kit\[plots\]"):
         plot_run(".")
+
+
+@pytest.mark.parametrize("watched", [True, False])
+def test_a_loss_is_drawn_together_with_that_of_the_other_weights(watched, monkeypatch):
+    class Many(Model):
+        def training_step(self, batch, batch_idx):
+            self.log_dict({f"loss_{n}": 1.0 for n in range(5)})  # Each is longer than the validation's.
+            return self.loss(batch)
+
+        def validation_step(self, batch, batch_idx):
+            self.log_dict({"val_loss": self.loss(batch), "error": self.loss(batch) / 2})
+
+    def drawn(*options):
+        assert CliRunner().invoke(main, ["plot", "logs", *options]).exit_code == 0
+        axes = figures.pop().axes[0]
+        return dict(zip((each.get_text() for each in axes.get_legend().get_texts()), axes.lines, strict=True))
+
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (figures.append(self), save(self, *a, **k)))
+    callbacks = [EMACallback(0.8, compare=True), *[WatchCallback(log_freq=2)] * watched]
+    trainer = fit(Many(), *callbacks, logger=CSVLogger("logs"), log_every_n_steps=1)
+    lines = drawn()
+    usual, other = lines["val_loss"], lines["val_loss_training"]
+    assert (other.get_color(), other.get_linestyle(), usual.get_linestyle()) == (usual.get_color(), "--", "-")
+    assert other.get_ydata()[-1] == trainer.callback_metrics["val_loss_training"].item()
+    assert list(drawn("--loss", "error")) == ["error", "error_training"]

@@ -13,4 +13,5 @@ ema:
   device: null
   evaluate: true
   apply_on_fit_end: true
+  compare: false
   name: ema

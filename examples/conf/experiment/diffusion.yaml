@@ -14,7 +14,6 @@ model:
 
 report:
   _target_: diffusion.report
-  sigma_rels: [0.02, 0.035, 0.05, 0.075, 0.1, 0.125, 0.15, 0.175, 0.2, 0.225, 0.25]
 
 trainer:
   max_epochs: 600  # of 9 steps
@@ -24,6 +23,7 @@ trainer:
 callbacks:
   ema:
     decay: 0.998  # a horizon of 500 steps
+    compare: true  # val/loss_training beside val/loss
   posthoc_ema:
     snapshot_every_n_steps: 270
     dirpath: ${hydra:runtime.output_dir}/posthoc

@@ -14,6 +14,8 @@ trainer:
   log_every_n_steps: 5
 
 callbacks:
+  ema:
+    compare: true  # val/loss_training beside val/loss
   watch:
     log: all
     log_freq: 10

@@ -1,5 +1,6 @@
 """What `torch.save` writes: a zip with one pickle, and a record for each tensor's storage."""
 
+import errno
 import io
 import sys
 import zipfile
@@ -80,8 +81,12 @@ def _open_records(file: IO[bytes]) -> Any:
     torch = sys.modules.get("torch")
     try:
         return torch.PyTorchFileReader(file) if torch else _Records(file)
-    except (RuntimeError, zipfile.BadZipFile):
+    except (RuntimeError, ValueError, zipfile.BadZipFile):
         return None
+    except OSError as error:
+        if error.errno == errno.EINVAL:  # In a short file, torch's search goes back past the start.
+            return None
+        raise
 
 
 def _read_pickle(records: Any, file: IO[bytes], shown: PathLike) -> Any:

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from lightning_kit.core.attached import attached
 from lightning_kit.core.content import is_dense
 from lightning_kit.core.internals import loaded_entries, registries
 from lightning_kit.core.names import is_metric, join, named_modules
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.ema.accumulate import Average
+from lightning_kit.ema.averages import Averages
 from lightning_kit.ema.selection import is_normalisation
-
-LARGEST_BUFFER = 2**20  # In bytes. A larger one may be a frozen base, which no evaluation should copy.
+from lightning_kit.trainer.module_state import LARGEST_BUFFER
 
 _ABSENT = object()
 
@@ -40,6 +41,7 @@ class DerivedBuffers:
         averaged = set(map(id, average.model_tensors().values()))
         layers = (_Buffers(name, layer, averaged) for name, layer in layers_of(average).items())
         self._layers = {each.layer: each for each in layers if each.training}
+        self._averages = attached(average.model, Averages)
         self._hook: RemovableHandle | None = None
 
     def start_steps(self) -> None:
@@ -54,7 +56,7 @@ class DerivedBuffers:
             self._hook = nn.modules.module.register_module_forward_hook(self._after_forward)
 
     def _after_forward(self, layer: nn.Module, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and layer in self._layers:
+        if not (torch.compiler.is_compiling() or self._averages.is_comparing) and layer in self._layers:
             for part in self._layers.keys() & set(layer.modules()):
                 self._layers[part].note_forward()
 

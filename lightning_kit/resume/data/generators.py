@@ -12,14 +12,8 @@ import torch
 from torch import Generator, Tensor
 
 from lightning_kit.core.rng import remember_rng
-from lightning_kit.resume.data.streams import with_samplers
 
 _MOST_AT_ONCE = 256
-
-
-def generators_of(*loaders: object) -> list[Generator]:
-    found = (getattr(owner, "generator", None) for loader in loaders for owner in with_samplers(loader))
-    return list(dict.fromkeys(each for each in found if isinstance(each, Generator)))
 
 
 def draw_seed(generator: Generator | None) -> int:

@@ -10,8 +10,9 @@ from torch import Generator, Tensor
 from torch.utils.data import Subset
 from tqdm.auto import tqdm
 
+from lightning_kit.core.loaders import generators_of
 from lightning_kit.core.rng import SeedKey, fingerprints, isolated_rng
-from lightning_kit.resume.data.generators import draw_seed, generators_of, set_states
+from lightning_kit.resume.data.generators import draw_seed, set_states
 from lightning_kit.resume.data.seeded_loader import (
     LoaderView,
     SeededLoader,

@@ -6,19 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
+from lightning_kit.core.loaders import digest_of_batch, generators_of, with_samplers
 from lightning_kit.core.rng import SeedKey, derive_seeds, reseed, reseed_each
-from lightning_kit.resume.data.generators import draw_seed, drawn_apart, generators_of
-from lightning_kit.resume.data.streams import (
-    digest_of_batch,
-    has_default_iterator,
-    holds_a_place,
-    is_torchdata,
-    with_samplers,
-)
+from lightning_kit.resume.data.generators import draw_seed, drawn_apart
+from lightning_kit.resume.data.streams import has_default_iterator, holds_a_place, is_torchdata
 from lightning_kit.resume.data.workers import WorkerSetup, running_setup
 from lightning_kit.resume.signals import start_worker
 from lightning_kit.trainer.wrapping import overridden
@@ -38,6 +33,12 @@ class LoaderView:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return itemgetter(0), ([self.loader],)  # A pickled Trainer has the user's loader.
+
+    def for_a_second_pass(self) -> Self:
+        """A view that gives again what this one is about to. `EMACallback(compare=True)` asks for it."""
+        second = object.__new__(type(self))
+        vars(second).update(vars(self))
+        return second
 
     def __len__(self) -> int:
         return len(self.loader)

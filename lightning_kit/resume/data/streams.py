@@ -2,17 +2,14 @@
 
 import copy
 import inspect
-from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
-import xxhash
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_kit.core.content import digest, is_dense
-from lightning_kit.core.nested import leaves
+from lightning_kit.core.content import digest
+from lightning_kit.core.loaders import digest_of_batch, with_samplers
 from lightning_kit.core.rng import isolated_rng
 
 
@@ -47,14 +44,6 @@ def is_indexed(loader: Any) -> bool:
     if not has_default_iterator(loader) or isinstance(loader.dataset, IterableDataset):
         return False
     return not (is_stateful(loader) and is_stateful(loader.dataset))
-
-
-def with_samplers(owner: object) -> Iterator[object]:
-    yield owner
-    wrapped = getattr(getattr(owner, "dataset", None), "_sampler", None)  # By DistributedSamplerWrapper.
-    for sampler in (getattr(owner, "sampler", None), getattr(owner, "batch_sampler", None), wrapped):
-        if sampler is not None:
-            yield from with_samplers(sampler)
 
 
 def place_holders(loader: Any) -> dict[str, Any]:
@@ -148,15 +137,3 @@ def _read(holder: Any, count: int) -> None:
         with isolated_rng():
             for _ in islice(holder, count):
                 pass
-
-
-def digest_of_batch(batch: object) -> str:
-    return xxhash.xxh3_64_hexdigest(repr([_sample(leaf) for _, leaf in leaves(batch)]).encode())
-
-
-def _sample(value: Any) -> Any:
-    """A few hundred numbers from an array. Objects of unknown kinds count for nothing."""
-    if is_dense(value) or (isinstance(value, np.ndarray | np.number) and value.dtype != object):
-        flat = value.reshape(-1)
-        return flat[:: len(flat) // 256 + 1].tolist()
-    return value if isinstance(value, str | int | float) else None

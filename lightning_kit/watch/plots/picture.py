@@ -32,7 +32,8 @@ def plot_run(run_dir: PathLike, out: PathLike | None = None, history: History | 
     except ImportError as error:
         raise ConfigError("Plotting needs matplotlib: pip install 'lightning-kit[plots]'.") from error
     source = Path(run_dir).expanduser()
-    history = history or read_history(source)
+    if history is None:
+        history = read_history(source)
     target = Path(out).expanduser() if out else (source if source.is_dir() else source.parent) / "watch.png"
     file_type = target.suffix.removeprefix(".").lower()
     if file_type not in FigureCanvasBase.get_supported_filetypes():

@@ -1,0 +1,91 @@
+"""The call itself: its checks, what it leaves in the module, and its table."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pytorch_lightning as pl
+
+from lightning_kit.core.arguments import choice, invalid, whole_number
+from lightning_kit.core.attached import attached, set_aside
+from lightning_kit.core.messages import printable, warn
+from lightning_kit.core.names import unwrap_model
+from lightning_kit.ema.averages import TRAINING, Averages
+from lightning_kit.io.outputs import check_file, check_writable
+from lightning_kit.io.storage import PathLike
+from lightning_kit.selection.files import Files
+from lightning_kit.selection.loading import Loader
+from lightning_kit.selection.result import write_result
+from lightning_kit.selection.scoring import Scorer
+from lightning_kit.selection.search import Search, Trial
+from lightning_kit.trainer.interrupts import uninterrupted
+from lightning_kit.trainer.ranks import on_rank_zero
+
+
+def select_weights(
+    trainer: pl.Trainer,
+    module: pl.LightningModule,
+    folder: PathLike,
+    *,
+    monitor: str,
+    mode: str = "min",
+    dataloaders: Any = None,
+    datamodule: pl.LightningDataModule | None = None,
+    batchnorm: Iterable[Any] | None = None,
+    max_trials: int = 24,
+    out: PathLike | None = None,
+) -> list[Trial]:
+    """Score the weights that a folder can give, leave the best in the module, and return all, best first.
+
+    The candidates are each set of weights in each checkpoint, those of a module that has just been fitted,
+    post-hoc averages, the means of the best and of the last few, and a greedy soup. The last training weights
+    are always scored. Each row of the result has a `name` and a `score`. Under DDP, call it on every rank.
+
+    Args:
+        trainer: Runs the validations, each with the same random numbers. Its loggers get nothing.
+        module: Holds the winner afterwards, and no average. After an error it is as it was.
+        folder: A run's or a sweep's, searched at every depth. Nothing in it is changed.
+        monitor: A metric that a validation logs.
+        mode: "min" or "max".
+        dataloaders: As for `trainer.validate`.
+        datamodule: As for `trainer.validate`.
+        batchnorm: A loader of training data that `validation_step` can take. Each candidate's statistics are
+            recomputed on it first, except in layers whose parameters are frozen.
+        max_trials: The most candidates to score.
+        out: Where to write the winner, as a weights-only checkpoint that says how it was made.
+    """
+    if not isinstance(monitor, str):
+        raise invalid("monitor", monitor, "the name of a logged metric")
+    choice("mode", mode, ("min", "max"))
+    max_trials = whole_number("max_trials", max_trials, 1)
+    if out is not None:
+        check_file(out, "lightning", overwrite=None)
+        check_writable(out)
+    model: Any = unwrap_model(module)
+    scorer = Scorer(trainer, module, monitor, dataloaders, datamodule, batchnorm)
+    model.configure_model()
+    averages = attached(model, Averages)
+    averages.drop_stale()
+    with averages.suspended():
+        with set_aside(model, Averages), Loader(model, averages) as loader:
+            files = Files(str(folder), loader)
+            search = Search(files, loader, scorer, mode, max_trials)
+            search.run()
+            if files.passed_over:
+                warn(f"select_weights passed over: {printable(' '.join(files.passed_over))}")
+            winner = search.load_winner()
+            if out is not None:
+                on_rank_zero(trainer, lambda: write_result(model, winner, search, out))
+        with uninterrupted():
+            averages.clear()  # They are those of other weights.
+            averages.default = TRAINING
+            averages.is_default_chosen = False
+    if trainer.is_global_zero:
+        _print_table(monitor, search.trials)
+    return search.trials
+
+
+def _print_table(monitor: str, trials: list[Trial]) -> None:
+    rows = [(monitor, "Weights"), *((f"{trial.score:.6g}", trial.name) for trial in trials)]
+    width = max(len(score) for score, _ in rows)
+    for score, name in rows:
+        print(printable(f"{score:<{width}}  {name}"))
