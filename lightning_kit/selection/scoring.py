@@ -5,10 +5,10 @@ from contextlib import ExitStack
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lightning_kit.core.arguments import suggest
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.rng import CPU, isolated_rng
 from lightning_kit.errors import ConfigError
@@ -23,6 +23,7 @@ from lightning_kit.trainer.wrapping import Original, around, overridden, wrappin
 
 # Like the kit's own, these log no metric, and would write files or fill the screen.
 _LEFT_OUT = ("Checkpoint", "ProgressBar")
+_SCORE = "lightning_kit/score"
 
 
 class Scorer:
@@ -77,33 +78,27 @@ class Scorer:
     def score(self, name: str) -> float:
         callbacks = private(self.trainer, "callbacks")
         kept = [each for each in callbacks if not (isinstance(each, Callback) or is_a(each, *_LEFT_OUT))]
-        metrics = self._validate(self._scores, [_NoTrace(), *kept], **self._data)
-        own = float(metrics[self.monitor]) if self.monitor in metrics else None
-        names, scores = zip(*from_each_rank(self.trainer, (name, own)), strict=True)
-        if len(set(names)) > 1:
+        scoring = _Scoring(self.monitor, name)
+        metrics = self._validate(self._scores, [_NoTrace(), *kept, scoring], **self._data)
+        if _SCORE not in metrics:
             raise ConfigError(
-                f"The ranks came to score different weights: {', '.join(sorted(set(names)))}. Give "
-                "select_weights a folder that all of them see alike."
+                "select_weights has nothing to validate. It needs a validation_step, a loader with "
+                "batches, and a Trainer whose limit_val_batches is not 0."
             )
-        logged = [each for each in scores if each is not None]
-        if not logged:
-            raise ConfigError(
-                f"The validation logged no {self.monitor!r}. It logged: {', '.join(metrics) or 'nothing'}. "
-                f"{suggest(self.monitor, metrics)}"
-            )
-        # Without `sync_dist`, each rank has scored a share of the data.
-        return float(logged[0]) if len(set(logged)) == 1 else statistics.mean(logged)
+        return float(metrics[_SCORE])
 
     def _validate(self, replay: Replay, callbacks: list[Any], **data: Any) -> dict[str, Any]:
         trainer = self.trainer
         loop = trainer.validate_loop
 
         def run(original: Original) -> Any:
-            with replay.following(loop):
-                outputs = original()
+            with replay.following(loop), wrapping([loop], "_on_evaluation_epoch_end", around(end_epoch)):
+                return original()
+
+        def end_epoch(original: Original) -> None:
             if not replay.saw_the_same_batches():
                 raise ConfigError(f"select_weights validates each candidate, and {OTHER_BATCHES}.")
-            return outputs
+            original()
 
         metrics = {name: {} for name in ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")}
         loggers = [QuietLogger(each) for each in trainer.loggers]
@@ -133,6 +128,32 @@ class _NoTrace(Callback):
             self._state = None
 
     on_exception = on_validation_end
+
+
+class _Scoring(Callback):
+    """Leaves the score of all ranks among the metrics, which are all that a spawned run gives back."""
+
+    def __init__(self, monitor: str, candidate: str) -> None:
+        self._monitor = monitor
+        self._candidate = candidate
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        metrics = trainer.callback_metrics
+        own = float(metrics[self._monitor]) if self._monitor in metrics else None
+        candidates, scores = zip(*from_each_rank(trainer, (self._candidate, own)), strict=True)
+        if len(set(candidates)) > 1:
+            raise ConfigError(
+                f"The ranks came to score different weights: {', '.join(sorted(set(candidates)))}. Give "
+                "select_weights a folder that all of them see alike."
+            )
+        logged = [each for each in scores if each is not None]
+        if not logged:
+            raise ConfigError(
+                f"The validation logged no {self._monitor!r}. Choose a monitor from what it logged: "
+                f"{', '.join(metrics) or 'nothing'}."
+            )
+        # Without `sync_dist`, each rank has scored a share of the data.
+        metrics[_SCORE] = torch.tensor(statistics.mean(logged), dtype=torch.float64)
 
 
 class _Statistics(_NoTrace):

@@ -19,6 +19,7 @@ from lightning_kit.runs.finding import Found
 from lightning_kit.selection.files import Files
 from lightning_kit.selection.loading import Candidate, Loader, Member
 from lightning_kit.selection.scoring import Scorer
+from lightning_kit.trainer.ranks import from_each_rank
 
 _MEANS_OF = (2, 3, 5)
 _FIRST_WIDTH = 0.1
@@ -77,6 +78,7 @@ class Search:
         except (CheckpointError, ConfigError, OSError) as error:
             self.files.pass_over(candidate.name, error)
             return
+        content = from_each_rank(self.scorer.trainer, content)[0]  # A fit leaves each its own buffers.
         if content not in self._by_content:
             self.scorer.recompute_statistics()
             self._by_content[content] = Trial(candidate.name, self.scorer.score(candidate.name), candidate)

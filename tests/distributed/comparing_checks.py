@@ -12,6 +12,9 @@ from tests.helpers import Model, assert_identical, loader, weights
 
 
 class Drawing(NoisyUneven):
+    def on_fit_start(self):
+        seed(self.global_rank)  # Here, since a fork reseeds Python's generator.
+
     def validation_step(self, batch, batch_idx):
         x, y = batch
         self.log("val_loss", self.loss((x + torch.randn_like(x), y)), sync_dist=True)
@@ -29,15 +32,14 @@ class Normalising(Model):
 
 def check_compare_scores_both_sets_and_leaves_training_alone(make_trainer, shard):
     def run(kind, *callbacks):
-        seed()
         model = kind(shard)
         trainer = make_trainer(*callbacks, num_sanity_val_steps=1, reference=True)
         trainer.fit(model, loader(), loader(4))
         return whole(model), {name: value.item() for name, value in trainer.callback_metrics.items()}
 
     for kind in [Drawing] if shard else [Drawing, Normalising]:
-        trained, alone = run(kind)
-        _, usual = run(kind, EMACallback(0.8))
+        _, alone = run(kind)
+        trained, usual = run(kind, EMACallback(0.8))
         compared, both = run(kind, EMACallback(0.8, compare=True))
         assert_identical(compared, trained)
         assert both == {"val_loss": usual["val_loss"], "val_loss_training": alone["val_loss"]}

@@ -345,8 +345,9 @@ def test_after_an_error_the_module_is_as_before(run, error, is_fitted):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"monitor": "val/loss"}, "logged no 'val/loss'. It logged: val_loss."),
+        ({"monitor": "val/loss"}, "logged no 'val/loss'. Choose a monitor from what it logged: val_loss."),
         ({"mode": "lowest"}, "mode='lowest'"),
+        ({"dataloaders": DataLoader([])}, "has nothing to validate"),
         ({"max_trials": 0}, "max_trials=0"),
         ({"out": "best.safetensors"}, "which its suffix belies"),
         ({"dataloaders": iter(held_out())}, "gave other batches"),
