@@ -131,5 +131,6 @@ def draw(samples: dict[str, Tensor], losses: dict[str, float]) -> Figure:
     chart.plot(list(losses.values()), range(len(losses)), "o")
     chart.set_yticks(range(len(losses)), list(losses), fontsize=8, parse_math=False)
     chart.set(title="Held-out loss", ylim=(len(losses) - 0.5, -0.5))
+    chart.locator_params(axis="x", nbins=4)
     chart.grid(axis="y", alpha=0.3)
     return figure

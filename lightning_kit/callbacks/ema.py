@@ -23,8 +23,9 @@ from lightning_kit.ema.schedule import Schedule, Warmup
 from lightning_kit.ema.selection import Selection
 from lightning_kit.errors import ConfigError, LightningKitError
 from lightning_kit.trainer.backends import backend_of
-from lightning_kit.trainer.lightning import is_last_evaluation_batch, logger_step
+from lightning_kit.trainer.lightning import has_own_hook, is_last_evaluation_batch, logger_step
 from lightning_kit.trainer.modes import reloading, unmerged
+from lightning_kit.trainer.wrapping import Original, Wrapper, around
 
 
 class EMACallback(AveragingCallback):
@@ -52,9 +53,10 @@ class EMACallback(AveragingCallback):
         name: The average's name in `use_weights`, in checkpoints and in logs.
     """
 
-    _not_pickled = (*AveragingCallback._not_pickled, "_evaluation", "_comparison")
+    _not_pickled = (*AveragingCallback._not_pickled, "_evaluation", "_comparison", "_end_hook")
     _evaluation: Evaluation | None = None
     _comparison: Comparison | None = None
+    _end_hook: Wrapper | None = None
     _compare = False
     _syncs_buffers_next = True
     _is_first_batch = False
@@ -211,15 +213,48 @@ class EMACallback(AveragingCallback):
             # DDP's broadcast of the buffers went to the average, so training must still get its own.
             model.require_forward_param_sync = self._syncs_buffers_next
 
+    def _end_around_module(self, trainer: pl.Trainer, pl_module: pl.LightningModule, hook: str) -> None:
+        """The average leaves for the checkpoint callbacks, and returns for the module's own hook.
+
+        That one may undo what its start hook made of the weights, such as a merged adapter.
+        """
+        is_handed_over = trainer.state.fn != "fit" and self.stays_in_module
+        must_return = self._evaluation is not None and not is_handed_over and has_own_hook(pl_module, hook)
+        self._end_evaluation(trainer, pl_module)
+        if not must_return:
+            return
+
+        def on_average(original: Original) -> None:
+            self._unwrap_end_hook()
+            self._begin_evaluation(trainer, pl_module)
+            original()
+            self._end_evaluation(trainer, pl_module)
+
+        self._end_hook = Wrapper(pl_module, hook, around(on_average))
+
+    def _unwrap_end_hook(self) -> None:
+        if self._end_hook:
+            self._end_hook.remove()
+            self._end_hook = None
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._end_around_module(trainer, pl_module, "on_validation_end")
+
+    def on_test_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._end_around_module(trainer, pl_module, "on_test_end")
+
+    def on_predict_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._end_around_module(trainer, pl_module, "on_predict_end")
+
     # Not the epoch hooks: a callback's runs before the module's, which must still see the average.
     on_validation_start = on_test_start = on_predict_start = _begin_evaluation
-    on_validation_end = on_test_end = on_predict_end = _end_evaluation
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
     on_validation_batch_end = on_test_batch_end = _end_batch
     on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_steps
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: Any) -> None:
         self._stop_comparing()
+        self._unwrap_end_hook()
         if self._evaluation:
             self._evaluation.abandon()
             self._evaluation = None

@@ -23,7 +23,7 @@ from lightning_kit.resume.position import Next, Position
 from lightning_kit.resume.seeding import Seeding
 from lightning_kit.resume.signals import StopRequest, save_last
 from lightning_kit.trainer.backends import Backend, trainer_backend
-from lightning_kit.trainer.lightning import among, namespace, private
+from lightning_kit.trainer.lightning import among, has_own_hook, private
 from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.ranks import over_ranks
 from lightning_kit.trainer.steps import StepCounter
@@ -158,9 +158,7 @@ class ResumableFit:
         is_accumulating = self._is_accumulating() if in_batch_end else self.accumulating
         if is_accumulating:
             return "it was saved in the middle of gradient accumulation, and the gradients so far are lost"
-        module = self.trainer.lightning_module
-        empty_hook = namespace(module).LightningModule.on_train_batch_end
-        if in_batch_end and type(module).on_train_batch_end is not empty_hook:
+        if in_batch_end and has_own_hook(self.trainer.lightning_module, "on_train_batch_end"):
             return "it was saved before the module's on_train_batch_end had finished"
         return None
 

@@ -45,16 +45,16 @@ class Candidate:
 
     name: str
     members: tuple[Member, ...] = ()
-    changes: Callable[[], Mapping[str, Tensor]] = dict
+    changes: Callable[[], Mapping[str, Tensor]] | None = None
 
 
 class Loader:
     """What a load is about to overwrite waits in temporary files, so that it takes no memory."""
 
-    def __init__(self, module: nn.Module, averages: Averages) -> None:
+    def __init__(self, module: nn.Module, averages: Averages, step: int) -> None:
         self.module = module
         self.own_averages = averages
-        self.own_step = int(getattr(module, "global_step", 0))  # by the Trainer that it was last with
+        self.own_step = step
         self._base: dict[str, str] = {}
         self._adapters = adapter_settings(describe_adapters(module))
         self._modes = {layer: layer.training for layer in all_modules(module)}
@@ -96,14 +96,16 @@ class Loader:
 
     def load(self, candidate: Candidate) -> str:
         """Return a digest of the weights, which is the same for equal candidates."""
+        # A load that is not strict leaves some tensors as they are, and they must not be an earlier one's.
+        if not (candidate.members and getattr(self.module, "strict_loading", True)):
+            self._restore()
         if candidate.members:
             path, checkpoint = self.checkpoint_of(candidate.members)
             reader = CheckpointReader(path, trusted=False, checkpoint=checkpoint)
-            load_from_reader(self.module, reader, before_load=self._back_up)
+            load_from_reader(self.module, reader, before_load=self._before_load)
             del reader, checkpoint  # before the changes are made
-        else:
-            self._restore()
-        if changes := candidate.changes():
+        if candidate.changes:
+            changes = candidate.changes()
             own = named_tensors(self.module)
             matching = {name: own[name] for name in changes if name in own}
             if found := misfits(matching, dict(changes), "the module"):
@@ -125,8 +127,17 @@ class Loader:
                 del file
             return mean.newest.path, as_checkpoint(mean, None)
 
-    def _back_up(self, incoming: State) -> None:
+    def _before_load(self, incoming: State) -> None:
         incoming = canonical(incoming)
+        own = own_entries(self.module)
+        given = {id(own[key]) for key in own.keys() & incoming.keys()}
+        trained = [key for key, value in own.items() if getattr(value, "requires_grad", False)]
+        lacking = [key for key in trained if id(own[key]) not in given]
+        if lacking and not getattr(self.module, "strict_loading", True):  # A strict load says so itself.
+            raise CheckpointError(f"It lacks {first_names(lacking)}, which this module trains.")
+        self._back_up(incoming)
+
+    def _back_up(self, incoming: State) -> None:
         with unmerged(self.module):
             own = own_entries(self.module)
             # The base comes back as the module's own tensors, and is left alone.

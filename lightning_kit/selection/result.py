@@ -1,5 +1,7 @@
 """The checkpoint of a selection's winner."""
 
+from collections.abc import MutableMapping
+from functools import partial
 from typing import Any
 
 from lightning_kit.checkpoint.descriptions import scores
@@ -8,20 +10,34 @@ from lightning_kit.checkpoint.weight_sets import label_of
 from lightning_kit.core.content import digest
 from lightning_kit.core.parallel_keys import parallel_parts
 from lightning_kit.core.state import canonical, renamed
+from lightning_kit.errors import ConfigError
 from lightning_kit.frozen.base_file import base_paths
 from lightning_kit.io.conventions import KEY
 from lightning_kit.io.storage import PathLike
 from lightning_kit.runs.average import write_with_base
 from lightning_kit.runs.listing import AVERAGED_FROM
 from lightning_kit.selection.loading import Member
-from lightning_kit.selection.search import Search, Trial
+from lightning_kit.selection.search import Search
 from lightning_kit.trainer.modes import Modes, unmerged
+from lightning_kit.trainer.ranks import on_rank_zero
 
 SELECTED = "selected"
 
 
-def write_result(module: Any, winner: Trial, search: Search, out: PathLike) -> None:
-    """The weights are the module's, as they were scored. All else is from the winner's newest file."""
+def check_save_hook(module: Any) -> None:
+    """Before the search, so that no trial is spent in vain."""
+    try:
+        _saved_by_module(module, {"epoch": 0, "global_step": 0})
+    except Exception as error:
+        raise ConfigError(
+            f"out= needs the module's on_save_checkpoint, which fails outside a fit: {error!r}. Let it "
+            "handle a weights-only checkpoint, or pass the Trainer that fitted the module."
+        ) from error
+
+
+def write_result(module: Any, search: Search, out: PathLike) -> None:
+    """The weights are the module's, as they were scored. The rest is from the winner's newest file."""
+    winner = search.trials[0]
     members = winner.candidate.members
     path, checkpoint = search.loader.checkpoint_of(members or (Member(search.files.last, None),))
     ours = checkpoint[KEY]
@@ -41,6 +57,11 @@ def write_result(module: Any, winner: Trial, search: Search, out: PathLike) -> N
     }
     if not members:
         ours[AVERAGED_FROM] = []
+    # A sweep may vary what no tensor shows, such as an activation. The score is that of this module's.
+    stored = checkpoint.get("hyper_parameters", {})
+    for name, value in module.hparams.items():
+        if isinstance(stored, MutableMapping) and name in stored and _is_plain(value):
+            stored[name] = value
     with unmerged(module):
         checkpoint.update(_saved_by_module(module, checkpoint))
         state = canonical(checkpoint["state_dict"])
@@ -50,7 +71,13 @@ def write_result(module: Any, winner: Trial, search: Search, out: PathLike) -> N
         if "base" in ours:
             kept = base.renamed(lambda key: key if key in intact else None)
             ours["base"] = {**kept.model_dump(), "file": base.file if intact else None}
-        write_with_base(checkpoint, base_paths(base, path), out)
+        on_rank_zero(search.scorer.trainer, partial(write_with_base, checkpoint, base_paths(base, path), out))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_plain, value.values() if type(value) is dict else value))
+    return type(value) in (type(None), bool, int, float, str)
 
 
 def _saved_by_module(module: Any, checkpoint: Checkpoint) -> Checkpoint:

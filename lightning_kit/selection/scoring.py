@@ -1,7 +1,9 @@
 """Scoring the weights in a module with the user's Trainer, in the same way each time and without a trace."""
 
 import statistics
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
@@ -9,14 +11,15 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lightning_kit.core.internals import registries
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.rng import CPU, isolated_rng
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.backends import Backend, backend_of, trainer_backend
 from lightning_kit.trainer.callback import Callback
-from lightning_kit.trainer.lightning import among, is_a, private
+from lightning_kit.trainer.lightning import METRICS, among, is_a, private
 from lightning_kit.trainer.module_state import ModuleState
-from lightning_kit.trainer.quiet_logger import QuietLogger
+from lightning_kit.trainer.quiet_logger import QuietLogger, do_nothing
 from lightning_kit.trainer.ranks import from_each_rank
 from lightning_kit.trainer.replay import OTHER_BATCHES, Replay
 from lightning_kit.trainer.wrapping import Original, around, overridden, wrapping
@@ -38,7 +41,8 @@ class Scorer:
     ) -> None:
         self.trainer = trainer
         self.monitor = monitor
-        self._module = module
+        self._given = module  # It may be compiled.
+        self._module: Any = unwrap_model(module)
         self._data = {"dataloaders": dataloaders, "datamodule": datamodule}
         self.batchnorm = batchnorm
         self._is_spawned = is_a(trainer.strategy.launcher, "_MultiProcessingLauncher")
@@ -64,22 +68,47 @@ class Scorer:
                 "batchnorm= needs the statistics back, and spawned processes keep them. Use strategy='ddp', "
                 "or Trainer(devices=1)."
             )
-        if self.batchnorm is not None and not _with_statistics(self._module):
+
+    @contextmanager
+    def set_up(self) -> Iterator[None]:
+        """Set the module and the data up once. A `setup` that builds layers would replace each candidate."""
+        module = self._module
+        if self._is_spawned:  # Nothing that they build comes back, so the module has its layers already.
+            module.configure_model()
+            yield
+            return
+        owners = [each for each in (self._data["datamodule"], module) if each is not None]
+        fitted_layers = dict(registries(module)[0]) if module.global_step else {}
+        with ExitStack() as stack:
+            for owner in owners:
+                stack.callback(owner.teardown, stage="validate")
+                stack.enter_context(overridden(owner, teardown=do_nothing))
+            self._validate([], lambda _: [], **self._data)
+            registries(module)[0].update(fitted_layers)
+            for owner in owners:
+                stack.enter_context(overridden(owner, prepare_data=do_nothing, setup=do_nothing))
+            stack.enter_context(overridden(module, configure_model=do_nothing))
+            yield
+
+    def recompute_statistics(self) -> None:
+        if self.batchnorm is None:
+            return
+        if not _with_statistics(self._module):
             raise ConfigError(
                 "batchnorm= was given, and the module has no running statistics outside frozen layers. "
                 "Leave it out."
             )
-
-    def recompute_statistics(self) -> None:
-        if self.batchnorm is not None:
-            with overridden(self.trainer, limit_val_batches=1.0):
-                self._validate(self._statistics, [_Statistics()], dataloaders=self.batchnorm)
+        refusal = f"The loader for batchnorm= {OTHER_BATCHES}, such as a list of them in a DataLoader."
+        run = partial(self._run, self._statistics, refusal, keeps_statistics=True)
+        with overridden(self.trainer, limit_val_batches=1.0):
+            self._validate([_Statistics()], run, dataloaders=self.batchnorm)
 
     def score(self, name: str) -> float:
         callbacks = private(self.trainer, "callbacks")
         kept = [each for each in callbacks if not (isinstance(each, Callback) or is_a(each, *_LEFT_OUT))]
         scoring = _Scoring(self.monitor, name)
-        metrics = self._validate(self._scores, [_NoTrace(), *kept, scoring], **self._data)
+        refusal = f"select_weights validates each candidate, and the loader {OTHER_BATCHES}."
+        metrics = self._validate([*kept, scoring], partial(self._run, self._scores, refusal), **self._data)
         if _SCORE not in metrics:
             raise ConfigError(
                 "select_weights has nothing to validate. It needs a validation_step, a loader with "
@@ -87,47 +116,54 @@ class Scorer:
             )
         return float(metrics[_SCORE])
 
-    def _validate(self, replay: Replay, callbacks: list[Any], **data: Any) -> dict[str, Any]:
-        trainer = self.trainer
-        loop = trainer.validate_loop
+    def _run(self, replay: Replay, refusal: str, run: Original, *, keeps_statistics: bool = False) -> Any:
+        """Each candidate finds the module's metrics, counters and generators as the first did."""
+        loop = self.trainer.validate_loop
+        undo = ExitStack()
 
-        def run(original: Original) -> Any:
-            with replay.following(loop), wrapping([loop], "_on_evaluation_epoch_end", around(end_epoch)):
-                return original()
+        def start(original: Original) -> None:
+            undo.callback(ModuleState(self._module).restore)
+            original()
 
         def end_epoch(original: Original) -> None:
             if not replay.saw_the_same_batches():
-                raise ConfigError(f"select_weights validates each candidate, and {OTHER_BATCHES}.")
+                raise ConfigError(refusal)
             original()
 
-        metrics = {name: {} for name in ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")}
+        def end(original: Original) -> None:
+            original()
+            layers = _with_statistics(self._module) if keeps_statistics else []
+            buffers = [each for layer in layers for each in layer.buffers(recurse=False)]
+            means = [
+                self.trainer.strategy.reduce(each.double().clone(), reduce_op="mean") for each in buffers
+            ]
+            undo.close()
+            for buffer, mean in zip(buffers, means, strict=True):
+                buffer.copy_(mean)
+
+        with (
+            undo,
+            replay.following(loop),
+            wrapping([loop], "_on_evaluation_start", around(start)),
+            wrapping([loop], "_on_evaluation_epoch_end", around(end_epoch)),
+            wrapping([loop], "_on_evaluation_end", around(end)),
+        ):
+            return run()
+
+    def _validate(self, callbacks: list[Any], run: Callable[[Original], Any], **data: Any) -> dict[str, Any]:
+        trainer = self.trainer
+        metrics: dict[str, Any] = {name: {} for name in METRICS}
         loggers = [QuietLogger(each) for each in trainer.loggers]
         with ExitStack() as stack:
             # A forked process cannot use a GPU that its parent has touched.
             stack.enter_context(isolated_rng(CPU if self._is_spawned else trainer.strategy.root_device))
             stack.enter_context(overridden(trainer, callbacks=callbacks, _loggers=loggers))
             stack.enter_context(overridden(private(trainer, "_logger_connector"), **metrics))
-            stack.enter_context(wrapping([loop], "run", around(run)))
-            trainer.validate(self._module, verbose=False, **data)
+            stack.enter_context(wrapping([trainer.validate_loop], "run", around(run)))
+            trainer.validate(self._given, verbose=False, **data)
             if trainer.interrupted:  # Older releases of Lightning swallow a Ctrl-C.
                 raise KeyboardInterrupt
             return dict(trainer.callback_metrics)
-
-
-class _NoTrace(Callback):
-    """Each candidate finds the module's metrics, counters and generators as the first did."""
-
-    _state: ModuleState | None = None
-
-    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._state = ModuleState(pl_module)
-
-    def on_validation_end(self, *_: Any) -> None:
-        if self._state:
-            self._state.restore()
-            self._state = None
-
-    on_exception = on_validation_end
 
 
 class _Scoring(Callback):
@@ -156,7 +192,7 @@ class _Scoring(Callback):
         metrics[_SCORE] = torch.tensor(statistics.mean(logged), dtype=torch.float64)
 
 
-class _Statistics(_NoTrace):
+class _Statistics(Callback):
     """Makes a validation recompute the running statistics, as the plain mean over its batches."""
 
     _has_begun = False
@@ -169,16 +205,9 @@ class _Statistics(_NoTrace):
             layer.momentum = None
         self._has_begun = True
 
-    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:  # type: ignore[override]
-        buffers = [each for layer in _with_statistics(pl_module) for each in layer.buffers(recurse=False)]
-        values = [trainer.strategy.reduce(each.double().clone(), reduce_op="mean") for each in buffers]
-        super().on_validation_end()
-        for buffer, value in zip(buffers, values, strict=True):
-            buffer.copy_(value)
-
 
 def _with_statistics(module: nn.Module) -> list[_BatchNorm]:
     """A frozen layer's statistics are part of the base."""
-    layers = [each for each in unwrap_model(module).modules() if isinstance(each, _BatchNorm)]
+    layers = [each for each in module.modules() if isinstance(each, _BatchNorm)]
     tracking = [each for each in layers if each.track_running_stats]
     return [each for each in tracking if not each.affine or each.weight.requires_grad]

@@ -16,6 +16,7 @@ from lightning_kit.ema.snapshots import Snapshots, last_snapshots
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.io.storage import folder_of
 from lightning_kit.runs.finding import Found
+from lightning_kit.runs.listing import Entry
 from lightning_kit.selection.files import Files
 from lightning_kit.selection.loading import Candidate, Loader, Member
 from lightning_kit.selection.scoring import Scorer
@@ -24,7 +25,7 @@ from lightning_kit.trainer.ranks import from_each_rank
 _MEANS_OF = (2, 3, 5)
 _FIRST_WIDTH = 0.1
 _WIDTHS = (0.01, 0.28)  # The search stays between these.
-_NEAR = 1.15  # Widths within this ratio score alike.
+_NEAR = 1.35  # Widths within this ratio score alike.
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,9 @@ class Search:
                 while len(self.trials) < share * self._max_trials and (candidate := next(candidates, None)):
                     self._try(candidate)
 
-    def load_winner(self) -> Trial:
-        winner = self.trials[0]
-        self.loader.load(winner.candidate)
+    def load_winner(self) -> None:
+        self.loader.load(self.trials[0].candidate)
         self.scorer.recompute_statistics()
-        return winner
 
     def _try(self, candidate: Candidate) -> None:
         if candidate in self._by_candidate:
@@ -104,7 +103,7 @@ class Search:
         best: dict[str, Member] = {}
         for trial in self.trials:
             members = trial.candidate.members
-            if len(members) == 1 and trial.candidate.changes is dict:
+            if len(members) == 1 and not trial.candidate.changes:
                 best.setdefault(members[0].path, members[0])
         return list(best.values())
 
@@ -130,8 +129,9 @@ class Search:
         """Those that scored best in their runs first, then each run's last, then others spread over time."""
         files = list(self.files.entries.values())
         ends = {folder_of(entry.path): entry.path for entry in reversed(files)}.values()
-        spread = [files[index] for index in sorted(range(len(files)), key=lambda i: f"{i:032b}"[::-1])]
-        for entry in sorted(spread, key=lambda each: (each.rank(self.scorer.monitor), each.path not in ends)):
+        for entry in sorted(
+            _spread(files), key=lambda each: (each.rank(self.scorer.monitor), each.path not in ends)
+        ):
             yield from self._singles(self.files.sets_in(entry.path)[:1])
 
     def _posthoc_averages(self) -> Iterator[Candidate]:
@@ -202,6 +202,11 @@ class Search:
     def _all_sets(self) -> Iterator[Candidate]:
         for path in dict.fromkeys([*(each.path for each in self._best_sets()), *self.files.entries]):
             yield from self._singles(self.files.sets_in(path))
+
+
+def _spread(files: list[Entry]) -> list[Entry]:
+    """In an order whose every beginning covers the list evenly: that of the indices with reversed bits."""
+    return [files[index] for index in sorted(range(len(files)), key=lambda index: f"{index:032b}"[::-1])]
 
 
 def _is_beside(snapshot: str, checkpoint: str) -> bool:

@@ -14,11 +14,10 @@ from lightning_kit.io.outputs import check_file, check_writable
 from lightning_kit.io.storage import PathLike
 from lightning_kit.selection.files import Files
 from lightning_kit.selection.loading import Loader
-from lightning_kit.selection.result import write_result
+from lightning_kit.selection.result import check_save_hook, write_result
 from lightning_kit.selection.scoring import Scorer
 from lightning_kit.selection.search import Search, Trial
 from lightning_kit.trainer.interrupts import uninterrupted
-from lightning_kit.trainer.ranks import on_rank_zero
 
 
 def select_weights(
@@ -62,25 +61,27 @@ def select_weights(
         check_writable(out)
     model: Any = unwrap_model(module)
     scorer = Scorer(trainer, module, monitor, dataloaders, datamodule, batchnorm)
-    model.configure_model()
     averages = attached(model, Averages)
     averages.drop_stale()
+    own_step = model.global_step  # by the Trainer that it was last with
     with averages.suspended():
-        with set_aside(model, Averages), Loader(model, averages) as loader:
+        with set_aside(model, Averages), scorer.set_up(), Loader(model, averages, own_step) as loader:
+            if out is not None:
+                check_save_hook(model)
             files = Files(str(folder), loader)
             search = Search(files, loader, scorer, mode, max_trials)
             search.run()
             if files.passed_over:
                 warn(f"select_weights passed over: {printable(' '.join(files.passed_over))}")
-            winner = search.load_winner()
+            if trainer.is_global_zero:
+                _print_table(monitor, search.trials)
+            search.load_winner()
             if out is not None:
-                on_rank_zero(trainer, lambda: write_result(model, winner, search, out))
+                write_result(model, search, out)
         with uninterrupted():
             averages.clear()  # They are those of other weights.
             averages.default = TRAINING
             averages.is_default_chosen = False
-    if trainer.is_global_zero:
-        _print_table(monitor, search.trials)
     return search.trials
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 C = TypeVar("C")
 
+METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")  # of the logger connector
 _NAMESPACES = {"pytorch_lightning": "pytorch_lightning", "lightning": "lightning.pytorch"}
 
 
@@ -56,6 +57,10 @@ def private(owner: object, path: str) -> Any:
             f"lightning_kit needs {type(owner).__name__}.{path}, which this version of Lightning does not "
             "have. Upgrade lightning_kit, or install the Lightning version in its constraints.txt."
         ) from error
+
+
+def has_own_hook(module: "pl.LightningModule", name: str) -> bool:
+    return getattr(type(module), name) is not getattr(namespace(module).LightningModule, name)
 
 
 def logger_step(trainer: "pl.Trainer") -> int:

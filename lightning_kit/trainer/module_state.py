@@ -74,6 +74,7 @@ class ModuleState:
         self._seen.add(id(layer))
         own = vars(layer)
         self._steps.append(partial(_refill, own, dict(own)))
+        self._steps.append(partial(_refill, own["_modules"], dict(own["_modules"])))
         for name in own.keys() - _TORCHS_OWN:
             self._note(own[name], float("inf") if is_metric(layer) else LARGEST_BUFFER)
 

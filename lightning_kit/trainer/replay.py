@@ -21,8 +21,8 @@ HOOKS = tuple(
     f"on_validation_{name}" for name in ("start", "epoch_start", "batch_start", "batch_end", "epoch_end")
 )
 OTHER_BATCHES = (
-    "the validation loader gave other batches when it was read again. It can be read only once, or has "
-    "random numbers of its own, as persistent workers do. Pass one that gives the same batches each time"
+    "gave other batches when it was read again. It can be read only once, or has random numbers of its own, "
+    "as persistent workers do. Pass one that gives the same batches each time"
 )
 
 

@@ -14,7 +14,7 @@ from pytorch_lightning.callbacks import EarlyStopping, LambdaCallback, ModelChec
 from pytorch_lightning.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
-from torchmetrics import MeanMetric, MinMetric
+from torchmetrics import MeanMetric, MetricTracker, MinMaxMetric, MinMetric
 
 from lightning_kit import ConfigError, EMACallback, ExactResume, LightningKitWarning, use_weights
 from tests.averaging import averaged, training
@@ -395,3 +395,58 @@ def test_the_callback_keeps_the_setting_in_a_pickle():
     run(Model, callback)
     _, rows, _ = run(Model, pickle.loads(pickle.dumps(callback)))
     assert "val_loss_training" in rows[0]
+
+
+def test_wrappers_of_metrics_and_a_history_are_not_mixed():
+    class Tracking(Model):
+        def __init__(self):
+            super().__init__(lr=0.2)
+            self.tracker = MetricTracker(MeanMetric(), maximize=False)
+            self.extremes = MinMaxMetric(MeanMetric())
+            self.history = []
+
+        def on_validation_epoch_start(self):
+            self.tracker.increment()
+
+        def validation_step(self, batch, batch_idx):
+            self.tracker.update(self.loss(batch))
+            self.extremes.update(self.loss(batch))
+
+        def on_validation_epoch_end(self):
+            self.history.append(self.tracker.compute().item())
+            self.log_dict({"steps": float(self.tracker.n_steps), "sum": sum(self.history)})
+            self.log_dict(self.extremes.compute())
+
+    assert_both_are_right(Tracking, max_epochs=4)
+
+
+class Merging(Model):
+    """As PEFT's `merge_adapter` does, to a base too large to be copied unasked."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("wide", torch.ones(300_000, dtype=torch.float64))
+        self.is_merged = False
+
+    def forward(self, x):
+        return super().forward(x) * self.wide[0].float()
+
+    def on_validation_start(self):
+        assert not self.is_merged
+        self.is_merged = True
+        self.wide.data += self.head[3].bias[0]
+        self.handle = self.head.register_forward_hook(lambda layer, inputs, output: output * 2)
+
+    def on_validation_end(self):
+        self.wide.data -= self.head[3].bias[0]
+        self.handle.remove()
+        self.is_merged = False
+
+
+def test_a_start_hook_is_undone_on_the_same_weights_and_before_the_second_pass():
+    assert_both_are_right(Merging)
+    alone, _, _ = run(Merging)
+    model, _, trainer = run(Merging, EMACallback(0.8, apply_on_fit_end=False))
+    trainer.validate(model, loader(1))
+    assert_identical(weights(model), weights(alone))
+    assert "on_validation_end" not in vars(model)

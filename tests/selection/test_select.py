@@ -381,8 +381,8 @@ def test_the_search_over_the_width_ends_near_the_best(best):
     while width := _next_width(ranks):
         assert width not in ranks
         ranks[width] = abs(math.log(width / best))
-    assert min(ranks.values()) < math.log(1.15)
-    assert len(ranks) <= 10
+    assert min(ranks.values()) < math.log(1.35)
+    assert len(ranks) <= 7
 
 
 def test_lightnings_own_average_is_a_candidate_and_its_callback_is_refused():
@@ -391,3 +391,77 @@ def test_lightnings_own_average_is_a_candidate_and_its_callback_is_refused():
     with pytest.raises(ConfigError, match="would put its own average in place"):
         select("run", model, trainer)
     assert {row.name for row in select("run")} == {"last.ckpt (ema)", "last.ckpt (training)"}
+
+
+class Late(Model):
+    """It builds its head in `setup`, and its `on_validation_end` needs what the validation gathered."""
+
+    def __init__(self):
+        super().__init__()
+        del self.head
+
+    def setup(self, stage):
+        self.head = Model(seed=5).head
+        self.is_open = True
+
+    def teardown(self, stage):
+        self.is_open = False
+
+    def on_validation_start(self):
+        assert self.is_open
+        self.handle = self.head.register_forward_hook(lambda *_: None)
+
+    def on_validation_end(self):
+        self.handle.remove()
+
+
+def test_a_module_that_builds_its_layers_in_setup_is_set_up_once(run):
+    assert select(run, model := Late(), max_trials=3) == select(run, max_trials=3)
+    assert not model.is_open
+    assert not model.head._forward_hooks
+
+
+def test_setup_does_not_replace_the_layers_of_a_fitted_module():
+    trainer = fit(model := Late(), ModelCheckpoint("run", every_n_epochs=2), max_epochs=3)
+    (last := Model()).load_state_dict(model.state_dict())
+    assert {row.name: row.score for row in select("run", model, trainer)}["the module (training)"] == score(
+        last
+    )
+
+
+def test_a_load_that_is_not_strict_takes_no_file_that_lacks_a_trained_layer(run):
+    shorter = Model()
+    del shorter.head[3]
+    shorter.loss = lambda batch: shorter(batch[0]).square().mean()
+    train("run/shorter", shorter, max_epochs=1)
+    model = Model()
+    model.strict_loading = False
+    with pytest.warns(LightningKitWarning, match=r"shorter/epoch=0\.ckpt: It lacks head\.3\.weight"):
+        rows = select(run, model)
+    assert score(model) == rows[0].score
+
+
+def test_the_result_has_the_hyperparameters_with_which_it_was_scored():
+    class Scaled(Model):
+        def __init__(self, scale):
+            super().__init__()
+            self.save_hyperparameters()
+
+        def forward(self, x):
+            return super().forward(x) * self.hparams.scale
+
+    train("run", Scaled(2.0), max_epochs=1)
+    rows = select("run", Scaled(0.5), out="best.ckpt")
+    assert score(load_from_checkpoint(Scaled, "best.ckpt")) == rows[0].score
+
+
+def test_a_save_hook_that_needs_a_fit_is_refused_before_the_search(run):
+    class Saving(Model):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["rate"] = self.trainer.optimizers[0].defaults["lr"]
+
+        def validation_step(self, batch, batch_idx):
+            raise NotImplementedError
+
+    with pytest.raises(ConfigError, match="on_save_checkpoint, which fails outside a fit: IndexError"):
+        select(run, Saving(), out="best.ckpt")

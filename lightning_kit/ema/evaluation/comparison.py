@@ -27,8 +27,8 @@ from lightning_kit.ema.evaluation.other_totals import OtherTotals
 from lightning_kit.ema.evaluation.weight_writes import ForwardWrites, checksum_of
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.backends import backend_of
-from lightning_kit.trainer.lightning import private
-from lightning_kit.trainer.module_state import LARGEST_BUFFER, ModuleState
+from lightning_kit.trainer.lightning import METRICS, has_own_hook, private
+from lightning_kit.trainer.module_state import ModuleState
 from lightning_kit.trainer.quiet_logger import AXES, QuietLogger, do_nothing
 from lightning_kit.trainer.replay import HOOKS, OTHER_BATCHES, Replay
 from lightning_kit.trainer.wrapping import Original, Wrapper, around, innermost, overridden, wrapping
@@ -38,8 +38,7 @@ if TYPE_CHECKING:
 
 # The first pass has done these, or will do them for both.
 _DONE_ONCE = ("setup_data", "_on_evaluation_model_eval", "_on_evaluation_end", "_on_evaluation_model_train")
-_METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
-_REFUSAL = f"compare=True validates twice, and {OTHER_BATCHES}, or leave compare out."
+_REFUSAL = f"compare=True validates twice, and the loader {OTHER_BATCHES}, or leave compare out."
 
 
 class Comparison:
@@ -82,8 +81,8 @@ class Comparison:
         callbacks = private(self.trainer, "callbacks")
         if self._callback not in callbacks:  # The Tuner sets them aside.
             return original()
-        passes = _TwoPasses(self)
         with ExitStack() as stack:
+            passes = _TwoPasses(self, stack)
             stack.enter_context(passes.replay.following(self.loop))
             for (owner, name), function in (
                 (innermost(self.loop, "reset"), passes.open_loaders),
@@ -97,12 +96,16 @@ class Comparison:
 class _TwoPasses:
     """One validation."""
 
-    def __init__(self, comparison: Comparison) -> None:
+    def __init__(self, comparison: Comparison, until_end: ExitStack) -> None:
         self._comparison = comparison
+        self._until_end = until_end
         self._trainer = comparison.trainer
         self._module = comparison.trainer.lightning_module
         self._weights = comparison.weights
         self.replay = Replay(comparison.trainer)
+        # The second may undo what the first has set up, so the passes must not lie within each other.
+        hooks = ("on_validation_start", "on_validation_end")
+        self._ends_each_pass = all(has_own_hook(self._module, name) for name in hooks)
 
     def open_loaders(self, original: Original) -> None:
         self._comparison.refuse_iterators()
@@ -119,14 +122,20 @@ class _TwoPasses:
 
     def end_first(self, original: Original) -> None:
         original()
+        if self._ends_each_pass:
+            self._module.on_validation_end()
         first = private(self._trainer, "_logger_connector")
         second = type(first)(self._trainer)
-        for name in _METRICS:  # A hook may read training's metrics.
+        for name in METRICS:  # A hook may read training's metrics.
             setattr(second, name, dict(private(first, name)))
         second.log_eval_end_metrics = do_nothing  # Both passes share one row.
         with self._on_other_weights(), self._unseen(second), self.replay.following(self._loop):
             outputs = self._run_second()
+        if self._ends_each_pass:
+            self._until_end.enter_context(wrapping([self._module], "on_validation_end", do_nothing))
+        self._add_metrics(outputs, first, second)
 
+    def _add_metrics(self, outputs: list[dict[str, Any]], first: Any, second: Any) -> None:
         for usual, other in zip(private(self._comparison.loop, "_logged_outputs"), outputs, strict=False):
             other = self._named(other)
             if taken := sorted(usual.keys() & other.keys()):
@@ -134,11 +143,11 @@ class _TwoPasses:
                     f"compare=True would log {first_names(taken)}, as the module does. Rename the module's."
                 )
             usual.update(other)
-        for name in _METRICS:
+        for name in METRICS:
             usual = private(first, name)
-            usual.update(
-                self._named({k: v for k, v in getattr(second, name).items() if v is not usual.get(k)})
-            )
+            present = getattr(second, name)
+            logged = {key: value for key, value in present.items() if value is not usual.get(key)}
+            usual.update(self._named(logged))
 
     def _named(self, metrics: dict[str, Any]) -> dict[str, Any]:
         return {with_suffix(name, self._weights): metrics[name] for name in metrics if name not in AXES}
@@ -159,6 +168,8 @@ class _TwoPasses:
             wrapping([loop], "_on_evaluation_epoch_end", around(end_epoch)),
         ):
             outputs = loop.run()
+        if self._ends_each_pass:
+            self._module.on_validation_end()
         loop._results.reset()
         return outputs
 
@@ -217,19 +228,14 @@ class _TwoPasses:
 
     def _read_signs(self) -> dict[str, Any]:
         tensors = self._tensors()
-        read = {name: each for name, each in tensors.items() if each.requires_grad or _is_small(each)}
-        sums = checksum_of(read)  # A write through `.data` is not counted.
-        return {name: (count_of_writes(each), sums.get(name)) for name, each in tensors.items()}
+        sums = checksum_of(tensors)  # A write through `.data` is not counted.
+        return {name: (count_of_writes(each), sums[name]) for name, each in tensors.items()}
 
     def _written(self) -> list[Tensor]:
         """The tensors that the first pass wrote, as the second will. No other weight needs a copy."""
         names = {name for name, sign in self._read_signs().items() if sign != self._signs.get(name, sign)}
         names.update(attached(self._module, ForwardWrites).names or ())
         return [tensor for name, tensor in self._tensors().items() if name in names]
-
-
-def _is_small(tensor: Tensor) -> bool:
-    return tensor.nbytes <= LARGEST_BUFFER
 
 
 def _second_loop(loop: Any) -> Any:

@@ -12,7 +12,7 @@ Totals = dict[str, dict[str, Any]]  # a metric's name, or that of a number in th
 
 
 class OtherTotals:
-    """The other weights' own values for the module's metric objects and numbers, where they differ.
+    """The other weights' own values for the module's metrics and numbers, where they differ.
 
     Each holds only while the usual value is as its pass left it. Whoever resets that one resets both.
     """
@@ -44,13 +44,24 @@ class OtherTotals:
         return {name: layer for name, layer in named_modules(self._module) if is_metric(layer)}
 
     def _present(self) -> Totals:
-        totals: Totals = {
-            name: {key: getattr(metric, key) for key in (*metric._defaults, "_update_count")}
-            for name, metric in self._metrics().items()
-        }
+        totals = {name: _state_of(metric) for name, metric in self._metrics().items()}
         for name, value in vars(self._module).items():
-            if isinstance(value, float):
-                totals[name] = {name: float(value)}  # NumPy's would stop a safe load.
-            elif type(value) is int or (type(value) is Tensor and value.numel() == 1):
-                totals[name] = {name: value}
+            if _is_number(value):
+                totals[name] = {name: _plain(value)}
+            elif type(value) is list and all(map(_is_number, value)):
+                totals[name] = {name: list(map(_plain, value))}
         return totals
+
+
+def _state_of(metric: Any) -> dict[str, Any]:
+    """A wrapper such as `MinMaxMetric` keeps tensors that it does not declare."""
+    undeclared = [key for key, value in vars(metric).items() if type(value) is Tensor and key[0] != "_"]
+    return {key: getattr(metric, key) for key in (*metric._defaults, *undeclared, "_update_count")}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float) or type(value) is int or (type(value) is Tensor and value.numel() == 1)
+
+
+def _plain(number: Any) -> Any:
+    return float(number) if isinstance(number, float) else number  # NumPy's would stop a safe load.
