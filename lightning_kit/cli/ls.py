@@ -12,7 +12,6 @@ from lightning_kit.cli.terminal import (
     print_json,
     print_lines,
     print_table,
-    printable,
     short,
 )
 from lightning_kit.core.messages import first_names, format_size
