@@ -28,7 +28,16 @@ from lightning_kit.errors import BaseMismatchError, ConfigError, LightningKitErr
 _EXIT_CODES = {ConfigError: 2, BaseMismatchError: 3}
 _LIBRARIES = (
     *("torch", "pytorch-lightning", "lightning", "hydra-core", "omegaconf", "wandb", "numpy", "fsspec"),
-    *("safetensors", "pydantic", "deepspeed", "transformers", "diffusers", "peft"),
+    *(
+        "safetensors",
+        "pydantic",
+        "deepspeed",
+        "transformers",
+        "diffusers",
+        "peft",
+        "onnxscript",
+        "onnxruntime",
+    ),
 )
 
 

@@ -39,9 +39,10 @@ from lightning_kit.io.storage import (
 OUTPUT_MARK = "lightning-kit output"
 MANIFEST = ".lightning-kit-output"
 
+EXECUTABLE_SUFFIXES = (".pt2", ".onnx")
 _TORCH_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".tar", ".pkl")
 _OTHER_SUFFIXES = (
-    *(".pt2", ".onnx", ".gguf", ".engine", ".tflite", ".mlpackage", ".pb", ".keras", ".h5"),
+    *(*EXECUTABLE_SUFFIXES, ".gguf", ".engine", ".tflite", ".mlpackage", ".pb", ".keras", ".h5"),
     *(".npz", ".npy", ".msgpack", ".json", ".gz"),
 )
 _OVERWRITE = "Choose another path, or pass overwrite=True (--overwrite)."
@@ -49,20 +50,25 @@ _OVERWRITE = "Choose another path, or pass overwrite=True (--overwrite)."
 Writer = Callable[[IO[bytes]], object]
 
 
-def _suffix(path: PathLike) -> str:
+def suffix_of(path: PathLike) -> str:
     name = absolute(path) if is_local(path) else locate(path)[1].partition("?")[0]
     return posixpath.splitext(name.rstrip("/"))[1].lower()
 
 
 def format_of(out: PathLike) -> str:
     """The format for a name. `check_suffix` refuses one that promises a third."""
-    return "lightning" if _suffix(out) == ".ckpt" else "safetensors"
+    return "lightning" if suffix_of(out) == ".ckpt" else "safetensors"
 
 
 def check_suffix(out: PathLike, format: str) -> None:
     """Refuse a name that promises another format. An unknown suffix promises nothing."""
-    own = {"safetensors": (".safetensors",), "lightning": _TORCH_SUFFIXES}.get(format, ())
-    if _suffix(out) in {".safetensors", *_TORCH_SUFFIXES, *_OTHER_SUFFIXES}.difference(own):
+    files = {
+        "safetensors": (".safetensors",),
+        "lightning": _TORCH_SUFFIXES,
+        "executable": EXECUTABLE_SUFFIXES,
+    }
+    own = files.get(format, ())
+    if suffix_of(out) in {".safetensors", *_TORCH_SUFFIXES, *_OTHER_SUFFIXES}.difference(own):
         remedy = f"End it in {own[0]}" if own else "Name a folder"
         kind = "a file of torch.save's" if format == "lightning" else format
         raise ConfigError(

@@ -13,7 +13,8 @@ from lightning_kit.io.storage import is_local, kind_of, locate, not_found, real_
 
 # Any other file is opened, as a checkpoint may have any name.
 _NO_CHECKPOINT = re.compile(
-    r"(?i)(\.(csv|jsonl?|ya?ml|txt|log|md|pyc?|png|jpe?g|gif|wav|mp4|np[yz]|parquet|wandb|pt2)|tfevents[^/]*)$"
+    r"(?i)(\.(csv|jsonl?|ya?ml|txt|log|md|pyc?|png|jpe?g|gif|wav|mp4|np[yz]|parquet|wandb|pt2)|tfevents[^/]*"
+    r"|\.onnx(\..*data)?)$"
 )
 
 
