@@ -13,6 +13,7 @@ from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import is_unmerged
 from lightning_kit.checkpoint.weight_sets import label_of
 from lightning_kit.convert.adapter_folder import choose_adapters, write_adapters
+from lightning_kit.convert.diffusers_lora import write_lora
 from lightning_kit.convert.pretrained_folder import PretrainedExport
 from lightning_kit.core.arguments import choice, flag
 from lightning_kit.core.messages import first_names
@@ -27,7 +28,7 @@ from lightning_kit.io.tensor_file import is_native, save_tensors
 from lightning_kit.io.torch_file import write_file
 from lightning_kit.nonfinite.mark import check_export
 
-FORMATS = ("safetensors", "peft", "pretrained", "lightning")
+FORMATS = ("safetensors", "peft", "diffusers", "pretrained", "lightning")
 
 
 def export_weights(
@@ -45,12 +46,13 @@ def export_weights(
 
     Args:
         path: A checkpoint or a sharded folder.
-        out: The file to write; for "peft" and "pretrained", the folder.
+        out: The file to write; for "peft", "diffusers" and "pretrained", the folder.
         weights: None for the weights that were evaluated, "training", or an average's name.
         submodule: Write only the part with this dotted name, with the prefix stripped.
-        format: "safetensors", "peft" for an adapter, "pretrained" for the `from_pretrained` of transformers
-            or diffusers, with adapters merged in, or "lightning" for a full, ordinary checkpoint.
-            That of an average has no optimizer's state. By default `out` says which: .safetensors or .ckpt.
+        format: "safetensors", "peft" for an adapter, "diffusers" for a pipeline's `load_lora_weights`,
+            "pretrained" for the `from_pretrained` of transformers or diffusers, with adapters merged in, or
+            "lightning" for a full, ordinary checkpoint. That of an average has no optimizer's state.
+            By default `out` says which: .safetensors or .ckpt.
         overwrite: Replace whatever is at `out`. Otherwise only an earlier export or mean is replaced.
         trusted: Allow a file with pickled objects, which can run code as they load.
         allow_nonfinite: Export weights that went to NaN or inf, too.
@@ -93,6 +95,8 @@ class Export:
             adapters = choose_adapters(reader, submodule)
             state = reader.state(weights, only=adapter_keys(adapters))
             write_adapters(adapters, state, out, overwrite=self.overwrite)
+        elif self.format == "diffusers":
+            write_lora(reader, weights, submodule, out, overwrite=self.overwrite)
         elif self.format == "pretrained":
             PretrainedExport(reader, submodule).write(weights, out, overwrite=self.overwrite)
         elif self.format == "lightning":
@@ -127,6 +131,9 @@ def _ordinary_checkpoint(
         ours["averages"] = label_of(held).model_dump()
         for key in OPTIMIZATION:  # Their state belongs to the training weights.
             checkpoint.pop(key, None)
+        # An executable that is made from this file takes its example from the record.
+        if isinstance(record := reader.checkpoint.get(KEY, {}).get("metadata"), dict):
+            ours["metadata"] = {**record, "purpose": "inference", "machine": {}}
     if is_unmerged(reader.checkpoint):  # Or a module in eval mode would take the adapters for merged.
         ours["unmerged"] = True
     if ours or notes:

@@ -300,6 +300,53 @@ def test_an_adapter_leaves_the_rest_of_a_trained_module_behind_only_on_request()
         export_weights("one.ckpt", "adapter", format="peft")
 
 
+def injected(base, **options):
+    """As transformers and diffusers' training scripts add an adapter."""
+    from peft import LoraConfig
+
+    model = Lora()
+    model.net = base
+    base.add_adapter(LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM", **options))
+    return model
+
+
+@pytest.mark.parametrize("options", [{}, {"modules_to_save": ["lm_head"]}], ids=str)
+def test_an_adapter_of_add_adapter_is_written_as_transformers_saves_it(options, llama):
+    train_adapter(model := injected(pretrained(), **options))
+    export_weights("one.ckpt", "adapter", format="peft")
+    model.net.save_pretrained("theirs")
+    ours, theirs = (f"{each}/adapter_model.safetensors" for each in ("adapter", "theirs"))
+    assert_identical(safetensors.torch.load_file(ours), safetensors.torch.load_file(theirs))
+    served_as_trained(model)
+
+
+@pytest.mark.parametrize("options", [{"alpha_pattern": {"q_proj": 3}}, {"use_rslora": True}], ids=str)
+def test_it_carries_what_trained_in_its_base_and_a_changed_scale(options, llama):
+    model = injected(pretrained(), **options)
+    model.net.model.norm.requires_grad_(True)
+    model.net.model.layers[0].self_attn.q_proj.set_scale("default", 0.3)
+    train_adapter(model)
+    export_weights("one.ckpt", "adapter", format="peft")
+    served_as_trained(model)
+
+
+def test_the_configs_that_a_merge_left_behind_are_no_adapter():
+    model = Lora()
+    configs = model.net.peft_config
+    model.net = model.net.merge_and_unload().requires_grad_(True)
+    model.net.peft_config = configs
+    train_adapter(model)
+    with pytest.raises(ConfigError, match="describes no PEFT adapter"):
+        export_weights("one.ckpt", "adapter", format="peft")
+
+
+def test_a_language_model_is_no_part_of_a_pipeline():
+    train_adapter(Lora())
+    with pytest.raises(ConfigError, match="net cannot be written for load_lora_weights: it is no UNet"):
+        export_weights("one.ckpt", "lora", format="diffusers")
+    assert not Path("lora").exists()
+
+
 def test_exported_lightning_checkpoint_builds_a_module_that_takes_a_config():
     class Configured(Model):
         def __init__(self, config):

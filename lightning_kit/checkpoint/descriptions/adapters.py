@@ -1,6 +1,8 @@
 """Noting at save time how to write each PEFT adapter, so that an export needs neither PEFT nor the model."""
 
 import json
+import math
+import re
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Mapping
@@ -13,23 +15,61 @@ from torch.optim import Optimizer
 from lightning_kit.checkpoint.descriptions.trained import Trained, outside
 from lightning_kit.core.attached import attached
 from lightning_kit.core.content import is_dtensor
-from lightning_kit.core.names import join, named_modules, own_class, unwrap_model
+from lightning_kit.core.names import dotted_name, join, named_modules, own_class, unwrap_model
 from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
 from lightning_kit.core.state import State, own_entries
 
+PEFT_PREFIX = "base_model.model."  # What a PeftModel calls the model inside it.
+
 
 def describe_adapters(module: nn.Module, optimizers: Iterable[Optimizer] = ()) -> dict[str, Any]:
-    """For each PeftModel in the module, by name: its adapters' configs, and what PEFT calls each tensor."""
+    """For each model that has adapters, by name: their configs, and what PEFT calls each tensor."""
     peft = sys.modules.get("peft")
     if peft is None:
         return {}
-    models = {name: model for name, model in named_modules(module) if isinstance(model, peft.PeftModel)}
+    models = _adapted_models(peft, module)
     trained = attached(module, Trained).note(optimizers) if models else ()
-    return {prefix: _describe(peft, model, prefix, trained) for prefix, model in models.items()}
+    described = {}
+    for prefix, model in models.items():
+        try:
+            described[prefix] = _describe(peft, model, prefix, trained)
+        except Exception:  # Nothing that an export needs is worth a lost save.
+            described[prefix] = dict.fromkeys(model.peft_config)
+    return described
+
+
+def _adapted_models(peft: Any, module: nn.Module) -> dict[str, Any]:
+    """Each PeftModel, and each other model into which `add_adapter` or PEFT itself has put layers."""
+    models: dict[str, Any] = {}
+    for name, model in named_modules(module):
+        if isinstance(model, peft.PeftModel):
+            models[name] = model
+        elif isinstance(vars(model).get("peft_config"), dict):
+            is_inside = any(name.startswith(join(outer, "")) for outer in models)
+            is_tuner = isinstance(model, peft.tuners.tuners_utils.BaseTuner)
+            if not (is_inside or is_tuner) and _layers(peft, model):  # A merge may leave the configs behind.
+                models[name] = model
+    return models
+
+
+def _layers(peft: Any, model: nn.Module) -> dict[str, Any]:
+    """PEFT's layers, by the names that a config's patterns see."""
+    kind = peft.tuners.tuners_utils.BaseTunerLayer
+    parallel = parallel_parts(model)
+    return {
+        without_parallel(name, parallel): each
+        for name, each in named_modules(model)
+        if isinstance(each, kind)
+    }
 
 
 def _describe(peft: Any, model: Any, prefix: str, trained: Collection[str]) -> dict[str, Any]:
     """An adapter is None if PEFT computes what it saves, where LoRA and most others only rename it."""
+    is_injected = not isinstance(model, peft.PeftModel)
+    base = model if is_injected else unwrap_model(model.get_base_model())
+    start = PEFT_PREFIX if is_injected else ""
+    layers = _layers(peft, base)
+    active = {name for each in layers.values() if not each.disable_adapters for name in each.active_adapters}
     # PEFT would gather shards, of which only the names are wanted.
     state = {
         key: torch.empty(value.shape, device="meta") if is_dtensor(value) else value
@@ -47,9 +87,13 @@ def _describe(peft: Any, model: Any, prefix: str, trained: Collection[str]) -> d
         saved = _saved_by_peft(peft, model, state, adapter, is_resized=bool(is_resized))
         if all(id(value) in names for value in saved.values()):
             held[adapter] = set(map(id, saved.values()))
+            fields = _config(base, config) | _changed_scales(layers, adapter, config)
             described[adapter] = {
-                "config": json.dumps(_config(model, config), indent=2, default=jsonable),
-                "keys": {key: join(prefix, names[id(value)]) for key, value in saved.items()},
+                "config": json.dumps(fields, indent=2, default=jsonable),
+                "keys": {start + key: join(prefix, names[id(value)]) for key, value in saved.items()},
+                "injected": is_injected,
+                "active": adapter in active,
+                "library_class": _library_class(base),
                 "trained_outside": outside(prefix, trained),
                 "unknown_base": config.base_model_name_or_path if is_resized is None else None,
             }
@@ -90,9 +134,8 @@ def _saved_by_peft(peft: Any, model: Any, state: State, adapter: str, *, is_resi
         config.base_model_name_or_path = base
 
 
-def _config(model: Any, config: Any) -> dict[str, Any]:
+def _config(base: nn.Module, config: Any) -> dict[str, Any]:
     """The config as `save_pretrained` completes it."""
-    base = unwrap_model(model.get_base_model())
     fields = {**config.to_dict(), "inference_mode": True}
     if config.base_model_name_or_path is None:
         fields["base_model_name_or_path"] = vars(base).get("name_or_path") or None
@@ -100,6 +143,27 @@ def _config(model: Any, config: Any) -> dict[str, Any]:
         kind = own_class(base)
         fields["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
     return fields
+
+
+def _changed_scales(layers: Mapping[str, Any], adapter: str, config: Any) -> dict[str, Any]:
+    """The field that gives a LoRA's layers the scales that `set_adapters` has left in them, if it has."""
+    alphas = {}
+    for name, layer in layers.items():
+        if config.peft_type == "LORA" and adapter in getattr(layer, "scaling", ()):
+            rank = layer.r[adapter]
+            alpha = float(layer.scaling[adapter]) * (math.sqrt(rank) if config.use_rslora else rank)
+            if not math.isclose(alpha, layer.lora_alpha[adapter]):
+                alphas[f"^{re.escape(name)}"] = alpha
+    if not alphas:
+        return {}
+    rest = {pattern: alpha for pattern, alpha in config.alpha_pattern.items() if pattern not in alphas}
+    return {"alpha_pattern": alphas | rest}  # The first match counts.
+
+
+def _library_class(model: nn.Module) -> str | None:
+    """The class of transformers' or diffusers' that the model is, or derives from."""
+    names = map(dotted_name, type(model).__mro__)
+    return next((name for name in names if name.startswith(("transformers.", "diffusers."))), None)
 
 
 def jsonable(value: Any) -> Any:
