@@ -15,7 +15,8 @@ from lightning_kit.core.rng import set_rng_state
 from lightning_kit.errors import ConfigError
 from lightning_kit.executable.best import best_tracker
 from lightning_kit.executable.call import Call, FirstCall, holds_values
-from lightning_kit.executable.exporter import Exporter, find_exported
+from lightning_kit.executable.exported_part import find_exported
+from lightning_kit.executable.exporter import Exporter
 from lightning_kit.executable.record import MISMATCH_POLICIES, Input, compare, parse_record
 from lightning_kit.executable.run_record import record_of, rng_of_this_rank, versions
 from lightning_kit.executable.tracing.standalone import refuse_tensor_parallel
@@ -36,8 +37,8 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
     """Records what each checkpoint was made with, compares that on load, and exports the trained model.
 
     Args:
-        export_path: A `.pt2` path or URL. The end of fit writes the evaluated weights there, as a program
-            that `load_executable` runs. The export is tried after the first batch, too.
+        export_path: A `.pt2` or `.onnx` path or URL. The end of fit writes the evaluated weights there, as a
+            program that `load_executable` runs. The export is tried after the first batch, too.
         export_module: The dotted name of the part to describe and export. By default, the whole module.
         export_best: Export the weights of `ModelCheckpoint`'s best file, instead of the last ones.
         dynamic_shapes: The sizes that may vary besides the batch, such as `{"input_ids": {1: "length"}}`.
@@ -118,6 +119,7 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
         record = record_of(trainer, self._seed)
         if self._first_call:  # A save from inside the first batch.
             self._note(self._first_call.call())
+        record.submodule = self.export_module
         record.inputs = self._inputs
         record.purpose = "training" if "optimizer_states" in checkpoint else "inference"
         return record.to_dict()

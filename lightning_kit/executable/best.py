@@ -39,8 +39,10 @@ def loads_alone(exported: nn.Module, module: nn.Module) -> bool:
     return is_plain and getattr(module, "strict_loading", True)
 
 
-def load_best(trainer: pl.Trainer, copied: nn.Module, copied_name: str | None, exported: str | None) -> Any:
-    """Load the best file into a copy of the module or of a part, and return the checkpoint."""
+def load_best(
+    trainer: pl.Trainer, copied: nn.Module, copied_name: str | None, exported: str | None
+) -> CheckpointReader:
+    """Load the best file into a copy of the module or of a part, and return its reader."""
     reader = _open_best(trainer, lazy=only_copies(copied))
     if nonfinite := reader.sections.nonfinite:
         parallel = reader.sections.parallel
@@ -52,7 +54,7 @@ def load_best(trainer: pl.Trainer, copied: nn.Module, copied_name: str | None, e
                 "and call export_executable."
             )
     load_from_reader(copied, reader, None, copied_name, "error")
-    return reader.checkpoint
+    return reader
 
 
 def _open_best(trainer: pl.Trainer, *, lazy: bool) -> CheckpointReader:

@@ -10,24 +10,24 @@ from typing import Any
 import pytorch_lightning as pl
 from torch import Tensor, nn
 
-from lightning_kit.core.arguments import suggest
+from lightning_kit.core.attached import attached
 from lightning_kit.core.messages import first_names, warn
-from lightning_kit.core.names import class_name, clean_key, join, named_modules
-from lightning_kit.core.parallel_keys import parallel_parts, with_parallel
-from lightning_kit.ema.averages import TRAINING
+from lightning_kit.core.names import class_name, clean_key, join
+from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.executable.best import load_best, loads_alone
 from lightning_kit.executable.call import Call
 from lightning_kit.executable.call_check import show_all
+from lightning_kit.executable.exported_part import find_exported
 from lightning_kit.executable.load import ONE_AT_A_TIME, read_record
 from lightning_kit.executable.rebuilt_call import rebuilt_call
 from lightning_kit.executable.record import Input, Record
 from lightning_kit.executable.tracing.standalone import forbidding_calls_to, gather_shards, standalone_copy
-from lightning_kit.executable.tracing.write import write_executable
-from lightning_kit.io.storage import atomic_write, folder_of, local_copy, make_folder
+from lightning_kit.executable.tracing.write import replacing, write_executable
+from lightning_kit.io.storage import folder_of, local_copy, make_folder
 from lightning_kit.nonfinite.check import check_finite, entries_of
 from lightning_kit.pipeline.roles import evaluated_weights
-from lightning_kit.trainer.backends import backend_of, trainer_backend
+from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.log import KitLogger
 from lightning_kit.trainer.ranks import failing_together, on_rank_zero
 
@@ -35,22 +35,7 @@ log = KitLogger(__name__)
 
 
 class _DryRun(Exception):
-    """Leaves `atomic_write` without replacing the target."""
-
-
-def find_exported(module: nn.Module, name: str | None) -> nn.Module:
-    """The module that `export_module` names, with its wrappers, as the training code calls it."""
-    if name is None:
-        return module
-    paths: dict[str, nn.Module] = dict(module.named_modules(remove_duplicate=False))
-    spellings = clean_key(name), with_parallel(clean_key(name), parallel_parts(module))
-    found = next((each for path, each in paths.items() if clean_key(path) in spellings), None)
-    if found is None:
-        names = [path for path, _ in named_modules(module) if path]
-        raise ConfigError(
-            f"export_module={name!r} is no part of {type(module).__name__}. {suggest(name, names)}"
-        )
-    return backend_of(module).unwrapped(found)
+    """Leaves `replacing` without replacing the target."""
 
 
 @dataclass(frozen=True)
@@ -137,14 +122,16 @@ class Exporter:
                 raise ConfigError(self._no_inputs(exported))
             record.purpose = "inference"
             record.model = class_name(exported)
+            record.submodule = self.export_module
+            record.weights = attached(module, Averages).active
             record.machine = {}  # A file that travels names no host and no path.
             make_folder(folder_of(self.path))
-            with atomic_write(self.path) as file, ONE_AT_A_TIME, forbidding_calls_to(module):
+            with replacing(self.path) as file, ONE_AT_A_TIME, forbidding_calls_to(module):
                 if loads_best:
                     copied = self._best_copy(trainer, source, full_tensors, record)
                 else:
                     copied = standalone_copy(exported, full_tensors)
-                record = write_executable(file, copied, call, self.dynamic_shapes, record)
+                record = write_executable(file, self.path, copied, call, self.dynamic_shapes, record)
                 if not keep:
                     raise _DryRun
             log.info(f"Exported {record.model}({show_all(record.inputs or {})}) to {self.path}")
@@ -157,8 +144,9 @@ class Exporter:
 
         def load(copied: nn.Module) -> None:
             saved = load_best(trainer, copied, None if is_whole else self.export_module, self.export_module)
-            record.step = saved["global_step"]
-            record.epoch = saved["epoch"]
+            record.step = saved.checkpoint["global_step"]
+            record.epoch = saved.checkpoint["epoch"]
+            record.weights = saved.evaluated
 
         copied = standalone_copy(source, full_tensors, load)
         return find_exported(copied, self.export_module) if is_whole else copied

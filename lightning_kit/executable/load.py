@@ -1,22 +1,28 @@
-"""Reading an executable: a `torch.export` archive with the kit's record inside."""
+"""Reading an executable: a `torch.export` archive or an ONNX file, with the kit's record inside."""
 
 import json
 import threading
 import warnings
 import zipfile
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
+from lightning_kit import __version__
 from lightning_kit.core.arguments import choice
 from lightning_kit.core.versions import require
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.executable.call_check import CallCheck, show_all
+from lightning_kit.executable.onnx_file import RECORD_LIMIT, fetch_and_verify, is_onnx, read_onnx_record
+from lightning_kit.executable.onnx_program import OnnxProgram, require_onnx, runtime_version
 from lightning_kit.executable.record import (
     MISMATCH_POLICIES,
     Record,
+    Value,
     compare,
     current_versions,
     parse_record,
@@ -25,7 +31,6 @@ from lightning_kit.io.storage import PathLike, local_copy
 from lightning_kit.io.zips import name_within, open_archive, verify_archive
 
 RECORD_NAME = "extra/lightning_kit.json"
-_RECORD_LIMIT = 256 * 2**20
 # To trace or to load, torch changes the whole process and then puts back what it found: two threads would
 # put back each other's changes, for good.
 ONE_AT_A_TIME = threading.RLock()
@@ -34,7 +39,7 @@ ONE_AT_A_TIME = threading.RLock()
 class Executable:
     """An exported model. Call it as the model was called; `metadata` is its record."""
 
-    def __init__(self, program: torch.nn.Module, record: Record, device: torch.device) -> None:
+    def __init__(self, program: Callable[..., Any], record: Record, device: torch.device) -> None:
         self.metadata = record.to_dict()
         self._program = program
         self._record = record
@@ -60,37 +65,73 @@ def load_executable(
     An executable is code: loading one can run anything. Load it only from a source that you trust.
 
     Args:
-        path: The `.pt2` file, as a path or URL.
-        device: Where the model runs, the CPU by default. Inputs are moved there.
-        on_mismatch: "warn", "error" or "ignore", for a file from other versions of torch, Python or the kit.
+        path: The `.pt2` or `.onnx` file, as a path or URL.
+        device: Where the model runs, the CPU by default. Inputs are moved there. ONNX runs on the CPU.
+        on_mismatch: "warn", "error" or "ignore", for a file from other versions of the kit or its runtime.
     """
-    require("An executable")
     choice("on_mismatch", on_mismatch, MISMATCH_POLICIES)
     target = _usable_device(device)
-    with local_copy(path) as local:
-        if local.is_dir():
-            raise CheckpointError(f"{path} is a folder, not an executable. Name a .pt2 file.")
-        verify_archive(local, str(path))
-        record = read_record(local, path)
-        if record is None:
-            raise CheckpointError(
-                f"{path} is not an executable of lightning_kit. Read a checkpoint with load_weights, and "
-                "another .pt2 file with torch.export.load."
-            )
-        compare(record, path, on_mismatch, current_versions(), {})
-        try:
-            with local.open("rb") as file:
-                program = load_program(file)
-        except Exception as error:
-            raise CheckpointError(
-                f"torch {torch.__version__} cannot open {path}, which torch {record.versions.get('torch')} "
-                "wrote. Use that version, and first import any library whose operators the model calls."
-            ) from error
+    if is_onnx(path):
+        return _load_onnx(path, target, on_mismatch)
+    program, record = open_program(path, on_mismatch)
     if target.type != "cpu":
         from torch.export.passes import move_to_device_pass
 
         program = move_to_device_pass(program, target)
     return Executable(program.module(), record, target)
+
+
+def _load_onnx(path: PathLike, device: torch.device, on_mismatch: str) -> Executable:
+    require_onnx("onnxruntime")
+    if device.type != "cpu":
+        raise ConfigError(
+            f"load_executable runs ONNX on the CPU. For {device}, open {path} with "
+            "onnxruntime.InferenceSession and that device's provider."
+        )
+    with _verified(path) as (local, record):
+        compare(record, path, on_mismatch, {"lightning_kit": __version__} | runtime_version(), {})
+        try:
+            program = OnnxProgram(local, list(record.inputs or {}), record.outputs or Value(type="tensor"))
+        except Exception as error:
+            raise CheckpointError(
+                f"This ONNX Runtime cannot open {path}, which was checked with "
+                f"{record.versions.get('onnxruntime')}. Use that version."
+            ) from error
+    return Executable(program, record, device)
+
+
+def open_program(path: PathLike, on_mismatch: str) -> tuple[torch.export.ExportedProgram, Record]:
+    """Check and load a `.pt2` file."""
+    require("An executable")
+    with _verified(path) as (local, record):
+        compare(record, path, on_mismatch, current_versions(), {})
+        try:
+            with local.open("rb") as file:
+                return load_program(file), record
+        except Exception as error:
+            raise CheckpointError(
+                f"torch {torch.__version__} cannot open {path}, which torch {record.versions.get('torch')} "
+                "wrote. Use that version, and first import any library whose operators the model calls."
+            ) from error
+
+
+@contextmanager
+def _verified(path: PathLike) -> Iterator[tuple[Path, Record]]:
+    with local_copy(path) as local:
+        if local.is_dir():
+            raise CheckpointError(f"{path} is a folder, not an executable. Name a .pt2 or .onnx file.")
+        if is_onnx(path):
+            record = read_record(local, path)
+            fetch_and_verify(local, path)
+        else:
+            verify_archive(local, str(path))
+            record = read_record(local, path)
+        if record is None:
+            raise CheckpointError(
+                f"{path} is not an executable of lightning_kit. Read a checkpoint with load_weights, and "
+                "another .pt2 file with torch.export.load."
+            )
+        yield local, record
 
 
 def load_program(file: IO[bytes]) -> torch.export.ExportedProgram:
@@ -102,6 +143,8 @@ def load_program(file: IO[bytes]) -> torch.export.ExportedProgram:
 
 def read_record(local: PathLike, shown: PathLike) -> Record | None:
     """A local executable's record, read without running anything in it. None for any other zip file."""
+    if is_onnx(shown):
+        return read_onnx_record(Path(local), shown)
     try:
         with open_archive(Path(local)) as archive:
             # What is left of a cut file may end in one of the zip files that torch nests in it.
@@ -110,7 +153,7 @@ def read_record(local: PathLike, shown: PathLike) -> Record | None:
             entry = next((e for e in archive.infolist() if name_within(e) == RECORD_NAME), None)
             if entry is None:
                 return None
-            if entry.file_size > _RECORD_LIMIT:
+            if entry.file_size > RECORD_LIMIT:
                 raise ValueError("its record is larger than 256 MiB")
             with archive.open(entry) as stream:  # Without a size, all is unpacked before it is cut to length.
                 saved = json.loads(stream.read(entry.file_size))

@@ -11,9 +11,10 @@ from lightning_kit.checkpoint.summary import entries_and_sections, summary
 from lightning_kit.core.content import address, content_size
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.executable.load import read_record
+from lightning_kit.executable.onnx_file import fetch_and_verify, is_onnx, read_onnx_record
 from lightning_kit.executable.record import Record
 from lightning_kit.io.storage import PathLike
-from lightning_kit.io.zips import verify_archive
+from lightning_kit.io.zips import has_checksums, verify_archive
 from lightning_kit.nonfinite.mark import mark_of
 
 
@@ -39,10 +40,10 @@ def verify(path: PathLike, *, trusted: bool) -> tuple[str, NonfiniteSection | No
     """Check a file and its base file. Returns the base's state, any mark, and whether there are checksums."""
     with local_checkpoint(path) as local_path:
         reader = _open(local_path, path, trusted=trusted, check_bytes=True)
+        if isinstance(reader, Record):
+            return "included", None, is_onnx(path) or has_checksums(local_path)
         with open_checkpoint(local_path, trusted=trusted) as container:
             is_checked = container.has_checksums()
-    if isinstance(reader, Record):
-        return "included", None, is_checked
     return _verify_base(reader), mark_of(reader), is_checked
 
 
@@ -56,6 +57,11 @@ def _verify_base(reader: CheckpointReader) -> str:
 
 
 def _open(local_path: Path, path: PathLike, *, trusted: bool, check_bytes: bool) -> CheckpointReader | Record:
+    if is_onnx(path):
+        onnx_record = read_onnx_record(local_path, path)
+        if check_bytes:
+            fetch_and_verify(local_path, path)
+        return onnx_record
     record = read_record(local_path, path) if zipfile.is_zipfile(local_path) else None
     if record is None:
         return CheckpointReader(path, trusted=trusted, read_tensors=check_bytes, downloaded=local_path)

@@ -1,15 +1,33 @@
-"""An example made from a checkpoint's record, for a resumed fit in which no batch is left to run."""
+"""An example made from a checkpoint's record, for an export that sees no batch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from pytorch_lightning.utilities import AttributeDict
 
 from lightning_kit.errors import ConfigError
 from lightning_kit.executable.call import Call
 from lightning_kit.executable.record import Input, Value
 
 _PLAIN: dict[str, type] = {kind.__name__: kind for kind in (str, int, float, list, tuple, dict)}
+
+
+class _Fields(dict[str, Any]):
+    """A dataclass is recorded as a dict."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+def made_up(name: str, shape: Sequence[int], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+    if dtype.is_floating_point:
+        return torch.rand(shape, generator=generator).to(dtype)
+    tensor = torch.zeros(shape, dtype=dtype)  # Any table has a row zero.
+    if "mask" in name and shape:  # Whichever value hides a position, not all are hidden.
+        tensor[..., ::2] = 1
+    return tensor
 
 
 def rebuilt_call(inputs: dict[str, Input] | None) -> Call:
@@ -21,15 +39,10 @@ def rebuilt_call(inputs: dict[str, Input] | None) -> Call:
 
     def build(name: str, value: Value) -> Any:
         if value.shape is not None:
-            dtype = getattr(torch, str(value.dtype))
-            shape = list(map(int, value.shape))
-            if dtype.is_floating_point:
-                return torch.rand(shape, generator=generator).to(dtype)
-            return torch.zeros(shape, dtype=dtype)  # Any table has a row zero.
+            return made_up(name, list(map(int, value.shape)), getattr(torch, str(value.dtype)), generator)
         if value.items is not None:
             members = {key: build(f"{name}.{key}", member) for key, member in value.items.items()}
-            # A dataclass is recorded as a dict.
-            return AttributeDict(members) if value.type == "dict" else _PLAIN[value.type](members.values())
+            return _Fields(members) if value.type == "dict" else _PLAIN[value.type](members.values())
         if value.type == "NoneType" or value.value is not None:
             return value.value
         if value.type not in _PLAIN:

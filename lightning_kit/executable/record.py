@@ -17,7 +17,7 @@ MISMATCH_POLICIES = ("warn", "error", "ignore")
 
 
 class Value(BaseModel):
-    """A tensor, a container or a constant among the inputs."""
+    """A tensor, a container or a constant among the inputs or the outputs."""
 
     type: str
     dtype: str | None = None
@@ -49,7 +49,10 @@ class Record(BaseModel):
     purpose: Literal["training", "inference"]
     versions: dict[str, str]
     model: str
+    submodule: str | None = None
+    weights: str | None = None
     inputs: dict[str, Input] | None = None
+    outputs: Value | None = None
     sizes: dict[str, Bounds] = {}
     step: int | None = None
     epoch: int | None = None
@@ -61,8 +64,8 @@ class Record(BaseModel):
 
     def to_dict(self) -> dict[str, Any]:
         """Primitives only. Every field of the record is there; an input has those that apply to it."""
-        inputs = self.model_dump(include={"inputs"}, exclude_defaults=True)
-        return self.model_dump() | inputs
+        values = self.model_dump(include={"inputs", "outputs"}, exclude_defaults=True)
+        return self.model_dump() | values
 
 
 def parse_record(saved: Any, path: object) -> Record:

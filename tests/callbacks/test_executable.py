@@ -429,7 +429,7 @@ def test_one_callback_serves_several_modules():
     ("arguments", "message"),
     [
         ({"on_mismatch": "raise"}, "'warn', 'error', 'ignore'"),
-        ({"export_path": "model.onnx"}, r"ends in \.pt2"),
+        ({"export_path": "model.pt"}, r"ends in \.pt2 or \.onnx"),
         ({"export_best": True}, "Set export_path"),
         ({"export_pth": "model.pt2"}, "Did you mean 'export_path'"),
         ({"export_module": "haed"}, "Did you mean 'head'"),

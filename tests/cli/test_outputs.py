@@ -107,9 +107,10 @@ def test_the_suffix_picks_the_format():
 @pytest.mark.parametrize(
     "command",
     [
-        *(f"export a/last.ckpt model.{suffix}" for suffix in ("onnx", "pt2", "pt", "gguf")),
+        *(f"export a/last.ckpt model.{suffix}" for suffix in ("pt", "gguf")),
         "export a/last.ckpt model.ckpt --format safetensors",
         "export a/last.ckpt model.onnx --format lightning",
+        "export a/last.ckpt model.pt2 --format safetensors",
         "export a/last.ckpt model.safetensors --format peft",
         *(command.format("model.safetensors") for command in ARCHIVES),
     ],

@@ -1,8 +1,8 @@
 """Which sizes of an executable's inputs may vary: what was asked for, and what the trace allows."""
 
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from lightning_kit.core.names import join
 from lightning_kit.core.nested import children, tensors_in
 from lightning_kit.errors import ConfigError
 from lightning_kit.executable.call import Call
-from lightning_kit.executable.record import Bounds
+from lightning_kit.executable.record import Bounds, Record, Value
 
 BATCH = "batch"
 _EXAMPLE = "such as {'input_ids': {1: 'length'}}"
@@ -35,6 +35,14 @@ class DynamicSizes:
         self._free = {axis: spec for axis, spec in specs.items() if not _is_fixed(spec)}
         self.shapes: dict[str, list[int | str]] = {}
         self.bounds: dict[str, Bounds] = {}
+
+    @classmethod
+    def recorded(cls, call: Call, record: Record) -> Self:
+        """Those of an executable that has been written."""
+        sizes = cls(call, None)
+        sizes.shapes = dict(_shapes(record.inputs or {}, ""))
+        sizes.bounds = record.sizes
+        return sizes
 
     def traceable(self, call: Call) -> Call:
         """Double each free dimension of size one, which torch would take for a constant."""
@@ -81,6 +89,15 @@ class DynamicSizes:
     def resized(self, call: Call, sizes: Mapping[str, int]) -> Call:
         return _resize(call, {axis: sizes[label] for axis, label in self._labelled().items()})
 
+    def blank(self, call: Call, sizes: Mapping[str, int]) -> Call:
+        """As `resized`, with tensors that have a shape and no values."""
+
+        def blank(name: str, tensor: Tensor) -> Tensor:
+            labels = map(str, self.shapes[name])
+            return torch.empty(list(map(sizes.get, labels, tensor.shape)), device="meta")
+
+        return call.map(blank)
+
     def _labelled(self) -> dict[tuple[str, int], str]:
         return {
             (name, dim): size
@@ -110,6 +127,13 @@ class DynamicSizes:
                 f"that size does. Use x.shape[{dim}] there, or accept one size with "
                 f"dynamic_shapes={{{name!r}: {{{dim}: None}}}}."
             )
+
+
+def _shapes(values: Mapping[str, Value], prefix: str) -> Iterator[tuple[str, list[int | str]]]:
+    for key, value in values.items():
+        if value.shape is not None:
+            yield join(prefix, key), value.shape
+        yield from _shapes(value.items or {}, join(prefix, key))
 
 
 def _is_fixed(spec: Any) -> bool:

@@ -6,8 +6,9 @@ fixes it. So the trace records operators of ours that only state those shapes, a
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -29,6 +30,17 @@ def free_lengths(model: nn.Module) -> Iterator[None]:
     with _ShapesOnly() if is_recurrent else nullcontext(), warnings.catch_warnings():
         # torch takes its own layers' lists of weights for a fault of the model's.
         warnings.filterwarnings("ignore", r"The tensor attributes? (\S*_flat_weights\S* )+w")
+        yield
+
+
+@contextmanager
+def lengths_stay_free() -> Iterator[None]:
+    """For the translation to ONNX, which traces again, and would declare results of the example's length."""
+    with ExitStack() as patches:
+        with suppress(ImportError, AttributeError):  # Without these, only the declared shapes are wrong.
+            helpers = import_module("torch.export._patches")
+            patches.enter_context(helpers.register_lstm_while_loop_decomposition())
+            patches.enter_context(helpers.register_gru_while_loop_decomposition())
         yield
 
 

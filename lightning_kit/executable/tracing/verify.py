@@ -1,20 +1,23 @@
 """Checking a saved program against the module that it was traced from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch.export import ExportedProgram
 
 from lightning_kit.core.messages import warn
-from lightning_kit.core.names import class_name
 from lightning_kit.core.nested import leaves
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
 from lightning_kit.executable.call import Call
 from lightning_kit.executable.tracing.dynamic import DynamicSizes
 
 _SMALL_SIZE = 3
+_LARGEST_SEARCHED = 1024
+
+Program = Callable[..., Any]
 
 
 @contextmanager
@@ -28,48 +31,124 @@ def explained(kind: type[LightningKitError], what: str, remedy: str = "") -> Ite
         raise kind(f"{what}. {remedy}\n{type(error).__name__}: {reason}") from error
 
 
-def check_program(saved: nn.Module, eager: nn.Module, call: Call, sizes: DynamicSizes) -> None:
-    """Compare on a small call where possible, as a whole batch may take long on the CPU; then at size one."""
+@dataclass(frozen=True)
+class Comparison:
+    """The model with which a program must agree, and its example. A check may narrow `sizes.bounds`."""
 
-    def difference_at(chosen: dict[str, int]) -> str | None:
-        return _difference(saved, eager, sizes.resized(call, chosen))
+    model: Program
+    name: str
+    call: Call
+    sizes: DynamicSizes
 
-    example = sizes.sizes_in(call)
-    base = {label: min(size, max(_SMALL_SIZE, sizes.bounds[label].min)) for label, size in example.items()}
-    try:
-        difference = difference_at(base)
-    except Exception:  # Cutting an example can spoil it, as it does a graph's edge list.
-        base = example
-        with explained(ConfigError, f"{class_name(eager)} does not run on the CPU with the example inputs"):
-            difference = difference_at(base)
-    if difference:
-        raise CheckpointError(
-            f"The exported program differs from {class_name(eager)}, so it was not kept. Look for Python "
-            "state or Python random numbers in its forward, which an export takes for constants.\n"
-            + difference
+    def check(self, saved: Program) -> None:
+        """For a program that itself refuses the sizes at which its trace does not hold."""
+        advice = (
+            "Look for Python state or Python random numbers in its forward, which an export takes for "
+            "constants."
         )
-    # torch traces as if no free size were one, and lets such a call through all the same.
-    for label, bounds in sizes.bounds.items():
-        if bounds.min == 1:
+        self._check_size_one(saved, self._check_example(saved, advice))
+
+    def check_unguarded(self, saved: Program, traced: ExportedProgram) -> list[str]:
+        """For one that takes any size. Returns the conditions on sizes that are left to its caller."""
+        advice = (
+            "Look in its forward for a branch on a size, for Python state, and for random numbers, which "
+            "ONNX Runtime draws in its own way: pass those as an input."
+        )
+        base = self._check_example(saved, advice)
+        limits = []
+        for label, size in dict.fromkeys([*self._sizes_near(base), *self._sizes_not_traced(traced)]):
+            call = self.sizes.resized(self.call, base | {label: size})
             try:
-                difference = difference_at(base | {label: 1})
-            except Exception as error:
-                difference = f"{type(error).__name__}: {error}"
+                expected = _outputs(self.model, call)
+            except AssertionError as error:  # How an executable reports a condition of its trace.
+                limits.append(str(error).removeprefix("Guard failed: "))
+                continue
+            except Exception:  # The model itself does not take this size.
+                continue
+            try:
+                difference = _difference(_outputs(saved, call), expected)
+            except ConfigError as error:
+                difference = str(error)
             if difference:
-                bounds.min = 2
-                warn(
-                    f"The executable will refuse calls in which {label} is 1, as it could not be shown to "
-                    f"match {class_name(eager)} there. Look for a branch on that size.\n{difference}"
-                )
+                raise self._refusal(advice, f"Where {label} is {size}: {difference}")
+        self._check_size_one(saved, base)
+        for label, bounds in self.sizes.bounds.items():
+            if bounds.min > 1:
+                limits.append(f"{label} >= {bounds.min}")
+            if bounds.max is not None:
+                limits.append(f"{label} <= {bounds.max}")
+        return list(filter(None, dict.fromkeys(limits)))
+
+    def _check_example(self, saved: Program, advice: str) -> dict[str, int]:
+        """Compare on a small call if possible, as a whole batch may take long. Returns the sizes used."""
+        example = self.sizes.sizes_in(self.call)
+        bounds = self.sizes.bounds
+        base = {label: min(size, max(_SMALL_SIZE, bounds[label].min)) for label, size in example.items()}
+        try:
+            difference = self._difference_at(saved, base)
+        except Exception:  # Cutting an example can spoil it, as it does a graph's edge list.
+            base = example
+            with explained(ConfigError, f"{self.name} does not run on the CPU with the example inputs"):
+                difference = self._difference_at(saved, base)
+        if difference:
+            raise self._refusal(advice, difference)
+        return base
+
+    def _check_size_one(self, saved: Program, base: dict[str, int]) -> None:
+        """torch traces as if no free size were one, and lets such a call through all the same."""
+        for label, bounds in self.sizes.bounds.items():
+            if bounds.min == 1:
+                try:
+                    difference = self._difference_at(saved, base | {label: 1})
+                except Exception as error:
+                    difference = f"{type(error).__name__}: {error}"
+                if difference:
+                    bounds.min = 2
+                    warn(
+                        f"The executable will refuse calls in which {label} is 1, as it could not be shown "
+                        f"to match {self.name} there. Look for a branch on that size.\n{difference}"
+                    )
+
+    def _sizes_near(self, base: dict[str, int]) -> Iterator[tuple[str, int]]:
+        """The next size has another remainder, and the double suits a model that needs a multiple."""
+        for label, bounds in self.sizes.bounds.items():
+            for size in (base[label] - 1, base[label] + 1, 2 * base[label]):
+                if max(bounds.min, 2) <= size <= (bounds.max or size):
+                    yield label, size
+
+    def _sizes_not_traced(self, traced: ExportedProgram) -> Iterator[tuple[str, int]]:
+        """For each condition on which the trace relied, such as `length % 8 != 0`, a size that breaks it."""
+        conditions = getattr(traced.module(), "_guards_fn", lambda *_: None)
+        example = self.sizes.sizes_in(self.call)
+        for label, bounds in self.sizes.bounds.items():
+            broken: dict[str, int] = {}
+            largest = min(bounds.max or _LARGEST_SEARCHED, _LARGEST_SEARCHED)
+            for size in range(max(bounds.min, 2), largest + 1):
+                blank = self.sizes.blank(self.call, example | {label: size})
+                try:
+                    conditions(*(value for _, value in leaves(blank.arguments)))
+                except AssertionError as error:
+                    broken.setdefault(str(error), size)
+            yield from ((label, size) for size in broken.values())
+
+    def _difference_at(self, saved: Program, chosen: dict[str, int]) -> str | None:
+        call = self.sizes.resized(self.call, chosen)
+        expected = _outputs(self.model, call)
+        return _difference(_outputs(saved, call), expected)
+
+    def _refusal(self, advice: str, difference: str) -> CheckpointError:
+        return CheckpointError(
+            f"The exported program differs from {self.name}, so it was not kept. {advice}\n{difference}"
+        )
 
 
-def _difference(saved: nn.Module, eager: nn.Module, call: Call) -> str | None:
-    def run(module: nn.Module) -> dict[str, Any]:
-        args, kwargs = call.map(lambda _, tensor: tensor.clone()).split()  # A model may write to its inputs.
-        with torch.random.fork_rng(devices=[]):  # A model that samples gets the same numbers both times.
-            return dict(leaves(module(*args, **kwargs), "output"))
+def _outputs(program: Program, call: Call) -> dict[str, Any]:
+    args, kwargs = call.map(lambda _, tensor: tensor.clone()).split()  # A model may write to its inputs.
+    with torch.random.fork_rng(devices=[]):  # A model that samples gets the same numbers both times.
+        return dict(leaves(program(*args, **kwargs), "output"))
 
-    expected, actual = run(eager), run(saved)
+
+def _difference(actual: dict[str, Any], expected: dict[str, Any]) -> str | None:
     if list(actual) != list(expected):
         return f"It returns {list(actual)} instead of {list(expected)}."
     for name, wanted in expected.items():

@@ -4,7 +4,7 @@ import json
 import os
 import zipfile
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from inspect import Parameter, Signature
@@ -23,13 +23,17 @@ from lightning_kit.core.versions import require
 from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.executable.call import Call
 from lightning_kit.executable.load import ONE_AT_A_TIME, RECORD_NAME, load_program
+from lightning_kit.executable.onnx_file import is_onnx, replacing_pair
+from lightning_kit.executable.onnx_program import require_onnx
 from lightning_kit.executable.record import FORMAT, Record, current_versions
 from lightning_kit.executable.tracing.dynamic import DynamicSizes
 from lightning_kit.executable.tracing.recurrent import free_lengths, restore_operator
 from lightning_kit.executable.tracing.standalone import forbidding_calls_to, gather_shards, standalone_copy
+from lightning_kit.executable.tracing.to_onnx import write_onnx
 from lightning_kit.executable.tracing.unread_tensors import drop_unread_tensors
 from lightning_kit.executable.tracing.unread_values import trace_without_values
-from lightning_kit.executable.tracing.verify import check_program, explained
+from lightning_kit.executable.tracing.verify import Comparison, explained
+from lightning_kit.io.outputs import EXECUTABLE_SUFFIXES, mark_as_output, suffix_of
 from lightning_kit.io.storage import PathLike, atomic_write, is_local, locate
 from lightning_kit.trainer.backends import backend_of
 
@@ -37,14 +41,14 @@ _CONSTANTS = (bool, int, float, str, type(None))
 
 
 def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic_shapes: Any = None) -> None:
-    """Write the module, as it runs in eval mode, to one `.pt2` file that runs without its source.
+    """Write the module, as it runs in eval mode, to a `.pt2` or ONNX file that runs without its source.
 
     The file is checked against the module before it replaces anything, and the module is left as it was.
     For a sharded module every rank must call this, and rank zero writes.
 
     Args:
         module: The model. `torch.compile` and DDP wrappers are removed.
-        path: A path or URL that ends in `.pt2`.
+        path: A path or URL that ends in `.pt2` or `.onnx`.
         inputs: An example: one tensor, a tuple of positional arguments or a dict of keyword arguments.
         dynamic_shapes: The sizes that may vary besides the batch, such as `{"input_ids": {1: "length"}}`.
     """
@@ -52,7 +56,12 @@ def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic
     full_tensors = gather_shards(module, backend_of(module))
     if full_tensors and not is_rank_zero():
         return
-    record = Record(
+    call = Call.from_example(module, inputs)
+    export_module(module, path, call, dynamic_shapes, record_without_trainer(module), full_tensors)
+
+
+def record_without_trainer(module: nn.Module) -> Record:
+    return Record(
         format=FORMAT,
         purpose="inference",
         versions=current_versions(),
@@ -60,21 +69,37 @@ def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic
         seed=torch.initial_seed(),
         rng=[get_rng_state(next((p.device for p in module.parameters()), CPU))],
     )
-    with atomic_write(path) as file, ONE_AT_A_TIME, forbidding_calls_to(module):
-        copied = standalone_copy(module, full_tensors)
-        write_executable(file, copied, Call.from_example(module, inputs), dynamic_shapes, record)
+
+
+def export_module(
+    module: nn.Module,
+    path: PathLike,
+    call: Call,
+    dynamic_shapes: Any,
+    record: Record,
+    full_tensors: dict[int, torch.Tensor],
+) -> None:
+    with replacing(path) as file, ONE_AT_A_TIME, forbidding_calls_to(module):
+        write_executable(file, path, standalone_copy(module, full_tensors), call, dynamic_shapes, record)
 
 
 def check_export_path(argument: str, path: Any) -> None:
     require("An executable")
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path).endswith(".pt2"):
-        raise invalid(argument, path, "a file name that ends in .pt2")
+    if not isinstance(path, str | os.PathLike) or suffix_of(path) not in EXECUTABLE_SUFFIXES:
+        raise invalid(argument, path, "a file name that ends in .pt2 or .onnx")
+    if is_onnx(path):
+        require_onnx("onnxscript", "onnxruntime")
     if is_local(path) and os.path.isdir(locate(path)[1]):
         raise ConfigError(f"{argument}={path!r} is a folder. Name a file.")
 
 
+def replacing(path: PathLike) -> AbstractContextManager[IO[bytes]]:
+    """The temporary file for `write_executable`, which replaces `path` unless the block raises."""
+    return replacing_pair(path) if is_onnx(path) else atomic_write(path)
+
+
 def write_executable(
-    file: IO[bytes], copied: nn.Module, call: Call, dynamic_shapes: Any, record: Record
+    file: IO[bytes], path: PathLike, copied: nn.Module, call: Call, dynamic_shapes: Any, record: Record
 ) -> Record:
     """Export a `standalone_copy`, which is used up. Return the record, with the inputs filled in.
 
@@ -83,7 +108,7 @@ def write_executable(
     _refuse_objects(call.arguments, "Input", "Pass tensors, or set export_module to a part that takes them.")
     if not tensors_in(call.arguments):
         raise ConfigError("The example inputs hold no tensor, so there is nothing to export.")
-    with _plain_execution():
+    with plain_execution():
         sizes = DynamicSizes(call, dynamic_shapes)
         call = sizes.traceable(call.map(lambda _, tensor: tensor.detach().cpu()))
         _name_arguments(copied, call)
@@ -91,22 +116,31 @@ def write_executable(
         taken = _as_taken(call, unread)
         sizes.read(program, taken)
         _remove_private_data(program, taken)
-        with explained(CheckpointError, f"The program of {record.model} could not be saved and read back"):
-            torch.export.save(program, file)
-            file.seek(0)
-            saved = load_program(file).module()
+        record = record.model_copy(update={"inputs": call.describe(sizes.shapes, unread)})
+        comparison = Comparison(copied, class_name(copied), taken, sizes)
         with _builtin_interface(copied, call):
-            check_program(saved, copied, taken, sizes)
+            if is_onnx(path):
+                return write_onnx(file, path, program, comparison, record)
+            return _write_pt2(file, program, comparison, record)
+
+
+def _write_pt2(file: IO[bytes], program: ExportedProgram, comparison: Comparison, record: Record) -> Record:
+    with explained(CheckpointError, f"The program of {record.model} could not be saved and read back"):
+        torch.export.save(program, file)
+        file.seek(0)
+        saved = load_program(file).module()
+    comparison.check(saved)
     # The check settles which sizes are allowed, so the record can only be added after it.
-    record = record.model_copy(update={"inputs": call.describe(sizes.shapes, unread), "sizes": sizes.bounds})
+    record = record.model_copy(update={"sizes": comparison.sizes.bounds})
     with zipfile.ZipFile(file, "a") as archive:
         root = archive.namelist()[0].partition("/")[0]
         archive.writestr(zipfile.ZipInfo(f"{root}/{RECORD_NAME}"), json.dumps(record.to_dict()))
+    mark_as_output(file)
     return record
 
 
 @contextmanager
-def _plain_execution() -> Iterator[None]:
+def plain_execution() -> Iterator[None]:
     """Keep the caller's modes out of the program, and the export's random draws out of the caller's run."""
     fast_path = torch.backends.mha.get_fastpath_enabled()
     # A trace never takes attention's fast path, which gives other values at padded positions.
