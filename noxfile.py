@@ -56,6 +56,18 @@ def libraries(session):
 
 
 @nox.session
+def serving(session):
+    """ONNX files in ONNX Runtime, and LoRAs in diffusers' pipelines. `-- -m network` has distilgpt2."""
+    tools = nox.project.dependency_groups(PROJECT, "test")
+    session.install(*PINNED, "-e", ".[examples,lora,onnx]", "diffusers", *tools)
+    files = [
+        *("tests/executable/test_onnx.py", "tests/executable/test_onnx_consumers.py"),
+        *("tests/convert/test_diffusers_lora.py", "tests/test_docs_serving.py"),
+    ]
+    session.run(*PYTEST, "-rs", *files, *session.posargs)
+
+
+@nox.session
 def deepspeed(session):
     """ZeRO 1 to 3 on two CPU processes, and the LoRA example under both engines. It needs no compiler."""
     session.install(*PINNED, *EVERYTHING, *nox.project.dependency_groups(PROJECT, "deepspeed"))
