@@ -14,6 +14,7 @@ nav:
   - guard.md
   - hparams.md
   - executable.md
+  - serving.md
   - resume.md
   - hydra.md
   - examples.md

@@ -218,7 +218,7 @@ def test_a_page_goes_as_told(page):
 
 def test_the_other_pages_samples_run():
     """Pages for contributors may take a module and its loaders for granted."""
-    tested_elsewhere = {*FOLLOWED, "tutorial.md", "recipes.md", "libraries.md"}
+    tested_elsewhere = {*FOLLOWED, "tutorial.md", "recipes.md", "libraries.md", "serving.md"}
     for page in {path.name for path in ROOT.glob("docs/*.md")} - tested_elsewhere:
         with reader(with_model=False) as person:
             person.namespace.update(model=Model(), train_loader=loader(), val_loader=loader(1))

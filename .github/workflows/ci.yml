@@ -15,7 +15,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest]
-        session: [lint, tests, strategies, libraries, deepspeed, downstream, docs, installed, lowest, newest]
+        session: [lint, tests, strategies, libraries, serving, deepspeed, downstream, docs, installed, lowest, newest]
         include:
           - { os: windows-latest, session: tests }
           - { os: macos-latest, session: tests }
