@@ -27,15 +27,21 @@ for path in sys.argv[2:]:
 """
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def assert_served(path, model, calls):
-    """Each call is a dict of tensors."""
+    """Each call is a dict of tensors. The model is cast to float64, so that only the runtime rounds."""
     files = [f"call-{index}.npz" for index in range(len(calls))]
     for file, call in zip(files, calls, strict=True):
         np.savez(file, **{name: tensor.numpy() for name, tensor in call.items()})
     consume(CONSUMER, path, *files, without=["torch", "transformers", "onnx", "digits"])
     for file, call in zip(files, calls, strict=True):
         with torch.no_grad():
-            expected = model.eval()(**call)
+            wide = {name: each.double() if each.is_floating_point() else each for name, each in call.items()}
+            expected = model.double().eval()(**wide).float()
         actual = torch.from_numpy(np.load(f"{file}.npy"))
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5 * expected.abs().max().item())
 
