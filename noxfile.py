@@ -29,6 +29,8 @@ def tests(session):
     """Types and tests, which share one installation of torch. Arguments after `--` go to pytest."""
     session.install(*PINNED, *EVERYTHING)
     session.run("mypy")
+    # Where Python is told to keep no bytecode, each process that a test starts would compile the package.
+    session.run("python", "-m", "compileall", "-q", "lightning_kit")
     session.run(*PYTEST, *session.posargs)
 
 

@@ -14,7 +14,7 @@ from lightning_kit.cli.terminal import (
     print_table,
     short,
 )
-from lightning_kit.core.messages import first_names, format_size
+from lightning_kit.core.messages import first_names, format_size, printable
 
 _MOST_SETTINGS = 6
 

@@ -63,7 +63,7 @@ def run(trained):
 
 
 def select(folder, model=None, trainer=None, **options):
-    options = {"monitor": "val_loss", "dataloaders": held_out(), **options}
+    options = {"monitor": "val_loss", "dataloaders": held_out(), "max_trials": 6, **options}
     return select_weights(trainer or make_trainer(), model or Model(), folder, **options)
 
 
@@ -210,7 +210,7 @@ def test_the_result_goes_through_the_modules_own_hooks():
             checkpoint["state_dict"]["head.3.weight"] = checkpoint["state_dict"].pop("moved")
 
     train("run", Renaming(), PostHocEMACallback(snapshot_every_n_steps=2))
-    select("run", model := Renaming(), out="best.ckpt", batchnorm=loader())
+    select("run", model := Renaming(), out="best.ckpt", batchnorm=loader(), max_trials=4)
     assert_identical(weights(loaded("best.ckpt", kind=Renaming)), weights(model))
 
 
