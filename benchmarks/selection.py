@@ -1,6 +1,7 @@
 """What `select_weights` gains on a dozen small real jobs, on test data that the search did not see."""
 
 import contextlib
+import ctypes
 import io
 import logging
 import statistics
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 import pytorch_lightning as pl
 import torch
-from common import options, table
+from common import options, peak_own_memory, table
 from sklearn import datasets
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
@@ -152,6 +153,35 @@ def run(job, seed, device, folder):
     return average / last, test_loss() / last
 
 
+def memory(device, folder):
+    """What the process takes beyond the module, in copies of 100 MB of weights."""
+    net = mlp(*[1024] * 25)
+    size = sum(each.nbytes for each in net.parameters())
+    module = Module(net, lambda net, x: net(x).square().mean(), Job(None, 6, 1e-3, "constant"))
+    data = DataLoader(TensorDataset(torch.randn(6, 1024)))
+    saver = pl.callbacks.ModelCheckpoint(folder, every_n_train_steps=1, save_top_k=-1, save_weights_only=True)
+    callbacks = [kit.PostHocEMACallback(snapshot_every_n_steps=1), saver]
+    pl.Trainer(accelerator=device.type, max_steps=6, callbacks=callbacks, **QUIET).fit(module, data)
+
+    def select(max_trials):
+        trainer = pl.Trainer(accelerator=device.type, enable_checkpointing=False, **QUIET)
+        with contextlib.redirect_stdout(io.StringIO()):
+            kit.select_weights(
+                trainer, module, folder, monitor="loss", dataloaders=data, max_trials=max_trials
+            )
+
+    jobs = {
+        "`reconstruct_ema`": lambda: kit.reconstruct_ema(f"{folder}/posthoc", 0.1),
+        "`select_weights`, 6 trials": lambda: select(6),
+        "`select_weights`, 18 trials": lambda: select(18),
+    }
+    rows = []
+    for name, job in jobs.items():
+        ctypes.CDLL(None).malloc_trim(0)  # Or it would reuse what the one before has freed.
+        rows.append((name, f"{peak_own_memory(job) / size:.1f}x"))
+    table(["Extra host memory", "Of the weights"], rows)
+
+
 def cell(ratios):
     return f"{statistics.mean(ratios):.3f}x / {max(ratios):.3f}x"
 
@@ -173,6 +203,8 @@ def main():
         rows.append((name, *map(cell, zip(*results, strict=True))))
     rows.append(("All", *map(cell, zip(*everything, strict=True))))
     table(["Test loss against the last weights', mean / worst", "Default average", "`select_weights`"], rows)
+    with tempfile.TemporaryDirectory() as folder:
+        memory(device, folder)
 
 
 if __name__ == "__main__":
