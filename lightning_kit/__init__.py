@@ -29,6 +29,7 @@ _EXPORTS = {
         "BaseMismatchError",
         "CheckpointError",
         "ConfigError",
+        "DivergenceError",
         "LightningKitError",
         "LightningKitWarning",
     ],
@@ -72,6 +73,7 @@ if TYPE_CHECKING:
     from lightning_kit.errors import BaseMismatchError as BaseMismatchError
     from lightning_kit.errors import CheckpointError as CheckpointError
     from lightning_kit.errors import ConfigError as ConfigError
+    from lightning_kit.errors import DivergenceError as DivergenceError
     from lightning_kit.errors import LightningKitError as LightningKitError
     from lightning_kit.errors import LightningKitWarning as LightningKitWarning
     from lightning_kit.executable.load import load_executable as load_executable

@@ -60,5 +60,9 @@ class BaseMismatchError(CheckpointError):
     """The frozen weights that a checkpoint left out are neither in the module nor in a base file."""
 
 
+class DivergenceError(LightningKitError):
+    """`DivergenceGuard` has stopped a run. A sweep may catch it, and go on to its next trial."""
+
+
 class LightningKitWarning(UserWarning):
     """The run goes on, but perhaps not as its author meant."""

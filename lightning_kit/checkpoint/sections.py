@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ConfigDict
 
-from lightning_kit.core.messages import first_names
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.frozen.base import BaseSection
 from lightning_kit.io.conventions import FORMAT, KEY, validated
@@ -71,6 +71,14 @@ class ExplodedSection(BaseModel):
     last_finite_digest: str | None = None
 
 
+class DivergenceSection(BaseModel):
+    """`DivergenceGuard`'s note in a file from during a rise of the loss, or from after a divergence."""
+
+    diverged_at: int | None = None  # the step at which the rise began, once it is known to be a divergence
+    good_file: str | None = None  # the name of the copy of the last checkpoint from before the rise
+    good_step: int | None = None
+
+
 class Sections(BaseModel):
     """The sections that loading depends on. The others only describe the run."""
 
@@ -82,6 +90,7 @@ class Sections(BaseModel):
     parallel: list[str] = []  # the DataParallel and DDP parts, whose keys have `module.`
     nonfinite: NonfiniteSection | None = None
     exploded: ExplodedSection | None = None
+    divergence: DivergenceSection = DivergenceSection()
     excluded: list[str] = []  # the keys that DeepSpeed's exclude_frozen_parameters left out
     constant_nan: list[str] = []  # the keys that held NaN before training began
 
@@ -102,6 +111,13 @@ def is_unmerged(checkpoint: Checkpoint) -> bool:
 
 def is_lightnings(checkpoint: object) -> bool:
     return isinstance(checkpoint, dict) and "pytorch-lightning_version" in checkpoint
+
+
+def warn_if_diverged(diverged_at: int | None, what: str, remedy: str) -> None:
+    if diverged_at is not None:
+        warn(
+            f"The weights of {what} are from after a divergence, which began at step {diverged_at}. {remedy}"
+        )
 
 
 def describe_mark(mark: NonfiniteSection) -> str:

@@ -65,6 +65,9 @@ class Averager(PipelineCallback):
     def settings(self) -> dict[str, tuple[Schedule, Selection]]:
         raise NotImplementedError
 
+    def after_rollback(self, trainer: pl.Trainer) -> None:
+        """Called on every rank, once the averages have been put back to an earlier step."""
+
     def _add_to_request(self, request: Request) -> None:
         super()._add_to_request(request)
         request.averages.extend(self.settings)

@@ -34,6 +34,7 @@ class Request:
     frozen_filter: FrozenFilter | None = None
     pickle_hyperparameters: bool = False
     is_exported: bool = False
+    diverged_at: int | None = None  # the step at which a divergence began that the weights have been through
 
     @property
     def keeps_weights(self) -> bool:
