@@ -1,49 +1,64 @@
-"""Skip the steps that would ruin a run, and say where they went wrong."""
+"""Skip the steps that would ruin a run, say where they went wrong, and notice a run that is dying."""
 
 import copy
 import math
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import pytorch_lightning as pl
 
+from lightning_kit.checkpoint.sections import Checkpoint, sections_of
 from lightning_kit.core.arguments import checked, choice, flag, number, whole_number
 from lightning_kit.core.messages import warn
-from lightning_kit.errors import LightningKitError
+from lightning_kit.errors import DivergenceError
+from lightning_kit.guard.divergence import DivergenceResponse, Divergences
 from lightning_kit.guard.fit import GuardedFit
+from lightning_kit.guard.good_checkpoint import GoodCopy, way_back
 from lightning_kit.guard.judge import BadStep
+from lightning_kit.guard.rollback import refuse_rollback
 from lightning_kit.guard.spikes import Row, SpikeTest
-from lightning_kit.pipeline.roles import PipelineCallback
-from lightning_kit.pipeline.run import last_finite
+from lightning_kit.pipeline.roles import CheckpointSection
+from lightning_kit.pipeline.run import Request
 from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import PlainPickle
 from lightning_kit.trainer.lightning import logger_step, refuse_duplicate
 
 _REPORTS = 3  # for NaN and inf, and as many for spikes
+_POLICIES = ("warn", "raise", "rollback", "ignore")
 _NEW_STATE = {"skipped": 0, "in_a_row": 0, "windows": {}}
 
 
-class DivergenceGuard(PlainPickle, PipelineCallback):
+class DivergenceGuard(PlainPickle, CheckpointSection):
     """Skip a step whose loss or gradient is NaN or inf, as if its batch had never come.
 
     Weights, optimizer state, normalisation statistics and averages stay as they were. Schedulers and
     `global_step` advance, as they do when a GradScaler skips a step.
 
+    It also notices a divergence: a loss that stands far above its own earlier level, and stays there.
+
     Args:
         on_nonfinite: "skip" such a step, or "raise" at the first, with the weights as they were before it.
         spike_sigmas: Also skip a step whose loss or gradient norm stands this many standard deviations above
             the mean of the recent steps.
-        window: How many steps are recent.
+        window: How many steps are recent, for a spike and for a divergence.
         max_skips: Stop with an error after so many skipped steps in a row.
         diagnose: For the first few bad steps, save the batch beside the logs and find the first NaN or inf.
+        on_divergence: "warn", "raise", "ignore", or "rollback" to a copy of the run's state from before the
+            rise, which is kept on the host. A rollback also answers NaN weights and `max_skips`.
+        max_rollbacks: Stop with a `DivergenceError`, and with the last good weights, when more are needed.
 
     Attributes:
         skipped: The number of skipped steps. It is saved in checkpoints, and logged as `guard/skipped`.
     """
 
+    section = "divergence"
     _returns_state = True  # to the parent of a spawned fit
-    _not_pickled = ("_fit",)
+    _not_pickled = ("_fit", "_response", "_divergences", "_good_copy")
     _fit: GuardedFit | None = None
+    _response: DivergenceResponse | None = None
+    _on_divergence = "warn"
+    _max_rollbacks = 3
+    _pickled_divergences: dict[str, Any] | None = None
 
     @checked
     def __init__(
@@ -54,6 +69,8 @@ class DivergenceGuard(PlainPickle, PipelineCallback):
         window: int = 128,
         max_skips: int = 10,
         diagnose: bool = True,
+        on_divergence: Literal["warn", "raise", "rollback", "ignore"] = "warn",
+        max_rollbacks: int = 3,
     ) -> None:
         self._raises = choice("on_nonfinite", on_nonfinite, ("skip", "raise")) == "raise"
         self._sigmas = None
@@ -64,15 +81,56 @@ class DivergenceGuard(PlainPickle, PipelineCallback):
         self._window = whole_number("window", window, minimum=2)
         self._max_skips = whole_number("max_skips", max_skips, minimum=1)
         self._diagnoses = flag("diagnose", diagnose)
+        self._on_divergence = choice("on_divergence", on_divergence, _POLICIES)
+        self._max_rollbacks = whole_number("max_rollbacks", max_rollbacks, minimum=0)
         self.load_state_dict(_NEW_STATE)
 
+    @property
+    def rollbacks(self) -> int:
+        """How often the run has gone back. It is saved in checkpoints, and logged as `guard/rollbacks`."""
+        return self._divergences.rollbacks
+
+    @cached_property
+    def _divergences(self) -> Divergences:
+        return Divergences.model_validate(self._pickled_divergences or {})
+
+    @cached_property
+    def _good_copy(self) -> GoodCopy:
+        return GoodCopy()
+
+    def __getstate__(self) -> Any:
+        return {**super().__getstate__(), "_pickled_divergences": self._divergences.model_dump(mode="json")}
+
     def state_dict(self) -> dict[str, Any]:
-        return {"skipped": self.skipped, "in_a_row": self._in_a_row, "windows": copy.deepcopy(self._windows)}
+        return {
+            "skipped": self.skipped,
+            "in_a_row": self._in_a_row,
+            "windows": copy.deepcopy(self._windows),
+            "divergences": self._divergences.model_dump(mode="json"),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.skipped: int = state_dict["skipped"]
         self._in_a_row: int = state_dict["in_a_row"]
         self._windows: dict[int, list[Row]] = copy.deepcopy(state_dict["windows"])  # by optimizer
+        # In place, as a fit that is under way holds it too.
+        vars(self._divergences).update(Divergences.model_validate(state_dict.get("divergences", {})))
+
+    def describe(self, trainer: pl.Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
+        last_good_step = self._divergences.curve.last_good_step
+        if last_good_step < math.inf:  # This save may replace the last good one.
+            self._good_copy.make(trainer, last_good_step)
+        diverged_at = self._divergences.diverged_at
+        return self._good_copy.link() | ({} if diverged_at is None else {"diverged_at": diverged_at})
+
+    def review(self, trainer: pl.Trainer, saved: Any, checkpoint: Checkpoint, path: str) -> None:
+        section = sections_of(checkpoint, path).divergence
+        self._divergences.diverged_at = section.diverged_at  # Only a fit loads the rest of our state.
+        self._good_copy.follow_link(trainer, section, path)
+
+    def _add_to_request(self, request: Request) -> None:
+        super()._add_to_request(request)
+        request.diverged_at = self._divergences.diverged_at
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -80,52 +138,79 @@ class DivergenceGuard(PlainPickle, PipelineCallback):
             refuse_duplicate(trainer, DivergenceGuard, "Remove the other.")
         super().setup(trainer, pl_module, stage)
 
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._on_divergence == "rollback":
+            refuse_rollback(trainer)
+
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._release()
         if trainer.global_step == 0:  # A loop over folds may give one callback to several Trainers.
             self.load_state_dict(_NEW_STATE)
+            self._good_copy.forget()
         self._reports = {"nonfinite": 0, "spike": 0}
         find_spike = None
         if self._sigmas is not None:
             find_spike = partial(self._find_spike, SpikeTest(self._sigmas, self._window, self._max_skips))
-        self._fit = GuardedFit(trainer, find_spike, keeps_batches=self._diagnoses)
         self._log_count(trainer)
+        self._response = DivergenceResponse(
+            trainer,
+            self._divergences,
+            self._good_copy,
+            policy=self._on_divergence,
+            window=self._window,
+            max_rollbacks=self._max_rollbacks,
+        )
+        self._fit = GuardedFit(trainer, find_spike, self._response.check_step, keeps_batches=self._diagnoses)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self._fit:
+        if self._fit and self._response:
+            self._response.start_batch(follows_healthy_step=self._fit.is_between_steps and not self._in_a_row)
             self._fit.start_batch(batch_idx)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not self._fit:
+        if not (self._fit and self._response):
             return
-        if bad := self._fit.end_batch():
+        bad = self._fit.end_batch()
+        if bad and not bad.is_divergence:
             self.skipped += 1
             self._in_a_row += 1
             self._log_count(trainer)
-            self._report(trainer, self._fit, bad, batch_idx)
+            self._report(trainer, self._fit, self._response, bad, batch_idx)
         elif self._fit.has_judged:
             self._in_a_row = 0
+        self._response.end_batch()
 
-    def _report(self, trainer: pl.Trainer, fit: GuardedFit, bad: BadStep, batch_idx: int) -> None:
-        """Stop the run if it must, or else warn of the first few skipped steps."""
+    def _report(
+        self, trainer: pl.Trainer, fit: GuardedFit, response: DivergenceResponse, bad: BadStep, batch_idx: int
+    ) -> None:
+        """Stop the run or take it back if it must, or else warn of the first few skipped steps."""
         kind = "spike" if bad.is_spike else "nonfinite"
         self._reports[kind] += 1
-        is_stuck = self._in_a_row >= self._max_skips
-        stops = is_stuck or (self._raises and not bad.is_spike)
-        if not (stops or self._reports[kind] <= _REPORTS):
+        in_a_row = self._in_a_row
+        is_stuck = in_a_row >= self._max_skips
+        raises = self._raises and not bad.is_spike
+        goes_back = not raises and response.can_answer_skips(is_stuck=is_stuck)
+        if not (goes_back or is_stuck or raises or self._reports[kind] <= _REPORTS):
             return
         step = f"step {logger_step(trainer)} (epoch {trainer.current_epoch}, batch {batch_idx})"
         report = f"{step}: {bad.reason}."
         if self._diagnoses:
             report += f" {fit.diagnose(bad)}"
-        if stops:
-            what = f"after {self._in_a_row} bad steps in a row. The last was" if is_stuck else "at"
-            advice = _way_back(trainer, bad.last_good_step)
-            raise LightningKitError(f"DivergenceGuard stopped the run {what} {report} {advice}")
+        if goes_back:
+            self._in_a_row = 0
+            what = (
+                f"{in_a_row} steps in a row were bad. The last was" if is_stuck else "its weights have NaN at"
+            )
+            response.answer_skips(f"{what} {report}", in_a_row)
+            return
+        if is_stuck or raises:
+            what = f"after {in_a_row} bad steps in a row. The last was" if is_stuck else "at"
+            advice = way_back(trainer, min(bad.last_good_step, self._divergences.curve.last_good_step))
+            raise DivergenceError(f"DivergenceGuard stopped the run {what} {report} {advice}")
         if self._reports[kind] == _REPORTS:
             report += " Further ones are only counted, in guard/skipped."
         warn(f"DivergenceGuard skipped {report}")
@@ -140,14 +225,9 @@ class DivergenceGuard(PlainPickle, PipelineCallback):
     def _release(self, *_: Any, **__: Any) -> None:
         if self._fit:
             self._fit.close()
+        if self._response:
+            self._response.close()
         self._fit = None
+        self._response = None
 
     on_train_end = on_exception = _release
-
-
-def _way_back(trainer: pl.Trainer, last_good_step: float) -> str:
-    if path := last_finite(trainer, last_good_step):
-        return f"The last good checkpoint is {path}. Mend the cause, and resume from there."
-    if path := last_finite(trainer):
-        return f"The last checkpoint, {path}, has the diverged weights, and no earlier one is left."
-    return "The run has no checkpoint yet to go back to."

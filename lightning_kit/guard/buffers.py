@@ -17,7 +17,7 @@ _SPARE_BYTES = 2**28  # in all, since a frozen base may consist of buffers
 _PARAMETERS, _BUFFERS = 1, 2  # among a module's `registries`
 
 
-class _Slot(NamedTuple):
+class Slot(NamedTuple):
     """Where a module keeps a tensor. A forward pass may put another one there."""
 
     module: Any
@@ -30,7 +30,7 @@ class _Slot(NamedTuple):
 
 
 class _Copy(NamedTuple):
-    slot: _Slot
+    slot: Slot
     tensor: Tensor  # the one that was there
     values: Tensor
 
@@ -39,7 +39,7 @@ class _Copy(NamedTuple):
 class _Quiet:
     """A large buffer that has not changed so far."""
 
-    slot: _Slot
+    slot: Slot
     tensor: Tensor
     writes: int
     checksum: int
@@ -62,20 +62,20 @@ class BufferBackup:
         self._model = model
         self._local = local
         self._copies: list[_Copy] = []
-        self._changing: list[_Slot] = []  # parameters and large buffers
+        self._changing: list[Slot] = []  # parameters and large buffers
         self._quiet: list[_Quiet] = []
         self._large: set[tuple[int, str]] = set()  # the buffers that are quiet or changing
         self._unbuilt: list[Any] = []  # lazy normalisation layers
         self._has_begun = False
         self._is_first_step = True
         # The parameters' checksums from before the first step, until they are compared.
-        self._trained: list[tuple[_Slot, int]] = []
-        self._frozen: list[tuple[_Slot, int]] = []
+        self._trained: list[tuple[Slot, int]] = []
+        self._frozen: list[tuple[Slot, int]] = []
 
     @torch.no_grad()
     def take(self) -> None:
         modules = all_modules(self._model)
-        slots = _slots(modules, _BUFFERS)
+        slots = buffer_slots(modules)
         buffers = self._dense(slots)
         self._wake(self._touched())
         for slot, values in buffers:
@@ -128,14 +128,12 @@ class BufferBackup:
                 now = self._local(each.tensor)
                 write_back(now, now.where(now.isfinite(), each.spare.to(now)))
         for slot, tensor, values in self._copies:
-            if not _is_rebuilt_cache(slot, tensor):
-                slot.registry[slot.name] = tensor
-                write_back(self._local(tensor), values)
+            put_back(slot, tensor, values, self._local)
         for module in self._unbuilt:
             if hasattr(module, "reset_running_stats") and not is_lazy(module.running_var):
                 module.reset_running_stats()
 
-    def _watch(self, slot: _Slot, values: Tensor) -> None:
+    def _watch(self, slot: Slot, values: Tensor) -> None:
         if (id(slot.registry), slot.name) in self._large:
             return
         self._large.add((id(slot.registry), slot.name))
@@ -166,18 +164,25 @@ class BufferBackup:
             if each.spare is not None:
                 self._copies.append(_Copy(each.slot, each.tensor, each.spare))
 
-    def _note_changes(self, before: list[tuple[_Slot, int]]) -> None:
+    def _note_changes(self, before: list[tuple[Slot, int]]) -> None:
         now = self._with_checksums([slot for slot, _ in before])
         self._changing += [slot for (slot, old), (_, new) in zip(before, now, strict=True) if old != new]
 
-    def _dense(self, slots: list[_Slot]) -> list[tuple[_Slot, Tensor]]:
+    def _dense(self, slots: list[Slot]) -> list[tuple[Slot, Tensor]]:
         """The slots that hold plain tensors, with this rank's values."""
         found = ((slot, self._local(slot.get())) for slot in slots)
         return [(slot, values) for slot, values in found if is_dense(values)]
 
-    def _with_checksums(self, slots: list[_Slot]) -> list[tuple[_Slot, int]]:
+    def _with_checksums(self, slots: list[Slot]) -> list[tuple[Slot, int]]:
         values = [torch.atleast_1d(self._local(slot.get())) for slot in slots]
         return list(zip(slots, checksums(values), strict=True))
+
+
+def put_back(slot: Slot, tensor: Tensor, values: Tensor, local: Callable[[Tensor], Tensor]) -> None:
+    """Give the slot the tensor that it had, with the values that it had."""
+    if not _is_rebuilt_cache(slot, tensor):
+        slot.registry[slot.name] = tensor
+        write_back(local(tensor), values)
 
 
 def write_back(target: Tensor, copy: Tensor) -> None:
@@ -188,16 +193,20 @@ def write_back(target: Tensor, copy: Tensor) -> None:
         target.data = copy.to(target.device, copy=True)
 
 
-def _small(found: Iterable[tuple[_Slot, Tensor]]) -> list[tuple[_Slot, Tensor]]:
+def _small(found: Iterable[tuple[Slot, Tensor]]) -> list[tuple[Slot, Tensor]]:
     return [(slot, values) for slot, values in found if values.nbytes <= SMALL_BYTES]
 
 
-def _slots(modules: list[nn.Module], kind: int) -> list[_Slot]:
+def buffer_slots(modules: list[nn.Module]) -> list[Slot]:
+    return _slots(modules, _BUFFERS)
+
+
+def _slots(modules: list[nn.Module], kind: int) -> list[Slot]:
     owners = ((module, registries(module)[kind]) for module in modules)
-    return [_Slot(module, registry, name) for module, registry in owners for name, _ in registry.items()]
+    return [Slot(module, registry, name) for module, registry in owners for name, _ in registry.items()]
 
 
-def _is_rebuilt_cache(slot: _Slot, before: Tensor) -> bool:
+def _is_rebuilt_cache(slot: Slot, before: Tensor) -> bool:
     """As a rotary embedding's table, grown for a longer input. Plain attributes describe the new one."""
     now = slot.get()
     if now is before:

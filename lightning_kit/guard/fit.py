@@ -23,7 +23,7 @@ from lightning_kit.core.messages import warn
 from lightning_kit.guard.backup import StepBackup
 from lightning_kit.guard.diagnosis.batches import KeptCalls
 from lightning_kit.guard.diagnosis.rerun import Diagnosis
-from lightning_kit.guard.judge import BadStep, FindSpike, Judge
+from lightning_kit.guard.judge import BadStep, CheckStep, FindSpike, Judge
 from lightning_kit.guard.raised import NanCatcher, Raised
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.lightning import private
@@ -39,18 +39,20 @@ class _Skip(Exception):
 class GuardedFit:
     """Wraps the Trainer's methods until `close`."""
 
-    def __init__(self, trainer: pl.Trainer, find_spike: FindSpike | None, *, keeps_batches: bool) -> None:
+    def __init__(
+        self, trainer: pl.Trainer, find_spike: FindSpike | None, check_step: CheckStep, *, keeps_batches: bool
+    ) -> None:
         self._trainer = trainer
         self._module = trainer.lightning_module
         self._backend = trainer_backend(trainer)
         self._backup = StepBackup(trainer, self._backend)
-        self._judge = Judge(trainer, self._backend, self._backup.buffers, find_spike)
+        self._judge = Judge(trainer, self._backend, self._backup.buffers, find_spike, check_step)
         self._catcher = NanCatcher(trainer, self._backend)
         self._kept = KeptCalls(trainer, is_wanted=keeps_batches)
         self._counter = StepCounter(before_step=self._before_any_step)
         self._counter.start_batch(trainer)  # Now, so that its hook comes before those of other callbacks.
 
-        self._step_has_ended = False  # with the latest batch
+        self._step_has_ended = True  # with the latest batch
         self._has_raised = False  # in the latest `training_step`
         self._is_in_judged_step = False  # of an optimizer that Lightning drives
         self._skip_awaits_hooks = False  # from `end_batch` until all `on_train_batch_end` hooks have run
@@ -77,6 +79,11 @@ class GuardedFit:
     def has_judged(self) -> bool:
         """Whether the latest batch had a verdict."""
         return self._judge.has_judged
+
+    @property
+    def is_between_steps(self) -> bool:
+        """Whether no accumulated batch awaits its step."""
+        return self._step_has_ended
 
     def start_batch(self, batch_idx: int) -> None:
         if self._step_has_ended:

@@ -18,6 +18,8 @@ from lightning_kit.trainer.steps import Skipping
 
 # It gets the optimizer's index, the loss and the gradient norm, and says why they are a spike.
 FindSpike = Callable[[int, float, float], str | None]
+# It gets the optimizer and the loss of a finite step, and says whether a divergence calls that step off.
+CheckStep = Callable[[Optimizer, float | None], bool]
 
 _UNKNOWN = -1  # the index of an optimizer that the Trainer does not know
 
@@ -26,6 +28,7 @@ _UNKNOWN = -1  # the index of an optimizer that the Trainer does not know
 class BadStep:
     reason: str
     is_spike: bool
+    is_divergence: bool = False  # Its own batch may be sound.
     last_good_step: float = math.inf  # The diagnosis lowers it if the weights are to blame.
 
 
@@ -33,12 +36,18 @@ class Judge:
     """Asked before each optimizer's step. Once it has found a step bad, so is the rest of that batch."""
 
     def __init__(
-        self, trainer: pl.Trainer, backend: Backend, buffers: BufferBackup, find_spike: FindSpike | None
+        self,
+        trainer: pl.Trainer,
+        backend: Backend,
+        buffers: BufferBackup,
+        find_spike: FindSpike | None,
+        check_step: CheckStep,
     ) -> None:
         self._trainer = trainer
         self._backend = backend
         self._buffers = buffers
         self._find_spike = find_spike
+        self._check_step = check_step
         self._skipping = attached(trainer.lightning_module, Skipping)  # Other callbacks count no step then.
         self.bad: BadStep | None = None
         self.has_judged = False  # in this batch
@@ -109,6 +118,8 @@ class Judge:
 
         if fault := reading.fault():
             return BadStep(self._exception or fault, is_spike=False)
+        if self._check_step(optimizer, reading.loss if self.has_losses else None):
+            return BadStep("the run has diverged", is_spike=False, is_divergence=True)
         # The window must not get one backward pass twice, or a step that had none.
         is_new_pass = self.has_losses or (reads_all and reading.norm != 0)
         if self._find_spike is None or not (is_new_pass and reading.has_finite_gradients):

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from lightning_kit import (
     CheckpointError,
+    ConfigError,
     DivergenceGuard,
     EMACallback,
     ExactResume,
@@ -308,6 +309,12 @@ def check_a_guarded_run_equals_one_without_the_bad_batch(make_trainer, engine):
     assert_identical(guarded, ending(without(data, *((2, 3) if "accumulate" in engine else (2,))))[0])
     assert (guard.skipped, len(said)) == (1, 1)
     assert "Rank 1: The cause is in the input: batch.0 has NaN in sample 3 of 8" in said[0]
+
+
+@under("fsdp", "zero2-bf16", "zero3")
+def check_a_rollback_is_refused(make_trainer, engine):
+    with pytest.raises(ConfigError, match=r"cannot roll this run back: \w+Strategy keeps the weights"):
+        on(engine, make_trainer, Net(), own_batches(2), DivergenceGuard(on_divergence="rollback"))
 
 
 @under("fsdp", "zero2-bf16", "zero3")

@@ -1,16 +1,31 @@
 """One rank's bad batch is skipped by all."""
 
+import re
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from pytorch_lightning.strategies import DDPStrategy
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from lightning_kit import DivergenceGuard, EMACallback, LightningKitError
+from lightning_kit import (
+    ConfigError,
+    DivergenceError,
+    DivergenceGuard,
+    EMACallback,
+    LightningKitError,
+    PostHocEMACallback,
+    TrainableOnlyCheckpoint,
+    export_weights,
+    read_metadata,
+    reconstruct_ema,
+)
 from lightning_kit.guard import lockstep
-from tests.distributed.models import Uneven, whole
-from tests.guard.runs import batches, run, without
+from tests.distributed.models import Uneven, local, whole
+from tests.guard.runs import KEPT, NOTICED, RISE, batches, dying, rolling_back, run, without
 from tests.guard.test_raised import likelihood, with_loss
 from tests.guard.test_tallies import ManualTallies, Tallies
 from tests.helpers import Model, assert_identical
@@ -179,3 +194,59 @@ def check_an_exception_surfaces_where_the_ranks_cannot_stay_in_step(make_trainer
         if dist.get_rank() == 1:
             dist.all_reduce(torch.ones(()))  # Rank zero is still in it.
         assert ["failed on another rank", "went on to a collective"][dist.get_rank()] in said
+
+
+def check_all_ranks_go_back_from_a_divergence_on_one(make_trainer, sharded):
+    def fit(data, *callbacks):
+        model = Uneven(shard=True) if sharded else Model()
+        folder = f"rollback-{len(data)}"
+        posthoc = PostHocEMACallback(0.1, snapshot_every_n_steps=16, dirpath=f"{folder}/posthoc")
+        saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=20)
+        others = EMACallback(0.9), posthoc, TrainableOnlyCheckpoint(), saver
+        return model, *run(model, data, *callbacks, *others, build=make_trainer)
+
+    def moments(trainer):
+        return [{k: local(v) for k, v in each.items()} for each in trainer.optimizers[0].state.values()]
+
+    data = dying(200, range(2 * RISE + 1, 2 * NOTICED + 2, 2))[dist.get_rank() :: 2]
+    model, trainer, messages = fit(data, guard := rolling_back())
+    (message,) = trainer.strategy.broadcast(messages)
+    kept, began, noticed = map(int, re.findall(r"step (\d+)", message))
+    assert (guard.rollbacks, kept, began) == (1, KEPT, RISE)
+    clean, clean_trainer, _ = fit(sound := without(data, *range(kept, noticed + 1)))
+    for which in ("training", "ema", "posthoc-0.1"):
+        assert_identical(whole(model, which), whole(clean, which))
+    assert_identical(moments(trainer), moments(clean_trainer))
+    assert_identical(*(reconstruct_ema(f"rollback-{count}/posthoc", 0.1) for count in (100, len(sound))))
+    assert read_metadata("rollback-100/before-divergence.ckpt")["step"] == 60
+
+
+def check_all_ranks_stop_after_max_rollbacks_with_the_good_weights(make_trainer, sharded):
+    def spoil(trainer, module, *_):
+        if trainer.global_step % 3 == 2 and dist.get_rank() == 1:
+            local(trainer.optimizers[0].param_groups[0]["params"][0]).detach().fill_(torch.nan)
+
+    model = Uneven(shard=sharded)
+    spoiler = LambdaCallback(on_train_batch_start=spoil)
+    with pytest.raises(DivergenceError, match=r"after 2 rollbacks: its weights have NaN at step 8"):
+        run(
+            model,
+            batches(12),
+            spoiler,
+            rolling_back(max_rollbacks=2),
+            build=make_trainer,
+            default_root_dir="stop",
+        )
+    assert_identical(whole(model), whole(Uneven()))
+    export_weights("stop/rolled-back.ckpt", out := f"stop/{dist.get_rank()}.safetensors")
+    assert_identical(safetensors.torch.load_file(out), whole(Uneven()))
+
+
+def check_an_optimizer_whose_state_is_spread_is_refused_a_rollback(make_trainer, sharded):
+    class Spread(Model):
+        def configure_optimizers(self):
+            return ZeroRedundancyOptimizer(self.head.parameters(), torch.optim.Adam)
+
+    if not sharded:
+        with pytest.raises(ConfigError, match="ZeroRedundancyOptimizer gives no rank its own state"):
+            run(Spread(), batches(), rolling_back(), build=make_trainer)

@@ -50,3 +50,20 @@ def assert_as_if_they_never_came(build, data, bad, *, guard=None, options=dict, 
     trained, start = weights(clean.lightning_module), weights(build())
     assert any(not torch.equal(trained[name], start[name]) for name in start if "weight" in name)
     return messages
+
+
+# With this window, generations are taken at steps 0, 32 and 64. A rise from step 70 on is a divergence at its
+# 24th step, and the run goes back to the older generation.
+WINDOW, KEPT, RISE, NOTICED = 32, 32, 70, 93
+
+
+def dying(count=100, bad=range(RISE, NOTICED + 1)):
+    """Batches whose targets are far off, with every number finite."""
+    data = batches(count)
+    for index in bad:
+        data[index][1] += 30
+    return data
+
+
+def rolling_back(**options):
+    return DivergenceGuard(window=WINDOW, on_divergence="rollback", **options)

@@ -6,3 +6,5 @@ guard:
   window: 128
   max_skips: 10
   diagnose: true
+  on_divergence: warn
+  max_rollbacks: 3

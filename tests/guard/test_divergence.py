@@ -1,0 +1,134 @@
+"""A loss that rises and stays: the warning, the stop, and the checkpoint from before."""
+
+import copy
+import json
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.loggers import CSVLogger
+
+import lightning_kit as kit
+from lightning_kit import DivergenceError, DivergenceGuard, LightningKitWarning
+from lightning_kit.cli import main
+from tests.guard.runs import NOTICED, RISE, WINDOW, batches, dying, rolling_back, run, state
+from tests.helpers import Model, assert_identical, weights
+from tests.versions import needs
+
+
+class Logs(Model):
+    def training_step(self, batch):
+        self.log("loss", loss := self.loss(batch))
+        return loss
+
+
+class TwoOptimizers(Model):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(self.loss(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(self.head[index].parameters(), lr=0.001) for index in (0, 3)]
+
+
+def saver(every=10):
+    """Each save replaces the one before."""
+    return ModelCheckpoint("run", "{step}", every_n_train_steps=every)
+
+
+def files():
+    return sorted(path.name for path in Path("run").glob("*.ckpt"))
+
+
+def test_it_warns_once_with_the_facts_and_leaves_training_alone():
+    data = dying(110, range(RISE, 110))
+    guard = DivergenceGuard(window=WINDOW)
+    trainer, (message,) = run(Logs(), data, guard, saver(), logger=CSVLogger("logs"), log_every_n_steps=5)
+    assert_identical(state(trainer), state(run(Logs(), data)[0]))
+    facts = re.search(rf"rise at step {RISE}, from (\S+), and stands at (\S+) at step {NOTICED}\.", message)
+    assert 0.2 < float(facts[1]) < 0.7
+    assert 700 < float(facts[2]) < 1000
+    assert (guard.skipped, guard.rollbacks) == (0, 0)
+
+    good = Path("run/before-divergence.ckpt").resolve()
+    assert f"The last good checkpoint is {good.as_posix()}." in message
+    assert "take an earlier one" in message
+    run(before := Logs(), data[:RISE])
+    assert_identical(torch.load(good)["state_dict"], weights(before))
+    kit.export_weights(good, "good.safetensors")
+    with pytest.warns(LightningKitWarning, match=f"after a divergence.* step {RISE}. Export {good.name}"):
+        kit.export_weights("run/step=110.ckpt", "bad.ckpt")
+    with pytest.warns(LightningKitWarning, match="after a divergence"):
+        kit.export_weights("bad.ckpt", "bad.safetensors")
+
+    report = json.loads(CliRunner().invoke(main, ["plot", "logs", "--json"]).stdout)
+    assert report["divergences"] == [{"began": RISE, "noticed": NOTICED, "rolled_back": False}]
+
+
+@needs("torch", "2.7")
+def test_an_executable_says_that_it_is_from_after_a_divergence():
+    export = kit.ExecutableMetadataCallback(export_path="model.pt2")
+    _, messages = run(Model(), dying(44, range(20, 44)), export, DivergenceGuard(window=WINDOW))
+    assert "model.pt2 are from after a divergence, which began at step 20." in messages[1]
+    assert kit.read_metadata("model.pt2")["diverged_at"] == 20
+
+
+def test_raise_stops_and_a_resume_within_the_rise_knows_the_normal_level():
+    data = dying(60, range(20, 60))
+    facts = "began to rise at step 20, .* at step 43.* last good checkpoint is .*/before-divergence.ckpt"
+    with pytest.raises(DivergenceError, match=facts) as caught:
+        run(Model(), data, DivergenceGuard(window=WINDOW, on_divergence="raise"), saver())
+    assert files() == ["before-divergence.ckpt", "step=40.ckpt"]
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+    Path("run").rename("moved")
+    with pytest.raises(DivergenceError, match=f"(?=.*nothing to roll back to){facts}"):
+        run(Model(), data[40:] * 3, rolling_back(), ckpt_path="moved/step=40.ckpt")
+
+
+def test_a_save_in_the_first_step_of_a_rise_keeps_the_good_file_and_a_rise_that_passes_leaves_none():
+    data = dying(30, [20])
+    run(Model(), data[:21], DivergenceGuard(window=WINDOW), saver(1))
+    assert torch.load("run/before-divergence.ckpt")["global_step"] == 20
+    Path("run").rename("cut short")
+    run(Model(), data, DivergenceGuard(window=WINDOW), saver(3))
+    assert files() == ["step=30.ckpt"]
+
+
+@pytest.mark.parametrize(("model", "policy"), [(Model, "ignore"), (TwoOptimizers, "warn")])
+def test_what_is_not_judged_gives_no_alarm(model, policy):
+    guard = DivergenceGuard(window=WINDOW, on_divergence=policy)
+    assert run(model(), dying(44, range(20, 44)), guard)[1] == []
+
+
+def test_a_request_to_stop_that_cannot_be_met_warns():
+    class PlainBackward(Model):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            self.optimizers().zero_grad()
+            self.loss(batch).backward()
+            self.optimizers().step()
+
+    guard = DivergenceGuard(window=WINDOW, on_divergence="raise")
+    assert "several optimizers" in run(TwoOptimizers(), batches(2), guard)[1][0]
+    assert "no manual_backward" in run(PlainBackward(), batches(WINDOW), guard)[1][0]
+
+
+def test_a_state_and_a_pickle_without_divergences_load():
+    guard = DivergenceGuard()
+    guard.load_state_dict({"skipped": 2, "in_a_row": 0, "windows": {}})
+    earlier = DivergenceGuard.__new__(DivergenceGuard)
+    new = ("_on_divergence", "_max_rollbacks", "_pickled_divergences")
+    earlier.__setstate__({name: value for name, value in guard.__getstate__().items() if name not in new})
+    assert (earlier.skipped, earlier.rollbacks) == (2, 0)
+    run(Model(), batches(2), earlier)
+    assert len(copy.deepcopy(earlier).state_dict()["divergences"]["curve"]["recent"]) == 2
