@@ -117,6 +117,7 @@ def test_report_names_each_fault_and_a_spreadsheets_copy_reads_the_same(ailing):
         "picture": str(Path("run/watch.png")),
         "watched_steps": 8,
         "skipped_steps": [],
+        "divergences": [],
         "first_nonfinite_step": None,
         "nonfinite": [],
         "vanishing_gradients": ["fading.weight"],

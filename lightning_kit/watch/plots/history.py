@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.messages import first_names, warn
@@ -18,13 +18,21 @@ _Rows: TypeAlias = list[tuple[int, dict[Key, float]]]
 
 TOTAL = ("grad_norm", "total")
 _SKIPPED = ("guard", "skipped")
+_DIVERGED = ("guard", "diverged_at")
+_ROLLBACKS = ("guard", "rollbacks")
 # A logger's prefix ends in a dash.
 _KEY = re.compile(
     r"(?:.*?-)??(grad_norm|param_norm|update_ratio|nonfinite|activation_(?:rms|max|zeros)|model_order"
-    r"|guard(?=/skipped$))/(.+)"
+    r"|guard(?=/(?:skipped|diverged_at|rollbacks)$))/(.+)"
 )
 # Evaluation counts its batches on an axis of its own, and a test is no part of training.
 _NOT_ON_THE_AXIS = re.compile(r"(?<![a-z])(test|e?val.*_step([/_]|$))", re.IGNORECASE)
+
+
+class Divergence(NamedTuple):
+    began: int
+    noticed: int
+    rolled_back: bool
 
 
 class History(Steps):
@@ -35,6 +43,7 @@ class History(Steps):
         self.losses: dict[str, dict[int, float]] = {}
         self.compared: dict[str, list[str]] = {}  # A loss, and the same on other weights.
         self.skipped: list[int] = []
+        self.divergences: list[Divergence] = []
 
 
 def order_key(index: int, name: str) -> str:
@@ -55,8 +64,8 @@ def read_history(source: Path, losses: Collection[str] = ()) -> History:
     watched = {key for key in keys if key[0] not in ("loss", "guard")}
     compared = _compared({name for header, _ in tables.values() for name in header})
     compared = {name: others for name, others in compared.items() if ("loss", name) in keys}
-    # A log with the two curves of a comparison is worth a picture even if nothing was watched.
-    of_fits = watched or {("loss", name) for name in compared}
+    # The two curves of a comparison, or a divergence, are worth a picture even if nothing was watched.
+    of_fits = watched or {("loss", name) for name in compared} or keys & {_DIVERGED}
     if not of_fits:
         raise ConfigError(
             f"{files[-1]} has no grad_norm/, update_ratio/ or activation_rms/ values. "
@@ -83,6 +92,13 @@ def read_history(source: Path, losses: Collection[str] = ()) -> History:
     history.compared = compared
     rises = _joined((list(_rises(rows)) for _, rows in fits), {_SKIPPED})
     history.skipped = [step for step, values in rises.items() if values[_SKIPPED] > 0]
+    # Each fit logs its count of skipped steps as it starts, which drops the events that a resume has left.
+    events = _joined((rows for _, rows in fits), {_SKIPPED, _DIVERGED, _ROLLBACKS})
+    history.divergences = [
+        Divergence(int(values[_DIVERGED]), step, _ROLLBACKS in values)
+        for step, values in events.items()
+        if _DIVERGED in values
+    ]
     return history
 
 

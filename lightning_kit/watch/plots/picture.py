@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.storage import PathLike, atomic_write
-from lightning_kit.watch.plots.history import TOTAL, History, Steps, layers, read_history
+from lightning_kit.watch.plots.history import TOTAL, Divergence, History, Steps, layers, read_history
 from lightning_kit.watch.plots.report import broken_steps
 
 _TITLES = {
@@ -19,6 +19,7 @@ _TITLES = {
     "activation_zeros": "Share of zeros",
 }
 _ALARM, _ZERO, _SKIPPED = "#e8112d", "#b0b0b0", "#ff8c00"
+_DIVERGENCE, _ROLLBACK = "#d957b8", "#00a5b5"
 _LOSS_COLORS = ("black", "tab:blue", "tab:green", "tab:purple")
 _LOSS_STYLES = ("solid", "dashed", "dotted", "dashdot")
 _MOST_LABELS = 60
@@ -40,7 +41,15 @@ def plot_run(run_dir: PathLike, out: PathLike | None = None, history: History | 
         raise ConfigError(f"Cannot tell a picture format from {target}. End it in .png, .svg or .pdf.")
     title = source.resolve().name
     if history:
-        figure = draw(history, title, history.order, history.losses, history.skipped, history.compared)
+        figure = draw(
+            history,
+            title,
+            history.order,
+            history.losses,
+            history.skipped,
+            history.compared,
+            history.divergences,
+        )
     else:
         figure = _draw_losses_alone(history, title)
     try:
@@ -58,10 +67,10 @@ def draw(
     losses: Mapping[str, Mapping[int, float]] | None = None,
     skipped: Sequence[int] = (),
     compared: Mapping[str, Sequence[str]] | None = None,
+    divergences: Sequence[Divergence] = (),
 ) -> Any:
     """Return a matplotlib figure with a column for each kind of value that the run logged."""
     from matplotlib.figure import Figure
-    from matplotlib.patches import Patch
 
     steps = sorted(history)
     alarms = broken_steps(history)
@@ -88,6 +97,7 @@ def draw(
             _vertical_lines(each, alarms, _ALARM, "solid")
         for each in (*lines, cells):
             _vertical_lines(each, skipped, _SKIPPED, "dashed")
+            _mark_divergences(each, divergences)
 
     counts = len(parameters), len(modules), len(steps), len(skipped)
     nouns = ("tensors", "modules", "watched steps", "skipped")
@@ -96,9 +106,28 @@ def draw(
     figure.suptitle(f"{title}: {', '.join(facts)}", parse_math=False)
     legend = {"NaN or inf": _ALARM, "zero": _ZERO, "not logged": "white"}
     legend |= {"skipped step": _SKIPPED} if skipped else {}
-    patches = [Patch(facecolor=color, edgecolor="gray", label=label) for label, color in legend.items()]
-    figure.legend(handles=patches, loc="outside lower center", ncols=len(legend), frameon=False)
+    _add_legend(figure, legend | _divergence_legend(divergences))
     return figure
+
+
+def _add_legend(figure: Any, colors: Mapping[str, str]) -> None:
+    from matplotlib.patches import Patch
+
+    patches = [Patch(facecolor=color, edgecolor="gray", label=label) for label, color in colors.items()]
+    if patches:
+        figure.legend(handles=patches, loc="outside lower center", ncols=len(patches), frameon=False)
+
+
+def _mark_divergences(axes: Any, divergences: Sequence[Divergence]) -> None:
+    """A band from the start of each rise to the step at which it was noticed."""
+    for each in divergences:
+        axes.axvspan(each.began, each.noticed, color=_DIVERGENCE, alpha=0.3)
+    _vertical_lines(axes, [each.noticed for each in divergences if each.rolled_back], _ROLLBACK, "solid")
+
+
+def _divergence_legend(divergences: Sequence[Divergence]) -> dict[str, str]:
+    legend = {"divergence": _DIVERGENCE} if divergences else {}
+    return legend | ({"rollback": _ROLLBACK} if any(each.rolled_back for each in divergences) else {})
 
 
 def _grid(history: Steps, kind: str, names: list[str]) -> Any:
@@ -113,8 +142,11 @@ def _draw_losses_alone(history: History, title: str) -> Any:
 
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
-    _draw_losses(axes, history.losses, history.compared)
+    if history.losses:
+        _draw_losses(axes, history.losses, history.compared)
     _vertical_lines(axes, history.skipped, _SKIPPED, "dashed")
+    _mark_divergences(axes, history.divergences)
+    _add_legend(figure, _divergence_legend(history.divergences))
     axes.set(xlabel="step")
     figure.suptitle(title, parse_math=False)
     return figure

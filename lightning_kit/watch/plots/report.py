@@ -38,6 +38,7 @@ def report(history: History) -> dict[str, Any]:
     return {
         "watched_steps": len(history),
         "skipped_steps": history.skipped,
+        "divergences": [each._asdict() for each in history.divergences],
         "first_nonfinite_step": min(broken_steps(history), default=None),
         "nonfinite": [name for name in (*parameters, *modules) if name in broken],
         "vanishing_gradients": [name for name in norms if median(late[name]) < floor],
