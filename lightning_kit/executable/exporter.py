@@ -10,6 +10,7 @@ from typing import Any
 import pytorch_lightning as pl
 from torch import Tensor, nn
 
+from lightning_kit.checkpoint.sections import warn_if_diverged
 from lightning_kit.core.attached import attached
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import class_name, clean_key, join
@@ -135,6 +136,9 @@ class Exporter:
                 if not keep:
                     raise _DryRun
             log.info(f"Exported {record.model}({show_all(record.inputs or {})}) to {self.path}")
+            warn_if_diverged(
+                record.diverged_at, self.path, "Export an earlier checkpoint for those from before."
+            )
 
     def _best_copy(
         self, trainer: pl.Trainer, source: nn.Module, full_tensors: dict[int, Tensor], record: Record
@@ -147,6 +151,7 @@ class Exporter:
             record.step = saved.checkpoint["global_step"]
             record.epoch = saved.checkpoint["epoch"]
             record.weights = saved.evaluated
+            record.diverged_at = saved.sections.divergence.diverged_at
 
         copied = standalone_copy(source, full_tensors, load)
         return find_exported(copied, self.export_module) if is_whole else copied

@@ -56,6 +56,7 @@ class Record(BaseModel):
     sizes: dict[str, Bounds] = {}
     step: int | None = None
     epoch: int | None = None
+    diverged_at: int | None = None
     options: dict[str, Any] = {}
     machine: dict[str, Any] = {}
     optimizers: list[OptimizerSettings] = []

@@ -10,6 +10,7 @@ from lightning_kit.core.names import class_name
 from lightning_kit.core.plain import to_plain
 from lightning_kit.core.rng import get_rng_state
 from lightning_kit.executable.record import FORMAT, OptimizerSettings, Record, current_versions
+from lightning_kit.pipeline.run import request_of
 from lightning_kit.trainer.lightning import namespace
 from lightning_kit.trainer.options import training_options
 from lightning_kit.trainer.ranks import from_each_rank
@@ -41,6 +42,7 @@ def record_of(trainer: pl.Trainer, seed: int) -> Record:
         model=class_name(trainer.lightning_module),
         step=trainer.global_step,
         epoch=trainer.current_epoch,
+        diverged_at=request_of(trainer).diverged_at,
         options=to_plain(options | {"strategy": type(trainer.strategy).__name__}),
         machine=to_plain(machine),
         optimizers=[

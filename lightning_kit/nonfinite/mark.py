@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from lightning_kit.checkpoint.reader import CheckpointReader
-from lightning_kit.checkpoint.sections import NonfiniteSection, describe_mark
+from lightning_kit.checkpoint.sections import NonfiniteSection, describe_mark, warn_if_diverged
 from lightning_kit.core.content import address
 from lightning_kit.core.extremes import nonfinite_values
 from lightning_kit.core.names import is_metric, named_modules, named_parameters
@@ -41,6 +41,11 @@ def check_export(
     mark = sections.nonfinite
     which = reader.name_of(weights)
     notes: dict[str, Any] = {"constant_nan": sections.constant_nan} if sections.constant_nan else {}
+    divergence = sections.divergence
+    if divergence.diverged_at is not None:
+        notes["divergence"] = {"diverged_at": divergence.diverged_at}
+    good_file = divergence.good_file or "an earlier checkpoint"
+    warn_if_diverged(divergence.diverged_at, str(reader.path), f"Export {good_file} for those from before.")
     prefix = f"{plain_key(submodule, sections.parallel)}." if submodule else ""
     # No mark names a post-hoc or another library's average, so the chosen tensors are searched as well.
     marked = {key for keys in mark.tensors.values() for key in keys} if mark else set()
