@@ -24,6 +24,7 @@ if __name__ == "__main__":
         "folder",
         "watch",
         "guard",
+        "divergence",
         "resume",
         "selection",
         "sharding",
