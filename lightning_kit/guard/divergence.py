@@ -82,7 +82,7 @@ class DivergenceResponse:
         if self._judges:
             self._add_loss(loss)
         if self._rollback:
-            self._rollback.before_update(is_normal=not self._state.curve.rise)
+            self._rollback.before_update(loss, is_normal=not self._state.curve.rise)
         return self._has_news and self._policy != "warn"
 
     def end_batch(self) -> None:
@@ -153,7 +153,10 @@ class DivergenceResponse:
         trainer = self._trainer
         state = self._state
         generation, left = rollback.go_back()
-        state.curve.go_back()
+        is_soon = state.last_rollback is not None and rise.step - state.last_rollback < _SOON * self._window
+        factor = state.lr_factor * (_LOWERING if is_soon else 1)
+        steps_to_catch_up = round((rise.step - generation.step) / factor)
+        state.curve.go_back(generation.losses, logger_step(trainer) + steps_to_catch_up)
         self._good_copy.end_rise(trainer)
         forget_later_files(trainer, max(rise.global_step, generation.global_step))
         if left:
@@ -165,8 +168,8 @@ class DivergenceResponse:
                 "cause, and resume from there."
             )
         message = f"DivergenceGuard rolled the run back to the weights of step {generation.step}: {facts}"
-        if state.last_rollback is not None and rise.step - state.last_rollback < _SOON * self._window:
-            state.lr_factor *= _LOWERING
+        if is_soon:
+            state.lr_factor = factor
             self._apply_lr_factor()
             message += (
                 f" That is soon after the last rollback, so from here on the learning rate is "

@@ -51,6 +51,7 @@ class Generation:
         self._backend.reshard(module)
         self.step = logger_step(trainer)
         self.global_step = trainer.global_step
+        self.losses: list[float] = []  # those of the first steps that follow
         self._spare = self._memory
         self._memory = {}
 

@@ -21,6 +21,8 @@ from lightning_kit.pipeline.snapshot_folder import checkpoint_folder
 from lightning_kit.run_storage import storage_of
 from lightning_kit.trainer.ranks import on_rank_zero
 
+_STEM = "before-divergence"
+
 
 class GoodCopy:
     """`before-divergence.ckpt`, for the rise that is under way. All ranks must make the same calls."""
@@ -35,7 +37,9 @@ class GoodCopy:
 
     def make(self, trainer: pl.Trainer, last_good_step: float) -> None:
         if self._path is None and (copied := on_rank_zero(trainer, partial(_copy, trainer, last_good_step))):
-            self._take(trainer, *copied)
+            path, file, is_earlier_copy = copied
+            self._take(trainer, path, file)
+            self._is_kept |= is_earlier_copy
 
     def keep(self) -> None:
         """The rise was a divergence."""
@@ -96,7 +100,8 @@ def _good_files(trainer: pl.Trainer) -> GoodFiles:
     return run_of(trainer).last_finite.good_files
 
 
-def _copy(trainer: pl.Trainer, last_good_step: float) -> tuple[str, FiniteFile] | None:
+def _copy(trainer: pl.Trainer, last_good_step: float) -> tuple[str, FiniteFile, bool] | None:
+    """The copy, and whether an earlier divergence has made it."""
     storage = storage_of(trainer)
     storage.wait_for_writes()
     files = _good_files(trainer)
@@ -104,13 +109,16 @@ def _copy(trainer: pl.Trainer, last_good_step: float) -> tuple[str, FiniteFile] 
     source = resumable or files.newest(max_step=last_good_step)
     if source is None:
         return None
+    file = FiniteFile(files.step_of(source), can_resume=resumable is not None)
+    if posixpath.basename(source).startswith(_STEM):
+        return source, file, True
     try:
-        target = _free_path(run_folder_of(trainer, source), "before-divergence")
+        target = _free_path(run_folder_of(trainer, source), _STEM)
         storage.copy(source, target)
     except Exception as error:  # Each kind of server has its own errors, and none may end the run.
         warn(f"DivergenceGuard could not copy {source}, the last checkpoint before the loss rose: {error}")
         return None
-    return target, FiniteFile(files.step_of(source), can_resume=resumable is not None)
+    return target, file, False
 
 
 def _free_path(folder: str, stem: str) -> str:

@@ -46,6 +46,8 @@ class LossCurve(BaseModel):
     excess: int = 0  # High losses add to it and others take from it. A rise lasts until it is zero again.
     rise: Rise | None = None
     has_diverged: bool = False  # in this rise
+    # After a rollback: the level of the weights that it went to, and the step by which they have caught up.
+    setback: tuple[float, int] | None = None
 
     @property
     def last_good_step(self) -> float:
@@ -66,9 +68,10 @@ class LossCurve(BaseModel):
     def latest_level(self) -> float:
         return median(self.recent[len(self.recent) // 2 :])
 
-    def go_back(self) -> None:
-        """The weights are those from before the rise. What was normal then still is."""
+    def go_back(self, their_losses: list[float], caught_up: int) -> None:
+        """The weights are earlier ones, which may well have had a higher loss than is normal by now."""
         self.recent = []
+        self.setback = (median(their_losses), caught_up) if their_losses else None
         self._end_rise()
 
     def _follow_rise(self, normal: Level, now: Rise, window: int) -> None:
@@ -90,6 +93,8 @@ class LossCurve(BaseModel):
             self._end_rise()
             return
         self.rise = self.rise or now
+        if self.setback and now.step < self.setback[1]:
+            far = max(far, self.setback[0] + margin)
         if sum(each > far for each in self.recent) >= _STAYS * window:
             self.has_diverged = True
         if not self.has_diverged and now.step - self.rise.step >= _LONGEST_RISE * window:

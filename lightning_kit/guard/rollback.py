@@ -36,10 +36,13 @@ class Rollback:
         generation.take(kept[-1] if kept else None)
         kept.append(generation)
 
-    def before_update(self, *, is_normal: bool) -> None:
+    def before_update(self, loss: float | None, *, is_normal: bool) -> None:
         self._steps_to_wait -= 1
         if self._generations and is_normal:
             self.is_possible = True
+            losses = self._generations[-1].losses
+            if loss is not None and len(losses) < self._window // 4:
+                losses.append(loss)
         trained = trained_parameters(self._trainer.optimizers[0], self._backend)
         for generation in self._generations:
             generation.add_parameters(trained)

@@ -313,7 +313,7 @@ def check_a_guarded_run_equals_one_without_the_bad_batch(make_trainer, engine):
 
 @under("fsdp", "zero2-bf16", "zero3")
 def check_a_rollback_is_refused(make_trainer, engine):
-    with pytest.raises(ConfigError, match=r"cannot roll this run back: \w+Strategy keeps the weights"):
+    with pytest.raises(ConfigError, match=r"cannot roll this run back: \w+ keeps the weights"):
         on(engine, make_trainer, Net(), own_batches(2), DivergenceGuard(on_divergence="rollback"))
 
 

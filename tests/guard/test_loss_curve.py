@@ -53,6 +53,18 @@ def test_healthy_curves_give_no_alarm(losses):
     assert first_alarm(losses) is None
 
 
+def test_weights_from_early_on_get_time_to_catch_up_and_no_more():
+    def after_rollback(losses):
+        curve = LossCurve()
+        assert first_alarm(np.where(STEPS < 250, LEARNING, 9), curve) == (250, 345)
+        curve.go_back(LEARNING[:32].tolist(), caught_up=1346)
+        return first_alarm(losses, curve, 346)
+
+    assert after_rollback(np.repeat(LEARNING[:300], 4)) is None  # at a quarter of the rate
+    assert after_rollback(np.full(1200, 9.0)) == (346, 441)
+    assert after_rollback(np.full(1200, 2.0))[1] == 1346
+
+
 def test_a_higher_level_that_is_not_far_above_stops_counting_as_a_rise():
     curve = LossCurve()
     assert first_alarm(LEARNING + 0.25 * (STEPS >= 500), curve) is None

@@ -239,6 +239,7 @@ def test_after_max_rollbacks_the_good_weights_are_in_the_module_and_on_disk():
         run(model := Model(), data, rolling_back(max_rollbacks=1), posthoc, saver)
     run(clean := Model(), data[:KEPT], kit.PostHocEMACallback(0.1, snapshot_every_n_steps=8, dirpath="clean"))
     assert_identical(weights(model), weights(clean))
+    assert [path.name for path in Path("run").glob("before-*")] == ["before-divergence.ckpt"]
     assert_identical(torch.load("run/rolled-back.ckpt")["state_dict"], weights(clean))
     assert_identical(kit.reconstruct_ema("snapshots", 0.1), kit.reconstruct_ema("clean", 0.1))
 

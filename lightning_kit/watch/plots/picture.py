@@ -95,9 +95,9 @@ def draw(
         for each in lines:
             each.tick_params(axis="y", which="both", labelsize=8)
             _vertical_lines(each, alarms, _ALARM, "solid")
+            _mark_divergences(each, divergences)
         for each in (*lines, cells):
             _vertical_lines(each, skipped, _SKIPPED, "dashed")
-            _mark_divergences(each, divergences)
 
     counts = len(parameters), len(modules), len(steps), len(skipped)
     nouns = ("tensors", "modules", "watched steps", "skipped")
