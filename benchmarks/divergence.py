@@ -20,7 +20,12 @@ from lightning_kit.trainer.backends import trainer_backend
 
 SEEDS = (0, 1, 2)
 WINDOW = 128
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+QUIET = {
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
 
 
 def run(job, seed, on_divergence):
@@ -130,7 +135,7 @@ def cost(device):
         trainer = pl.Trainer(
             accelerator=device.type, devices=devices, max_steps=1, callbacks=[EMACallback()], **QUIET
         )
-        trainer.fit(module, [torch.randint(50000, (2, 128))])
+        trainer.fit(module, torch.utils.data.DataLoader(torch.randint(50000, (2, 128)), 2))
         step, take = module.times["step"], module.times["take"]
         shares = (f"{each / (WINDOW * step):.2%}" for each in (take, module.times["new"]))
         rows.append(
