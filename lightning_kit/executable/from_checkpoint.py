@@ -60,6 +60,7 @@ def export_checkpoint(
         "weights": describe_weights(reader, weights),
         "step": coerced(reader.checkpoint.get("global_step"), int),
         "epoch": coerced(reader.checkpoint.get("epoch"), int),
+        "diverged_at": reader.sections.divergence.diverged_at,
         "machine": {},  # A file that travels names no host and no path.
     }
     export_module(exported, out, call, dynamic_shapes, record.model_copy(update=changes), {})
