@@ -148,10 +148,10 @@ def main():
     device = options(__doc__).device
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    cost(device)
     torch.set_num_threads(1)
     dying()
     healthy()
+    cost(device)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_kit.core.attached import attached
-from lightning_kit.core.content import checksums, is_dense
+from lightning_kit.core.content import checksums, digest, is_dense
 from lightning_kit.core.internals import all_modules
 from lightning_kit.core.names import named_tensors
 from lightning_kit.core.nested import copy_tensors, map_leaves
@@ -39,7 +39,7 @@ class Generation:
         self._trainer = trainer
         self._backend = backend
         self._memory: dict[Any, Tensor] = {}
-        self._checksums: dict[str, int] = {}
+        self._checksums: dict[str, object] = {}
         self.copied: set[str] = set()  # the names of the module's tensors
 
     @torch.no_grad()
@@ -127,12 +127,15 @@ class Generation:
             if id(each) in trained or (not isinstance(each, nn.Parameter) and each.nbytes <= SMALL_BYTES)
         }
 
-    def _checksums_of(self, tensors: dict[str, Tensor]) -> dict[str, int]:
+    def _checksums_of(self, tensors: dict[str, Tensor]) -> dict[str, object]:
         parts = {name: torch.atleast_1d(self._backend.local(each)) for name, each in tensors.items()}
-        parts = {name: part for name, part in parts.items() if part.numel()}
-        return dict(zip(parts, checksums(list(parts.values())), strict=True))
+        # A digest is many times faster on the host, and would have to fetch what lies on a device.
+        found: dict[str, object] = {name: digest(part) for name, part in parts.items() if part.is_cpu}
+        on_device = {name: part for name, part in parts.items() if name not in found and part.numel()}
+        found.update(zip(on_device, checksums(list(on_device.values())), strict=True))
+        return found
 
-    def _changed(self, now: dict[str, int]) -> list[str]:
+    def _changed(self, now: dict[str, object]) -> list[str]:
         return [name for name, checksum in now.items() if self._checksums.get(name, checksum) != checksum]
 
     def _tree_on_host(self, owner: object, tree: Any) -> Any:
