@@ -15,7 +15,7 @@ from common import gpt2, options, seconds, table
 from divergence_jobs import CAUSE, DYING, HEALTHY, Module
 
 from lightning_kit import DivergenceError, DivergenceGuard, EMACallback, LightningKitWarning
-from lightning_kit.guard.generation import Generation
+from lightning_kit.guard.divergence.generation import Generation
 from lightning_kit.trainer.backends import trainer_backend
 
 SEEDS = (0, 1, 2)

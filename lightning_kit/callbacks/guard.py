@@ -11,11 +11,11 @@ from lightning_kit.checkpoint.sections import Checkpoint, sections_of
 from lightning_kit.core.arguments import checked, choice, flag, number, whole_number
 from lightning_kit.core.messages import warn
 from lightning_kit.errors import DivergenceError
-from lightning_kit.guard.divergence import DivergenceResponse, Divergences
+from lightning_kit.guard.divergence.good_checkpoint import GoodCopy, way_back
+from lightning_kit.guard.divergence.response import DivergenceResponse, Divergences
+from lightning_kit.guard.divergence.rollback import refuse_rollback
 from lightning_kit.guard.fit import GuardedFit
-from lightning_kit.guard.good_checkpoint import GoodCopy, way_back
 from lightning_kit.guard.judge import BadStep
-from lightning_kit.guard.rollback import refuse_rollback
 from lightning_kit.guard.spikes import Row, SpikeTest
 from lightning_kit.pipeline.roles import CheckpointSection
 from lightning_kit.pipeline.run import Request

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from lightning_kit.guard.loss_curve import LossCurve, Rise
+from lightning_kit.guard.divergence.loss_curve import LossCurve, Rise
 
 WINDOW = 128
 STEPS = np.arange(1500)

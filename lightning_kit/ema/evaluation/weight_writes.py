@@ -18,7 +18,7 @@ class Sign(NamedTuple):
 
 
 def checksum_of(parts: Mapping[str, Tensor]) -> dict[str, int | str]:
-    """Each validation reads all averaged weights four times, and on a CPU a digest is ten times as fast."""
+    """On a CPU a digest is ten times as fast, and it would have to fetch what lies on a device."""
     on_device = {name: part for name, part in parts.items() if not part.is_cpu}
     sums = dict(zip(on_device, checksums(list(on_device.values())), strict=True))
     return {name: digest(part) if part.is_cpu else sums[name] for name, part in parts.items()}

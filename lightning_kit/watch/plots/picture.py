@@ -165,6 +165,8 @@ def _draw_losses(
         for name, style in zip([usual, *others], _LOSS_STYLES, strict=False):
             steps, values = np.array(sorted(losses[name].items())).T
             (lines[name],) = axes.plot(steps, values, color=color, ls=style, lw=1, marker=".", markersize=3)
+            if compared and not others:  # A noisy training loss would hide the two curves.
+                lines[name].set_alpha(0.3)
             _vertical_lines(axes, steps[~np.isfinite(values)], _ALARM, "solid")
     is_positive = not any(value <= 0 for name in lines for value in losses[name].values())
     is_drawn = any(math.isfinite(value) for name in lines for value in losses[name].values())

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_kit.core.attached import attached
-from lightning_kit.core.content import checksums, digest, is_dense
+from lightning_kit.core.content import is_dense
 from lightning_kit.core.internals import all_modules
 from lightning_kit.core.names import named_tensors
 from lightning_kit.core.nested import copy_tensors, map_leaves
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.averages import Averages
+from lightning_kit.ema.evaluation.weight_writes import checksum_of
 from lightning_kit.ema.standalone import EMA
 from lightning_kit.guard.buffers import SMALL_BYTES, buffer_slots, put_back, write_back
 from lightning_kit.pipeline.run import request_of
@@ -129,11 +130,7 @@ class Generation:
 
     def _checksums_of(self, tensors: dict[str, Tensor]) -> dict[str, object]:
         parts = {name: torch.atleast_1d(self._backend.local(each)) for name, each in tensors.items()}
-        # A digest is many times faster on the host, and would have to fetch what lies on a device.
-        found: dict[str, object] = {name: digest(part) for name, part in parts.items() if part.is_cpu}
-        on_device = {name: part for name, part in parts.items() if name not in found and part.numel()}
-        found.update(zip(on_device, checksums(list(on_device.values())), strict=True))
-        return found
+        return dict(checksum_of({name: part for name, part in parts.items() if part.numel()}))
 
     def _changed(self, now: dict[str, object]) -> list[str]:
         return [name for name, checksum in now.items() if self._checksums.get(name, checksum) != checksum]

@@ -4,7 +4,7 @@ import pytorch_lightning as pl
 
 from lightning_kit.core.extremes import nonfinite_values
 from lightning_kit.errors import ConfigError
-from lightning_kit.guard.generation import Generation, trained_parameters
+from lightning_kit.guard.divergence.generation import Generation, trained_parameters
 from lightning_kit.pipeline.roles import Averager
 from lightning_kit.trainer.backends import trainer_backend
 from lightning_kit.trainer.lightning import among, callbacks_of, private

@@ -6,10 +6,15 @@ from torch.optim import Optimizer
 
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.errors import DivergenceError
-from lightning_kit.guard.good_checkpoint import GoodCopy, forget_later_files, save_rolled_back, way_back
-from lightning_kit.guard.loss_curve import SHORTEST_WINDOW, LossCurve, Rise
-from lightning_kit.guard.lowered_rate import LoweredRate
-from lightning_kit.guard.rollback import Rollback, cannot_roll_back
+from lightning_kit.guard.divergence.good_checkpoint import (
+    GoodCopy,
+    forget_later_files,
+    save_rolled_back,
+    way_back,
+)
+from lightning_kit.guard.divergence.loss_curve import SHORTEST_WINDOW, LossCurve, Rise
+from lightning_kit.guard.divergence.lowered_rate import LoweredRate
+from lightning_kit.guard.divergence.rollback import Rollback, cannot_roll_back
 from lightning_kit.trainer.lightning import logger_step
 
 _SOON = 2  # in windows after a rollback

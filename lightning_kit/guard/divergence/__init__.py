@@ -1,0 +1,1 @@
+"""Noticing a loss that has risen for good, and taking the run back to before."""
