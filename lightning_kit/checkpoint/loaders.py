@@ -14,14 +14,17 @@ from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import describe_mark
 from lightning_kit.core.arguments import choice, flag
 from lightning_kit.core.attached import attached
-from lightning_kit.core.messages import warn
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.state import State
 from lightning_kit.ema.averages import Averages
+from lightning_kit.errors import CheckpointError
 from lightning_kit.frozen.restore import BaseOptions
 from lightning_kit.io.storage import PathLike
 
 M = TypeVar("M")
+
+_LIGHTNING = ("pytorch_lightning.", "lightning.")
 
 
 def load_weights(
@@ -73,20 +76,46 @@ def load_from_checkpoint(
     """
     averages = flag("averages", averages)
     reader = _open(path, trusted=trusted)
-    module: Any = cls(**init_arguments(cls, reader, init_args or {}))
+    module = build(cls, init_arguments(cls, reader, init_args or {}))
     if not isinstance(module, nn.Module):
         key = cls.__qualname__
         if key in reader.checkpoint:
             module.load_state_dict(opened_entry(key, reader.checkpoint[key], path))
         return cast(M, module)
-    configure_model = getattr(module, "configure_model", None)
-    if callable(configure_model):
-        configure_model()
-    load_from_reader(module, reader, weights, with_averages=averages)
+    load_built(module, reader, weights, with_averages=averages)
     if map_location is not None:
         with attached(module, Averages).suspended():
             module = module.to(map_location)
     return cast(M, module)
+
+
+def build(cls: type, arguments: Mapping[str, Any]) -> Any:
+    """An instance with the layers that it can have without a Trainer."""
+    module = cls(**arguments)
+    configure_model = getattr(module, "configure_model", None)
+    if isinstance(module, nn.Module) and callable(configure_model):
+        configure_model()
+    return module
+
+
+def load_built(
+    module: nn.Module, reader: CheckpointReader, weights: str | None, *, with_averages: bool = False
+) -> list[str]:
+    """Load into a module from `build`, which lacks any layers that its `setup` would make."""
+    keys: list[str] = []
+    try:
+        return load_from_reader(module, reader, weights, with_averages=with_averages, before_load=keys.extend)
+    except CheckpointError as error:
+        own = module.state_dict()
+        absent = [key for key in keys if key not in own]
+        setup = getattr(type(module), "setup", None)
+        if not (absent and callable(setup)) or setup.__module__.startswith(_LIGHTNING):
+            raise
+        raise CheckpointError(
+            f"{reader.path} does not fit this {type(module).__name__}, which lacks {first_names(absent)}. "
+            "Only a Trainer calls its setup(): build layers in configure_model() or __init__, as they were "
+            "when the file was saved."
+        ) from error
 
 
 def _open(path: PathLike, *, trusted: bool, lazy: bool = False) -> CheckpointReader:
@@ -105,10 +134,11 @@ def load_from_reader(
     *,
     with_averages: bool = False,
     before_load: Callable[[State], None] | None = None,
-) -> None:
+) -> list[str]:
     """With the averages, this loads as a Trainer resumes, and then leaves the wanted set in the module.
 
     `before_load` is shown what is about to be loaded. The base in it is the module's own tensors.
+    Returns the module's keys that a lenient load did not find.
     """
     averages = attached(module, Averages)
     if with_averages:
@@ -125,11 +155,14 @@ def load_from_reader(
                 state = _after_hook(module, reader, state)
             if before_load:
                 before_load(state)
-            load_state(module, state, str(reader.path), strict=getattr(module, "strict_loading", True))
+            missing = load_state(
+                module, state, str(reader.path), strict=getattr(module, "strict_loading", True)
+            )
             if with_averages:
                 plan.bring_averages(reader.checkpoint)
     if with_averages:
         averages.set_default(reader.name_of(weights), is_chosen=True)
+    return missing
 
 
 def _after_hook(module: nn.Module, reader: CheckpointReader, state: State) -> State:

@@ -29,13 +29,12 @@ def derived_entries(module: nn.Module, backend: Backend) -> list[str]:
     ]
 
 
-def load_state(module: nn.Module, state: State, source: str, *, strict: bool) -> None:
-    """Check a state dict against the module, and then load this rank's parts of it."""
+def load_state(module: nn.Module, state: State, source: str, *, strict: bool) -> list[str]:
+    """Check a state dict against the module, and load this rank's parts of it. Returns the missing keys."""
     backend = backend_of(module)
     if not backend.hides_weights:
         state = backend.sharded_state(module, loadable(module, state, source, strict=strict))
-        module.load_state_dict(state, strict=strict)
-        return
+        return _load(module, state, strict=strict)
     state = canonical(state)  # A load hook may have added keys.
     hidden = _split_keys(module, backend)
     with backend.parts_as_state(module):
@@ -44,11 +43,20 @@ def load_state(module: nn.Module, state: State, source: str, *, strict: bool) ->
         parts = {key: backend.own_part(state[key], tensor) for key, tensor in split.items()}
         # The module's load takes only what it shows whole, and knows nothing of an engine's masters.
         state.update({key: split[key].detach() for key in hidden & split.keys()})
-        module.load_state_dict(loadable(module, state, source, strict=strict), strict=strict)
+        missing = _load(module, loadable(module, state, source, strict=strict), strict=strict)
     for key, tensor in split.items():
         backend.write(tensor, parts[key])
     if hidden:
         backend.publish(module, [tensor for key, tensor in split.items() if key in hidden])
+    return missing
+
+
+def _load(module: nn.Module, state: State, *, strict: bool) -> list[str]:
+    result = module.load_state_dict(state, strict=strict)
+    if hasattr(result, "missing_keys"):
+        return list(result.missing_keys)
+    # An override may return nothing.
+    return [] if strict else [key for key in module.state_dict() if key not in state]
 
 
 def only_copies(module: nn.Module) -> bool:

@@ -1,10 +1,6 @@
 """`lightning-kit export`."""
 
 import json
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -79,8 +75,7 @@ def _export_executable(path: str, out: str, overwrite: bool, options: dict[str, 
     check_export_path("OUT", out)
     check_file(out, "executable", overwrite=overwrite)
     if suffix_of(path) not in EXECUTABLE_SUFFIXES:
-        with _importing_from_here():
-            export_checkpoint(path, out, **options)
+        export_checkpoint(path, out, **options)
     elif (suffix_of(path), suffix_of(out)) == (".pt2", ".onnx"):
         _refuse(options | {"trusted": False}, "needs a checkpoint: an executable has all that settled")
         convert_to_onnx(path, out)
@@ -92,14 +87,3 @@ def _refuse(options: dict[str, Any], why: str) -> None:
     for name, value in options.items():
         if value:
             raise click.UsageError(f"--{name.replace('_', '-')} {why}.")
-
-
-@contextmanager
-def _importing_from_here() -> Iterator[None]:
-    """As `python -m` does. An installed command does not find the modules of the working folder."""
-    folder = os.getcwd()
-    sys.path.insert(0, folder)
-    try:
-        yield
-    finally:
-        sys.path.remove(folder)

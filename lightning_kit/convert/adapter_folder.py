@@ -30,16 +30,21 @@ def described_adapters(reader: CheckpointReader) -> dict[str, Any]:
     described: dict[str, Any] = reader.checkpoint.get(KEY, {}).get("adapters", {})
     if not described:
         raise ConfigError(
-            f"{reader.path} describes no PEFT adapter. That takes a module with one in it, and a Trainer "
-            "with TrainableOnlyCheckpoint. Use format='safetensors' for other files."
+            f"{reader.path} describes no PEFT adapter. A Trainer with the kit's callbacks describes those of "
+            "its module. If this file is an export, name the checkpoint that it was made from. Use "
+            "format='safetensors' for other files."
         )
     return described
 
 
 def choose_adapters(reader: CheckpointReader, submodule: str | None) -> dict[str, Any]:
-    """The adapters of the one model that has any, or of the one that `submodule` names."""
+    """The adapters of the one model that has any, or of the one that `submodule` names.
+
+    A PeftModel goes before models with `add_adapter`. If one of those trained, that is refused below.
+    """
     described = described_adapters(reader)
     names = [name for name in described if submodule in (None, name)]
+    names = [name for name in names if not _is_injected(described[name])] or names
     if len(names) != 1:
         raise ConfigError(
             f"Name one of the PEFT models in {reader.path} with submodule=: {', '.join(described)}."
@@ -56,11 +61,15 @@ def choose_adapters(reader: CheckpointReader, submodule: str | None) -> dict[str
     return adapters
 
 
+def _is_injected(adapters: dict[str, Any]) -> bool:
+    return any(adapter and adapter.get("injected") for adapter in adapters.values())
+
+
 def library_class(adapter: dict[str, Any]) -> str:
-    """That of the adapted model, if it is known. An earlier release has only what PEFT notes of it."""
+    """That of the adapted model, if it is a whole one. An earlier release has only what PEFT notes of it."""
     noted = json.loads(adapter["config"]).get("auto_mapping")
     earlier = f"{noted['parent_library']}.{noted['base_model_class']}" if noted else ""
-    return adapter.get("library_class") or earlier
+    return adapter.get("library_class", earlier) or ""
 
 
 def whole_adapters(reader: CheckpointReader, prefix: str, adapters: dict[str, Any]) -> dict[str, Any]:

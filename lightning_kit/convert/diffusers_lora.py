@@ -17,7 +17,7 @@ from lightning_kit.convert.adapter_folder import (
 from lightning_kit.core.messages import first_names
 from lightning_kit.core.names import join
 from lightning_kit.errors import ConfigError
-from lightning_kit.io.outputs import OUTPUT_MARK, check_file, check_folder
+from lightning_kit.io.outputs import OUTPUT_MARK, check_file, refuse_file
 from lightning_kit.io.storage import PathLike, absolute, atomic_write, make_folder
 from lightning_kit.io.tensor_file import save_tensors
 
@@ -28,7 +28,14 @@ _PARTS = {
     "diffusers.models.transformers.": "transformer",
     "transformers.models.clip.modeling_clip.CLIPText": "text_encoder",
 }
-_SECOND = ("_2", "_two")  # as in a pipeline, and in diffusers' training scripts
+# Only its name tells which of a pipeline's encoders one is: as in a pipeline, or in diffusers' scripts.
+_ENCODERS = {
+    "text_encoder": "text_encoder",
+    "text_encoder_1": "text_encoder",
+    "text_encoder_one": "text_encoder",
+    "text_encoder_2": "text_encoder_2",
+    "text_encoder_two": "text_encoder_2",
+}
 _LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and its like rewrite it.
 _NOT_FOR_A_PIPELINE = ("auto_mapping", "peft_version", "init_lora_weights", "eva_config", "lora_dropout")
 
@@ -39,7 +46,7 @@ def write_lora(
     """Write the active adapter of each model, or of those at or beneath `submodule`, into one file."""
     adapters = _by_part(_active_adapters(reader, submodule))
     path = posixpath.join(absolute(out), _WEIGHTS)
-    check_folder(out, (), (), overwrite=overwrite)
+    refuse_file(out)
     check_file(path, "safetensors", overwrite=overwrite)
     state = reader.state(weights, only=adapter_keys(adapters))
     tensors = {}
@@ -100,16 +107,32 @@ def _by_part(adapters: dict[str, Any]) -> dict[str, Any]:
     """From the module's names for the models to a pipeline's."""
     models: dict[str, str] = {}
     for model, adapter in adapters.items():
-        part = next((part for home, part in _PARTS.items() if library_class(adapter).startswith(home)), None)
-        if part is None:
-            raise _refusal(model, "it is no UNet or transformer of diffusers', and no CLIP text encoder")
-        if part == "text_encoder" and json.loads(adapter["config"]).get("use_dora"):
-            raise _refusal(model, "a pipeline loads a text encoder's DoRA without its magnitudes")
-        if part == "text_encoder" and model.endswith(_SECOND):
-            part = "text_encoder_2"
+        part = _part_of(model, adapter)
         if models.setdefault(part, model) != model:
             raise _refusal(model, f"both it and {models[part]} would be the pipeline's {part}")
     return {part: adapters[model] for part, model in models.items()}
+
+
+def _part_of(model: str, adapter: dict[str, Any]) -> str:
+    part = next((part for home, part in _PARTS.items() if library_class(adapter).startswith(home)), None)
+    if part is None:
+        raise _refusal(
+            model,
+            "it is no UNet or transformer of diffusers', and no CLIP text encoder. For a part of one, add "
+            "the adapter to the whole model, and name the part in target_modules",
+        )
+    if part != "text_encoder":
+        return part
+    if json.loads(adapter["config"]).get("use_dora"):
+        raise _refusal(model, "a pipeline loads a text encoder's DoRA without its magnitudes")
+    name = model.rpartition(".")[2]
+    if name not in _ENCODERS:
+        raise _refusal(
+            model,
+            "its name does not say which of a pipeline's text encoders it is. Save the module with it under "
+            f"one of these: {', '.join(_ENCODERS)}",
+        )
+    return _ENCODERS[name]
 
 
 def _refusal(model: str, cause: str) -> ConfigError:

@@ -113,6 +113,14 @@ def _write_safetensors(state: Mapping[str, Any], out: PathLike) -> None:
         save_tensors(file, state, made_as=OUTPUT_MARK)
 
 
+def _descriptions(reader: CheckpointReader) -> dict[str, Any]:
+    """What it takes to make a folder of the result. With all weights in it, no model needs its `source`."""
+    ours = reader.checkpoint.get(KEY, {})
+    models = {name: {**each, "source": ""} for name, each in ours.get("pretrained_models", {}).items()}
+    descriptions = {"adapters": ours.get("adapters"), "pretrained_models": models}
+    return {name: value for name, value in descriptions.items() if value}
+
+
 def _ordinary_checkpoint(
     reader: CheckpointReader, weights: str | None, notes: dict[str, Any]
 ) -> dict[str, Any]:
@@ -137,7 +145,7 @@ def _ordinary_checkpoint(
     if is_unmerged(reader.checkpoint):  # Or a module in eval mode would take the adapters for merged.
         ours["unmerged"] = True
     if ours or notes:
-        checkpoint[KEY] = {"format": FORMAT, "parallel": parallel, **ours, **notes}
+        checkpoint[KEY] = {"format": FORMAT, "parallel": parallel, **_descriptions(reader), **ours, **notes}
     checkpoint.update(lightnings_hyperparameters(reader, with_optimizers=held == TRAINING))
     if "callbacks" in checkpoint:  # Lightning would ask for our callbacks by the state that they left.
         checkpoint["callbacks"] = {

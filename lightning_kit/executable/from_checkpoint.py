@@ -1,19 +1,24 @@
 """An executable from a checkpoint, and the class that the user names."""
 
 import inspect
+import os
 import pkgutil
-from collections.abc import Mapping
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_kit.checkpoint.hyperparameters.init_arguments import init_arguments
-from lightning_kit.checkpoint.loaders import load_from_reader
+from lightning_kit.checkpoint.loaders import build, load_built
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.core.arguments import coerced
 from lightning_kit.core.messages import first_names, warn
-from lightning_kit.core.names import class_name, join
-from lightning_kit.errors import ConfigError
+from lightning_kit.core.names import class_name, clean_key, join
+from lightning_kit.errors import CheckpointError, ConfigError
 from lightning_kit.executable.call import Call
 from lightning_kit.executable.exported_part import find_exported
 from lightning_kit.executable.rebuilt_call import rebuilt_call
@@ -26,8 +31,21 @@ from lightning_kit.nonfinite.mark import check_export
 from lightning_kit.runs.listing import AVERAGED_FROM
 
 _CASTS_INPUTS = ("16-true", "bf16-true", "64-true")
+_USERS_CODE = ("<module>", "__init__", "configure_model")
 
 
+@contextmanager
+def _working_folder(*, first: bool) -> Iterator[None]:
+    """An installed command does not find its modules. While it is first, they hide the libraries'."""
+    folder = os.getcwd()
+    sys.path.insert(0 if first else len(sys.path), folder)
+    try:
+        yield
+    finally:
+        sys.path[:] = [each for each in sys.path if each is not folder]  # An equal entry is not ours.
+
+
+@_working_folder(first=False)
 def export_checkpoint(
     path: PathLike,
     out: PathLike,
@@ -46,9 +64,11 @@ def export_checkpoint(
     section = reader.checkpoint.get(KEY, {}).get("metadata")
     saved = None if section is None else parse_record(section, path)
 
-    module = _build(_find_class(model or _recorded_class(reader, saved)), reader, init_args or {})
-    load_from_reader(module, reader, weights)
+    with _working_folder(first=True):
+        module = _build(_find_class(model or _recorded_class(reader, saved)), reader, init_args or {})
+    lacking = _load(module, reader, weights)
     exported = find_exported(module, submodule, "--submodule")
+    _check_lacking(exported, lacking, path)
     call = _example(exported, submodule, saved, path)
 
     record = saved or record_without_trainer(exported)
@@ -93,12 +113,24 @@ def _find_class(name: str) -> type[nn.Module]:
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(
-            f"The class {name} cannot be imported: {error}. Write it as package.module:Class, and run the "
-            "command in the folder from which Python imports that."
+            f"The class {name} cannot be imported: {_described(error)}. Write it as package.module:Class, "
+            "and run the command in the folder from which Python imports that."
+        ) from error
+    except (Exception, SystemExit) as error:  # A training script may parse the command line.
+        raise ConfigError(
+            f"The class {name} cannot be imported, as its module raised {_described(error)}. Mend that, or "
+            "move the class to a module that only defines things."
         ) from error
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
         raise ConfigError(f"{name} is no subclass of nn.Module. Name the model's class.")
     return found
+
+
+def _described(error: BaseException) -> str:
+    """With the innermost line of an imported module or a constructor, as the command shows no traceback."""
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [f" at {each.filename}:{each.lineno}" for each in frames if each.name in _USERS_CODE]
+    return f"{type(error).__name__}: {error}{''.join(places[-1:])}"
 
 
 def _build(cls: type[nn.Module], reader: CheckpointReader, init_args: Mapping[str, Any]) -> nn.Module:
@@ -107,18 +139,54 @@ def _build(cls: type[nn.Module], reader: CheckpointReader, init_args: Mapping[st
     except ConfigError as error:
         error.add_note("""On the command line: --init-args '{"name": value}'""")
         raise
-    parameters = inspect.signature(cls).parameters
-    optional = [name for name, each in parameters.items() if each.default is not each.empty]
-    if unknown := [name for name in optional if name not in arguments]:
+    if unknown := [name for name in _optional_arguments(cls) if name not in arguments]:
         warn(
             f"{reader.path} does not record {first_names(unknown)}, so {cls.__name__} is built with its "
             "defaults. If the run had other values, pass them with --init-args."
         )
-    module = cls(**arguments)
-    configure_model = getattr(module, "configure_model", None)
-    if callable(configure_model):
-        configure_model()
+    try:
+        module: nn.Module = build(cls, arguments)
+    except Exception as error:
+        raise ConfigError(
+            f"The class {cls.__name__} cannot be built: {_described(error)}. Pass other arguments with "
+            "--init-args."
+        ) from error
     return module
+
+
+def _optional_arguments(cls: type) -> list[str]:
+    """With those of the base classes that `**kwargs` reach."""
+    parameters: dict[str, inspect.Parameter] = {}
+    for base in cls.__mro__:
+        if "__init__" in vars(base):
+            own = inspect.signature(vars(base)["__init__"]).parameters
+            parameters = {**own, **parameters}
+            if not any(each.kind is each.VAR_KEYWORD for each in own.values()):
+                break
+    return [name for name, each in parameters.items() if each.default is not each.empty]
+
+
+def _load(module: nn.Module, reader: CheckpointReader, weights: str | None) -> dict[str, Tensor]:
+    """Returns the tensors that a lenient load left as they were built. A tied one needs only one name."""
+    missing = set(load_built(module, reader, weights))
+    tensors = dict(
+        chain(module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False))
+    )
+    loaded = {id(tensor) for name, tensor in tensors.items() if name not in missing}
+    return {clean_key(name): tensor for name, tensor in tensors.items() if id(tensor) not in loaded}
+
+
+def _check_lacking(exported: nn.Module, lacking: Mapping[str, Tensor], path: PathLike) -> None:
+    own = set(map(id, chain(exported.parameters(), exported.buffers())))
+    names = [name for name, tensor in lacking.items() if id(tensor) in own]
+    if trainable := [name for name in names if lacking[name].requires_grad]:
+        raise CheckpointError(
+            f"{path} lacks the trainable {first_names(trainable)}, which would be exported untrained. Name "
+            "the class that saved it, or a part without them with --submodule. If the class loads them "
+            "itself, freeze them there."
+        )
+    if names:
+        warn(f"{path} lacks {first_names(names)}, so the export has the values that the class gives them.")
 
 
 def _example(exported: nn.Module, submodule: str | None, saved: Record | None, path: PathLike) -> Call:

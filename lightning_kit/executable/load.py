@@ -122,8 +122,9 @@ def _verified(path: PathLike) -> Iterator[tuple[Path, Record]]:
             raise CheckpointError(f"{path} is a folder, not an executable. Name a .pt2 or .onnx file.")
         if is_onnx(path):
             record = read_record(local, path)
-            fetch_and_verify(local, path)
+            model = fetch_and_verify(local, path)
         else:
+            model = local
             verify_archive(local, str(path))
             record = read_record(local, path)
         if record is None:
@@ -131,7 +132,7 @@ def _verified(path: PathLike) -> Iterator[tuple[Path, Record]]:
                 f"{path} is not an executable of lightning_kit. Read a checkpoint with load_weights, and "
                 "another .pt2 file with torch.export.load."
             )
-        yield local, record
+        yield model, record
 
 
 def load_program(file: IO[bytes]) -> torch.export.ExportedProgram:

@@ -72,7 +72,7 @@ def replacing_pair(path: PathLike) -> Iterator[IO[bytes]]:
     try:
         with atomic_write(path) as file:
             yield file
-            name = _data_name(file)
+            name = _data_name(_read_entries(file))
             if name and not is_local(path):
                 copy_file(Path(file.name).with_name(name), _beside(path, name))
     finally:
@@ -81,14 +81,14 @@ def replacing_pair(path: PathLike) -> Iterator[IO[bytes]]:
 
 
 def _remove_unused_data(path: PathLike) -> None:
-    """A copy of an earlier export may still need its data file."""
+    """A copy of an earlier export may still need its data file, whatever the copy is called."""
     names = names_in(folder_of(path))
     unused = {found[0] for found in map(_DATA_NAME.fullmatch, names) if found and found[1] == _name_of(path)}
     for name in names:
-        if unused and ".onnx" in name.lower() and not name.endswith(".data"):
-            filesystem, inner = locate(_beside(path, name))
-            with suppress(ValueError, IsADirectoryError), filesystem.open(inner, "rb") as model:
-                unused.discard(_data_name(model) or "")
+        filesystem, inner = locate(_beside(path, name))
+        if unused and not _DATA_NAME.fullmatch(name) and filesystem.isfile(inner):
+            with suppress(ValueError), filesystem.open(inner, "rb", block_size=2**16) as model:
+                unused.discard(_data_name(_read_entries(model)) or "")
     for name in unused:
         discard(_beside(path, name))
 
@@ -121,28 +121,32 @@ def read_onnx_record(local: Path, shown: PathLike) -> Record:
     return parse_record(saved, shown)
 
 
-def fetch_and_verify(local: Path, path: PathLike) -> None:
-    """Check every byte of the `local_copy` of a model, and of its data file, which is brought beside it."""
+def fetch_and_verify(local: Path, path: PathLike) -> Path:
+    """Check every byte of the `local_copy` of a model and of its data file. Returns the model beside that."""
     with local.open("rb") as file:
         sealed = max(local.stat().st_size - len(_seal(xxhash.xxh3_64_hexdigest(b""))), 0)
         seal = _seal(_checksum(file, sealed))
         if file.read() != seal:
             raise _changed(path)
-        name = _data_name(file)
-        checksum = _read_entries(file).get(_DATA_CHECKSUM)
+        entries = _read_entries(file)
+    name = _data_name(entries)
     if name is None:
-        return
-    source = _beside(path, name)
+        return local
+    # One link at a time: in a cache, the pair is two links to files of other names.
+    while local.is_symlink() and not local.with_name(name).exists():
+        local = local.parent / local.readlink()
+    data = local.with_name(name)
+    source = data if is_local(path) else _beside(path, name)
     if not exists(source):
         raise CheckpointError(
             f"{path} keeps its weights in {name}, which is missing. Put it beside the file."
         )
-    data = local.with_name(name)
     if not is_local(path):
         copy_file(source, data)
     with data.open("rb") as weights:
-        if _checksum(weights, data.stat().st_size) != checksum:
+        if _checksum(weights, data.stat().st_size) != entries.get(_DATA_CHECKSUM):
             raise _changed(source)
+    return local
 
 
 def _changed(path: PathLike) -> CheckpointError:
@@ -156,9 +160,9 @@ def _beside(path: PathLike, name: str) -> str:
     return posixpath.join(folder_of(path), name)
 
 
-def _data_name(file: IO[bytes]) -> str | None:
+def _data_name(entries: Mapping[str, str]) -> str | None:
     """A file may come from anyone, so it can name nothing outside its folder."""
-    name = _read_entries(file).get(_DATA_FILE, "")
+    name = entries.get(_DATA_FILE, "")
     return name if _DATA_NAME.fullmatch(name) else None
 
 

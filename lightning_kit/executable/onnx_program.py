@@ -18,7 +18,7 @@ def require_onnx(*packages: str) -> None:
     if missing := [name for name in packages if find_spec(name) is None]:
         raise ConfigError(
             f"An ONNX file needs {' and '.join(missing)}. Install the kit's extra: "
-            "pip install 'lightning-kit[onnx]'"
+            'pip install ".[onnx]" in a clone.'
         )
 
 

@@ -120,13 +120,17 @@ def mark_as_output(file: IO[bytes]) -> None:
     file.write(struct.pack("<H", len(OUTPUT_MARK)) + OUTPUT_MARK.encode())
 
 
+def refuse_file(out: PathLike) -> None:
+    if kind_of(out) == "file":
+        raise ConfigError(f"{out} is a file, and the result is a folder. Name a folder.")
+
+
 def check_folder(out: PathLike, names: Iterable[str], rivals: tuple[str, ...], *, overwrite: bool) -> None:
     """Refuse to put these files into a folder that has another model.
 
     A file whose name starts with one of `rivals` would be loaded with the new ones, or in their place.
     """
-    if kind_of(out) == "file":
-        raise ConfigError(f"{out} is a file, and the result is a folder. Name a folder.")
+    refuse_file(out)
     present = set(names_in(out))
     listed = _listed(out)
     replaced = [] if overwrite else sorted(present.intersection(names))

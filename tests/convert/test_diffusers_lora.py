@@ -1,6 +1,7 @@
 """`format="diffusers"`, against what the trained module's own parts draw. `nox -s serving` has diffusers."""
 
 import json
+import shutil
 import string
 from pathlib import Path
 
@@ -170,7 +171,8 @@ def a_transformer_under_any_name(pipeline):
         "to_q", "add_v_proj", "proj_out", rank_pattern={"^proj_out": 2}, init_lora_weights="gaussian"
     )
     return Tuned(
-        unet=added(pipeline.transformer, config, "style"), clip=added(pipeline.text_encoder, lora("v_proj"))
+        unet=added(pipeline.transformer, config, "style"),
+        text_encoder_1=added(pipeline.text_encoder, lora("v_proj")),
     )
 
 
@@ -260,8 +262,22 @@ def test_an_earlier_releases_description_of_a_peft_model_will_do(pipeline):
         kit.export_weights("one.ckpt", "adapter", format="peft")
 
 
+def test_a_posthoc_checkpoint_becomes_a_lora(pipeline):
+    posthoc = kit.PostHocEMACallback(0.1, snapshot_every_n_steps=1, dirpath="posthoc")
+    model = train(Tuned(unet=added(pipeline.unet)), posthoc)
+    run("posthoc posthoc wide.ckpt --sigma-rel 0.1 --checkpoint one.ckpt")
+    run("export wide.ckpt lora --format diffusers")
+    with kit.use_weights(model, "posthoc-0.1"):
+        torch.testing.assert_close(served(), drawn(pipeline), rtol=1e-4, atol=1e-4)
+
+
 def thawed():
     (net := added(unet())).conv_in.requires_grad_(True)
+    return net
+
+
+def injected_into(part):
+    peft.inject_adapter_in_model(lora(), (net := unet().requires_grad_(False)).get_submodule(part))
     return net
 
 
@@ -283,6 +299,11 @@ def two_active():
             lambda: {"net": added(unet()), "refiner": added(unet())},
             "both it and net would be the pipeline's unet",
         ),
+        (lambda: {"text_encoder2": added(clip(), lora("v_proj"))}, "one of these: text_encoder, .*_two"),
+        (lambda: {"text_encoders": nn.ModuleList([added(clip(), lora("v_proj"))])}, "name does not say"),
+        (lambda: {"unet": injected_into("mid_block")}, "add the adapter to the whole model"),
+        (lambda: {"unet": injected_into("mid_block.attentions.0")}, "add the adapter to the whole model"),
+        (lambda: {"net": peft.get_peft_model(unet().mid_block, lora())}, "it is no UNet"),
         (lambda: {"net": added(common()["vae"])}, "it is no UNet"),
         (
             lambda: {"net": added(unet()), "head": nn.Linear(2, 2)},
@@ -306,6 +327,8 @@ def test_submodule_chooses_and_only_an_earlier_export_is_replaced():
         assert {name.partition(".")[0] for name in names} == {part}
     with pytest.raises(kit.ConfigError, match="No adapter was active in head"):
         export(submodule="head")
+    with pytest.raises(kit.ConfigError, match="is a file, and the result is a folder"):
+        kit.export_weights("one.ckpt", shutil.copy("one.ckpt", "taken"), format="diffusers", submodule="unet")
     safetensors.torch.save_file({"theirs": torch.ones(1)}, FILE)
     with pytest.raises(kit.ConfigError, match="no earlier export"):
         export(submodule="unet")

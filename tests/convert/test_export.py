@@ -340,6 +340,43 @@ def test_the_configs_that_a_merge_left_behind_are_no_adapter():
         export_weights("one.ckpt", "adapter", format="peft")
 
 
+def test_a_modules_own_peft_config_is_no_adapter(llama):
+    model = injected(pretrained())
+    model.peft_config = {"r": 4}
+    train_adapter(model)
+    export_weights("one.ckpt", "adapter", format="peft")
+    served_as_trained(model)
+
+
+def test_a_peft_model_is_chosen_beside_an_added_adapter_that_did_not_train(llama):
+    from peft import PeftModel
+
+    model = Lora()
+    model.teacher = injected(pretrained()).net.requires_grad_(False)
+    train_adapter(model)
+    export_weights("one.ckpt", "adapter", format="peft")
+    served = PeftModel.from_pretrained(language_model(), "adapter").eval()
+    assert_identical(served(TOKENS).logits, model.eval().net(TOKENS).logits)
+
+    model = Lora()
+    model.teacher = injected(pretrained()).net
+    train_adapter(model)
+    with pytest.raises(ConfigError, match=r"teacher\..* trained outside"):
+        export_weights("one.ckpt", "both", format="peft")
+
+
+def test_an_exported_average_can_still_become_a_folder(llama):
+    trainer = make_trainer(EMACallback(0.8), max_epochs=1)
+    trainer.fit(model := injected(pretrained()), iter([TOKENS] * 4))
+    trainer.save_checkpoint("whole.ckpt")
+    export_weights("whole.ckpt", "average.ckpt")
+    export_weights("average.ckpt", "adapter", format="peft")
+    served_as_trained(model)
+    export_weights("average.ckpt", "merged", format="pretrained")
+    torch.testing.assert_close(pretrained("merged")(TOKENS).logits, model.eval().net(TOKENS).logits)
+    assert not torch.load("average.ckpt")["lightning_kit"]["pretrained_models"]["net"]["source"]
+
+
 def test_a_language_model_is_no_part_of_a_pipeline():
     train_adapter(Lora())
     with pytest.raises(ConfigError, match="net cannot be written for load_lora_weights: it is no UNet"):

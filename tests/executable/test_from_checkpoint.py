@@ -1,5 +1,6 @@
 """`lightning-kit export CHECKPOINT model.pt2 --model ...`."""
 
+import functools
 import shutil
 import socket
 import sys
@@ -185,3 +186,87 @@ def test_weights_that_are_not_finite_are_refused():
 def test_wrong_arguments(arguments, message):
     assert message in run(f"export {arguments}", code=2)
     assert not list(Path().glob("model*"))
+
+
+class Lenient(Scaled):
+    def __init__(self, scale, trains):
+        super().__init__(scale)
+        self.strict_loading = False
+        self.tied = self.head
+        self.added = nn.Linear(2, 2).requires_grad_(trains)
+        self.head.example_input_array = torch.zeros(2, 256)
+
+
+def test_a_lenient_class_exports_no_untrained_weights(model):
+    printed = export(model="Lenient", options="""--init-args '{"trains": true}'""", code=1)
+    assert "lacks the trainable added.weight, added.bias, which" in printed
+    assert not Path("model.pt2").exists()
+
+
+@pytest.mark.filterwarnings("default::lightning_kit.errors.LightningKitWarning")
+def test_what_else_a_lenient_class_lacks_is_named_if_it_is_exported(model):
+    printed = export(model="Lenient", options="""--init-args '{"trains": false}'""")
+    assert "lacks added.weight, added.bias, so" in printed
+    assert_exported(model, "ema")
+    assert "lacks" not in export(
+        model="Lenient", options="""--submodule head --init-args '{"trains": true}'"""
+    )
+    assert_exported(model.head, "ema", torch.randn(3, 256))
+
+
+class Child(Unsaved):
+    def __init__(self, **kwargs):
+        super().__init__(256, **kwargs)
+
+
+@pytest.mark.filterwarnings("default::lightning_kit.errors.LightningKitWarning")
+def test_a_default_behind_kwargs_is_named(model):
+    assert "does not record offset, so" in export(model="Child")
+    assert_exported(model, "ema")
+
+
+class Late(Scaled):
+    def setup(self, stage):
+        self.late = nn.Linear(2, 2)
+
+
+def test_layers_of_setup_are_asked_for_in_configure_model():
+    fit(Late(), max_epochs=1).save_checkpoint("late.ckpt")
+    printed = export("late.ckpt", model="Late", code=1)
+    assert "configure_model" in printed
+    assert "strict_loading" not in printed
+    with pytest.raises(kit.CheckpointError, match=r"lacks late\.weight.*configure_model"):
+        kit.load_from_checkpoint(Late, "late.ckpt")
+    assert "setup" not in export("late.ckpt", code=1)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("raise RuntimeError('no data')", "its module raised RuntimeError: no data"),
+        ("raise SystemExit(2)", "its module raised SystemExit: 2"),
+        ("int('a')", "cannot be imported: ValueError"),
+        ("class Net(torch.nn.Module):\n    def __init__(self): 1 / 0", "cannot be built: ZeroDivisionError"),
+    ],
+)
+def test_an_error_in_the_users_code_is_told_with_its_line(source, message):
+    Path("failing.py").write_text(f"import torch\n{source}")
+    printed = run("export last.ckpt model.pt2 --model failing:Net", code=2)
+    sys.modules.pop("failing", None)
+    assert message in printed
+    assert f"failing.py:{1 + len(source.splitlines())}" in printed
+
+
+def test_the_working_folder_is_first_only_while_the_class_is_built(monkeypatch):
+    places = []
+    for method in ("__init__", "on_load_checkpoint"):
+        original = getattr(Scaled, method)
+
+        @functools.wraps(original)
+        def noting(*args, original=original, **kwargs):
+            places.append([at for at in (0, -1) if sys.path[at] == str(Path.cwd())])
+            original(*args, **kwargs)
+
+        monkeypatch.setattr(Scaled, method, noting)
+    export()
+    assert places == [[0, -1], [-1]]

@@ -132,6 +132,7 @@ def test_a_recurrent_layer_keeps_its_free_length(kind):
         (lambda x: x + torch.randn_like(x), kit.CheckpointError, "random numbers"),
         (lambda x: 2 * x if x.shape[1] % 16 else x, kit.CheckpointError, "Where length is 16"),
         (lambda x: (x, x.shape[0]), kit.ConfigError, r"only tensors, and output\.1"),
+        (torch.fft.rfft, kit.ConfigError, "no complex tensors, such as output"),
         (lambda x: x.bfloat16() @ x.bfloat16().T, kit.ConfigError, "ONNX Runtime cannot open"),
     ],
 )
@@ -249,3 +250,41 @@ def test_a_fit_writes_a_pair_to_a_url(as_if_large):
     fit(model := Model(), kit.ExecutableMetadataCallback(export_path="memory://pairs/model.onnx"))
     torch.testing.assert_close(kit.load_executable("memory://pairs/model.onnx")(X), model.eval()(X))
     assert (len(filesystem.ls("pairs")), os.listdir()) == (2, [])
+
+
+def test_a_copy_of_any_name_keeps_its_weights_and_a_link_finds_them(as_if_large):
+    os.makedirs("v1/folder")
+    os.mkfifo("v1/pipe")  # To open it would block.
+    Path("v1/notes.txt").write_text("no model")
+    exported(constant(1), X, "v1/model.onnx")
+    shutil.copy("v1/model.onnx", "v1/model.bak")
+    for value in (2, 3):
+        exported(constant(value), X, "v1/model.onnx")
+    assert len(list(Path("v1").glob("*.data"))) == 2
+    os.symlink("v1/model.bak", "first.onnx")
+    os.symlink("v1/model.onnx", "latest.onnx")
+    assert (value_of("first.onnx"), value_of("latest.onnx")) == (1, 3)
+
+
+class Padded(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.words = nn.Embedding(9, 4, padding_idx=0)
+        self.kinds = nn.Embedding(1, 4)  # It takes nothing but zeros.
+        self.function = function
+
+    def forward(self, kinds, x):
+        return self.function(self.words(x)) + self.kinds(kinds)
+
+
+def test_an_example_of_padding_hides_no_difference():
+    zeros = torch.zeros(2, 1, dtype=torch.long), torch.zeros(2, 6, dtype=torch.long)
+    for function, message in (
+        (lambda x: x * torch.randn_like(x), "With ones for integers"),
+        (lambda x: 2 * x if x.shape[1] % 16 else x, "Where length is 16"),
+    ):
+        with pytest.raises(kit.CheckpointError, match=message):
+            exported(Padded(function), zeros, dynamic_shapes=LENGTH)
+    program = exported(model := Padded(torch.sin), zeros, dynamic_shapes=LENGTH)
+    call = zeros[0], torch.randint(9, (2, 5))
+    torch.testing.assert_close(program(*call), model(*call))

@@ -38,6 +38,18 @@ def test_a_pair_at_a_url_is_verified():
     assert "which is missing" in run("verify memory://released/model.onnx", code=1)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Links take a privilege.")
+def test_links_lead_to_the_data_file():
+    """As in a cache, where each file of the pair is a link to one of another name."""
+    files = [*Path().glob("model.onnx*")]
+    Path("v1").mkdir()
+    for index, file in enumerate(files):
+        Path("v1", file.name).symlink_to(f"../{file.rename(f'blob{index}')}")
+    Path("latest.onnx").symlink_to("v1/model.onnx")
+    assert "is whole" in run("verify v1/model.onnx")
+    assert "is whole" in run("verify latest.onnx")
+
+
 @pytest.mark.parametrize("pattern", ["*.onnx", "*.data"])
 def test_a_changed_bit_and_a_cut_are_noticed_in_either_file(pattern):
     (path,) = Path().glob(pattern)
@@ -58,7 +70,7 @@ def test_what_is_no_export_of_ours_is_called_so():
 
 @needs("torch", "2.9")
 def test_without_the_extra_a_run_is_refused_before_it_starts():
-    install = r"pip install 'lightning-kit\[onnx\]'"
+    install = r'pip install "\.\[onnx\]" in a clone'
     with pytest.raises(kit.ConfigError, match=f"needs onnxscript and onnxruntime.*{install}"):
         kit.ExecutableMetadataCallback(export_path="new.onnx")
     with pytest.raises(kit.ConfigError, match=install):

@@ -20,6 +20,7 @@ from lightning_kit.core.parallel_keys import parallel_parts, without_parallel
 from lightning_kit.core.state import State, own_entries
 
 PEFT_PREFIX = "base_model.model."  # What a PeftModel calls the model inside it.
+_MODEL_BASES = ("transformers.modeling_utils.PreTrainedModel", "diffusers.models.modeling_utils.ModelMixin")
 
 
 def describe_adapters(module: nn.Module, optimizers: Iterable[Optimizer] = ()) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def describe_adapters(module: nn.Module, optimizers: Iterable[Optimizer] = ()) -
     described = {}
     for prefix, model in models.items():
         try:
-            described[prefix] = _describe(peft, model, prefix, trained)
+            described[prefix] = _describe(peft, model, prefix, trained, is_part=_is_part(module, prefix))
         except Exception:  # Nothing that an export needs is worth a lost save.
             described[prefix] = dict.fromkeys(model.peft_config)
     return described
@@ -44,12 +45,19 @@ def _adapted_models(peft: Any, module: nn.Module) -> dict[str, Any]:
     for name, model in named_modules(module):
         if isinstance(model, peft.PeftModel):
             models[name] = model
-        elif isinstance(vars(model).get("peft_config"), dict):
+        elif _has_configs(peft, model):
             is_inside = any(name.startswith(join(outer, "")) for outer in models)
             is_tuner = isinstance(model, peft.tuners.tuners_utils.BaseTuner)
             if not (is_inside or is_tuner) and _layers(peft, model):  # A merge may leave the configs behind.
                 models[name] = model
     return models
+
+
+def _has_configs(peft: Any, model: nn.Module) -> bool:
+    """A user's module may keep its own settings under the same name."""
+    configs = vars(model).get("peft_config")
+    values = configs.values() if isinstance(configs, dict) else ()
+    return bool(values) and all(isinstance(each, peft.PeftConfig) for each in values)
 
 
 def _layers(peft: Any, model: nn.Module) -> dict[str, Any]:
@@ -63,7 +71,9 @@ def _layers(peft: Any, model: nn.Module) -> dict[str, Any]:
     }
 
 
-def _describe(peft: Any, model: Any, prefix: str, trained: Collection[str]) -> dict[str, Any]:
+def _describe(
+    peft: Any, model: Any, prefix: str, trained: Collection[str], *, is_part: bool
+) -> dict[str, Any]:
     """An adapter is None if PEFT computes what it saves, where LoRA and most others only rename it."""
     is_injected = not isinstance(model, peft.PeftModel)
     base = model if is_injected else unwrap_model(model.get_base_model())
@@ -93,7 +103,7 @@ def _describe(peft: Any, model: Any, prefix: str, trained: Collection[str]) -> d
                 "keys": {start + key: join(prefix, names[id(value)]) for key, value in saved.items()},
                 "injected": is_injected,
                 "active": adapter in active,
-                "library_class": _library_class(base),
+                "library_class": None if is_part else _library_class(base),
                 "trained_outside": outside(prefix, trained),
                 "unknown_base": config.base_model_name_or_path if is_resized is None else None,
             }
@@ -161,9 +171,19 @@ def _changed_scales(layers: Mapping[str, Any], adapter: str, config: Any) -> dic
 
 
 def _library_class(model: nn.Module) -> str | None:
-    """The class of transformers' or diffusers' that the model is, or derives from."""
-    names = map(dotted_name, type(model).__mro__)
-    return next((name for name in names if name.startswith(("transformers.", "diffusers."))), None)
+    """The model class of transformers' or diffusers' that it is, or derives from. A block has none."""
+    names = [dotted_name(kind) for kind in type(model).__mro__]
+    if set(names).isdisjoint(_MODEL_BASES):
+        return None
+    return next(name for name in names if name.startswith(("transformers.", "diffusers.")))
+
+
+def _is_part(module: nn.Module, prefix: str) -> bool:
+    """Whether it is inside one of the libraries' own models, as a UNet's transformers are."""
+    around = (
+        each for name, each in named_modules(module) if name != prefix and prefix.startswith(join(name, ""))
+    )
+    return any(_library_class(each) not in (None, *_MODEL_BASES) for each in around)
 
 
 def jsonable(value: Any) -> Any:

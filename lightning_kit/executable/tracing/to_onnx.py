@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from lightning_kit.core.content import dtype_name
-from lightning_kit.core.messages import warn
+from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.nested import children, leaves, tensors_in
 from lightning_kit.errors import ConfigError
 from lightning_kit.executable.call import Call, type_name
@@ -37,6 +37,7 @@ def write_onnx(
     """`file` is from `replacing_pair(path)`. Returns the record, with what only ONNX needs."""
     call = comparison.call
     outputs = _outputs_of(program)
+    _refuse_complex(tensors_in(call.arguments) | tensors_in({OUTPUT: outputs}))
     model = _translated(program, call, list(tensors_in({OUTPUT: outputs})), record.model)
     _name_sizes(model, comparison.sizes)
     data = _save(model, file, path)
@@ -68,6 +69,15 @@ def _outputs_of(program: ExportedProgram) -> Any:
                 f"ONNX returns only tensors, and {name} is not one. Convert it, or leave it out."
             )
     return outputs
+
+
+def _refuse_complex(tensors: dict[str, Tensor]) -> None:
+    """torch would make each a real tensor with one more dimension."""
+    if names := [name for name, tensor in tensors.items() if tensor.is_complex()]:
+        raise ConfigError(
+            f"ONNX Runtime takes and returns no complex tensors, such as {first_names(names)}. Convert them "
+            "in forward, with torch.view_as_real or torch.view_as_complex."
+        )
 
 
 def _describe(output: Any) -> Value:

@@ -1,7 +1,7 @@
 """Checking a saved program against the module that it was traced from."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +9,17 @@ import torch
 from torch.export import ExportedProgram
 
 from lightning_kit.core.messages import warn
-from lightning_kit.core.nested import leaves
+from lightning_kit.core.nested import leaves, tensors_in
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
 from lightning_kit.executable.call import Call
 from lightning_kit.executable.tracing.dynamic import DynamicSizes
 
 _SMALL_SIZE = 3
 _LARGEST_SEARCHED = 1024
+_UNGUARDED_ADVICE = (
+    "Look in its forward for a branch on a size, for Python state, and for random numbers, which ONNX "
+    "Runtime draws in its own way: pass those as an input."
+)
 
 Program = Callable[..., Any]
 
@@ -50,34 +54,57 @@ class Comparison:
 
     def check_unguarded(self, saved: Program, traced: ExportedProgram) -> list[str]:
         """For one that takes any size. Returns the conditions on sizes that are left to its caller."""
-        advice = (
-            "Look in its forward for a branch on a size, for Python state, and for random numbers, which "
-            "ONNX Runtime draws in its own way: pass those as an input."
-        )
-        base = self._check_example(saved, advice)
-        limits = []
-        for label, size in dict.fromkeys([*self._sizes_near(base), *self._sizes_not_traced(traced)]):
-            call = self.sizes.resized(self.call, base | {label: size})
-            try:
-                expected = _outputs(self.model, call)
-            except AssertionError as error:  # How an executable reports a condition of its trace.
-                limits.append(str(error).removeprefix("Guard failed: "))
-                continue
-            except Exception:  # The model itself does not take this size.
-                continue
-            try:
-                difference = _difference(_outputs(saved, call), expected)
-            except ConfigError as error:
-                difference = str(error)
-            if difference:
-                raise self._refusal(advice, f"Where {label} is {size}: {difference}")
+        base = self._check_example(saved, _UNGUARDED_ADVICE)
+        others = list(dict.fromkeys([*self._sizes_near(base), *self._sizes_not_traced(traced)]))
+        conditions = [self._compare(saved, *probe) for probe in self._probes(self.call, base, others)]
         self._check_size_one(saved, base)
+        if nonzero := self._without_zeros(base):
+            ones = [(label, 1) for label, bounds in self.sizes.bounds.items() if bounds.min == 1]
+            self._compare(saved, self.sizes.resized(nonzero, base), "With ones for integers that are zero")
+            for probe in self._probes(nonzero, base, others + ones):
+                self._compare(saved, *probe)
+        return list(filter(None, dict.fromkeys([*conditions, *self._limits()])))
+
+    def _probes(
+        self, call: Call, base: dict[str, int], others: list[tuple[str, int]]
+    ) -> Iterator[tuple[Call, str]]:
+        """The call with one size changed at a time, and the words for that."""
+        for label, size in others:
+            yield self.sizes.resized(call, base | {label: size}), f"Where {label} is {size}"
+
+    def _without_zeros(self, base: dict[str, int]) -> Call | None:
+        """Zero is usually padding, which hides the model. Such inputs become ones, where it takes those."""
+        call = self.call
+        for name, tensor in tensors_in(call.arguments).items():
+            if not (tensor.is_floating_point() or tensor.dtype == torch.bool or tensor.any()):
+                changed = _with_ones(call, name)
+                with suppress(Exception):
+                    _outputs(self.model, self.sizes.resized(changed, base))
+                    call = changed
+        return None if call is self.call else call
+
+    def _compare(self, saved: Program, call: Call, where: str) -> str | None:
+        """Refuse a difference. If the model is an executable, returns the condition that the call breaks."""
+        try:
+            expected = _outputs(self.model, call)
+        except AssertionError as error:
+            return str(error).removeprefix("Guard failed: ")
+        except Exception:  # The model itself does not take this call.
+            return None
+        try:
+            difference = _difference(_outputs(saved, call), expected)
+        except ConfigError as error:
+            difference = str(error)
+        if difference:
+            raise self._refusal(_UNGUARDED_ADVICE, f"{where}: {difference}")
+        return None
+
+    def _limits(self) -> Iterator[str]:
         for label, bounds in self.sizes.bounds.items():
             if bounds.min > 1:
-                limits.append(f"{label} >= {bounds.min}")
+                yield f"{label} >= {bounds.min}"
             if bounds.max is not None:
-                limits.append(f"{label} <= {bounds.max}")
-        return list(filter(None, dict.fromkeys(limits)))
+                yield f"{label} <= {bounds.max}"
 
     def _check_example(self, saved: Program, advice: str) -> dict[str, int]:
         """Compare on a small call if possible, as a whole batch may take long. Returns the sizes used."""
@@ -140,6 +167,10 @@ class Comparison:
         return CheckpointError(
             f"The exported program differs from {self.name}, so it was not kept. {advice}\n{difference}"
         )
+
+
+def _with_ones(call: Call, name: str) -> Call:
+    return call.map(lambda each, tensor: torch.ones_like(tensor) if each == name else tensor)
 
 
 def _outputs(program: Program, call: Call) -> dict[str, Any]:
