@@ -81,7 +81,7 @@ def seed_by_rank(*_):
 
 def check_rank_zero_alone_exports_the_average_and_training_is_undisturbed(make_trainer, shard):
     model, callback = Net(shard), ExecutableMetadataCallback(export_path="average.pt2")
-    with mock.patch.object(exporter, "atomic_write", wraps=exporter.atomic_write) as write:
+    with mock.patch.object(exporter, "replacing", wraps=exporter.replacing) as write:
         trainer = fit(make_trainer, model, callback, EMACallback(decay=0.9, apply_on_fit_end=False))
     assert write.called == trainer.is_global_zero
     trainer.save_checkpoint("average.ckpt")
