@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -275,3 +276,58 @@ def test_what_would_go_back_only_in_part_is_refused_before_any_update(build, cal
     with pytest.raises(ConfigError, match=f"cannot roll this run back: {cause}.*on_divergence='warn'"):
         run(model := build(), batches(2), rolling_back(), *callbacks)
     assert_identical(dict(model.named_parameters()), dict(build().named_parameters()))
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As SAM, it shares its groups with an optimizer that its `state_dict` does not show."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.001})
+        self.inner = torch.optim.Adam(self.param_groups)
+        self.param_groups = self.inner.param_groups
+
+    def step(self, closure):
+        closure()
+        self.update()
+
+    def update(self):
+        self.inner.step()
+
+
+class Counts(Wrapper):
+    """It has state that is wider than the parameters, and a count that only its `state_dict` shows."""
+
+    count = 0
+
+    def update(self):
+        super().update()
+        self.count += 1
+        for each in self.param_groups[0]["params"]:
+            self.state[each].setdefault("sum", torch.zeros((), dtype=torch.float64)).add_(0.1)
+
+    def state_dict(self):
+        return {**super().state_dict(), "count": self.count}
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        self.count = state_dict["count"]
+
+
+@pytest.mark.parametrize("kind", [Wrapper, Counts])
+def test_an_inner_optimizer_shared_groups_wide_state_and_a_count_go_back(kind):
+    class Wrapped(Model):
+        def configure_optimizers(self):
+            return kind(self.head.parameters())
+
+    data = dying(96)
+    trainer, (message,) = run(Wrapped(), data, rolling_back())
+    kept = int(re.search(r"weights of step (\d+)", message)[1])
+    assert kept >= KEPT
+    clean, _ = run(Wrapped(), without(data, *range(kept, NOTICED + 1)))
+    (ours,), (theirs,) = trainer.optimizers, clean.optimizers
+    assert_identical(state(trainer), state(clean))
+    assert_identical(ours.inner.state_dict()["state"], theirs.inner.state_dict()["state"])
+    assert ours.param_groups is ours.inner.param_groups
+    if kind is Counts:
+        assert ours.count == kept + 2
+        assert {each["sum"].dtype for each in ours.state.values()} == {torch.float64}

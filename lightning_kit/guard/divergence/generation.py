@@ -1,8 +1,6 @@
 """A copy on the host of all that training changes. Each rank copies its own parts."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -21,13 +19,11 @@ from lightning_kit.ema.averages import Averages
 from lightning_kit.ema.evaluation.weight_writes import checksum_of
 from lightning_kit.ema.standalone import EMA
 from lightning_kit.guard.buffers import SMALL_BYTES, buffer_slots, put_back, write_back
+from lightning_kit.guard.divergence.optimizer_copy import OptimizerCopy
 from lightning_kit.pipeline.run import request_of
 from lightning_kit.trainer.backends import Backend
 from lightning_kit.trainer.interrupts import uninterrupted
 from lightning_kit.trainer.lightning import logger_step, private
-
-# Schedulers set these, and go on. The rest of a group goes back: some optimizers count their steps there.
-_SCHEDULED = ("lr", "momentum", "betas", "weight_decay")
 
 
 class Generation:
@@ -73,8 +69,7 @@ class Generation:
             for slot in buffer_slots(all_modules(module))
             if id(slot.get()) in wanted
         ]
-        self._optimizer = self._tree_on_host("optimizer", optimizer.state_dict())
-        self._groups = len(optimizer.param_groups)
+        self._optimizer = OptimizerCopy(optimizer, self._on_host)
         self._scaler = copy.deepcopy(trainer.precision_plugin.state_dict())
         self._averages = []
         for average in _averages_of(trainer):
@@ -94,17 +89,13 @@ class Generation:
     def restore(self) -> list[str]:
         """Return the names of the tensors that have changed and have no copy. All ranks must call it."""
         trainer = self._trainer
-        (optimizer,) = trainer.optimizers
         self._backend.reshard(trainer.lightning_module)
         with uninterrupted():
             for parameter, part in self._parameters.values():
                 write_back(self._backend.local(parameter), part)
             for slot, tensor, part in self._buffers:
                 put_back(slot, tensor, part, self._backend.local)
-            if type(optimizer).load_state_dict is Optimizer.load_state_dict:
-                optimizer.state.clear()  # Or the device would hold both states for a moment.
-            with _keeping_the_schedule(optimizer, self._groups):
-                optimizer.load_state_dict(map_leaves(self._optimizer, object, _fresh_copy))
+            self._optimizer.restore()
             trainer.precision_plugin.load_state_dict(self._scaler)
             for average, shadow, progress in self._averages:
                 average.reset(copy_tensors(shadow, "cpu"), replace(progress))
@@ -165,20 +156,3 @@ def _averages_of(trainer: pl.Trainer) -> list[Average]:
     held = [value for owner in (module, *private(trainer, "callbacks")) for value in vars(owner).values()]
     own = [private(each, "_average") for each in held if isinstance(each, EMA)]
     return list(dict.fromkeys([*(by_name[name] for name in request_of(trainer).averages), *own]))
-
-
-def _fresh_copy(_: str, leaf: object) -> Any:
-    """An optimizer on the CPU would go on in the very tensors that it is given."""
-    return leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf)
-
-
-@contextmanager
-def _keeping_the_schedule(optimizer: Optimizer, saved_groups: int) -> Iterator[None]:
-    """The block loads a state. The groups that were added since stay, with no state."""
-    settings = [{key: group[key] for key in _SCHEDULED if key in group} for group in optimizer.param_groups]
-    added = optimizer.param_groups[saved_groups:]
-    del optimizer.param_groups[saved_groups:]
-    yield
-    optimizer.param_groups.extend(added)
-    for group, scheduled in zip(optimizer.param_groups, settings, strict=True):
-        group.update(scheduled)
