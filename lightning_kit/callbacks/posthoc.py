@@ -16,10 +16,16 @@ from lightning_kit.core.messages import warn
 from lightning_kit.ema.posthoc import exponent_of, power_decay
 from lightning_kit.ema.schedule import Schedule
 from lightning_kit.ema.selection import Selection
-from lightning_kit.ema.snapshots import other_runs, step_of, write_gathered, write_snapshot
+from lightning_kit.ema.snapshots import (
+    hide_other_branches,
+    other_runs,
+    step_of,
+    write_gathered,
+    write_snapshot,
+)
 from lightning_kit.errors import ConfigError
 from lightning_kit.io.outputs import check_writable
-from lightning_kit.io.storage import absolute, kind_of, move_aside, ways_to
+from lightning_kit.io.storage import absolute, ways_to
 from lightning_kit.nonfinite.check import check_finite
 from lightning_kit.pipeline.snapshot_folder import checkpoint_folder, snapshot_folder
 from lightning_kit.run_storage import storage_of
@@ -42,7 +48,6 @@ class PostHocEMACallback(AveragingCallback):
     _not_pickled = (*AveragingCallback._not_pickled, "_folder")
     _folder = ""
     _has_warned = False
-    _lineage: tuple[str, ...] = ()  # as of the latest snapshot that this callback wrote
 
     @checked
     def __init__(
@@ -69,7 +74,6 @@ class PostHocEMACallback(AveragingCallback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._lineage = ()
         if private(trainer, "fast_dev_run"):  # It must leave the folder to the real run.
             return
         runs = {average.progress.run for average in self._averages()}
@@ -109,10 +113,8 @@ class PostHocEMACallback(AveragingCallback):
 
     def after_rollback(self, trainer: pl.Trainer) -> None:
         """The newest snapshot decides which belong to the run, so those that it has left must go now."""
-        progress = self._averages()[0].progress
-        left = [name for name in self._lineage if name not in progress.snapshots]
-        self._lineage = ()
-        on_rank_zero(trainer, partial(_set_aside, self._folder, left))
+        if self._folder:
+            on_rank_zero(trainer, partial(hide_other_branches, self._folder, self._averages()[0].progress))
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_end(trainer, pl_module)
@@ -149,9 +151,3 @@ class PostHocEMACallback(AveragingCallback):
             lineage = on_rank_zero(trainer, lambda: write_snapshot(folder, progress, tensors))
         for average in kept:
             average.progress.snapshots = lineage
-        self._lineage = lineage
-
-
-def _set_aside(folder: str, names: list[str]) -> None:
-    for path in filter(kind_of, (posixpath.join(folder, name) for name in names)):
-        move_aside(path, path)

@@ -1,7 +1,8 @@
 """A folder of post-hoc EMA snapshots. docs/formats.md defines it.
 
 No snapshot is ever overwritten. Each lists those that led up to it, so the newest decides which belong to
-the run. A future that a resume abandoned drops out, and so does any other run in the folder.
+the run. A future that a resume abandoned drops out, and so does any other run in the folder. A rollback hides
+the future that it leaves: those files end no run, but keep their names and serve any lineage that lists them.
 """
 
 import posixpath
@@ -28,6 +29,7 @@ from lightning_kit.io.storage import (
     is_local,
     local_copy,
     make_folder,
+    move_aside,
     names_in,
     scratch_folder,
 )
@@ -48,6 +50,20 @@ def _listing(dirpath: PathLike) -> list[re.Match[str]]:
     """The folder's snapshots, oldest first."""
     matches = filter(None, map(_NAME.fullmatch, names_in(dirpath)))
     return sorted(matches, key=lambda match: int(match["serial"]))
+
+
+def all_snapshots(dirpath: PathLike) -> set[str]:
+    """The names of the folder's snapshots, hidden or not."""
+    names = (name.removeprefix(".").removesuffix(".old") for name in names_in(dirpath))
+    return set(filter(_NAME.fullmatch, names))
+
+
+def hide_other_branches(dirpath: PathLike, at: Progress) -> None:
+    """Hide the run's snapshots that did not lead up to this point."""
+    for match in _listing(dirpath):
+        if match["run"] == at.run and match.string not in at.snapshots:
+            path = posixpath.join(absolute(dirpath), match.string)
+            move_aside(path, path)
 
 
 def other_runs(dirpath: PathLike, run: str) -> list[str]:
@@ -79,7 +95,8 @@ def step_of(name: str) -> int:
 
 def write_snapshot(dirpath: PathLike, at: Progress, averages: ByExponent) -> tuple[str, ...]:
     """Write each exponent's average, and return the run's snapshots so far."""
-    serial = max((int(match["serial"]) for match in _listing(dirpath)), default=0) + 1
+    taken = filter(None, map(_NAME.fullmatch, (*all_snapshots(dirpath), *at.snapshots)))
+    serial = max((int(match["serial"]) for match in taken), default=0) + 1
     lineage = (*at.snapshots, f"{at.run}-{serial:05}-step-{at.averaged_steps}.pt")
     contents = {KEY: {"format": FORMAT, "snapshot": {"lineage": list(lineage), "averages": averages}}}
     make_folder(dirpath)
@@ -165,7 +182,7 @@ class Snapshots:
 
     def __init__(self, dirpath: PathLike) -> None:
         self._folder, newest = posixpath.split(last_snapshot(dirpath))
-        present = {match.string for match in _listing(self._folder)}
+        present = all_snapshots(self._folder)
         lineage = _read(self._folder, newest, verify=False)["lineage"]
         self._names = [name for name in lineage if name in present]
         self.steps = [step_of(name) for name in self._names]

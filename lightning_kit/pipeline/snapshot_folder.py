@@ -6,7 +6,8 @@ import pytorch_lightning as pl
 
 from lightning_kit.core.messages import warn
 from lightning_kit.ema.schedule import Progress
-from lightning_kit.io.storage import absolute, folder_of, follow, names_in
+from lightning_kit.ema.snapshots import all_snapshots
+from lightning_kit.io.storage import absolute, folder_of, follow
 from lightning_kit.trainer.lightning import among
 from lightning_kit.trainer.log import KitLogger
 
@@ -31,7 +32,7 @@ def snapshot_folder(trainer: pl.Trainer, checkpoints: str, progress: Progress) -
         # A file that records no folder is from a run that wrote here.
         known.append(posixpath.join(absolute(trainer.default_root_dir), _NAME))
         for place in dict.fromkeys(filter(None, known)):
-            if not set(progress.snapshots).isdisjoint(names_in(place)):
+            if not set(progress.snapshots).isdisjoint(all_snapshots(place)):
                 return place
         warn(
             f"The run's earlier snapshots, up to {progress.snapshots[-1]}, were not found. Move them to "

@@ -331,3 +331,19 @@ def test_an_inner_optimizer_shared_groups_wide_state_and_a_count_go_back(kind):
     if kind is Counts:
         assert ours.count == kept + 2
         assert {each["sum"].dtype for each in ours.state.values()} == {torch.float64}
+
+
+def test_a_resume_from_the_branch_that_a_rollback_left_reconstructs_from_its_own_snapshots():
+    def fit(folder, data, *guards, **options):
+        posthoc = kit.PostHocEMACallback(0.1, snapshot_every_n_steps=6)
+        saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=12, save_top_k=-1)
+        return run(Model(), data, posthoc, saver, *guards, **options)[1]
+
+    fit("run", dying(54, EARLY), rolling_back())
+    names = [path.name.strip(".").split("-")[1] for path in Path("run/posthoc").iterdir()]
+    assert sorted(map(int, names)) == list(range(1, 10))
+    fit("clean", batches(12))
+    for folder in ("run", "clean"):
+        messages = fit(folder, batches(12), ckpt_path=f"{folder}/step=12.ckpt", max_epochs=3, max_steps=18)
+        assert not [each for each in messages if "snapshots" in each]
+    assert_identical(*(kit.reconstruct_ema(f"{each}/posthoc", 0.1, step=12) for each in ("run", "clean")))
