@@ -120,12 +120,13 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
         last_good_step = self._divergences.curve.last_good_step
         if last_good_step < math.inf:  # This save may replace the last good one.
             self._good_copy.make(trainer, last_good_step)
-        diverged_at = self._divergences.diverged_at
-        return self._good_copy.link() | ({} if diverged_at is None else {"diverged_at": diverged_at})
+        marks = self._divergences.model_dump(include={"diverged_at", "suspect_from"}, exclude_none=True)
+        return self._good_copy.link() | marks
 
     def review(self, trainer: pl.Trainer, saved: Any, checkpoint: Checkpoint, path: str) -> None:
         section = sections_of(checkpoint, path).divergence
         self._divergences.diverged_at = section.diverged_at  # Only a fit loads the rest of our state.
+        self._divergences.suspect_from = section.suspect_from
         self._good_copy.follow_link(trainer, section, path)
 
     def _add_to_request(self, request: Request) -> None:

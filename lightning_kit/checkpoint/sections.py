@@ -75,6 +75,7 @@ class DivergenceSection(BaseModel):
     """`DivergenceGuard`'s note in a file from during a rise of the loss, or from after a divergence."""
 
     diverged_at: int | None = None  # the step at which the rise began, once it is known to be a divergence
+    suspect_from: int | None = None  # the step at which a rise began that was under way, and may have passed
     good_file: str | None = None  # the name of the copy of the last checkpoint from before the rise
     good_step: int | None = None
 

@@ -36,6 +36,7 @@ def summary(
         "evaluated": evaluated,
         "averages": updates,
         **({"selected": ours["selected"]} if "selected" in ours else {}),
+        **divergence_marks(checkpoint),
         "layout": None,
         "sizes": {name: size for name, size in sizes.items() if size},
         "omitted": {key: record["size"] for key, record in omitted.items()},
@@ -43,6 +44,12 @@ def summary(
         "base_file": base.get("file"),
         "nonfinite": None,
     }
+
+
+def divergence_marks(checkpoint: dict[str, Any]) -> dict[str, int]:
+    """What `DivergenceGuard` has noted against a file's weights. Empty for a good file."""
+    section = checkpoint.get(KEY, {}).get("divergence", {})
+    return {key: section[key] for key in ("diverged_at", "suspect_from") if section.get(key) is not None}
 
 
 def entries_and_sections(checkpoint: dict[str, Any]) -> dict[str, Any]:

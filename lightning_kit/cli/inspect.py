@@ -11,7 +11,7 @@ from lightning_kit.cli.terminal import for_json, json_option, print_json, print_
 from lightning_kit.core.messages import first_names, format_size
 
 _FIRST = (
-    *("nonfinite", "step", "epoch", "scores", "sizes", "omitted", "base_file"),
+    *("nonfinite", "diverged_at", "suspect_from", "step", "epoch", "scores", "sizes", "omitted", "base_file"),
     *("evaluated", "selected", "averages", "layout"),
 )
 

@@ -46,6 +46,8 @@ def ls(folder: str, monitor: str | None, as_json: bool) -> None:
             "base_file": entry.base_file,
             "config": config,
             "nonfinite": entry.nonfinite,
+            "diverged_at": entry.diverged_at,
+            "suspect_from": entry.suspect_from,
             "is_average": entry.is_average,
             "problem": entry.problem,
         }
@@ -95,4 +97,8 @@ def _remark(row: dict[str, Any]) -> str:
         return str(row["problem"]).removeprefix(printable(f"{row['path']} ")).removeprefix("is ")
     if row["nonfinite"]:
         return "weights not finite"
+    if row["diverged_at"] is not None:
+        return f"diverged at step {row['diverged_at']}"
+    if row["suspect_from"] is not None:
+        return f"loss rising from step {row['suspect_from']}"
     return "a mean of checkpoints" if row["is_average"] else ""

@@ -6,8 +6,10 @@ from torch import nn
 
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import NonfiniteSection, describe_mark, warn_if_diverged
+from lightning_kit.checkpoint.summary import divergence_marks
 from lightning_kit.core.content import address
 from lightning_kit.core.extremes import nonfinite_values
+from lightning_kit.core.messages import warn
 from lightning_kit.core.names import is_metric, named_modules, named_parameters
 from lightning_kit.core.nested import tensors_in
 from lightning_kit.core.parallel_keys import plain_key, with_parallel, without_parallel
@@ -42,10 +44,15 @@ def check_export(
     which = reader.name_of(weights)
     notes: dict[str, Any] = {"constant_nan": sections.constant_nan} if sections.constant_nan else {}
     divergence = sections.divergence
-    if divergence.diverged_at is not None:
-        notes["divergence"] = {"diverged_at": divergence.diverged_at}
+    if marks := divergence_marks(reader.checkpoint):
+        notes["divergence"] = marks
     good_file = divergence.good_file or "an earlier checkpoint"
     warn_if_diverged(divergence.diverged_at, str(reader.path), f"Export {good_file} for those from before.")
+    if marks.keys() == {"suspect_from"}:
+        warn(
+            f"The weights of {reader.path} are from within a rise of the loss, which began at step "
+            f"{divergence.suspect_from} and may have passed. If it was a divergence, export {good_file}."
+        )
     prefix = f"{plain_key(submodule, sections.parallel)}." if submodule else ""
     # No mark names a post-hoc or another library's average, so the chosen tensors are searched as well.
     marked = {key for keys in mark.tensors.values() for key in keys} if mark else set()

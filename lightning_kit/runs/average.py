@@ -10,6 +10,7 @@ from lightning_kit.checkpoint.descriptions import scores
 from lightning_kit.checkpoint.formats import folder_format
 from lightning_kit.checkpoint.hyperparameters.stand_ins import OPTIMIZATION
 from lightning_kit.checkpoint.sections import Checkpoint
+from lightning_kit.checkpoint.summary import divergence_marks
 from lightning_kit.checkpoint.weight_sets import label_of
 from lightning_kit.core.arguments import flag, one_or_several
 from lightning_kit.core.content import digest
@@ -71,6 +72,7 @@ def average_folders(
         warn(f"Passing over what cannot be read: {first_names(unread)}. `lightning-kit ls` says why.")
     entries = [e for e in listing.entries if e.step is not None]
     entries = [e for e in entries if not (e.nonfinite or e.is_average or e.is_companion)]
+    entries = [e for e in entries if e.diverged_at is None and e.suspect_from is None]
     # Of two files with the same weights, the one that keeps its name is reported.
     entries.sort(key=lambda entry: (-(entry.step or 0), "last" in posixpath.basename(entry.path), entry.path))
     if by_score:
@@ -112,6 +114,7 @@ def average_files(
     check_file(out, "lightning", overwrite=flag("overwrite", overwrite))
     paths_by_content: dict[str, str] = {}
     base_files = []
+    marks: dict[str, int] = {}  # One bad file spoils the mean.
     with tempfile.TemporaryFile() as scratch:
         # Among equal steps, the newest is the last that was named, or the first that was chosen.
         mean = Mean(scratch, later_is_newer=count is None)
@@ -125,6 +128,7 @@ def average_files(
                 if mean.paths:
                     check_same_set(mean.newest, file)
                 mean.add(file)
+                marks |= divergence_marks(file.reader.checkpoint)
             elif count is None:
                 warn(f"{path} holds the same weights as {paths_by_content[content]}, so they count once.")
             file.held.clear()  # before the next is opened
@@ -137,6 +141,8 @@ def average_files(
                 f"Too few distinct checkpoints qualify: {len(mean.paths)}, and {needed} are needed."
             )
         checkpoint = as_checkpoint(mean, weights)
+    if marks:
+        checkpoint[KEY]["divergence"] = marks
     write_with_base(checkpoint, base_files, out)
     return mean
 

@@ -16,6 +16,7 @@ from lightning_kit.checkpoint.formats.container import OtherFormat
 from lightning_kit.checkpoint.formats.outline import Outline, Unread
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import is_lightnings, sections_of
+from lightning_kit.checkpoint.summary import divergence_marks
 from lightning_kit.core.arguments import suggest
 from lightning_kit.core.messages import progress
 from lightning_kit.ema.averages import TRAINING
@@ -47,6 +48,8 @@ class Entry:
     base: str | None = None  # Whether it is there.
     base_file: str | None = None
     nonfinite: bool = False
+    diverged_at: int | None = None
+    suspect_from: int | None = None
     is_average: bool = False
     is_companion: bool = False  # NeMo keeps the average of `a.ckpt` in `a-EMA.ckpt`.
     settings: Settings = field(default_factory=Settings)
@@ -125,6 +128,7 @@ class Listing:
         # The other sections have tensors, which an outline lacks.
         base = sections_of({KEY: {key: ours[key] for key in ("format", "base") if key in ours}}, path).base
         step = checkpoint.get("global_step")
+        marks = divergence_marks(checkpoint)
         return Entry(
             path,
             size,
@@ -134,6 +138,8 @@ class Listing:
             base=None if outline.has_only_weights else self._look_for(base, path),
             base_file=base.file and posixpath.basename(base.file),
             nonfinite="nonfinite" in ours,
+            diverged_at=marks.get("diverged_at"),
+            suspect_from=marks.get("suspect_from"),
             is_average=AVERAGED_FROM in ours,
             settings=Settings.of(checkpoint, path),
         )

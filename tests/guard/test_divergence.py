@@ -132,3 +132,29 @@ def test_a_state_and_a_pickle_without_divergences_load():
     assert (earlier.skipped, earlier.rollbacks) == (2, 0)
     run(Model(), batches(2), earlier)
     assert len(copy.deepcopy(earlier).state_dict()["divergences"]["curve"]["recent"]) == 2
+
+
+def cli(*arguments):
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+@pytest.mark.parametrize(("policy", "last"), [("rollback", [10, 20, 50]), ("warn", [10, 20])])
+def test_files_from_a_bad_stretch_say_so_and_are_not_averaged(policy, last):
+    every = ModelCheckpoint("run", "{step}", every_n_train_steps=10, save_top_k=-1)
+    # The loss of step 25 is high by chance. The last save is in the batch that shows the divergence.
+    run(Model(), dying(50, range(26, 50)), DivergenceGuard(window=WINDOW, on_divergence=policy), every)
+    with pytest.warns(LightningKitWarning, match="within a rise .* step 25 and may have passed"):
+        kit.export_weights("run/step=30.ckpt", "bad.ckpt")
+    assert kit.read_metadata("bad.ckpt")["suspect_from"] == 25
+    assert "suspect_from: 25" in cli("inspect", "run/step=30.ckpt")
+    listing = cli("ls", "run")
+    assert re.findall(r"step=(\d+).*loss rising from step 25", listing) == ["40", "30"]
+    assert re.findall(r"step=(\d+).*diverged at step 25", listing) == ([] if 50 in last else ["50"])
+
+    cli("average", "run", "--last", str(len(last)), "--out", "mean.ckpt")
+    used = torch.load("mean.ckpt")["lightning_kit"]["averaged_from"]
+    assert sorted(torch.load(path)["global_step"] for path in used) == last
+    kit.average_checkpoints(["run/step=30.ckpt", "run/step=50.ckpt"], "named.ckpt")
+    assert kit.read_metadata("named.ckpt")["suspect_from"] == 25

@@ -50,10 +50,14 @@ class LossCurve(BaseModel):
     setback: tuple[float, int] | None = None
 
     @property
+    def suspect_rise(self) -> Rise | None:
+        """The rise that is under way, if it is more than noise."""
+        return self.rise if self.has_diverged or self.excess >= _SUSPECT else None
+
+    @property
     def last_good_step(self) -> float:
         """Checkpoints beyond it may be on their way to a divergence. Infinite while nothing says so."""
-        is_suspect = self.has_diverged or self.excess >= _SUSPECT
-        return self.rise.global_step if self.rise and is_suspect else math.inf
+        return self.suspect_rise.global_step if self.suspect_rise else math.inf
 
     def add(self, loss: float, now: Rise, window: int) -> bool:
         """Note a step's finite loss. Return whether the run stands diverged."""

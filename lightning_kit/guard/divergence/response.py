@@ -29,6 +29,11 @@ class Divergences(BaseModel):
     last_rollback: int | None = None  # its step
     lr_factor: float = 1.0
     diverged_at: int | None = None  # where the first rise began that the weights have been through
+    suspect_from: int | None = None  # where the suspect rise began that they are from
+
+    def forget_curve(self) -> None:
+        self.curve = LossCurve()
+        self.suspect_from = None
 
 
 class DivergenceResponse:
@@ -62,7 +67,7 @@ class DivergenceResponse:
         if len(trainer.optimizers) > 1:
             self._stop_judging("it has several optimizers")
         if policy == "ignore":  # Nothing would end a rise that a checkpoint has brought along.
-            state.curve = LossCurve()
+            state.forget_curve()
         self._apply_lr_factor()
 
     def close(self) -> None:
@@ -126,6 +131,7 @@ class DivergenceResponse:
         now = Rise(logger_step(self._trainer), self._trainer.global_step)
         if curve.add(loss, now, self._window) and not was_reported:
             self._has_news = True
+        self._state.suspect_from = curve.suspect_rise.step if curve.suspect_rise else None
 
     def _stop_judging(self, cause: str) -> None:
         if self._judges and self._policy != "warn":  # The default asks for nothing.
@@ -162,6 +168,7 @@ class DivergenceResponse:
         factor = state.lr_factor * (_LOWERING if is_soon else 1)
         steps_to_catch_up = round((rise.step - generation.step) / factor)
         state.curve.go_back(generation.losses, logger_step(trainer) + steps_to_catch_up)
+        state.suspect_from = None
         self._good_copy.end_rise(trainer)
         forget_later_files(trainer, max(rise.global_step, generation.global_step))
         if left:
