@@ -231,4 +231,8 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
         self._fit = None
         self._response = None
 
-    on_train_end = on_exception = _release
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._release()
+        self._good_copy.end_training(trainer)
+
+    on_exception = _release

@@ -78,6 +78,8 @@ class DivergenceSection(BaseModel):
     suspect_from: int | None = None  # the step at which a rise began that was under way, and may have passed
     good_file: str | None = None  # the name of the copy of the last checkpoint from before the rise
     good_step: int | None = None
+    good_digest: str | None = None  # only if this run made that copy
+    good_is_kept: bool = False  # whether a divergence has confirmed it
 
 
 class Sections(BaseModel):

@@ -16,6 +16,7 @@ import pytorch_lightning as pl
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.run_folder import run_folder_of
 from lightning_kit.checkpoint.sections import Checkpoint
+from lightning_kit.checkpoint.summary import divergence_marks
 from lightning_kit.core.messages import warn
 from lightning_kit.errors import CheckpointError
 from lightning_kit.io.storage import folder_of, kind_of
@@ -30,12 +31,15 @@ class FiniteFile(NamedTuple):
     step: int
     can_resume: bool
     has_exploded: bool = False
+    is_suspect: bool = False  # from within a rise of the loss, or from after a divergence
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
         # An engine takes the optimizers' states out.
         can_resume = "optimizer_states" in checkpoint or "lr_schedulers" in checkpoint
-        return cls(checkpoint.get("global_step", 0), can_resume)
+        return cls(
+            checkpoint.get("global_step", 0), can_resume, is_suspect=bool(divergence_marks(checkpoint))
+        )
 
 
 class GoodFiles:
@@ -61,16 +65,26 @@ class GoodFiles:
         """The copies so far make way for later ones, as an earlier process's do."""
         self._replaceable.clear()
 
+    def file_at(self, path: str) -> FiniteFile:
+        return self._files[path]
+
     def step_of(self, path: str) -> int:
         return self._files[path].step
 
     def newest(
-        self, folder: str | None = None, *, to_resume: bool = False, max_step: float = math.inf
+        self,
+        folder: str | None = None,
+        *,
+        to_resume: bool = False,
+        max_step: float = math.inf,
+        or_suspect: bool = True,
     ) -> str | None:
         """The newest good file that is still there. Wait for the storage's writes first."""
         for path in sorted(self._files, key=self._files.__getitem__)[::-1]:
             file = self._files[path]
             if file.has_exploded or file.step > max_step or (to_resume and not file.can_resume):
+                continue
+            if file.is_suspect and not or_suspect:
                 continue
             # A link may have taken its place.
             if (

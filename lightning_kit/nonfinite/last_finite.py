@@ -160,7 +160,7 @@ class LastFinite:
         return good, {
             "last_finite": way_to(good, folder_of(path)),
             "last_finite_step": self.good_files.step_of(good),
-            "last_finite_digest": _digest(good),
+            "last_finite_digest": end_digest(good),
         }
 
     def _remove(self, original: Original, filepath: PathLike, *args: Any, **kwargs: Any) -> None:
@@ -195,10 +195,10 @@ def named_by(link: NonfiniteSection | ExplodedSection, path: str) -> str | None:
             folder = os.path.dirname(named)
             candidates.append(named)
     candidates += [f"{folder}/{name}" for name in sorted(names_in(folder)) if COPY_NAME.fullmatch(name)]
-    return next((each for each in candidates if _digest(each) == link.last_finite_digest), None)
+    return next((each for each in candidates if end_digest(each) == link.last_finite_digest), None)
 
 
-def _digest(path: str) -> str | None:
+def end_digest(path: str) -> str | None:
     """Of a file's end, where a zip lists its records' checksums."""
     with suppress(OSError, ValueError, CheckpointError):
         folder = folder_format(path)  # The file with Lightning's entries stands for it.

@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 from click.testing import CliRunner
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 
 import lightning_kit as kit
 from lightning_kit import DivergenceError, DivergenceGuard, LightningKitWarning
 from lightning_kit.cli import main
+from tests.fixtures.diverged import Level
 from tests.guard.runs import NOTICED, RISE, WINDOW, batches, dying, rolling_back, run, state
 from tests.helpers import Model, assert_identical, weights
 from tests.versions import needs
@@ -46,6 +47,21 @@ def saver(every=10):
 
 def files():
     return sorted(path.name for path in Path("run").glob("*.ckpt"))
+
+
+def killed_at(step, data, *callbacks):
+    def kill(trainer, *_):
+        if trainer.global_step == step:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        run(
+            Model(),
+            data,
+            DivergenceGuard(window=WINDOW),
+            LambdaCallback(on_train_batch_start=kill),
+            *callbacks,
+        )
 
 
 def test_it_warns_once_with_the_facts_and_leaves_training_alone():
@@ -96,7 +112,7 @@ def test_raise_stops_and_a_resume_within_the_rise_knows_the_normal_level():
 
 def test_a_save_in_the_first_step_of_a_rise_keeps_the_good_file_and_a_rise_that_passes_leaves_none():
     data = dying(30, [20])
-    run(Model(), data[:21], DivergenceGuard(window=WINDOW), saver(1))
+    killed_at(21, data, saver(1))
     assert torch.load("run/before-divergence.ckpt")["global_step"] == 20
     Path("run").rename("cut short")
     run(Model(), data, DivergenceGuard(window=WINDOW), saver(3))
@@ -158,3 +174,40 @@ def test_files_from_a_bad_stretch_say_so_and_are_not_averaged(policy, last):
     assert sorted(torch.load(path)["global_step"] for path in used) == last
     kit.average_checkpoints(["run/step=30.ckpt", "run/step=50.ckpt"], "named.ckpt")
     assert kit.read_metadata("named.ckpt")["suspect_from"] == 25
+
+
+def levels(*stretches):
+    """Batches for `Level`, from pairs of a loss and its number of steps."""
+    return [torch.tensor(float(loss)) for loss, count in stretches for _ in range(count)]
+
+
+@pytest.mark.parametrize(("every", "copied"), [(10, 80), (18, 18)])
+def test_a_run_that_recovers_twice_warns_once_and_keeps_one_copy_of_its_own(every, copied):
+    Path("run").mkdir()
+    Path("run/before-divergence.ckpt").write_text("the user's")
+    data = levels((1, 20), (9, 24), (1, 40), (9, 24), (1, 42))
+    saves = saver(every)
+    _, messages = run(Level(), data, DivergenceGuard(window=WINDOW), saves)
+    assert len(messages) == 1
+    assert files()[:-1] == ["before-divergence-v1.ckpt", "before-divergence.ckpt"]
+    assert Path("run/before-divergence.ckpt").read_text() == "the user's"
+    # The file of step 72 is from within the first rise, and so replaces no good one.
+    assert torch.load("run/before-divergence-v1.ckpt")["global_step"] == copied
+    assert not {"diverged_at", "suspect_from"} & kit.read_metadata(saves.best_model_path).keys()
+
+
+def test_an_unconfirmed_copy_goes_when_training_ends():
+    saves = ModelCheckpoint("run", "{step}", every_n_train_steps=1, save_top_k=-1)
+    trainer, _ = run(Model(), dying(21, [20]), DivergenceGuard(window=WINDOW), saves)
+    trainer.save_checkpoint("run/final.ckpt")
+    assert torch.load("run/step=21.ckpt")["lightning_kit"]["divergence"]["good_step"] == 20
+    assert not [name for name in files() if "before" in name]
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_an_unconfirmed_copy_goes_after_a_resume_unless_it_is_anothers_by_now(is_replaced):
+    killed_at(21, dying(30, [20]), saver(1))
+    if is_replaced:
+        torch.save({**torch.load("run/before-divergence.ckpt"), "epoch": 7}, "run/before-divergence.ckpt")
+    run(Model(), batches(30), DivergenceGuard(window=WINDOW), saver(1), ckpt_path="run/step=21.ckpt")
+    assert ("before-divergence.ckpt" in files()) == is_replaced

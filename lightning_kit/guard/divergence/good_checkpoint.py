@@ -14,8 +14,9 @@ from lightning_kit.checkpoint.run_folder import run_folder_of
 from lightning_kit.checkpoint.sections import DivergenceSection
 from lightning_kit.core.messages import warn
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.storage import discard, kind_of, real_path
+from lightning_kit.io.storage import discard, folder_of, kind_of, real_path
 from lightning_kit.nonfinite.good_files import FiniteFile, GoodFiles
+from lightning_kit.nonfinite.last_finite import end_digest
 from lightning_kit.pipeline.run import last_finite, run_of
 from lightning_kit.pipeline.snapshot_folder import checkpoint_folder
 from lightning_kit.run_storage import storage_of
@@ -25,7 +26,10 @@ _STEM = "before-divergence"
 
 
 class GoodCopy:
-    """`before-divergence.ckpt`, for the rise that is under way. All ranks must make the same calls."""
+    """The run's one `before-divergence.ckpt`. All ranks must make the same calls.
+
+    A later rise replaces it with a later good file. It stays once any rise has been a divergence.
+    """
 
     def __init__(self) -> None:
         self.forget()
@@ -33,13 +37,18 @@ class GoodCopy:
     def forget(self) -> None:
         self._path: str | None = None
         self.step: int | None = None  # that of the copy
+        self._digest: str | None = None  # None for a file that this run did not make
         self._is_kept = False
+        self._is_settled = False  # whether the rise that is under way needs no further copy
 
     def make(self, trainer: pl.Trainer, last_good_step: float) -> None:
-        if self._path is None and (copied := on_rank_zero(trainer, partial(_copy, trainer, last_good_step))):
-            path, file, is_earlier_copy = copied
-            self._take(trainer, path, file)
-            self._is_kept |= is_earlier_copy
+        if self._is_settled:
+            return
+        if copied := on_rank_zero(trainer, partial(self._copy, trainer, last_good_step)):
+            if self._path not in (None, copied[0]):
+                self._is_kept = False
+            self._take(trainer, *copied)
+            self._is_settled = True
 
     def keep(self) -> None:
         """The rise was a divergence."""
@@ -47,15 +56,30 @@ class GoodCopy:
 
     def end_rise(self, trainer: pl.Trainer) -> None:
         """A rise that passed by itself leaves no file behind."""
-        if self._path and not self._is_kept:
+        self._is_settled = False
+        if self._path and self._is_kept:
+            return
+        if self._path and self._digest:
             _good_files(trainer).note(self._path, None)
-            if trainer.is_global_zero:
+            if trainer.is_global_zero and self._is_ours():
                 discard(self._path)
         self.forget()
 
+    def end_training(self, trainer: pl.Trainer) -> None:
+        """No step is left that could confirm a rise, so the saves that follow make no copy either."""
+        self.end_rise(trainer)
+        self._is_settled = True
+
     def link(self) -> dict[str, Any]:
         """For a checkpoint. It gets no path, which may be private, and may move."""
-        return {"good_file": posixpath.basename(self._path), "good_step": self.step} if self._path else {}
+        if self._path is None:
+            return {}
+        return {
+            "good_file": posixpath.basename(self._path),
+            "good_step": self.step,
+            "good_digest": self._digest,
+            "good_is_kept": self._is_kept,
+        }
 
     def follow_link(self, trainer: pl.Trainer, section: DivergenceSection, resumed: str) -> None:
         self.forget()
@@ -65,18 +89,45 @@ class GoodCopy:
         path = real_path(posixpath.join(folder, posixpath.basename(section.good_file)))
         with suppress(CheckpointError, FileNotFoundError):
             file = FiniteFile.of(CheckpointReader(path, trusted=False, read_tensors=False).checkpoint)
-            if file.step == section.good_step:
-                self._take(trainer, path, file)
-                self.keep()
+            if file.step == section.good_step and section.good_digest in (None, end_digest(path)):
+                self._take(trainer, path, file, section.good_digest)
+                self._is_kept = section.good_is_kept
 
-    def _take(self, trainer: pl.Trainer, path: str, file: FiniteFile) -> None:
+    def _take(self, trainer: pl.Trainer, path: str, file: FiniteFile, digest: str | None) -> None:
         _good_files(trainer).note(path, file)
         self._path = path
         self.step = file.step
+        self._digest = digest
+
+    def _is_ours(self) -> bool:
+        """Another run or the user may have put a file in its place, and a checkpoint may name any file."""
+        if not (self._path and self._digest and _is_copy(self._path)):
+            return False
+        return end_digest(self._path) == self._digest
+
+    def _copy(self, trainer: pl.Trainer, last_good_step: float) -> tuple[str, FiniteFile, str | None] | None:
+        storage = storage_of(trainer)
+        source = _last_good(trainer, last_good_step, to_resume=True) or _last_good(trainer, last_good_step)
+        if source is None:
+            return None
+        file = _good_files(trainer).file_at(source)
+        if _is_copy(source):
+            return source, file, self._digest if source == self._path else None
+        folder = run_folder_of(trainer, source)
+        try:
+            own = self._path if self._path and folder_of(self._path) == folder and self._is_ours() else None
+            target = own or _free_path(folder, _STEM)
+            storage.copy(source, target)
+            return target, file, end_digest(target)
+        except Exception as error:  # Each kind of server has its own errors, and none may end the run.
+            warn(
+                f"DivergenceGuard could not copy {source}, the last checkpoint before the loss rose: {error}"
+            )
+            return None
 
 
 def way_back(trainer: pl.Trainer, last_good_step: float = math.inf) -> str:
-    if path := last_finite(trainer, last_good_step):
+    if path := _last_good(trainer, last_good_step):
         return f"The last good checkpoint is {path}. Mend the cause, and resume from there."
     if path := last_finite(trainer):
         return f"The last checkpoint, {path}, has the diverged weights, and no earlier one is left."
@@ -100,25 +151,15 @@ def _good_files(trainer: pl.Trainer) -> GoodFiles:
     return run_of(trainer).last_finite.good_files
 
 
-def _copy(trainer: pl.Trainer, last_good_step: float) -> tuple[str, FiniteFile, bool] | None:
-    """The copy, and whether an earlier divergence has made it."""
-    storage = storage_of(trainer)
-    storage.wait_for_writes()
-    files = _good_files(trainer)
-    resumable = files.newest(to_resume=True, max_step=last_good_step)
-    source = resumable or files.newest(max_step=last_good_step)
-    if source is None:
-        return None
-    file = FiniteFile(files.step_of(source), can_resume=resumable is not None)
-    if posixpath.basename(source).startswith(_STEM):
-        return source, file, True
-    try:
-        target = _free_path(run_folder_of(trainer, source), _STEM)
-        storage.copy(source, target)
-    except Exception as error:  # Each kind of server has its own errors, and none may end the run.
-        warn(f"DivergenceGuard could not copy {source}, the last checkpoint before the loss rose: {error}")
-        return None
-    return target, file, False
+def _last_good(trainer: pl.Trainer, max_step: float, *, to_resume: bool = False) -> str | None:
+    """A file from within an earlier rise counts only if there is no other."""
+    storage_of(trainer).wait_for_writes()
+    newest = partial(_good_files(trainer).newest, to_resume=to_resume, max_step=max_step)
+    return newest(or_suspect=False) or newest()
+
+
+def _is_copy(path: str) -> bool:
+    return posixpath.basename(path).startswith(_STEM)
 
 
 def _free_path(folder: str, stem: str) -> str:

@@ -28,7 +28,7 @@ class Divergences(BaseModel):
     rollbacks: int = 0
     last_rollback: int | None = None  # its step
     lr_factor: float = 1.0
-    diverged_at: int | None = None  # where the first rise began that the weights have been through
+    diverged_at: int | None = None  # where the divergence began that the weights have not recovered from
     suspect_from: int | None = None  # where the suspect rise began that they are from
 
     def forget_curve(self) -> None:
@@ -62,12 +62,14 @@ class DivergenceResponse:
         self._judges = policy != "ignore"
         self._is_in_batch = False  # A learning rate finder runs steps of its own between our batches.
         self._has_news = False  # whether this batch has shown a divergence
+        self._has_warned = False
         self._steps_without_loss = 0
         self._lowered: LoweredRate | None = None
         if len(trainer.optimizers) > 1:
             self._stop_judging("it has several optimizers")
         if policy == "ignore":  # Nothing would end a rise that a checkpoint has brought along.
             state.forget_curve()
+            good_copy.forget()  # Nor would anything tell whether its copy is needed.
         self._apply_lr_factor()
 
     def close(self) -> None:
@@ -127,10 +129,12 @@ class DivergenceResponse:
                 self._stop_judging("its losses go to no manual_backward")
             return
         curve = self._state.curve
-        was_reported = curve.has_diverged and self._policy == "warn"
+        had_diverged = curve.has_diverged
         now = Rise(logger_step(self._trainer), self._trainer.global_step)
-        if curve.add(loss, now, self._window) and not was_reported:
-            self._has_news = True
+        if curve.add(loss, now, self._window):
+            self._has_news |= not (had_diverged and self._policy == "warn")
+        elif had_diverged:  # Only a return to the normal level ends such a rise.
+            self._state.diverged_at = None
         self._state.suspect_from = curve.suspect_rise.step if curve.suspect_rise else None
 
     def _stop_judging(self, cause: str) -> None:
@@ -141,20 +145,23 @@ class DivergenceResponse:
     def _answer(self, rise: Rise, facts: str) -> None:
         trainer = self._trainer
         self._log({"guard/diverged_at": rise.step})
-        self._good_copy.keep()  # Also after a rollback: the checkpoints from within the rise name it.
         if self._rollback and self._rollback.is_possible:
+            self._good_copy.keep()  # The checkpoints from within the rise name it.
             self._go_back(self._rollback, rise, facts)
             return
         if self._state.diverged_at is None:
             self._state.diverged_at = rise.step
         self._good_copy.make(trainer, rise.global_step)
+        self._good_copy.keep()
         advice = way_back(trainer, rise.global_step)
         if self._good_copy.step == rise.global_step:
             advice += (
                 " Its weights gave the first high loss, so unless data was to blame, take an earlier one."
             )
         if self._policy == "warn":
-            warn(f"DivergenceGuard finds that the run has diverged: {facts} {advice}")
+            if not self._has_warned:
+                warn(f"DivergenceGuard finds that the run has diverged: {facts} {advice}")
+            self._has_warned = True
             return
         if self._rollback:
             facts += " It was resumed within that rise, and so has nothing to roll back to."
