@@ -117,9 +117,8 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
         vars(self._divergences).update(Divergences.model_validate(state_dict.get("divergences", {})))
 
     def describe(self, trainer: pl.Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
-        last_good_step = self._divergences.curve.last_good_step
-        if last_good_step < math.inf:  # This save may replace the last good one.
-            self._good_copy.make(trainer, last_good_step)
+        if self._divergences.curve.suspect_rise:  # This save may replace the last good one.
+            self._good_copy.make(trainer, self._divergences.curve)
         marks = self._divergences.model_dump(include={"diverged_at", "suspect_from"}, exclude_none=True)
         return self._good_copy.link() | marks
 
@@ -210,7 +209,9 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
             return
         if is_stuck or raises:
             what = f"after {in_a_row} bad steps in a row. The last was" if is_stuck else "at"
-            advice = way_back(trainer, min(bad.last_good_step, self._divergences.curve.last_good_step))
+            curve = self._divergences.curve
+            faint_until = curve.suspect_since and int(min(bad.last_good_step, curve.suspect_since))
+            advice = way_back(trainer, min(bad.last_good_step, curve.last_good_step), faint_until)
             raise DivergenceError(f"DivergenceGuard stopped the run {what} {report} {advice}")
         if self._reports[kind] == _REPORTS:
             report += " Further ones are only counted, in guard/skipped."

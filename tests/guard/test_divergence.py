@@ -211,3 +211,13 @@ def test_an_unconfirmed_copy_goes_after_a_resume_unless_it_is_anothers_by_now(is
         torch.save({**torch.load("run/before-divergence.ckpt"), "epoch": 7}, "run/before-divergence.ckpt")
     run(Model(), batches(30), DivergenceGuard(window=WINDOW), saver(1), ckpt_path="run/step=21.ckpt")
     assert ("before-divergence.ckpt" in files()) == is_replaced
+
+
+def test_a_slow_rise_keeps_the_file_from_before_it_stood_out():
+    # The margin is a thousandth, so the first steps are high, but not far.
+    data = levels((1, 18), (1.0005, 6), (9, 24))
+    with pytest.raises(
+        DivergenceError, match=r"step 18,.*is left, but \S*before-divergence.ckpt is from before it"
+    ):
+        run(Level(), data, DivergenceGuard(window=WINDOW, on_divergence="raise"), saver(2))
+    assert torch.load("run/before-divergence.ckpt")["global_step"] == 20

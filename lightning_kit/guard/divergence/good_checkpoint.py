@@ -1,6 +1,5 @@
 """The last checkpoint from before a rise of the loss. The saves during the rise would replace it."""
 
-import math
 import posixpath
 from contextlib import suppress
 from functools import partial
@@ -14,6 +13,7 @@ from lightning_kit.checkpoint.run_folder import run_folder_of
 from lightning_kit.checkpoint.sections import DivergenceSection
 from lightning_kit.core.messages import warn
 from lightning_kit.errors import CheckpointError
+from lightning_kit.guard.divergence.loss_curve import LossCurve
 from lightning_kit.io.storage import discard, folder_of, kind_of, real_path
 from lightning_kit.nonfinite.good_files import FiniteFile, GoodFiles
 from lightning_kit.nonfinite.last_finite import end_digest
@@ -41,10 +41,11 @@ class GoodCopy:
         self._is_kept = False
         self._is_settled = False  # whether the rise that is under way needs no further copy
 
-    def make(self, trainer: pl.Trainer, last_good_step: float) -> None:
+    def make(self, trainer: pl.Trainer, curve: LossCurve) -> None:
+        """Call during a suspect rise. A save in its faint beginning may have cost the file from before."""
         if self._is_settled:
             return
-        if copied := on_rank_zero(trainer, partial(self._copy, trainer, last_good_step)):
+        if copied := on_rank_zero(trainer, partial(self._copy, trainer, curve)):
             if self._path not in (None, copied[0]):
                 self._is_kept = False
             self._take(trainer, *copied)
@@ -105,9 +106,11 @@ class GoodCopy:
             return False
         return end_digest(self._path) == self._digest
 
-    def _copy(self, trainer: pl.Trainer, last_good_step: float) -> tuple[str, FiniteFile, str | None] | None:
+    def _copy(self, trainer: pl.Trainer, curve: LossCurve) -> tuple[str, FiniteFile, str | None] | None:
         storage = storage_of(trainer)
-        source = _last_good(trainer, last_good_step, to_resume=True) or _last_good(trainer, last_good_step)
+        steps = curve.last_good_step, curve.suspect_since or 0
+        found = (_last_good(trainer, step, to_resume=full) for step in steps for full in (True, False))
+        source = next(filter(None, found), None)
         if source is None:
             return None
         file = _good_files(trainer).file_at(source)
@@ -126,9 +129,14 @@ class GoodCopy:
             return None
 
 
-def way_back(trainer: pl.Trainer, last_good_step: float = math.inf) -> str:
+def way_back(trainer: pl.Trainer, last_good_step: float, suspect_since: int | None) -> str:
     if path := _last_good(trainer, last_good_step):
         return f"The last good checkpoint is {path}. Mend the cause, and resume from there."
+    if suspect_since is not None and (path := _last_good(trainer, suspect_since)):
+        return (
+            f"No checkpoint from before the rise is left, but {path} is from before it stood out from the "
+            "noise. Mend the cause, and resume from there."
+        )
     if path := last_finite(trainer):
         return f"The last checkpoint, {path}, has the diverged weights, and no earlier one is left."
     return "The run has no checkpoint yet to go back to."

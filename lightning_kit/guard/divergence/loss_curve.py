@@ -46,6 +46,7 @@ class LossCurve(BaseModel):
     excess: int = 0  # High losses add to it and others take from it. A rise lasts until it is zero again.
     rise: Rise | None = None
     has_diverged: bool = False  # in this rise
+    suspect_since: int | None = None  # the global step at which it became more than noise
     # After a rollback: the level of the weights that it went to, and the step by which they have caught up.
     setback: tuple[float, int] | None = None
 
@@ -65,6 +66,10 @@ class LossCurve(BaseModel):
         del self.recent[:-window]
         if self.normal:
             self._follow_rise(self.normal, now, window)
+        if not self.suspect_rise:
+            self.suspect_since = None
+        elif self.suspect_since is None:
+            self.suspect_since = now.global_step
         if not self.rise and len(self.recent) >= window // 2:
             self._update_normal()
         return self.has_diverged
@@ -110,6 +115,7 @@ class LossCurve(BaseModel):
         self.excess = 0
         self.rise = None
         self.has_diverged = False
+        self.suspect_since = None
 
     def _update_normal(self) -> None:
         level = median(self.recent)

@@ -151,9 +151,9 @@ class DivergenceResponse:
             return
         if self._state.diverged_at is None:
             self._state.diverged_at = rise.step
-        self._good_copy.make(trainer, rise.global_step)
+        self._good_copy.make(trainer, self._state.curve)
         self._good_copy.keep()
-        advice = way_back(trainer, rise.global_step)
+        advice = way_back(trainer, rise.global_step, self._state.curve.suspect_since)
         if self._good_copy.step == rise.global_step:
             advice += (
                 " Its weights gave the first high loss, so unless data was to blame, take an earlier one."
