@@ -1,6 +1,7 @@
 """A run that has gone back equals one that never saw the steps that it left."""
 
 import copy
+import logging
 import pickle
 import re
 from pathlib import Path
@@ -347,3 +348,21 @@ def test_a_resume_from_the_branch_that_a_rollback_left_reconstructs_from_its_own
         messages = fit(folder, batches(12), ckpt_path=f"{folder}/step=12.ckpt", max_epochs=3, max_steps=18)
         assert not [each for each in messages if "snapshots" in each]
     assert_identical(*(kit.reconstruct_ema(f"{each}/posthoc", 0.1, step=12) for each in ("run", "clean")))
+
+
+def test_the_rolled_back_file_starts_afresh_and_another_resume_tells_its_factor(caplog):
+    def fit(data, guard, **options):
+        saver = ModelCheckpoint("run", "{step}", every_n_train_steps=5, save_top_k=-1)
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "lightning_kit"):
+            run(model := Slope(None), list(torch.tensor(data)), guard, saver, **options)
+        return model.weight.item()
+
+    guards = [rolling_back(max_skips=1, diagnose=False, max_rollbacks=2) for _ in range(3)]
+    with pytest.raises(DivergenceError, match="after 2 rollbacks"):
+        fit([1, torch.nan] * 4, guards[0])
+    assert fit([1.0] * 9, guards[1], ckpt_path="run/rolled-back.ckpt", max_steps=7) == -1
+    assert "times the scheduled one" not in caplog.text
+    assert fit([1.0] * 9, guards[2], ckpt_path="run/step=5.ckpt", max_steps=6) == -0.5
+    assert "keeps the learning rate at 0.25 times the scheduled one" in caplog.text
+    assert [guard.rollbacks for guard in guards] == [2, 0, 2]

@@ -16,6 +16,9 @@ from lightning_kit.guard.divergence.loss_curve import SHORTEST_WINDOW, LossCurve
 from lightning_kit.guard.divergence.lowered_rate import LoweredRate
 from lightning_kit.guard.divergence.rollback import Rollback, cannot_roll_back
 from lightning_kit.trainer.lightning import logger_step
+from lightning_kit.trainer.log import KitLogger
+
+log = KitLogger(__name__)
 
 _SOON = 2  # in windows after a rollback
 _LOWERING = 0.25
@@ -70,6 +73,11 @@ class DivergenceResponse:
         if policy == "ignore":  # Nothing would end a rise that a checkpoint has brought along.
             state.forget_curve()
             good_copy.forget()  # Nor would anything tell whether its copy is needed.
+        if state.lr_factor != 1:
+            log.info(
+                f"DivergenceGuard keeps the learning rate at {state.lr_factor:g} times the scheduled one, as "
+                "the run's earlier rollbacks have left it."
+            )
         self._apply_lr_factor()
 
     def close(self) -> None:
@@ -183,8 +191,8 @@ class DivergenceResponse:
         if state.rollbacks >= self._max_rollbacks:
             raise DivergenceError(
                 f"DivergenceGuard stopped the run after {state.rollbacks} rollbacks: {facts} The weights of "
-                f"step {generation.step} are in the module, and in {save_rolled_back(trainer)}. Mend the "
-                "cause, and resume from there."
+                f"step {generation.step} are in the module, and in {self._save_for_a_fresh_start()}. Mend "
+                "the cause, and resume from there."
             )
         message = f"DivergenceGuard rolled the run back to the weights of step {generation.step}: {facts}"
         if is_soon:
@@ -198,6 +206,16 @@ class DivergenceResponse:
         state.last_rollback = logger_step(trainer)
         self._log({"guard/rollbacks": state.rollbacks})
         warn(f"{message} This was rollback {state.rollbacks} of {self._max_rollbacks} at most.")
+
+    def _save_for_a_fresh_start(self) -> str:
+        """Who resumes from that file has mended the cause, and needs the full rate and every rollback."""
+        state = self._state
+        before = dict(vars(state))
+        state.rollbacks, state.last_rollback, state.lr_factor = 0, None, 1.0
+        try:
+            return save_rolled_back(self._trainer)
+        finally:
+            vars(state).update(before)
 
     def _apply_lr_factor(self) -> None:
         if self._state.lr_factor != 1:
