@@ -124,6 +124,7 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
 
     def review(self, trainer: pl.Trainer, saved: Any, checkpoint: Checkpoint, path: str) -> None:
         section = sections_of(checkpoint, path).divergence
+        self._divergences.forget_curve()
         self._divergences.diverged_at = section.diverged_at  # Only a fit loads the rest of our state.
         self._divergences.suspect_from = section.suspect_from
         self._good_copy.follow_link(trainer, section, path)
@@ -147,6 +148,8 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
         if trainer.global_step == 0:  # A loop over folds may give one callback to several Trainers.
             self.load_state_dict(_NEW_STATE)
             self._good_copy.forget()
+        if trainer.ckpt_path is None:  # A further fit may have other data, with another level.
+            self._divergences.forget_curve()
         self._reports = {"nonfinite": 0, "spike": 0}
         find_spike = None
         if self._sigmas is not None:

@@ -11,6 +11,7 @@ import torch
 from click.testing import CliRunner
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
+from torch.utils.data import DataLoader
 
 import lightning_kit as kit
 from lightning_kit import DivergenceError, DivergenceGuard, LightningKitWarning
@@ -221,3 +222,12 @@ def test_a_slow_rise_keeps_the_file_from_before_it_stood_out():
     ):
         run(Level(), data, DivergenceGuard(window=WINDOW, on_divergence="raise"), saver(2))
     assert torch.load("run/before-divergence.ckpt")["global_step"] == 20
+
+
+def test_a_second_fit_finds_its_own_level():
+    guard = DivergenceGuard(window=WINDOW, on_divergence="raise")
+    trainer, _ = run(model := Level(), levels((1, 20)), guard)
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(model, DataLoader(levels((9, 30)), None))
+    assert trainer.global_step == 50
+    assert guard.state_dict()["divergences"]["curve"]["normal"]["median"] == 9

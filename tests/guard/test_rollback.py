@@ -366,3 +366,13 @@ def test_the_rolled_back_file_starts_afresh_and_another_resume_tells_its_factor(
     assert fit([1.0] * 9, guards[2], ckpt_path="run/step=5.ckpt", max_steps=6) == -0.5
     assert "keeps the learning rate at 0.25 times the scheduled one" in caplog.text
     assert [guard.rollbacks for guard in guards] == [2, 0, 2]
+
+
+def test_a_resume_whose_first_batches_are_bad_goes_back_to_its_start():
+    first, _ = run(Model(), batches(18), rolling_back())
+    first.save_checkpoint("one.ckpt")
+    trainer, (message,) = run(
+        Model(), dying(24, range(24)), rolling_back(), ckpt_path="one.ckpt", max_epochs=2
+    )
+    assert "weights of step 18: its loss began to rise at step 18" in message
+    assert_identical(state(trainer), state(first))

@@ -61,7 +61,10 @@ class DivergenceResponse:
         self._policy = policy
         self._window = max(window, SHORTEST_WINDOW)
         self._max_rollbacks = max_rollbacks
-        self._rollback = Rollback(trainer, self._window) if policy == "rollback" else None
+        self._rollback: Rollback | None = None
+        if policy == "rollback":
+            is_normal = state.curve.normal is not None and not state.curve.rise
+            self._rollback = Rollback(trainer, self._window, starts_normal=is_normal)
         self._judges = policy != "ignore"
         self._is_in_batch = False  # A learning rate finder runs steps of its own between our batches.
         self._has_news = False  # whether this batch has shown a divergence
@@ -172,7 +175,7 @@ class DivergenceResponse:
             self._has_warned = True
             return
         if self._rollback:
-            facts += " It was resumed within that rise, and so has nothing to roll back to."
+            facts += " It has had no normal step since its resume, and so has nothing to roll back to."
         raise DivergenceError(f"DivergenceGuard stopped the run, which has diverged: {facts} {advice}")
 
     def _go_back(self, rollback: Rollback, rise: Rise, facts: str) -> None:

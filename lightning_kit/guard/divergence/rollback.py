@@ -17,14 +17,18 @@ class Rollback:
     The newer one may yet turn out to be from the eve of a rise, so a rollback goes to the older.
     """
 
-    def __init__(self, trainer: pl.Trainer, window: int) -> None:
+    def __init__(self, trainer: pl.Trainer, window: int, *, starts_normal: bool) -> None:
         self._trainer = trainer
         self._backend = trainer_backend(trainer)
         self._window = window
         self._generations: list[Generation] = []  # the older first
         self._steps_to_wait = 0
-        # A resumed run's first generation counts once a step has shown that its loss is normal.
-        self.is_possible = trainer.global_step == 0
+        # Weights of which nothing is known count once a step has shown that their loss is normal.
+        self._was_normal = starts_normal or trainer.global_step == 0
+
+    @property
+    def is_possible(self) -> bool:
+        return self._was_normal and bool(self._generations)
 
     def take_if_due(self) -> None:
         """Call between two steps, while the loss is normal."""
@@ -39,7 +43,7 @@ class Rollback:
     def before_update(self, loss: float | None, *, is_normal: bool) -> None:
         self._steps_to_wait -= 1
         if self._generations and is_normal:
-            self.is_possible = True
+            self._was_normal = True
             losses = self._generations[-1].losses
             if loss is not None and len(losses) < self._window // 4:
                 losses.append(loss)
