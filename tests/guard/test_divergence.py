@@ -231,3 +231,13 @@ def test_a_second_fit_finds_its_own_level():
     trainer.fit(model, DataLoader(levels((9, 30)), None))
     assert trainer.global_step == 50
     assert guard.state_dict()["divergences"]["curve"]["normal"]["median"] == 9
+
+
+@pytest.mark.parametrize(("policy", "allowed"), [("warn", 0), ("raise", 0), ("rollback", 0), ("rollback", 1)])
+def test_each_message_names_the_remedy_for_a_rise_by_design(policy, allowed):
+    guard = DivergenceGuard(window=WINDOW, on_divergence=policy, max_rollbacks=allowed)
+    try:
+        _, (message,) = run(Level(), levels((1, 20), (9, 24)), guard)
+    except DivergenceError as error:
+        message = str(error)
+    assert "If it rises by design, pass on_divergence='ignore'." in message

@@ -118,7 +118,8 @@ class DivergenceResponse:
             self._answer(
                 curve.rise,
                 f"its loss began to rise at step {curve.rise.step}, from {curve.normal.median:.4g}, "
-                f"and stands at {level:.4g} at step {logger_step(self._trainer)}.",
+                f"and stands at {level:.4g} at step {logger_step(self._trainer)}. "
+                "If it rises by design, pass on_divergence='ignore'.",
             )
 
     def can_answer_skips(self, *, is_stuck: bool) -> bool:
