@@ -117,15 +117,16 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
         vars(self._divergences).update(Divergences.model_validate(state_dict.get("divergences", {})))
 
     def describe(self, trainer: pl.Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
-        last_good_step = self._divergences.curve.last_good_step
-        if last_good_step < math.inf:  # This save may replace the last good one.
-            self._good_copy.make(trainer, last_good_step)
-        diverged_at = self._divergences.diverged_at
-        return self._good_copy.link() | ({} if diverged_at is None else {"diverged_at": diverged_at})
+        if self._divergences.curve.suspect_rise:  # This save may replace the last good one.
+            self._good_copy.make(trainer, self._divergences.curve)
+        marks = self._divergences.model_dump(include={"diverged_at", "suspect_from"}, exclude_none=True)
+        return self._good_copy.link() | marks
 
     def review(self, trainer: pl.Trainer, saved: Any, checkpoint: Checkpoint, path: str) -> None:
         section = sections_of(checkpoint, path).divergence
+        self._divergences.forget_curve()
         self._divergences.diverged_at = section.diverged_at  # Only a fit loads the rest of our state.
+        self._divergences.suspect_from = section.suspect_from
         self._good_copy.follow_link(trainer, section, path)
 
     def _add_to_request(self, request: Request) -> None:
@@ -147,6 +148,8 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
         if trainer.global_step == 0:  # A loop over folds may give one callback to several Trainers.
             self.load_state_dict(_NEW_STATE)
             self._good_copy.forget()
+        if trainer.ckpt_path is None:  # A further fit may have other data, with another level.
+            self._divergences.forget_curve()
         self._reports = {"nonfinite": 0, "spike": 0}
         find_spike = None
         if self._sigmas is not None:
@@ -209,7 +212,9 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
             return
         if is_stuck or raises:
             what = f"after {in_a_row} bad steps in a row. The last was" if is_stuck else "at"
-            advice = way_back(trainer, min(bad.last_good_step, self._divergences.curve.last_good_step))
+            curve = self._divergences.curve
+            faint_until = curve.suspect_since and int(min(bad.last_good_step, curve.suspect_since))
+            advice = way_back(trainer, min(bad.last_good_step, curve.last_good_step), faint_until)
             raise DivergenceError(f"DivergenceGuard stopped the run {what} {report} {advice}")
         if self._reports[kind] == _REPORTS:
             report += " Further ones are only counted, in guard/skipped."
@@ -230,4 +235,8 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
         self._fit = None
         self._response = None
 
-    on_train_end = on_exception = _release
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._release()
+        self._good_copy.end_training(trainer)
+
+    on_exception = _release

@@ -9,12 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 from click.testing import CliRunner
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
+from torch.utils.data import DataLoader
 
 import lightning_kit as kit
 from lightning_kit import DivergenceError, DivergenceGuard, LightningKitWarning
 from lightning_kit.cli import main
+from tests.fixtures.diverged import Level
 from tests.guard.runs import NOTICED, RISE, WINDOW, batches, dying, rolling_back, run, state
 from tests.helpers import Model, assert_identical, weights
 from tests.versions import needs
@@ -46,6 +48,21 @@ def saver(every=10):
 
 def files():
     return sorted(path.name for path in Path("run").glob("*.ckpt"))
+
+
+def killed_at(step, data, *callbacks):
+    def kill(trainer, *_):
+        if trainer.global_step == step:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        run(
+            Model(),
+            data,
+            DivergenceGuard(window=WINDOW),
+            LambdaCallback(on_train_batch_start=kill),
+            *callbacks,
+        )
 
 
 def test_it_warns_once_with_the_facts_and_leaves_training_alone():
@@ -96,7 +113,7 @@ def test_raise_stops_and_a_resume_within_the_rise_knows_the_normal_level():
 
 def test_a_save_in_the_first_step_of_a_rise_keeps_the_good_file_and_a_rise_that_passes_leaves_none():
     data = dying(30, [20])
-    run(Model(), data[:21], DivergenceGuard(window=WINDOW), saver(1))
+    killed_at(21, data, saver(1))
     assert torch.load("run/before-divergence.ckpt")["global_step"] == 20
     Path("run").rename("cut short")
     run(Model(), data, DivergenceGuard(window=WINDOW), saver(3))
@@ -132,3 +149,95 @@ def test_a_state_and_a_pickle_without_divergences_load():
     assert (earlier.skipped, earlier.rollbacks) == (2, 0)
     run(Model(), batches(2), earlier)
     assert len(copy.deepcopy(earlier).state_dict()["divergences"]["curve"]["recent"]) == 2
+
+
+def cli(*arguments):
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+@pytest.mark.parametrize(("policy", "last"), [("rollback", [10, 20, 50]), ("warn", [10, 20])])
+def test_files_from_a_bad_stretch_say_so_and_are_not_averaged(policy, last):
+    every = ModelCheckpoint("run", "{step}", every_n_train_steps=10, save_top_k=-1)
+    # The loss of step 25 is high by chance. The last save is in the batch that shows the divergence.
+    run(Model(), dying(50, range(26, 50)), DivergenceGuard(window=WINDOW, on_divergence=policy), every)
+    with pytest.warns(LightningKitWarning, match="within a rise .* step 25 and may have passed"):
+        kit.export_weights("run/step=30.ckpt", "bad.ckpt")
+    assert kit.read_metadata("bad.ckpt")["suspect_from"] == 25
+    assert "suspect_from: 25" in cli("inspect", "run/step=30.ckpt")
+    listing = cli("ls", "run")
+    assert re.findall(r"step=(\d+).*loss rising from step 25", listing) == ["40", "30"]
+    assert re.findall(r"step=(\d+).*diverged at step 25", listing) == ([] if 50 in last else ["50"])
+
+    cli("average", "run", "--last", str(len(last)), "--out", "mean.ckpt")
+    used = torch.load("mean.ckpt")["lightning_kit"]["averaged_from"]
+    assert sorted(torch.load(path)["global_step"] for path in used) == last
+    kit.average_checkpoints(["run/step=30.ckpt", "run/step=50.ckpt"], "named.ckpt")
+    assert kit.read_metadata("named.ckpt")["suspect_from"] == 25
+
+
+def levels(*stretches):
+    """Batches for `Level`, from pairs of a loss and its number of steps."""
+    return [torch.tensor(float(loss)) for loss, count in stretches for _ in range(count)]
+
+
+@pytest.mark.parametrize(("every", "copied"), [(10, 80), (18, 18)])
+def test_a_run_that_recovers_twice_warns_once_and_keeps_one_copy_of_its_own(every, copied):
+    Path("run").mkdir()
+    Path("run/before-divergence.ckpt").write_text("the user's")
+    data = levels((1, 20), (9, 24), (1, 40), (9, 24), (1, 42))
+    saves = saver(every)
+    _, messages = run(Level(), data, DivergenceGuard(window=WINDOW), saves)
+    assert len(messages) == 1
+    assert files()[:-1] == ["before-divergence-v1.ckpt", "before-divergence.ckpt"]
+    assert Path("run/before-divergence.ckpt").read_text() == "the user's"
+    # The file of step 72 is from within the first rise, and so replaces no good one.
+    assert torch.load("run/before-divergence-v1.ckpt")["global_step"] == copied
+    assert not {"diverged_at", "suspect_from"} & kit.read_metadata(saves.best_model_path).keys()
+
+
+def test_an_unconfirmed_copy_goes_when_training_ends():
+    saves = ModelCheckpoint("run", "{step}", every_n_train_steps=1, save_top_k=-1)
+    trainer, _ = run(Model(), dying(21, [20]), DivergenceGuard(window=WINDOW), saves)
+    trainer.save_checkpoint("run/final.ckpt")
+    assert torch.load("run/step=21.ckpt")["lightning_kit"]["divergence"]["good_step"] == 20
+    assert not [name for name in files() if "before" in name]
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_an_unconfirmed_copy_goes_after_a_resume_unless_it_is_anothers_by_now(is_replaced):
+    killed_at(21, dying(30, [20]), saver(1))
+    if is_replaced:
+        torch.save({**torch.load("run/before-divergence.ckpt"), "epoch": 7}, "run/before-divergence.ckpt")
+    run(Model(), batches(30), DivergenceGuard(window=WINDOW), saver(1), ckpt_path="run/step=21.ckpt")
+    assert ("before-divergence.ckpt" in files()) == is_replaced
+
+
+def test_a_slow_rise_keeps_the_file_from_before_it_stood_out():
+    # The margin is a thousandth, so the first steps are high, but not far.
+    data = levels((1, 18), (1.0005, 6), (9, 24))
+    with pytest.raises(
+        DivergenceError, match=r"step 18,.*is left, but \S*before-divergence.ckpt is from before it"
+    ):
+        run(Level(), data, DivergenceGuard(window=WINDOW, on_divergence="raise"), saver(2))
+    assert torch.load("run/before-divergence.ckpt")["global_step"] == 20
+
+
+def test_a_second_fit_finds_its_own_level():
+    guard = DivergenceGuard(window=WINDOW, on_divergence="raise")
+    trainer, _ = run(model := Level(), levels((1, 20)), guard)
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(model, DataLoader(levels((9, 30)), None))
+    assert trainer.global_step == 50
+    assert guard.state_dict()["divergences"]["curve"]["normal"]["median"] == 9
+
+
+@pytest.mark.parametrize(("policy", "allowed"), [("warn", 0), ("raise", 0), ("rollback", 0), ("rollback", 1)])
+def test_each_message_names_the_remedy_for_a_rise_by_design(policy, allowed):
+    guard = DivergenceGuard(window=WINDOW, on_divergence=policy, max_rollbacks=allowed)
+    try:
+        _, (message,) = run(Level(), levels((1, 20), (9, 24)), guard)
+    except DivergenceError as error:
+        message = str(error)
+    assert "If it rises by design, pass on_divergence='ignore'." in message

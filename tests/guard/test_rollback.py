@@ -1,7 +1,9 @@
 """A run that has gone back equals one that never saw the steps that it left."""
 
 import copy
+import logging
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -275,3 +277,102 @@ def test_what_would_go_back_only_in_part_is_refused_before_any_update(build, cal
     with pytest.raises(ConfigError, match=f"cannot roll this run back: {cause}.*on_divergence='warn'"):
         run(model := build(), batches(2), rolling_back(), *callbacks)
     assert_identical(dict(model.named_parameters()), dict(build().named_parameters()))
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As SAM, it shares its groups with an optimizer that its `state_dict` does not show."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.001})
+        self.inner = torch.optim.Adam(self.param_groups)
+        self.param_groups = self.inner.param_groups
+
+    def step(self, closure):
+        closure()
+        self.update()
+
+    def update(self):
+        self.inner.step()
+
+
+class Counts(Wrapper):
+    """It has state that is wider than the parameters, and a count that only its `state_dict` shows."""
+
+    count = 0
+
+    def update(self):
+        super().update()
+        self.count += 1
+        for each in self.param_groups[0]["params"]:
+            self.state[each].setdefault("sum", torch.zeros((), dtype=torch.float64)).add_(0.1)
+
+    def state_dict(self):
+        return {**super().state_dict(), "count": self.count}
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        self.count = state_dict["count"]
+
+
+@pytest.mark.parametrize("kind", [Wrapper, Counts])
+def test_an_inner_optimizer_shared_groups_wide_state_and_a_count_go_back(kind):
+    class Wrapped(Model):
+        def configure_optimizers(self):
+            return kind(self.head.parameters())
+
+    data = dying(96)
+    trainer, (message,) = run(Wrapped(), data, rolling_back())
+    kept = int(re.search(r"weights of step (\d+)", message)[1])
+    assert kept >= KEPT
+    clean, _ = run(Wrapped(), without(data, *range(kept, NOTICED + 1)))
+    (ours,), (theirs,) = trainer.optimizers, clean.optimizers
+    assert_identical(state(trainer), state(clean))
+    assert_identical(ours.inner.state_dict()["state"], theirs.inner.state_dict()["state"])
+    assert ours.param_groups is ours.inner.param_groups
+    if kind is Counts:
+        assert ours.count == kept + 2
+        assert {each["sum"].dtype for each in ours.state.values()} == {torch.float64}
+
+
+def test_a_resume_from_the_branch_that_a_rollback_left_reconstructs_from_its_own_snapshots():
+    def fit(folder, data, *guards, **options):
+        posthoc = kit.PostHocEMACallback(0.1, snapshot_every_n_steps=6)
+        saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=12, save_top_k=-1)
+        return run(Model(), data, posthoc, saver, *guards, **options)[1]
+
+    fit("run", dying(54, EARLY), rolling_back())
+    names = [path.name.strip(".").split("-")[1] for path in Path("run/posthoc").iterdir()]
+    assert sorted(map(int, names)) == list(range(1, 10))
+    fit("clean", batches(12))
+    for folder in ("run", "clean"):
+        messages = fit(folder, batches(12), ckpt_path=f"{folder}/step=12.ckpt", max_epochs=3, max_steps=18)
+        assert not [each for each in messages if "snapshots" in each]
+    assert_identical(*(kit.reconstruct_ema(f"{each}/posthoc", 0.1, step=12) for each in ("run", "clean")))
+
+
+def test_the_rolled_back_file_starts_afresh_and_another_resume_tells_its_factor(caplog):
+    def fit(data, guard, **options):
+        saver = ModelCheckpoint("run", "{step}", every_n_train_steps=5, save_top_k=-1)
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "lightning_kit"):
+            run(model := Slope(None), list(torch.tensor(data)), guard, saver, **options)
+        return model.weight.item()
+
+    guards = [rolling_back(max_skips=1, diagnose=False, max_rollbacks=2) for _ in range(3)]
+    with pytest.raises(DivergenceError, match="after 2 rollbacks"):
+        fit([1, torch.nan] * 4, guards[0])
+    assert fit([1.0] * 9, guards[1], ckpt_path="run/rolled-back.ckpt", max_steps=7) == -1
+    assert "times the scheduled one" not in caplog.text
+    assert fit([1.0] * 9, guards[2], ckpt_path="run/step=5.ckpt", max_steps=6) == -0.5
+    assert "keeps the learning rate at 0.25 times the scheduled one" in caplog.text
+    assert [guard.rollbacks for guard in guards] == [2, 0, 2]
+
+
+def test_a_resume_whose_first_batches_are_bad_goes_back_to_its_start():
+    first, _ = run(Model(), batches(18), rolling_back())
+    first.save_checkpoint("one.ckpt")
+    trainer, (message,) = run(
+        Model(), dying(24, range(24)), rolling_back(), ckpt_path="one.ckpt", max_epochs=2
+    )
+    assert "weights of step 18: its loss began to rise at step 18" in message
+    assert_identical(state(trainer), state(first))

@@ -46,14 +46,19 @@ class LossCurve(BaseModel):
     excess: int = 0  # High losses add to it and others take from it. A rise lasts until it is zero again.
     rise: Rise | None = None
     has_diverged: bool = False  # in this rise
+    suspect_since: int | None = None  # the global step at which it became more than noise
     # After a rollback: the level of the weights that it went to, and the step by which they have caught up.
     setback: tuple[float, int] | None = None
 
     @property
+    def suspect_rise(self) -> Rise | None:
+        """The rise that is under way, if it is more than noise."""
+        return self.rise if self.has_diverged or self.excess >= _SUSPECT else None
+
+    @property
     def last_good_step(self) -> float:
         """Checkpoints beyond it may be on their way to a divergence. Infinite while nothing says so."""
-        is_suspect = self.has_diverged or self.excess >= _SUSPECT
-        return self.rise.global_step if self.rise and is_suspect else math.inf
+        return self.suspect_rise.global_step if self.suspect_rise else math.inf
 
     def add(self, loss: float, now: Rise, window: int) -> bool:
         """Note a step's finite loss. Return whether the run stands diverged."""
@@ -61,6 +66,10 @@ class LossCurve(BaseModel):
         del self.recent[:-window]
         if self.normal:
             self._follow_rise(self.normal, now, window)
+        if not self.suspect_rise:
+            self.suspect_since = None
+        elif self.suspect_since is None:
+            self.suspect_since = now.global_step
         if not self.rise and len(self.recent) >= window // 2:
             self._update_normal()
         return self.has_diverged
@@ -106,6 +115,7 @@ class LossCurve(BaseModel):
         self.excess = 0
         self.rise = None
         self.has_diverged = False
+        self.suspect_since = None
 
     def _update_normal(self) -> None:
         level = median(self.recent)

@@ -16,6 +16,9 @@ from lightning_kit.guard.divergence.loss_curve import SHORTEST_WINDOW, LossCurve
 from lightning_kit.guard.divergence.lowered_rate import LoweredRate
 from lightning_kit.guard.divergence.rollback import Rollback, cannot_roll_back
 from lightning_kit.trainer.lightning import logger_step
+from lightning_kit.trainer.log import KitLogger
+
+log = KitLogger(__name__)
 
 _SOON = 2  # in windows after a rollback
 _LOWERING = 0.25
@@ -28,7 +31,12 @@ class Divergences(BaseModel):
     rollbacks: int = 0
     last_rollback: int | None = None  # its step
     lr_factor: float = 1.0
-    diverged_at: int | None = None  # where the first rise began that the weights have been through
+    diverged_at: int | None = None  # where the divergence began that the weights have not recovered from
+    suspect_from: int | None = None  # where the suspect rise began that they are from
+
+    def forget_curve(self) -> None:
+        self.curve = LossCurve()
+        self.suspect_from = None
 
 
 class DivergenceResponse:
@@ -53,16 +61,26 @@ class DivergenceResponse:
         self._policy = policy
         self._window = max(window, SHORTEST_WINDOW)
         self._max_rollbacks = max_rollbacks
-        self._rollback = Rollback(trainer, self._window) if policy == "rollback" else None
+        self._rollback: Rollback | None = None
+        if policy == "rollback":
+            is_normal = state.curve.normal is not None and not state.curve.rise
+            self._rollback = Rollback(trainer, self._window, starts_normal=is_normal)
         self._judges = policy != "ignore"
         self._is_in_batch = False  # A learning rate finder runs steps of its own between our batches.
         self._has_news = False  # whether this batch has shown a divergence
+        self._has_warned = False
         self._steps_without_loss = 0
         self._lowered: LoweredRate | None = None
         if len(trainer.optimizers) > 1:
             self._stop_judging("it has several optimizers")
         if policy == "ignore":  # Nothing would end a rise that a checkpoint has brought along.
-            state.curve = LossCurve()
+            state.forget_curve()
+            good_copy.forget()  # Nor would anything tell whether its copy is needed.
+        if state.lr_factor != 1:
+            log.info(
+                f"DivergenceGuard keeps the learning rate at {state.lr_factor:g} times the scheduled one, as "
+                "the run's earlier rollbacks have left it."
+            )
         self._apply_lr_factor()
 
     def close(self) -> None:
@@ -100,7 +118,8 @@ class DivergenceResponse:
             self._answer(
                 curve.rise,
                 f"its loss began to rise at step {curve.rise.step}, from {curve.normal.median:.4g}, "
-                f"and stands at {level:.4g} at step {logger_step(self._trainer)}.",
+                f"and stands at {level:.4g} at step {logger_step(self._trainer)}. "
+                "If it rises by design, pass on_divergence='ignore'.",
             )
 
     def can_answer_skips(self, *, is_stuck: bool) -> bool:
@@ -122,10 +141,13 @@ class DivergenceResponse:
                 self._stop_judging("its losses go to no manual_backward")
             return
         curve = self._state.curve
-        was_reported = curve.has_diverged and self._policy == "warn"
+        had_diverged = curve.has_diverged
         now = Rise(logger_step(self._trainer), self._trainer.global_step)
-        if curve.add(loss, now, self._window) and not was_reported:
-            self._has_news = True
+        if curve.add(loss, now, self._window):
+            self._has_news |= not (had_diverged and self._policy == "warn")
+        elif had_diverged:  # Only a return to the normal level ends such a rise.
+            self._state.diverged_at = None
+        self._state.suspect_from = curve.suspect_rise.step if curve.suspect_rise else None
 
     def _stop_judging(self, cause: str) -> None:
         if self._judges and self._policy != "warn":  # The default asks for nothing.
@@ -135,23 +157,26 @@ class DivergenceResponse:
     def _answer(self, rise: Rise, facts: str) -> None:
         trainer = self._trainer
         self._log({"guard/diverged_at": rise.step})
-        self._good_copy.keep()  # Also after a rollback: the checkpoints from within the rise name it.
         if self._rollback and self._rollback.is_possible:
+            self._good_copy.keep()  # The checkpoints from within the rise name it.
             self._go_back(self._rollback, rise, facts)
             return
         if self._state.diverged_at is None:
             self._state.diverged_at = rise.step
-        self._good_copy.make(trainer, rise.global_step)
-        advice = way_back(trainer, rise.global_step)
+        self._good_copy.make(trainer, self._state.curve)
+        self._good_copy.keep()
+        advice = way_back(trainer, rise.global_step, self._state.curve.suspect_since)
         if self._good_copy.step == rise.global_step:
             advice += (
                 " Its weights gave the first high loss, so unless data was to blame, take an earlier one."
             )
         if self._policy == "warn":
-            warn(f"DivergenceGuard finds that the run has diverged: {facts} {advice}")
+            if not self._has_warned:
+                warn(f"DivergenceGuard finds that the run has diverged: {facts} {advice}")
+            self._has_warned = True
             return
         if self._rollback:
-            facts += " It was resumed within that rise, and so has nothing to roll back to."
+            facts += " It has had no normal step since its resume, and so has nothing to roll back to."
         raise DivergenceError(f"DivergenceGuard stopped the run, which has diverged: {facts} {advice}")
 
     def _go_back(self, rollback: Rollback, rise: Rise, facts: str) -> None:
@@ -162,6 +187,7 @@ class DivergenceResponse:
         factor = state.lr_factor * (_LOWERING if is_soon else 1)
         steps_to_catch_up = round((rise.step - generation.step) / factor)
         state.curve.go_back(generation.losses, logger_step(trainer) + steps_to_catch_up)
+        state.suspect_from = None
         self._good_copy.end_rise(trainer)
         forget_later_files(trainer, max(rise.global_step, generation.global_step))
         if left:
@@ -169,8 +195,8 @@ class DivergenceResponse:
         if state.rollbacks >= self._max_rollbacks:
             raise DivergenceError(
                 f"DivergenceGuard stopped the run after {state.rollbacks} rollbacks: {facts} The weights of "
-                f"step {generation.step} are in the module, and in {save_rolled_back(trainer)}. Mend the "
-                "cause, and resume from there."
+                f"step {generation.step} are in the module, and in {self._save_for_a_fresh_start()}. Mend "
+                "the cause, and resume from there."
             )
         message = f"DivergenceGuard rolled the run back to the weights of step {generation.step}: {facts}"
         if is_soon:
@@ -184,6 +210,16 @@ class DivergenceResponse:
         state.last_rollback = logger_step(trainer)
         self._log({"guard/rollbacks": state.rollbacks})
         warn(f"{message} This was rollback {state.rollbacks} of {self._max_rollbacks} at most.")
+
+    def _save_for_a_fresh_start(self) -> str:
+        """Who resumes from that file has mended the cause, and needs the full rate and every rollback."""
+        state = self._state
+        before = dict(vars(state))
+        state.rollbacks, state.last_rollback, state.lr_factor = 0, None, 1.0
+        try:
+            return save_rolled_back(self._trainer)
+        finally:
+            vars(state).update(before)
 
     def _apply_lr_factor(self) -> None:
         if self._state.lr_factor != 1:
