@@ -62,6 +62,8 @@ def test_todays_checkpoint_has_the_keys_of_the_released_one():
         del each["folders"]
     resume = today["lightning_kit"]["resume"]
     del resume["seeding"], resume["data"]["the start of the data's split"]
+    for key in ("outputs", "submodule", "weights", "diverged_at"):
+        del today["lightning_kit"]["metadata"][key]
     for name in ("averages", "base", "resume", "metadata"):
         assert keys_of(today["lightning_kit"][name]) == keys_of(released["lightning_kit"][name])
     progress = (each["lightning_kit"]["averages"]["progress"]["ema"] for each in (today, released))

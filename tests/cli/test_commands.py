@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from pytorch_lightning.loggers import CSVLogger
 from torch import nn
 
 import lightning_kit
-from lightning_kit import HparamLogger, PostHocEMACallback, reconstruct_ema
+from lightning_kit import HparamLogger, LightningKitWarning, PostHocEMACallback, reconstruct_ema
 from lightning_kit.cli import main
 from lightning_kit.core.versions import require
 from tests.averaging import training
@@ -85,8 +86,10 @@ def test_export_posthoc_and_plot(trained):
     assert "no weights called 'slow'" in run("export last.ckpt out --weights slow", code=2)
     run("posthoc posthoc wide.safetensors --sigma-rel 0.08")
     assert_identical(safetensors.torch.load_file("wide.safetensors"), reconstruct_ema("posthoc", 0.08))
-    run("posthoc posthoc classic.safetensors --decay 0.8")
-    classic = reconstruct_ema("posthoc", decay=0.8)
+    with pytest.warns(LightningKitWarning, match=r"cannot represent decay=0\.5"):  # from four snapshots
+        classic = reconstruct_ema("posthoc", decay=0.5)
+    with warnings.catch_warnings(action="ignore"):
+        run("posthoc posthoc classic.safetensors --decay 0.5")
     assert_identical(safetensors.torch.load_file("classic.safetensors"), classic)
     run("plot . --out watch.png")
     assert Path("watch.png").read_bytes().startswith(b"\x89PNG")
