@@ -5,10 +5,11 @@ The update is made of the changed ones, and the others may be what that optimize
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_kit.core.content import checksums, is_dense
+from lightning_kit.core.content import is_dense
 from lightning_kit.trainer.ranks import over_ranks
 from lightning_kit.trainer.wrapping import Original
 from lightning_kit.watch.watched import WatchedFit
@@ -20,7 +21,7 @@ class Handover:
     def __init__(self, fit: WatchedFit) -> None:
         self._fit = fit
         self.optimizer: Optimizer | None = None
-        self._seen: dict[str, tuple[Tensor | None, int]] = {}  # each gradient, and its checksum
+        self._seen: dict[str, tuple[Tensor | None, int]] = {}  # each gradient, and its sum
         self._is_unclipped = False
 
     def may_happen_in(self, optimizer: Optimizer) -> bool:
@@ -53,7 +54,7 @@ class Handover:
         now = self._look_at(inner)
         earlier = {name: self._seen[name] for name in now if name in self._seen}
         self._seen |= {name: now[name] for name in earlier}
-        return self._on_any_rank(any(now[name][1] != checksum for name, (_, checksum) in earlier.items()))
+        return self._on_any_rank(any(now[name][1] != total for name, (_, total) in earlier.items()))
 
     def has_changed_after(self, optimizer: Optimizer) -> bool:
         """As a `step` ends. `super().step()` runs no hook, unless that class has had an instance."""
@@ -63,12 +64,12 @@ class Handover:
         if optimizer is not self.optimizer or self._fit.scaling.is_scaled(optimizer):
             return False
         now = self._look_at(optimizer)
-        # Others may have used a gradient's memory for their own sums. A checksum of 0 is a cleared gradient.
+        # Others may have used a gradient's memory for their own sums. A sum of 0 is a cleared gradient.
         trusts_writes = _extends_torchs_step(optimizer)
         return self._on_any_rank(
             any(
-                checksum not in (0, earlier[name][1]) and (trusts_writes or gradient is not earlier[name][0])
-                for name, (gradient, checksum) in now.items()
+                total not in (0, earlier[name][1]) and (trusts_writes or gradient is not earlier[name][0])
+                for name, (gradient, total) in now.items()
             )
         )
 
@@ -80,12 +81,20 @@ class Handover:
         local = self._fit.backend.local
         parts = {name: local(each) for name, each in gradients.items() if each is not None}
         dense = {name: part for name, part in parts.items() if is_dense(part)}
-        sums = dict(zip(dense, checksums(list(dense.values())), strict=True))
+        sums = dict(zip(dense, _sums([each.detach() for each in dense.values()]), strict=True))
         return {name: (gradient, sums.get(name, 0)) for name, gradient in gradients.items()}
 
     def _on_any_rank(self, found: bool) -> bool:
         fit = self._fit
         return bool(over_ranks(fit.trainer, int(found), "max")) if fit.settings.sharded else found
+
+
+def _sums(gradients: list[Tensor]) -> list[int]:
+    """The bits of each one's sum, so that NaN equals itself. Clipping and noise show in it, at one read."""
+    sums = [each.real.sum(dtype=torch.promote_types(each.real.dtype, torch.float32)) for each in gradients]
+    if not sums:
+        return []
+    return torch.stack([each.to(sums[0].device) for each in sums]).cpu().double().view(torch.int64).tolist()
 
 
 def _has_torchs_step(kind: type) -> bool:
