@@ -129,13 +129,16 @@ class Loader:
 
     def _before_load(self, incoming: State) -> None:
         incoming = canonical(incoming)
+        if not getattr(self.module, "strict_loading", True):  # A strict load says so itself.
+            self._refuse_lacking(incoming)
+        self._back_up(incoming)
+
+    def _refuse_lacking(self, incoming: State) -> None:
         own = own_entries(self.module)
         given = {id(own[key]) for key in own.keys() & incoming.keys()}
         trained = [key for key, value in own.items() if getattr(value, "requires_grad", False)]
-        lacking = [key for key in trained if id(own[key]) not in given]
-        if lacking and not getattr(self.module, "strict_loading", True):  # A strict load says so itself.
+        if lacking := [key for key in trained if id(own[key]) not in given]:
             raise CheckpointError(f"It lacks {first_names(lacking)}, which this module trains.")
-        self._back_up(incoming)
 
     def _back_up(self, incoming: State) -> None:
         with unmerged(self.module):

@@ -15,6 +15,7 @@ from lightning_kit.core.internals import registries
 from lightning_kit.core.names import unwrap_model
 from lightning_kit.core.rng import CPU, isolated_rng
 from lightning_kit.errors import ConfigError
+from lightning_kit.pipeline.spawn import is_spawned
 from lightning_kit.trainer.backends import Backend, backend_of, trainer_backend
 from lightning_kit.trainer.callback import Callback
 from lightning_kit.trainer.lightning import METRICS, among, is_a, private
@@ -45,7 +46,7 @@ class Scorer:
         self._module: Any = unwrap_model(module)
         self._data = {"dataloaders": dataloaders, "datamodule": datamodule}
         self.batchnorm = batchnorm
-        self._is_spawned = is_a(trainer.strategy.launcher, "_MultiProcessingLauncher")
+        self._is_spawned = is_spawned(trainer)
         self._scores = Replay(trainer)
         self._statistics = Replay(trainer)
         self._refuse_what_cannot_work()
