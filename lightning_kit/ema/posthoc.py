@@ -3,7 +3,7 @@
 The average with exponent g at step t weighs the weights of step s in proportion to s^g.
 """
 
-from collections.abc import Sequence
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from lightning_kit.errors import ConfigError
 _WIDEST = 12**-0.5  # the relative width of a plain mean, whose exponent is 0
 _HORIZONS = 30  # An exponential average has no weight to speak of further back.
 _MOST_BINS = 4096
+_SMALLEST_DIFFERENCE = 1e-8  # between stored profiles, squared and relative, that is made use of
 
 
 class Profile(NamedTuple):
@@ -83,12 +84,36 @@ def power_decay(exponent: float, step: int) -> float:
     return float((1 - 1 / step) ** (exponent + 1))
 
 
-def combine(stored: Sequence[Profile], wanted: Profile | Exponential) -> tuple[list[float], float]:
-    """The shares of the stored averages that come nearest to the wanted one, and the relative error."""
-    gram = np.array([[a.overlap(b) for b in stored] for a in stored])
-    target = np.array([wanted.overlap(a) for a in stored])
+class Fit(NamedTuple):
+    """The nearest to a wanted profile that two snapshots can make, over the steps between them."""
+
+    earlier: list[float]  # the shares of the averages in each of the two
+    later: list[float]
+    norm: float  # the result's overlap with itself, which is also that with the wanted profile
+
+
+def fit_between(
+    earlier: tuple[Profile, ...], later: tuple[Profile, ...], wanted: Profile | Exponential
+) -> Fit:
+    """`earlier` is empty for a first snapshot, which reaches back to the start.
+
+    An average, less what is left in it of the one before, weighs only the steps between the two. Such pieces
+    of different intervals do not overlap, so the least squares over all snapshots are those of each interval.
+    """
+    left = np.array([[_left_in(new, old) for old in earlier] for new in later])
+    gram = np.array([[a.overlap(b) for b in later] for a in later])
+    smallest = _SMALLEST_DIFFERENCE * gram.max()
+    target = np.array([wanted.overlap(each) for each in later])
+    if earlier:
+        gram -= left @ np.array([[a.overlap(b) for b in earlier] for a in earlier]) @ left.T
+        target -= left @ np.array([wanted.overlap(each) for each in earlier])
+    sizes, directions = np.linalg.eigh(gram)
     # Nearly equal profiles would get huge opposite shares, which magnify the snapshots' rounding.
-    shares = np.linalg.lstsq(gram, target, rcond=1e-10)[0]
-    shares /= shares.sum()
-    residual = wanted.norm - 2 * shares @ target + shares @ gram @ shares
-    return shares.tolist(), float(np.sqrt(max(residual, 0) / wanted.norm))
+    kept = directions[:, sizes > smallest]
+    shares = kept @ (kept.T @ target / sizes[sizes > smallest])
+    return Fit((-shares @ left).tolist(), shares.tolist(), float(shares @ target))
+
+
+def _left_in(new: Profile, old: Profile) -> float:
+    """The share of an earlier average in a later one. Two machines may round an exponent differently."""
+    return (old.step / new.step) ** (new.exponent + 1) if math.isclose(new.exponent, old.exponent) else 0

@@ -6,10 +6,8 @@ the future that it leaves: those files end no run, but keep their names and serv
 """
 
 import posixpath
-import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from dataclasses import asdict
 from typing import Any
 
 from pydantic import BaseModel
@@ -18,11 +16,12 @@ from torch import Tensor, nn
 from lightning_kit.core.arguments import whole_number
 from lightning_kit.core.messages import first_names, progress, warn
 from lightning_kit.core.names import named_tensors
-from lightning_kit.core.norms import block_size
-from lightning_kit.ema.posthoc import Profile, Width, combine
+from lightning_kit.ema.combination import Combination
+from lightning_kit.ema.lineage import Name, Series, as_series, parsed
+from lightning_kit.ema.posthoc import Width
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.errors import CheckpointError, ConfigError
-from lightning_kit.io.conventions import FORMAT, KEY, validated
+from lightning_kit.io.conventions import KEY, validated
 from lightning_kit.io.storage import (
     PathLike,
     absolute,
@@ -38,51 +37,60 @@ from lightning_kit.io.torch_file import load_file, write_file
 
 ByExponent = dict[float, dict[str, Tensor]]
 
-_NAME = re.compile(r"(?P<run>[0-9a-f]+)-(?P<serial>\d+)-step-(?P<step>\d+)\.pt")
+_FORMAT = 2  # A reader of format 1 knows no series.
 _LARGEST_PROFILE_ERROR = 0.1
 
 
+class _Snapshot(BaseModel):
+    averages: dict[float, dict[str, Any]]
+    series: list[Series] = []
+    lineage: list[str] = []  # Format 1 spells out each name.
+
+
 class _Entry(BaseModel):
-    snapshot: dict[str, Any]
+    snapshot: _Snapshot
 
 
-def _listing(dirpath: PathLike) -> list[re.Match[str]]:
+def _listing(dirpath: PathLike) -> dict[str, Name]:
     """The folder's snapshots, oldest first."""
-    matches = filter(None, map(_NAME.fullmatch, names_in(dirpath)))
-    return sorted(matches, key=lambda match: int(match["serial"]))
+    found = {text: name for text in names_in(dirpath) if (name := parsed(text))}
+    return dict(sorted(found.items(), key=lambda item: item[1].serial))
 
 
 def all_snapshots(dirpath: PathLike) -> set[str]:
     """The names of the folder's snapshots, hidden or not."""
     names = (name.removeprefix(".").removesuffix(".old") for name in names_in(dirpath))
-    return set(filter(_NAME.fullmatch, names))
+    return set(filter(parsed, names))
 
 
 def hide_other_branches(dirpath: PathLike, at: Progress) -> None:
     """Hide the run's snapshots that did not lead up to this point."""
-    for match in _listing(dirpath):
-        if match["run"] == at.run and match.string not in at.snapshots:
-            path = posixpath.join(absolute(dirpath), match.string)
+    lineage = set(at.snapshots)
+    for text, name in _listing(dirpath).items():
+        if name.run == at.run and text not in lineage:
+            path = posixpath.join(absolute(dirpath), text)
             move_aside(path, path)
 
 
 def other_runs(dirpath: PathLike, run: str) -> list[str]:
     """The newest snapshot of each run in the folder but this one, newest first."""
-    newest = {match["run"]: match for match in _listing(dirpath) if match["run"] != run}
-    return [match.string for match in sorted(newest.values(), key=lambda match: -int(match["serial"]))]
+    listing = _listing(dirpath)
+    newest = {name.run: text for text, name in listing.items() if name.run != run}
+    return sorted(newest.values(), key=lambda text: -listing[text].serial)
 
 
 def _newest(dirpath: PathLike) -> str:
     listing = _listing(dirpath)
     if not listing:
         raise CheckpointError(f"{dirpath} holds no snapshots. Pass the dirpath of a PostHocEMACallback.")
-    if others := other_runs(dirpath, listing[-1]["run"]):
+    newest, name = listing.popitem()
+    if others := other_runs(dirpath, name.run):
         warn(
             f"{dirpath} holds snapshots of another run as well. Reading the run that wrote last, which ends "
-            f"with {listing[-1].string}. To choose, pass the path of a run's last snapshot in place of the "
+            f"with {newest}. To choose, pass the path of a run's last snapshot in place of the "
             f"folder: that one, or {first_names(others)}."
         )
-    return listing[-1].string
+    return newest
 
 
 def run_of(name: str) -> str:
@@ -95,10 +103,12 @@ def step_of(name: str) -> int:
 
 def write_snapshot(dirpath: PathLike, at: Progress, averages: ByExponent) -> tuple[str, ...]:
     """Write each exponent's average, and return the run's snapshots so far."""
-    taken = filter(None, map(_NAME.fullmatch, (*all_snapshots(dirpath), *at.snapshots)))
-    serial = max((int(match["serial"]) for match in taken), default=0) + 1
-    lineage = (*at.snapshots, f"{at.run}-{serial:05}-step-{at.averaged_steps}.pt")
-    contents = {KEY: {"format": FORMAT, "snapshot": {"lineage": list(lineage), "averages": averages}}}
+    # Another process may have written here since the last time, so the folder is asked anew.
+    taken = filter(None, map(parsed, all_snapshots(dirpath).union(at.snapshots)))
+    serial = max((name.serial for name in taken), default=0) + 1
+    lineage = (*at.snapshots, str(Name(at.run, serial, at.averaged_steps)))
+    series = [asdict(each) for each in as_series(lineage)]
+    contents = {KEY: {"format": _FORMAT, "snapshot": {"series": series, "averages": averages}}}
     make_folder(dirpath)
     write_file(contents, posixpath.join(absolute(dirpath), lineage[-1]))
     return lineage
@@ -123,24 +133,24 @@ def write_gathered(
         )
 
 
-def _read(dirpath: PathLike, name: str, *, verify: bool) -> Any:
+def _read(dirpath: PathLike, name: str) -> _Snapshot:
     path = posixpath.join(absolute(dirpath), name)
     with local_copy(path) as local_path:
-        contents = load_file(local_path, path, trusted=False, verify=verify, mapped=True)
-    return validated(_Entry, contents.get(KEY), FORMAT, path).snapshot
+        contents = load_file(local_path, path, trusted=False, verify=True, mapped=True)
+    return validated(_Entry, contents.get(KEY), _FORMAT, path).snapshot
 
 
 def last_snapshots(paths: Iterable[str]) -> list[str]:
     """Of these paths, those of the snapshots that end a run."""
-    matches = {path: match for path in paths if (match := _NAME.fullmatch(posixpath.basename(path)))}
-    in_order = sorted(matches, key=lambda path: int(matches[path]["serial"]))
-    return list({(posixpath.dirname(path), matches[path]["run"]): path for path in in_order}.values())
+    names = {path: name for path in paths if (name := parsed(posixpath.basename(path)))}
+    in_order = sorted(names, key=lambda path: names[path].serial)
+    return list({(posixpath.dirname(path), names[path].run): path for path in in_order}.values())
 
 
 def last_snapshot(dirpath: PathLike) -> str:
     """The path of the snapshot that ends the run to read. It may be given in place of its folder."""
     path = absolute(dirpath)
-    return path if _NAME.fullmatch(posixpath.basename(path)) else posixpath.join(path, _newest(dirpath))
+    return path if parsed(posixpath.basename(path)) else posixpath.join(path, _newest(dirpath))
 
 
 def reconstruct_ema(
@@ -182,48 +192,19 @@ class Snapshots:
 
     def __init__(self, dirpath: PathLike) -> None:
         self._folder, newest = posixpath.split(last_snapshot(dirpath))
+        last = _read(self._folder, newest)
         present = all_snapshots(self._folder)
-        lineage = _read(self._folder, newest, verify=False)["lineage"]
-        self._names = [name for name in lineage if name in present]
+        lineage = present.intersection(last.lineage)
+        lineage.update(name for name in present if any(name in each for each in last.series))
+        self._names = sorted(lineage, key=step_of)
         self.steps = [step_of(name) for name in self._names]
-
-    @cached_property
-    def _profiles(self) -> dict[str, tuple[Profile, ...]]:
-        """Those that are stored of each tensor. A layer that was unfrozen later is in fewer snapshots."""
-        profiles: dict[str, list[Profile]] = defaultdict(list)
-        for name in self._names:
-            for exponent, tensors in _read(self._folder, name, verify=False)["averages"].items():
-                profile = Profile(step_of(name), exponent)
-                for key in tensors:
-                    profiles[key].append(profile)
-        return {key: tuple(each) for key, each in profiles.items()}
 
     def average(self, width: Width, step: int) -> tuple[dict[str, Tensor], float]:
         """The nearest average that they can make, and the relative error of its profile."""
-        solutions = {group: combine(group, width.at(step)) for group in set(self._profiles.values())}
-        by_group = {group: dict(zip(group, each, strict=True)) for group, (each, _) in solutions.items()}
-        shares = {key: by_group[group] for key, group in self._profiles.items()}
-        # The shares add up to one, so the sum can run over each tensor's distances from its newest value.
-        # Those are small, and need no wider dtype.
-        newest: dict[str, Tensor] = {}
-        sums: dict[str, Tensor] = {}
+        combination = Combination(width.at(step))
         for name in progress(self._names[::-1], "Reading snapshots"):
-            for exponent, tensors in _read(self._folder, name, verify=True)["averages"].items():
-                profile = Profile(step_of(name), exponent)
-                for key, tensor in tensors.items():
-                    if key not in newest:
-                        newest[key] = tensor
-                        sums[key] = tensor.new_zeros(tensor.shape)
-                    _add_distance(sums[key], tensor, newest[key], shares[key][profile])
-        error = max((error for _, error in solutions.values()), default=0)
-        return {key: sums[key].add_(newest[key]) for key in shares}, error
-
-
-def _add_distance(total: Tensor, tensor: Tensor, origin: Tensor, share: float) -> None:
-    blocks = (each.reshape(-1).split(block_size(total)) for each in (total, tensor, origin))
-    for running, block, start in zip(*blocks, strict=True):
-        distance = (block - start).nan_to_num_(0, 0, 0)  # A mask's -inf is no distance from itself.
-        running.add_(distance, alpha=share)
+            combination.add(step_of(name), _read(self._folder, name).averages)
+        return combination.result()
 
 
 def _spelled_for(model: nn.Module, average: dict[str, Tensor]) -> dict[str, Tensor]:
