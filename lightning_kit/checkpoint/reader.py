@@ -1,6 +1,8 @@
 """A checkpoint opened outside a Trainer, whoever wrote it and in whichever format."""
 
+import os
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -33,8 +35,9 @@ from lightning_kit.io.unbuilt import holds_unbuilt
 class CheckpointReader:
     """Tells which sets of weights a checkpoint has, and gives them out.
 
-    `read_tensors` and `lazy` are those of `Container.read`. Whoever has fetched the file already passes
-    `downloaded`, and whoever has read it, `checkpoint`.
+    `read_tensors` and `lazy` are those of `Container.read`. `mapped` is `lazy` for the formats that then
+    leave nothing out. Call `check_unchanged` once its tensors have been used. Whoever has fetched the file
+    already passes `downloaded`, and whoever has read it, `checkpoint`.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class CheckpointReader:
         trusted: bool,
         read_tensors: bool = True,
         lazy: bool = False,
+        mapped: bool = False,
         downloaded: Path | None = None,
         checkpoint: Checkpoint | None = None,
     ) -> None:
@@ -52,9 +56,13 @@ class CheckpointReader:
         self._read_tensors = read_tensors
         self._lazy = lazy
         self._has_only_weights = False
+        self._mapped_files: dict[Path, os.stat_result] = {}
         if checkpoint is None:
             with open_checkpoint(path, trusted=trusted, downloaded=downloaded) as container:
                 self._has_only_weights = container.has_only_weights
+                if mapped and container.can_be_mapped:
+                    self._mapped_files[container.path] = container.path.stat()
+                    lazy = True
                 checkpoint = container.read(read_tensors=read_tensors, lazy=lazy)
         if not (isinstance(checkpoint, dict) and state_key_of(checkpoint)):
             raise CheckpointError(
@@ -66,6 +74,16 @@ class CheckpointReader:
         self.checkpoint = _with_entry_replaced(checkpoint, state, opened_entry(self.state_key, state, path))
         self.sections = sections_of(checkpoint, path)
         self.averages = self.sections.averages or lightnings_own_average(checkpoint, "ema")
+
+    def check_unchanged(self) -> None:
+        """A mapping outlasts a deletion or a rename, but follows a file that is written in place."""
+        for path, before in self._mapped_files.items():
+            with suppress(FileNotFoundError):
+                now = path.stat()
+                if os.path.samestat(now, before) and now.st_mtime_ns != before.st_mtime_ns:
+                    raise CheckpointError(
+                        f"{self.path} was written to while it was read. Try again, or use a copy of it."
+                    )
 
     # What the checkpoint has.
 

@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+from collections.abc import Callable
 from functools import partial
 from typing import IO, Any
 
@@ -93,7 +94,9 @@ def _with_base_tensors(adapter: dict[str, Any], prefix: str, keys: list[str]) ->
     return {**adapter, "keys": {**{around + name: start + name for name in moved}, **adapter["keys"]}}
 
 
-def write_adapters(adapters: dict[str, Any], state: State, out: PathLike, *, overwrite: bool) -> None:
+def write_adapters(
+    adapters: dict[str, Any], state: State, out: PathLike, last_check: Callable[[], None], *, overwrite: bool
+) -> None:
     """The adapter called "default" goes into the folder, and any other into a subfolder."""
     folders = {name: _folder_of(name, out) for name in adapters}
     tensors = {name: tensors_of(adapter, state) for name, adapter in adapters.items()}
@@ -102,10 +105,15 @@ def write_adapters(adapters: dict[str, Any], state: State, out: PathLike, *, ove
         _warn_of_unknown_base(adapter)
     for name, adapter in adapters.items():
         files = {
-            _WEIGHTS: partial(save_tensors, tensors=tensors[name]),
+            _WEIGHTS: partial(_write_tensors, tensors[name], last_check),
             _CONFIG: partial(_write_text, adapter["config"]),
         }
         write_folder(folders[name], files, config=_CONFIG)
+
+
+def _write_tensors(tensors: State, last_check: Callable[[], None], file: IO[bytes]) -> None:
+    save_tensors(file, tensors)
+    last_check()
 
 
 def _write_text(text: str, file: IO[bytes]) -> None:

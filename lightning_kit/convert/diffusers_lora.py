@@ -61,6 +61,7 @@ def write_lora(
     make_folder(out)
     with atomic_write(path) as file:
         save_tensors(file, tensors, made_as=OUTPUT_MARK, lora_adapter_metadata=json.dumps(configs, indent=2))
+        reader.check_unchanged()
 
 
 def _active_adapters(reader: CheckpointReader, submodule: str | None) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Writing a checkpoint's weights in formats that need no kit."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any, Self
@@ -13,6 +13,7 @@ from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import is_unmerged
 from lightning_kit.checkpoint.weight_sets import label_of
 from lightning_kit.convert.adapter_folder import choose_adapters, write_adapters
+from lightning_kit.convert.casts import cast_on_disk
 from lightning_kit.convert.diffusers_lora import write_lora
 from lightning_kit.convert.pretrained_folder import PretrainedExport
 from lightning_kit.core.arguments import choice, flag
@@ -58,7 +59,7 @@ def export_weights(
         allow_nonfinite: Export weights that went to NaN or inf, too.
     """
     export = Export.checked(out, format, submodule, overwrite, allow_nonfinite)
-    export.write(CheckpointReader(path, trusted=trusted), weights)
+    export.write(CheckpointReader(path, trusted=trusted, mapped=True), weights)
 
 
 @dataclass(frozen=True)
@@ -85,32 +86,38 @@ class Export:
         return cls(out, format, submodule, *flags)
 
     def write(self, reader: CheckpointReader, weights: str | None) -> None:
+        refuse_inputs(self.out, reader.files)
+        if self.format in ("safetensors", "lightning"):
+            check_file(self.out, self.format, overwrite=self.overwrite)
+        with cast_on_disk(reader, weights, self.out):
+            self._write(reader, weights)
+
+    def _write(self, reader: CheckpointReader, weights: str | None) -> None:
         out = self.out
         submodule = self.submodule
-        refuse_inputs(out, reader.files)
-        if self.format in ("safetensors", "lightning"):
-            check_file(out, self.format, overwrite=self.overwrite)
         notes = check_export(reader, weights, submodule, allow=self.allow_nonfinite)
         if self.format == "peft":
             adapters = choose_adapters(reader, submodule)
             state = reader.state(weights, only=adapter_keys(adapters))
-            write_adapters(adapters, state, out, overwrite=self.overwrite)
+            write_adapters(adapters, state, out, reader.check_unchanged, overwrite=self.overwrite)
         elif self.format == "diffusers":
             write_lora(reader, weights, submodule, out, overwrite=self.overwrite)
         elif self.format == "pretrained":
             PretrainedExport(reader, submodule).write(weights, out, overwrite=self.overwrite)
         elif self.format == "lightning":
-            write_file(_ordinary_checkpoint(reader, weights, notes), out, is_output=True)
+            checkpoint = _ordinary_checkpoint(reader, weights, notes)
+            write_file(checkpoint, out, is_output=True, last_check=reader.check_unchanged)
         else:
-            _write_safetensors(reader.state(weights, submodule), out)
+            _write_safetensors(reader.state(weights, submodule), out, reader.check_unchanged)
 
 
-def _write_safetensors(state: Mapping[str, Any], out: PathLike) -> None:
+def _write_safetensors(state: Mapping[str, Any], out: PathLike, last_check: Callable[[], None]) -> None:
     """Tied tensors are written under each name, so that a strict `load_state_dict` takes the result."""
     if foreign := [key for key, value in state.items() if not is_native(value)]:
         raise ConfigError(f"safetensors cannot hold {first_names(foreign)}. Use format='lightning'.")
     with atomic_write(out) as file:
         save_tensors(file, state, made_as=OUTPUT_MARK)
+        last_check()
 
 
 def _descriptions(reader: CheckpointReader) -> dict[str, Any]:

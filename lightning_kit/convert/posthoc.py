@@ -41,11 +41,11 @@ def export_posthoc(
         with scratch_folder() as folder:
             alone = folder / "average.ckpt"
             write_file({"state_dict": reconstruct()}, alone)
-            reader = CheckpointReader(snapshot, trusted=False, downloaded=alone)
+            reader = CheckpointReader(snapshot, trusted=False, mapped=True, downloaded=alone)
             export.write(reader, None)
         return
 
-    reader = CheckpointReader(checkpoint, trusted=trusted)
+    reader = CheckpointReader(checkpoint, trusted=trusted, mapped=True)
     kept = _averages_of(reader, run_of(name))
     if not (reader.averages and kept):
         raise ConfigError(

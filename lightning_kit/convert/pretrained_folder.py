@@ -145,6 +145,7 @@ class PretrainedExport:
                 if self.record.generation_config:  # The library would refuse to save one that it doubts.
                     (staged / "generation_config.json").write_bytes(self.record.generation_config.encode())
                 self._check_read_back(str(staged), expected)
+            self.reader.check_unchanged()
             files = {file.name: partial(_copy, file) for file in staged.iterdir()}
             check_folder(out, files, _RIVALS, overwrite=overwrite)
             write_folder(out, files, config=_CONFIG)

@@ -1,11 +1,9 @@
-"""Safetensors files: read and written by the library, or one tensor at a time, which it cannot do."""
+"""Safetensors files: read by the library, and written one tensor at a time, which it cannot do."""
 
 import functools
 import io
 import json
-import shutil
 import struct
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -45,23 +43,21 @@ def load_tensors(local_path: Path, path: object) -> dict[str, torch.Tensor]:
 
 
 def save_tensors(file: IO[bytes], tensors: Mapping[str, torch.Tensor], **metadata: str) -> None:
-    """Write native tensors from host memory, tied ones under each name."""
-    separate = {}
-    storages = set()
-    for name, tensor in tensors.items():
-        tensor = tensor.resolve_conj().resolve_neg().contiguous()
-        storage = tensor.untyped_storage().data_ptr()
-        separate[name] = tensor.clone() if storage in storages else tensor
-        storages.add(storage)
-    # The library takes no open file, and would replace ours by one that is private and not synced.
-    with tempfile.TemporaryDirectory(prefix=".", dir=Path(file.name).parent) as folder:
-        staged = Path(folder, "tensors")
-        safetensors.torch.save_file(separate, staged, {"format": "pt"})
-        with staged.open("rb") as source:
-            header = json.loads(source.read(int.from_bytes(source.read(8), "little")))
-            header["__metadata__"].update(metadata)  # The library would write several in a random order.
-            _write_header(file, header)
-            shutil.copyfileobj(source, file)
+    """Write native tensors from host memory, tied ones under each name, as the library would."""
+    # It would copy all that are tied or not contiguous at once. So it lays out one element of each.
+    elements = {name: torch.empty(1, dtype=each.dtype, device="cpu") for name, each in tensors.items()}
+    sample = safetensors.torch.save(elements)
+    entries = json.loads(sample[8 : 8 + int.from_bytes(sample[:8], "little")])
+    offset = 0
+    for name, entry in entries.items():
+        (values_per_element,) = entry["shape"]  # two for 4-bit floats
+        shape = list(tensors[name].shape)
+        entry["shape"] = shape[:-1] + [size * values_per_element for size in shape[-1:]]
+        entry["data_offsets"] = [offset, offset + tensors[name].nbytes]
+        offset += tensors[name].nbytes
+    _write_header(file, {"__metadata__": {"format": "pt", **metadata}, **entries})
+    for name in progress(entries, "Writing tensors"):
+        file.write(raw_bytes(tensors[name]))
 
 
 def _write_header(file: IO[bytes], header: dict[str, Any]) -> None:

@@ -67,8 +67,14 @@ def load_file(
         ) from error
 
 
-def write_file(contents: dict[str, Any], path: PathLike, *, is_output: bool = False) -> None:
-    """Objects that were left `Unbuilt` are written as they were read."""
+def write_file(
+    contents: dict[str, Any],
+    path: PathLike,
+    *,
+    is_output: bool = False,
+    last_check: Callable[[], object] = tuple,
+) -> None:
+    """Objects that were left `Unbuilt` are written as they were read. `last_check` may still refuse."""
     with atomic_write(path) as file:
         try:
             torch.save(contents, file, PICKLE_MODULE if holds_unbuilt(contents) else pickle)
@@ -79,3 +85,4 @@ def write_file(contents: dict[str, Any], path: PathLike, *, is_output: bool = Fa
             raise
         if is_output:
             mark_as_output(file)
+        last_check()
