@@ -54,7 +54,7 @@ def is_folder(record: zipfile.ZipInfo) -> bool:
 def verify_archive(
     source: Path | IO[bytes], shown: PathLike, *, contents: bool = True, trusted: bool = False
 ) -> bool:
-    """Check a zip's directory and, with `contents`, every record against the CRC that torch wrote.
+    """Check a zip's directory and its records' CRCs. Without `contents`, those of tensors are left out.
 
     Returns whether it can be mapped. torch would take a compressed record's bytes for the tensor's.
     """
@@ -64,8 +64,8 @@ def verify_archive(
             others = [record for record in records if not name_within(record).startswith("data/")]
             check_size(sum(record.file_size for record in others), shown, trusted=trusted)
             damaged = next(filter(is_folder, records), None)
-            if not damaged and contents and _has_crcs(archive):
-                damaged = _first_damaged(archive)
+            if not damaged and _has_crcs(archive):
+                damaged = _first_damaged(archive, records if contents else others)
     except PermissionError:
         raise
     except _ZIP_ERRORS as error:
@@ -87,12 +87,12 @@ def _has_crcs(archive: zipfile.ZipFile) -> bool:
     return any(record.CRC for record in archive.infolist())  # torch can be told to write none.
 
 
-def _first_damaged(archive: zipfile.ZipFile) -> zipfile.ZipInfo | None:
+def _first_damaged(archive: zipfile.ZipFile, records: list[zipfile.ZipInfo]) -> zipfile.ZipInfo | None:
     import torch  # An outline needs this module, and no torch.
 
     # All are opened before any thread reads: some Pythons' `open` seeks from where the last reader left off.
     large = {}
-    for record in archive.infolist():
+    for record in records:
         try:
             stream = archive.open(record)
         except zipfile.BadZipFile:

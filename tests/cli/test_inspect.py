@@ -1,6 +1,7 @@
 """`inspect` without torch says what `read_metadata` says with it, or leaves the file to that."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -78,3 +79,13 @@ def test_a_record_that_the_directory_has_lost_is_noticed():
     before, _, after = path.read_bytes().rpartition(b"/data/0")
     path.write_bytes(before + b"/data/x" + after)
     assert "damaged" in run("inspect a.ckpt", code=1)
+
+
+@pytest.mark.parametrize("text", [b"mp_world_size", b"global_step", b"little"])
+def test_a_flipped_bit_in_the_entries_of_a_zero_folder_is_called_damage(text):
+    shutil.copytree(ROOT / "tests/fixtures/engines1/zero1.ckpt", "zero.ckpt")
+    file = Path("zero.ckpt/checkpoint/mp_rank_00_model_states.pt")
+    data = bytearray(file.read_bytes())
+    data[data.index(text)] ^= 1
+    file.write_bytes(data)
+    assert "mp_rank_00_model_states.pt is damaged" in run("inspect zero.ckpt", code=1)
