@@ -49,6 +49,7 @@ def ls(folder: str, monitor: str | None, as_json: bool) -> None:
             "diverged_at": entry.diverged_at,
             "suspect_from": entry.suspect_from,
             "is_average": entry.is_average,
+            "is_selected": entry.is_selected,
             "problem": entry.problem,
         }
         for entry, config in zip(entries, settings, strict=True)
@@ -101,4 +102,6 @@ def _remark(row: dict[str, Any]) -> str:
         return f"diverged at step {row['diverged_at']}"
     if row["suspect_from"] is not None:
         return f"loss rising from step {row['suspect_from']}"
+    if row["is_selected"]:
+        return "chosen by select_weights"
     return "a mean of checkpoints" if row["is_average"] else ""

@@ -31,7 +31,7 @@ from lightning_kit.io.storage import (
 )
 from lightning_kit.io.torch_file import write_file
 from lightning_kit.runs.file_weights import FileWeights
-from lightning_kit.runs.listing import AVERAGED_FROM, Entry, Listing
+from lightning_kit.runs.listing import AVERAGED_FROM, SELECTED, Entry, Listing
 from lightning_kit.runs.mean import Mean, check_same_set, unaveraged
 
 # What belongs to one file's weights, and not to a mean.
@@ -171,7 +171,7 @@ def as_checkpoint(mean: Mean, weights: str | None) -> Checkpoint:
     state = renamed(mean.finish(), lambda key: with_parallel(key, reader.sections.parallel))
     ours = {"format": FORMAT, **reader.checkpoint.get(KEY, {}), AVERAGED_FROM: [*map(_public, mean.paths)]}
     ours.pop(scores.SECTION, None)
-    ours.pop("selected", None)
+    ours.pop(SELECTED, None)
     ours["averages"] = label_of(reader.name_of(weights)).model_dump()
     if reader.sections.has_base:
         tensors = {key: record for key, record in reader.sections.base.tensors.items() if key not in state}

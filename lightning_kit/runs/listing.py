@@ -30,6 +30,7 @@ from lightning_kit.runs.scores import Score, scores_in
 from lightning_kit.runs.settings import Settings
 
 AVERAGED_FROM = "averaged_from"  # The section that marks a result of `average`.
+SELECTED = "selected"  # The section that marks one of `select_weights`.
 
 # A file with such a name is a row even if it is in no format that we know.
 _CHECKPOINT = re.compile(r"\.(ckpt|pth?|safetensors|kit-tmp)(\.(gz|bz2|xz|zst))?$")
@@ -51,6 +52,7 @@ class Entry:
     diverged_at: int | None = None
     suspect_from: int | None = None
     is_average: bool = False
+    is_selected: bool = False
     is_companion: bool = False  # NeMo keeps the average of `a.ckpt` in `a-EMA.ckpt`.
     settings: Settings = field(default_factory=Settings)
 
@@ -141,6 +143,7 @@ class Listing:
             diverged_at=marks.get("diverged_at"),
             suspect_from=marks.get("suspect_from"),
             is_average=AVERAGED_FROM in ours,
+            is_selected=SELECTED in ours,
             settings=Settings.of(checkpoint, path),
         )
 

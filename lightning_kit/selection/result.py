@@ -15,13 +15,11 @@ from lightning_kit.frozen.base_file import base_paths
 from lightning_kit.io.conventions import KEY
 from lightning_kit.io.storage import PathLike
 from lightning_kit.runs.average import write_with_base
-from lightning_kit.runs.listing import AVERAGED_FROM
+from lightning_kit.runs.listing import AVERAGED_FROM, SELECTED
 from lightning_kit.selection.loading import Member
 from lightning_kit.selection.search import Search
 from lightning_kit.trainer.modes import Modes, unmerged
 from lightning_kit.trainer.ranks import on_rank_zero
-
-SELECTED = "selected"
 
 
 def check_save_hook(module: Any) -> None:

@@ -197,6 +197,9 @@ def test_the_result_is_a_small_checkpoint_that_every_loader_takes(run):
 def test_a_result_in_the_folder_is_no_candidate_and_replaces_only_itself(run):
     first = select(run, out=run / "selected.ckpt", max_trials=4)
     assert select(run, out=run / "selected.ckpt", max_trials=4) == first
+    listing = CliRunner().invoke(main, ["ls", str(run)]).output
+    (line,) = [each for each in listing.splitlines() if "selected.ckpt" in each]
+    assert line.endswith("chosen by select_weights")
     with pytest.raises(ConfigError, match=r"no earlier export or mean. Choose another path\.$"):
         select(run, out=run / "epoch=0.ckpt")
 
