@@ -171,7 +171,6 @@ def memory(device, folder):
             )
 
     jobs = {
-        "`reconstruct_ema`": lambda: kit.reconstruct_ema(f"{folder}/posthoc", 0.1),
         "`select_weights`, 6 trials": lambda: select(6),
         "`select_weights`, 18 trials": lambda: select(18),
     }
