@@ -105,7 +105,16 @@ def is_rounded_from(tensor: Tensor, exact: Tensor) -> bool:
 
 
 def checksums(tensors: list[Tensor]) -> list[int]:
-    """A sign of change for each dense tensor, taken on its device and the same on all. Zeros give 0.
+    """A sign of change for each dense tensor, taken where it lies. It compares on one kind of device.
+
+    On a CPU it is the digest, which copies nothing. An accelerator has no kernel for one.
+    """
+    sums = iter(weighted_sums([tensor for tensor in tensors if not tensor.is_cpu]))
+    return [int(digest(tensor), 16) if tensor.is_cpu else next(sums) for tensor in tensors]
+
+
+def weighted_sums(tensors: list[Tensor]) -> list[int]:
+    """A checksum for each dense tensor in torch's arithmetic, with scratch memory for one `CHUNK`.
 
     It is made of sums of the 16-bit words times their `multipliers`, modulo 2**64. Those are odd, so a change
     of one word always shows. They differ in their low 48 bits, so a swap of two does as well. They are

@@ -174,7 +174,7 @@ class BufferBackup:
         return [(slot, values) for slot, values in found if is_dense(values)]
 
     def _with_checksums(self, slots: list[Slot]) -> list[tuple[Slot, int]]:
-        values = [torch.atleast_1d(self._local(slot.get())) for slot in slots]
+        values = [self._local(slot.get()) for slot in slots]
         return list(zip(slots, checksums(values), strict=True))
 
 

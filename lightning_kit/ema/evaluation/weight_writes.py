@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from lightning_kit.core.content import checksums, digest, is_dense
+from lightning_kit.core.content import checksums, is_dense
 from lightning_kit.core.internals import count_of_writes
 from lightning_kit.core.names import named_parameters
 from lightning_kit.trainer.backends import Backend, backend_of
@@ -13,15 +13,12 @@ from lightning_kit.trainer.backends import Backend, backend_of
 
 class Sign(NamedTuple):
     identity: int | None  # None once the model no longer has the tensor
-    checksum: int | str
+    checksum: int
     writes: int  # A write through `.data` does not count.
 
 
-def checksum_of(parts: Mapping[str, Tensor]) -> dict[str, int | str]:
-    """On a CPU a digest is ten times as fast, and it would have to fetch what lies on a device."""
-    on_device = {name: part for name, part in parts.items() if not part.is_cpu}
-    sums = dict(zip(on_device, checksums(list(on_device.values())), strict=True))
-    return {name: digest(part) if part.is_cpu else sums[name] for name, part in parts.items()}
+def checksum_of(parts: Mapping[str, Tensor]) -> dict[str, int]:
+    return dict(zip(parts, checksums(list(parts.values())), strict=True))
 
 
 def signs_of(parameters: Mapping[str, Tensor], model: nn.Module, backend: Backend) -> dict[str, Sign]:

@@ -120,7 +120,7 @@ class Generation:
         }
 
     def _checksums_of(self, tensors: dict[str, Tensor]) -> dict[str, object]:
-        parts = {name: torch.atleast_1d(self._backend.local(each)) for name, each in tensors.items()}
+        parts = {name: self._backend.local(each) for name, each in tensors.items()}
         return dict(checksum_of({name: part for name, part in parts.items() if part.numel()}))
 
     def _changed(self, now: dict[str, object]) -> list[str]:
