@@ -25,6 +25,7 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_kit.errors import ConfigError, without_passwords
+from lightning_kit.io.write_behind import WriteBehindFile
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -355,7 +356,7 @@ def _copy_over(source: str, target: Path) -> None:
 
 def _open_locked(folder: Path) -> Any:
     while True:
-        file = (folder / f".{socket.gethostname()}.{uuid.uuid4().hex[:12]}{TEMPORARY}").open("x+b")
+        file = WriteBehindFile(str(folder / f".{socket.gethostname()}.{uuid.uuid4().hex[:12]}{TEMPORARY}"))
         with suppress(OSError):  # Some cluster file systems have no locks; then nobody's clean-up gets one.
             _lock(file, wait=True)
         if os.path.exists(file.name):  # Another writer's clean-up may have come before our lock.
