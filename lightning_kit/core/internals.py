@@ -63,6 +63,12 @@ def forward_pre_hooks(module: nn.Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())
 
 
+def state_dict_hooks(module: nn.Module) -> list[Any]:
+    """All that runs for the module itself when a state dict is taken."""
+    methods = [module.state_dict, module._save_to_state_dict, module.get_extra_state]
+    return [*methods, *module._state_dict_pre_hooks.values(), *module._state_dict_hooks.values()]
+
+
 def pruned_name(method: Any) -> str:
     """The name of the tensor that one of torch's pruning hooks computes."""
     return str(method._tensor_name)

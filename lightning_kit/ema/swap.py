@@ -4,14 +4,16 @@ Only what the module computes with is swapped. An engine's fp32 masters stay as 
 """
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_kit.core.attached import ByValue
-from lightning_kit.core.content import address, is_rounded_from
-from lightning_kit.core.names import named_modules
+from lightning_kit.core.content import address, is_dense, is_rounded_from
+from lightning_kit.core.names import named_modules, named_tensors, untied
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.cached_weights import CachedWeights
 from lightning_kit.ema.kernels import exchange, wait_for_readers
@@ -29,10 +31,26 @@ class Swap:
         self._counts: dict[str, int] | None = None  # of a copy: the batches that its statistics had seen
         self._cached: CachedWeights | None = None
         self._modes: SwapModes | None = None
+        self._is_by_reference = False
+        self._pointed: set[str] = set()  # the parameters that point at their averages
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The rest is known by identity, which ends with this process.
         return type(self), (self.average, ByValue(self.backup)), {"_counts": self._counts}
+
+    @contextmanager
+    def by_reference(self) -> Iterator[None]:
+        """In the block, a parameter is pointed at its average's memory, and no byte moves.
+
+        An earlier view of it, or a captured CUDA graph, still reads the training weights. So this is for a
+        block that computes nothing, and that begins and ends with the training weights.
+        """
+        was_by_reference = self._is_by_reference
+        self._is_by_reference = was_by_reference or self.average is None
+        try:
+            yield
+        finally:
+            self._is_by_reference = was_by_reference
 
     def apply(self, average: Average, *, in_place: bool) -> None:
         """Put the average into a model that holds its training weights.
@@ -71,22 +89,30 @@ class Swap:
             and weight.numel()
             and not average.backend.hides_weights  # An engine may move or free its buffers.
         }
+        pointed = _can_be_pointed(average, traded) if self._is_by_reference else set()
+        backup = {}
         with torch.inference_mode(False):
-            backup = {
-                name: shadow[name].detach() if name in traded else weight.to(shadow[name].device, copy=True)
-                for name, weight in weights.items()
-            }
+            for name, weight in weights.items():
+                if name in pointed:
+                    backup[name] = tensors[name].data
+                elif name in traded:
+                    backup[name] = shadow[name].detach()
+                else:
+                    backup[name] = weight.to(shadow[name].device, copy=True)
         # Before its first update an average is the training weights, which masters may lag behind.
         is_the_masters = average.backend.hides_weights and not average.progress.num_updates
         with torch.inference_mode():
             for name, weight in weights.items():
-                if name in traded:
+                if name in pointed:
+                    tensors[name].data = shadow[name]
+                elif name in traded:
                     exchange(weight, backup[name])
                     shadow[name].data = weight
                 elif not is_the_masters:
                     weight.copy_(shadow[name])
             self.average = average
             self.backup = backup
+            self._pointed = pointed
             self._counts = None if in_place else _batch_counts(average.model)
             average.is_active = True
         average.backend.publish(average.model, tensors.values())
@@ -110,8 +136,10 @@ class Swap:
                     if name in edited:
                         backup.copy_(weight)
                     _keep_statistics(average, weight)
+                if name in self._pointed:
+                    tensor.data = backup
                 # If the model was moved or cast meanwhile, the average has simply kept the old memory.
-                if address(weight) == address(average):
+                elif address(weight) == address(average):
                     exchange(weight, backup)
                     average.data = backup
                 elif weight.shape == backup.shape:
@@ -142,8 +170,25 @@ class Swap:
             self.average.is_active = False
         self.average = None
         self.backup = {}
+        self._pointed = set()
         self._modes = None
         self._cached = None
+
+
+def _can_be_pointed(average: Average, names: set[str]) -> set[str]:
+    """Those of the parameters that are plain, and whose memory no other tensor of the model has."""
+    if not average.backend.holds_whole_tensors:
+        return set()
+    tensors, shadow = average.read()
+    everything = filter(is_dense, untied(named_tensors(average.model)).values())
+    sharers = Counter(each.untyped_storage().data_ptr() for each in everything)
+    return {
+        name
+        for name in names
+        if type(tensors[name]) is nn.Parameter
+        and sharers[tensors[name].untyped_storage().data_ptr()] == 1
+        and not (tensors[name].is_inference() or shadow[name].is_inference())
+    }
 
 
 def _batch_counts(model: nn.Module) -> dict[str, int]:

@@ -23,6 +23,7 @@ from lightning_kit.ema.averages import TRAINING, Averages
 from lightning_kit.io.conventions import FORMAT, KEY
 from lightning_kit.io.storage import PathLike
 from lightning_kit.pipeline.run import Request, Run, request_of
+from lightning_kit.pipeline.save_hooks import runs_users_hooks
 from lightning_kit.run_storage import Storage, storage_of
 from lightning_kit.trainer.modes import Modes, unmerged
 from lightning_kit.trainer.ranks import failing_together, from_each_rank, on_rank_zero
@@ -41,6 +42,8 @@ def save(run: Run, original: Original, filepath: PathLike, *args: Any, **kwargs:
     with ExitStack() as stack:
         if request.unmerges:
             stack.enter_context(_adapters_unmerged(run, filepath))
+        if request.averages and not runs_users_hooks(trainer, request):
+            stack.enter_context(attached(trainer.lightning_module, Averages).swap.by_reference())
         stack.enter_context(request.using_evaluated(trainer.lightning_module))
         if request.frozen_filter:
             stack.enter_context(storage_of(trainer).base_in_place())
