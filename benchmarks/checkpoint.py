@@ -17,7 +17,8 @@ from pytorch_lightning.callbacks import EMAWeightAveraging, LambdaCallback
 from pytorch_lightning.plugins import AsyncCheckpointIO
 
 from lightning_kit import EMACallback, TrainableOnlyCheckpoint, load_weights
-from lightning_kit.core.nested import copy_tensors
+from lightning_kit.core.attached import attached
+from lightning_kit.ema.averages import Averages
 
 
 class Holder(pl.LightningModule):
@@ -123,21 +124,24 @@ def inspection(path):
 
 def asynchronous(folder, stock, ours):
     """How long training waits. The writer's thread finishes between the timed jobs."""
-    trainers, device = {"stock": stock, "kit": ours}, ours.strategy.root_device
-    trainers["kit"].save_checkpoint(folder / "kit.ckpt")
-    trainers["kit"].strategy.checkpoint_io.teardown()
-    state = copy_tensors(torch.load(folder / "kit.ckpt", weights_only=True), device)
-    jobs = {"copy": lambda: copies.append(copy_tensors(state, device)), "free": (copies := []).clear}
-    for name, trainer in trainers.items():
+    jobs = {}
+    for name, trainer in {"stock": stock, "kit": ours}.items():
         jobs[name] = partial(trainer.save_checkpoint, folder / f"{name}.ckpt")
-        jobs[f"{name} finishes"] = lambda io=trainer.strategy.checkpoint_io: (io.teardown(), os.sync())
-    times = seconds(jobs, 5)
-    waits = (times[name] for name in ("copy", "stock", "kit"))
+        jobs[f"{name} finishes"] = partial(finish, trainer)
+    times = seconds(jobs, 9)
     return (
         "GPT-2, all trained, with an average",
-        *milliseconds(*waits),
-        f"{times['kit'] / times['copy']:.2f}x",
+        *milliseconds(times["stock"], times["kit"]),
+        f"{times['kit'] / times['stock']:.2f}x",
     )
+
+
+def finish(trainer):
+    """Wait for the writer, and update the average: a save in a real run is the first read since a step."""
+    trainer.strategy.checkpoint_io.teardown()
+    os.sync()
+    for average in attached(trainer.lightning_module, Averages).by_name.values():
+        average.step()
 
 
 def main():
@@ -162,7 +166,7 @@ def main():
         )
     memory = "Extra host MB, stock / kit"
     table(["Save", "Stock and fsync", "Kit", "Faster by", "File MB, stock / kit", memory], saved)
-    table(["Save with `AsyncCheckpointIO`", "One copy", "Stock", "Kit", "Of one copy"], [waited])
+    table(["Save with `AsyncCheckpointIO`", "Stock", "Kit", "Of stock's wait"], [waited])
     table(["Load", "`torch.load` and `load_state_dict`", "`load_weights`", "Of stock's time", memory], loaded)
     table(["From the shell", "`import torch`", "`lightning-kit inspect`"], inspected)
 

@@ -7,6 +7,7 @@ with no callbacks shows the noise that is left.
 
 With `--full` every weight trains, the kit has its guard in place of `ExactResume`, and the runs without
 callbacks keep Lightning's `ModelCheckpoint`, as files of that size take their time whoever writes them.
+`--background` gives `AsyncCheckpointIO` to the kit and to those runs, and leaves out the stock stack.
 """
 
 import argparse
@@ -39,6 +40,7 @@ FULL = (
     "~callbacks.exact_resume",
     "+callbacks.guard={_target_:lightning_kit.DivergenceGuard}",
 )
+BACKGROUND = "+trainer.plugins=[{_target_:pytorch_lightning.plugins.AsyncCheckpointIO}]"
 
 
 def trainer_for(way, config, model):
@@ -81,12 +83,13 @@ def run_one_way(config):
     Path("result.json").write_text(json.dumps(result))
 
 
-def measure(overrides, root):
+def measure(ways, overrides, root):
     """Run all ways in turns. A shared machine's speed drifts by more than the kit costs."""
-    running, turns, results = {}, {way: [] for way in WAYS}, {}
+    running, results = {}, {}
+    turns = {way: [] for way in ways}
     try:
-        while len(results) < len(WAYS):
-            for way in (each for each in WAYS if each not in results):
+        while len(results) < len(ways):
+            for way in (each for each in ways if each not in results):
                 folder, start = Path(root, way), time.monotonic()
                 if way not in running:
                     running[way] = launch(way, overrides, folder)
@@ -110,7 +113,7 @@ def measure(overrides, root):
 
     return {
         way: {**results[way], "whole": seconds(way), "fit": seconds(way, *results[way]["fit"])}
-        for way in WAYS
+        for way in ways
     }
 
 
@@ -132,11 +135,16 @@ def compare():
     parser.add_argument("--device", default="cpu", type=torch.device)
     parser.add_argument("--random-weights", action="store_true", help="distilgpt2's shapes, with no download")
     parser.add_argument("--full", action="store_true", help="train every weight, in place of LoRA")
+    parser.add_argument("--background", action="store_true", help="save with AsyncCheckpointIO")
     parser.add_argument("overrides", nargs="*", help="for the experiment, such as trainer.max_steps=700")
     options = parser.parse_args()
     device = options.device
     overrides = [f"trainer.accelerator={device.type}", "+trainer.enable_progress_bar=false"]
     overrides += [f"+full={options.full}", *(FULL if options.full else ())]
+    ways = WAYS
+    if options.background:
+        ways = WAYS[:-1]
+        overrides.append(BACKGROUND)
     if device.index is not None:
         overrides.append(f"trainer.devices=[{device.index}]")
 
@@ -151,7 +159,7 @@ def compare():
 
             for kind in (AutoTokenizer, AutoModelForCausalLM):
                 kind.from_pretrained("distilbert/distilgpt2").save_pretrained(model)
-        results = measure([f"model.name='{model}'", *overrides, *options.overrides], root)
+        results = measure(ways, [f"model.name='{model}'", *overrides, *options.overrides], root)
 
     compared = {"fit": "Fit", "whole": "Whole job", "host": "Peak RAM"}
     if device.type == "cuda":
@@ -167,6 +175,8 @@ def compare():
         for way, each in results.items()
     ]
     title = "All of distilgpt2" if options.full else "LoRA on distilgpt2"
+    if options.background:
+        title += ", saved in the background"
     table([title, *compared.values(), "Checkpoints", "Validation loss"], rows)
 
 

@@ -5,6 +5,7 @@ Only the watchers' own hooks are timed, on gradients that are already in place.
 
 import logging
 import os
+import sys
 import tempfile
 import warnings
 from unittest import mock
@@ -14,13 +15,19 @@ import torch
 import wandb
 from common import gpt2, options, seconds, small_tensors, table
 from pytorch_lightning.loggers import CSVLogger, WandbLogger
+from torch.optim import SGD
 
 from lightning_kit import WatchCallback
 
 REPEATS = 1000
 
 
-class Idle(torch.optim.Optimizer):
+class Foreign(torch.optim.Optimizer):
+    """Not one of torch's, so the watcher looks whether its step changes the gradients."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
     def step(self, closure=None):
         return closure and closure()
 
@@ -28,12 +35,14 @@ class Idle(torch.optim.Optimizer):
 class Bench(pl.LightningModule):
     """Runs `measure` inside a real fit, in place of training."""
 
-    def __init__(self, net, measure):
+    def __init__(self, net, measure, optimizer):
         super().__init__()
-        self.net, self.measure = net, measure
+        self.net = net
+        self.measure = measure
+        self.optimizer_class = optimizer
 
     def configure_optimizers(self):
-        return Idle(self.parameters(), {})
+        return self.optimizer_class(self.parameters())
 
     def training_step(self, batch):
         raise NotImplementedError
@@ -45,13 +54,14 @@ class Bench(pl.LightningModule):
         return -1
 
 
-def within_fit(net, measure, callbacks, logger, device):
-    module = Bench(net, measure)
+def within_fit(net, measure, callbacks, logger, device, optimizer):
+    module = Bench(net, measure, optimizer)
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
     trainer = pl.Trainer(
         accelerator=device.type, devices=1, max_epochs=1, callbacks=callbacks, logger=logger, **quiet
     )
-    trainer.fit(module, [0])
+    with mock.patch.object(sys.modules[SGD.__module__], "sgd"):  # The update itself is not timed.
+        trainer.fit(module, [0])
     return module.result
 
 
@@ -71,7 +81,7 @@ def steps(callback, module, count=1):
     return job
 
 
-def beside_wandb(net, log, device, folder):
+def beside_wandb(net, log, optimizer, device, folder):
     ours = WatchCallback(log, log_freq=1)
 
     def measure(module):
@@ -93,7 +103,7 @@ def beside_wandb(net, log, device, folder):
         # W&B's own process goes on with a row after `log` returns, and would slow down the next job.
         return seconds({**jobs, "read": lambda: [each.sum() for each in gradients]}, rounds=7, pause=1)
 
-    times = within_fit(net, measure, [ours], WandbLogger(save_dir=folder, offline=True), device)
+    times = within_fit(net, measure, [ours], WandbLogger(save_dir=folder, offline=True), device, optimizer)
     wandb.finish()
     return (
         f"{times['ours'] * 1e3:.0f} ms",
@@ -111,11 +121,10 @@ def unwatched(net, device, folder):
         def measure(module):
             return seconds({"steps": steps(callback, module, REPEATS)})["steps"]
 
-        return within_fit(net, measure, [callback], CSVLogger(folder), device) / REPEATS
+        return within_fit(net, measure, [callback], CSVLogger(folder), device, Foreign) / REPEATS
 
-    return cost(callback) - cost(
-        pl.Callback()
-    )  # In a fit of its own, as a watcher sees every optimizer's step.
+    # In a fit of its own, as a watcher sees every optimizer's step.
+    return cost(callback) - cost(pl.Callback())
 
 
 def main():
@@ -126,12 +135,12 @@ def main():
     models = {"GPT-2": gpt2, "2,000 small tensors": small_tensors}
     with tempfile.TemporaryDirectory() as folder:
         rows = [
-            (name, log, *beside_wandb(build(), log, device, folder))
+            (name, log, optimizer.__name__, *beside_wandb(build(), log, optimizer, device, folder))
             for name, build in models.items()
-            for log in ("gradients", "all")
+            for log, optimizer in (("gradients", SGD), ("all", SGD), ("gradients", Foreign))
         ]
         ours = ("WatchCallback", "Of it in W&B's `log`", "Of one read of the gradients")
-        table(("Watched step", "log", *ours, "wandb.watch", "Cheaper by"), rows)
+        table(("Watched step", "log", "Optimizer", *ours, "wandb.watch", "Cheaper by"), rows)
         rows = [
             (name, f"{unwatched(build(), device, folder) * 1e6:,.0f} µs") for name, build in models.items()
         ]
