@@ -21,7 +21,10 @@ _STARTED = "LIGHTNING_KIT_RUN_STARTED"
 
 def _run_name(name: object) -> str | None:
     if isinstance(name, float):  # 1.10 and 1.1 would continue each other.
-        raise ConfigError(f"run_name was read as the number {name}. Quote it, as in 'run_name=\"1.10\"'.")
+        raise ConfigError(
+            f"run_name was read as the number {name}, so 1.10 and 1.1 would continue each other. "
+            "Quote it, as in 'run_name=\"1.10\"'."
+        )
     return None if name in (None, "", "None") else str(name)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from lightning_kit import old_pickles as old_pickles
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _EXPORTS = {
     "callbacks.ema": ["EMACallback"],

@@ -71,7 +71,10 @@ def locate(key: str, target: Any, package: str | None = None) -> Any:
             return hydra.utils.instantiate({"_target_": path, "_partial_": True})
     except (InstantiationException, OmegaConfBaseException) as error:
         if error.__cause__ is None:
-            raise ConfigError(f"{key}: Hydra refuses {path!r}. {error}") from error
+            raise ConfigError(
+                f"{key}: Hydra refuses {path!r}. {error}\n"
+                "Build it in your own code, or add it to the app's execution_whitelist."
+            ) from error
         module, _, name = path.rpartition(".")
         classes = [each for each in dir(sys.modules.get(module)) if each[0].isupper()]
         hint = suggest(name, classes) if classes else str(error.__cause__.__cause__ or error.__cause__)

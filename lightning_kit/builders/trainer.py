@@ -24,7 +24,10 @@ def build_trainer(config: Any) -> pl.Trainer:
     """
     sections = config if isinstance(config, Mapping) else read("config", config)
     if not isinstance(sections, Mapping):
-        raise ConfigError(f"build_trainer needs a mapping, not a {type(config).__name__}.")
+        raise ConfigError(
+            f"build_trainer needs a mapping, not a {type(config).__name__}. "
+            "Pass one with a `trainer` section, or the Trainer's arguments alone."
+        )
     # Only these are resolved: the rest of the app's config is none of our business.
     present = [name for name in ("trainer", *_GROUPS) if name in list(sections)]
     valid = ["trainer", "_target_", *_GROUPS, *inspect.signature(pl.Trainer).parameters]

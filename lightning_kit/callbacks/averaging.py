@@ -85,7 +85,8 @@ class AveragingCallback(PlainPickle, Averager):
         if not self._has_stepped and trainer.fit_loop.total_batch_idx > self._first_batch + 1:
             warn(
                 f"{type(self).__name__} averaged nothing in this fit: no optimizer took a step on the "
-                "module's parameters. Return the one that changes them from configure_optimizers."
+                "module's parameters. Step one in training_step, "
+                "or return the one that changes them from configure_optimizers."
             )
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:

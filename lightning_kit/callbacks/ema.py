@@ -120,7 +120,8 @@ class EMACallback(AveragingCallback):
         trained = {id(parameter) for parameter in self._module.parameters() if parameter.requires_grad}
         if any(id(parameter) in trained for parameter in module.parameters()):
             raise ConfigError(
-                "copy_to got a module that shares parameters with the trained one. Pass a copy."
+                "copy_to got a module that shares parameters with the trained one. "
+                "Pass a copy.deepcopy of it."
             )
         with unmerged(self._module), use_weights(self._module, self.name), reloading(module):
             backend = backend_of(self._module)

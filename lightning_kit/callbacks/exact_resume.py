@@ -72,7 +72,10 @@ class ExactResume(PlainPickle, CheckpointSection):
 def _refuse_what_cannot_be_replayed(trainer: pl.Trainer) -> None:
     device = trainer.strategy.root_device
     if device.type not in ("cpu", "cuda", "mps"):
-        raise ConfigError(f"ExactResume cannot seed the generator of {device}. Remove the callback.")
+        raise ConfigError(
+            f"ExactResume cannot seed the generator of {device}: "
+            "it knows the CPU, CUDA and MPS. Remove the callback."
+        )
     if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
         raise ConfigError(
             "ExactResume cannot count the batches that training_step takes from `dataloader_iter`. "

@@ -184,7 +184,10 @@ class HparamLogger(PlainPickle, CheckpointSection):
         if writer is None:
             return
         if count and trainer_backend(trainer).hides_sizes:
-            warn(f"Parameter counts are not logged: {type(trainer.strategy).__name__} hides the true sizes.")
+            warn(
+                f"Parameter counts are not logged: {type(trainer.strategy).__name__} hides the true sizes. "
+                "Training is unaffected. FSDPStrategy shows them with use_orig_params=True."
+            )
         elif count:
             writer.send(count_parameters(trainer.lightning_module))
         writer.finish()

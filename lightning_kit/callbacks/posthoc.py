@@ -78,7 +78,10 @@ class PostHocEMACallback(AveragingCallback):
             return
         runs = {average.progress.run for average in self._averages()}
         if len(runs) > 1:
-            raise ConfigError("sigma_rels has changed since this run began. Resume with the widths it had.")
+            raise ConfigError(
+                "sigma_rels has changed since this run began. Resume with the widths it had. "
+                "reconstruct_ema makes any other width afterwards."
+            )
         run = runs.pop() or trainer.strategy.broadcast(uuid.uuid4().hex[:8])
         for average in self._averages():
             average.progress.run = run

@@ -152,7 +152,10 @@ class WatchCallback(PlainPickle, Callback):
             if nodes:
                 send_graph(trainer.loggers, nodes)
             else:
-                warn("log_graph=True saw no watched module run. It cannot see inside torch.compile.")
+                warn(
+                    "log_graph=True saw no watched module run. It cannot see inside torch.compile. "
+                    "Record the graph in a run without it, whose first batch calls those modules."
+                )
         if self._watcher and not self._stopped:
             self._watcher.end_batch()
 

@@ -145,7 +145,10 @@ class LoadPlan:
         warn(f"{cause} The module keeps that one, and has no average.")
 
     def _start_afresh(self, name: str, checkpoint: Checkpoint) -> None:
-        message = f"{self.path} holds no average called {name!r}, so a new one starts here."
+        message = (
+            f"{self.path} holds no average called {name!r}, so a new one starts here. "
+            "If the run had one, check the callback's name=."
+        )
         foreign = [] if self._section else list(find_averages(checkpoint, "state_dict").values())
         if foreign:
             message += f" To keep its {foreign[0].layout} average, use `lightning-kit import`."

@@ -91,7 +91,10 @@ class CheckpointReader:
             path, trusted=self.trusted, read_tensors=self._read_tensors, lazy=self._lazy
         )
         if not is_same_save(self.checkpoint, sibling.checkpoint):
-            warn(f"{path} is from another run or step than {self.path}, and is not read as its average.")
+            warn(
+                f"{path} is from another run or step than {self.path}, and is not read as its average. "
+                "Put the right file in its place."
+            )
             return self.foreign_within
         return find_averages(self.checkpoint, self.state_key, sibling.checkpoint)
 

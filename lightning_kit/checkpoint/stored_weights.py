@@ -73,7 +73,8 @@ class StoredWeights:
         if unlinked := sorted(averages.weights[TRAINING].keys() - set(averages.names.values())):
             warn(
                 f"The module's save hooks dropped or rewrote {first_names(unlinked)}. What they stored for "
-                f"these comes from the {averages.evaluated!r} weights, not from {weights!r}."
+                f"these comes from the {averages.evaluated!r} weights, not from {weights!r}. "
+                "Load the evaluated weights, or stop the hooks from changing these."
             )
         wanted = {**averages.weights[TRAINING], **averages.weights[weights]}
         return {

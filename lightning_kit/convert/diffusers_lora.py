@@ -79,7 +79,7 @@ def _active_adapters(reader: CheckpointReader, submodule: str | None) -> dict[st
     if not chosen:
         raise ConfigError(
             f"No adapter was active in {submodule or 'the module'} when {reader.path} was saved. These "
-            f"models have adapters: {', '.join(described)}."
+            f"models have adapters: {', '.join(described)}. Name an active one with submodule=."
         )
     trained = next(iter(chosen.values())).get("trained_outside", [])
     for model in chosen:

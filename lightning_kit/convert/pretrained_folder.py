@@ -118,7 +118,8 @@ class PretrainedExport:
                         source = self._load(self.record.source, subfolder=subfolder)
                     return self.reader.state(weights, self.name, only=only, base_from=source)
             raise BaseMismatchError(
-                f"{error} They were also looked for in {self.record.source}, on this machine alone."
+                f"{error} They were also looked for in {self.record.source}, on this machine alone. "
+                "Download that model, or put its folder back. A relative path counts from the working folder."
             ) from error
 
     def _load(self, folder: str, **options: Any) -> Any:
@@ -197,7 +198,7 @@ def _find_class(name: str, *, is_config: bool = False) -> Any:
     if not (isinstance(found, type) and issubclass(found, bases)):
         raise ConfigError(
             f"The class {name} is not one of transformers' or diffusers' own. Import it, and then call "
-            "export_weights in that process."
+            "export_weights in that process. No other code that a file names is imported."
         )
     return found
 

@@ -15,4 +15,7 @@ def check_rest_of_module(model: str, trained: Collection[str], keys: Iterable[st
             f".safetensors file, which has every weight, or pass submodule={model!r} for that part alone."
         )
     if rest := outside(model, keys):
-        warn(f"The folder will hold {model} alone, without {first_names(rest)}.")
+        warn(
+            f"The folder will hold {model} alone, without {first_names(rest)}. "
+            f"A .safetensors export has those too. Pass submodule={model!r} to silence this."
+        )

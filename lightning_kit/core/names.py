@@ -125,7 +125,8 @@ def select(argument: str, patterns: Iterable[str], names: Collection[str]) -> se
             near = difflib.get_close_matches(pattern, filter(None, known), n=3, cutoff=0)
             raise ConfigError(
                 f"{argument}={pattern!r} matches nothing in the model. "
-                f"Nearest names: {', '.join(near) or 'none'}."
+                f"Nearest names: {', '.join(near) or 'none'}. "
+                "Check it against named_parameters() or named_buffers()."
             )
         selected |= found
     return selected

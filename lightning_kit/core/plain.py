@@ -93,7 +93,10 @@ class Converter:
 
     def warn_of_cuts(self) -> None:
         if self._cuts:
-            warn(f"Some settings are recorded only in part, up to {CUT}: {first_names(self._cuts)}.")
+            warn(
+                f"Some settings are recorded only in part, up to {CUT}: {first_names(self._cuts)}. "
+                "They are cyclic or too large. Keep such data out of the config."
+            )
 
     def _convert_text(self, text: str, path: str) -> str:
         # Clean more than is kept, so that the cut cannot leave half of a secret unrecognised.

@@ -53,7 +53,8 @@ class Averages:
             raise ConfigError(
                 f"This {type(self.model).__name__} has no weights called {weights!r}. "
                 f"{suggest(weights, names)} "
-                "An average belongs to the LightningModule that an EMACallback has run on."
+                "An average belongs to the LightningModule that an EMACallback has run on. "
+                "Fit or load first, and pass that module itself."
             )
         with uninterrupted():
             self.requests.append(weights)

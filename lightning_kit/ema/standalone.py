@@ -79,7 +79,10 @@ class EMA:
     def restore(self) -> None:
         """Bring back the training weights, bit for bit."""
         if not self._is_applied:
-            raise LightningKitError("The average is not applied, so there is nothing to restore.")
+            raise LightningKitError(
+                "The average is not applied, so there is nothing to restore. "
+                "`with average.applied():` pairs the two calls."
+            )
         with uninterrupted():
             self._swap.restore()
             self._is_applied = False
@@ -157,7 +160,10 @@ class EMA:
 
     def _refuse_if_applied(self, call: str) -> None:
         if self._is_applied:
-            raise LightningKitError(f"The average is applied to the model. Call restore() before {call}.")
+            raise LightningKitError(
+                f"The average is applied to the model. Call restore() before {call}. "
+                "`with average.applied():` pairs the two calls."
+            )
 
 
 def _refuse_one_ranks_parts(saved: dict[str, Tensor]) -> None:
@@ -165,5 +171,5 @@ def _refuse_one_ranks_parts(saved: dict[str, Tensor]) -> None:
     if len(set(gather_from_ranks("EMA.load_state_dict", digest(saved)))) == 1:
         raise CheckpointError(
             "The saved average is another model's, or holds only one rank's part of each tensor. Build the "
-            "model as it was when the average was saved, or start a new average."
+            "model as it was when the average was saved, load each rank's own file, or start a new average."
         )

@@ -61,7 +61,10 @@ def _open_best(trainer: pl.Trainer, *, lazy: bool) -> CheckpointReader:
     tracker = best_tracker(trainer)
     recorded = tracker.best_model_path
     if not recorded:
-        raise CheckpointError(f"export_best=True, but no checkpoint was saved for {tracker.monitor!r}.")
+        raise CheckpointError(
+            f"export_best=True, but no checkpoint was saved for {tracker.monitor!r}. "
+            "Log that metric, so that its ModelCheckpoint saves one."
+        )
     found = list(filter(exists, _candidate_paths(trainer, recorded, tracker.dirpath)))
     storage = storage_of(trainer)
     # A plugin may keep its files where no file system shows them.

@@ -61,7 +61,8 @@ class Exporter:
             rescue = trainer.strategy.broadcast(rescue)
             trainer.save_checkpoint(rescue, weights_only=False)
             raise CheckpointError(
-                f"Training is complete and saved in {rescue}, but {self.path} was not written: {error}"
+                f"Training is complete and saved in {rescue}, but {self.path} was not written: {error}\n"
+                "Mend that, load the saved file, and call export_executable."
             ) from error
 
     def export_untrained(

@@ -187,7 +187,10 @@ def _check_lacking(exported: nn.Module, lacking: Mapping[str, Tensor], path: Pat
             "itself, freeze them there."
         )
     if names:
-        warn(f"{path} lacks {first_names(names)}, so the export has the values that the class gives them.")
+        warn(
+            f"{path} lacks {first_names(names)}, so the export has the values that the class gives them. "
+            "That is right only if it builds them as they were in the run."
+        )
 
 
 def _example(exported: nn.Module, submodule: str | None, saved: Record | None, path: PathLike) -> Call:

@@ -51,7 +51,10 @@ class Executable:
         try:
             return self._program(*args, **kwargs)
         except AssertionError as error:  # How torch reports a condition on sizes that the trace relied on.
-            raise ConfigError(f"{self!r} was not exported for inputs of these sizes. {error}") from error
+            raise ConfigError(
+                f"{self!r} was not exported for inputs of these sizes. {error}\n"
+                "Export it again with dynamic_shapes and an example of such a size."
+            ) from error
 
     def __repr__(self) -> str:
         return f"{self._record.model}({show_all(self._record.inputs or {})})"
@@ -167,4 +170,6 @@ def _usable_device(device: str | torch.device | None) -> torch.device:
     try:
         return torch.empty(0, device="cpu" if device is None else device).device
     except (RuntimeError, AssertionError, TypeError) as error:
-        raise ConfigError(f"device={device!r} cannot be used here: {error}") from error
+        raise ConfigError(
+            f"device={device!r} cannot be used here: {error}\nLeave device out for the CPU."
+        ) from error

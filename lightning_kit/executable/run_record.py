@@ -62,7 +62,10 @@ def rng_of_this_rank(trainer: pl.Trainer, record: Record, path: str) -> dict[str
             if saved_on_exception
             else f"holds the random state of {len(record.rng)} of the {trainer.world_size} ranks"
         )
-        warn(f"{path} {whose}. The other ranks keep their present state.")
+        warn(
+            f"{path} {whose}. The other ranks keep their present state. "
+            "To restore theirs too, resume from a regular checkpoint, on as many ranks."
+        )
     return record.rng[trainer.global_rank] if trainer.global_rank < len(record.rng) else None
 
 

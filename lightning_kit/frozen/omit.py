@@ -151,7 +151,8 @@ class FrozenFilter:
             size = format_size(sum(map(content_size, changed.values())))
             log.info(
                 f"{len(changed)} frozen tensors ({size}) stay in the checkpoint, because they were trained, "
-                f"loaded, added or changed after the base was recorded: {first_names(sorted(changed))}."
+                f"loaded, added or changed after the base was recorded: {first_names(sorted(changed))}. "
+                "If they are pretrained, load them in __init__, setup or configure_model."
             )
 
     def _find_file(self, files: BaseFiles, base: Base, folder: str, needed: set[str]) -> str | None:

@@ -44,7 +44,10 @@ def log_hyperparameters(
     loggers = as_list(logger)
     check_names(key_prefix, extras)
     if not loggers:
-        warn("log_hyperparameters was given no logger, so nothing was logged.")
+        warn(
+            "log_hyperparameters was given no logger, so nothing was logged. "
+            "Pass one, such as trainer.loggers."
+        )
     elif is_rank_zero():
         settings = extras if config is None else {"config": by_attributes(config), **extras}
         logs_its_own = getattr(model, "_log_hyperparams", False)
@@ -77,7 +80,8 @@ def count_parameters(model: nn.Module) -> dict[str, int]:
     """Count a tied parameter once, and a sharded one whole."""
     if unbuilt := unbuilt_parameters(model):
         warn(
-            f"The parameter counts leave out {first_names(unbuilt)}: lazy layers have no size until they run."
+            f"The parameter counts leave out {first_names(unbuilt)}: lazy layers have no size until they "
+            "run. Run them once before they are counted."
         )
     built = [parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
     backend = backend_of(model)

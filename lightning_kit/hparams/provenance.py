@@ -32,7 +32,10 @@ def hydra_job_config() -> Any:
         settings = job.hydra_cfg if type(job) is JobReturn else None
         if settings is not None and settings.hydra.runtime.output_dir is published.runtime.output_dir:
             return job.cfg
-    warn("HparamLogger logs Hydra's config without the job's own changes. Pass it: HparamLogger(config).")
+    warn(
+        "HparamLogger logs Hydra's config without the job's own changes, "
+        "which gc.freeze() can hide. Pass it: HparamLogger(config)."
+    )
     composed = published._get_parent()
     return OmegaConf.masked_copy(composed, [key for key in composed if key != "hydra"])
 

@@ -72,7 +72,10 @@ def _tolerating(logger: Any, values: dict[str, Any]) -> Iterator[None]:
     except LightningKitWarning:  # Raised under `-W error`.
         raise
     except Exception as error:
-        warn(f"{type(logger).__name__} did not take {first_names(values)}: {error!r}. The run goes on.")
+        warn(
+            f"{type(logger).__name__} did not take {first_names(values)}: {error!r}. The run goes on. "
+            "Check that logger's set-up."
+        )
 
 
 class _TensorBoardEntry(Wrapper):
@@ -145,7 +148,10 @@ def _send_to_mlflow(logger: Any, values: dict[str, Any]) -> None:
         taken.add(name)
         text = str(value)
         if len(text) > _MLFLOW_VALUE_LENGTH:
-            warn(f"MLflow keeps only the first {_MLFLOW_VALUE_LENGTH} characters of {key}.")
+            warn(
+                f"MLflow keeps only the first {_MLFLOW_VALUE_LENGTH} characters of {key}. "
+                "Keep large data out of the config."
+            )
             text = text[: _MLFLOW_VALUE_LENGTH - len(CUT)] + CUT
         latest = None
         free = name

@@ -53,7 +53,8 @@ def load_file(
         ) from error
     except (AttributeError, ImportError) as error:
         raise CheckpointError(
-            f"{shown} holds a pickled class that cannot be imported here: {error}."
+            f"{shown} holds a pickled class that cannot be imported here: {error}. "
+            "Make it importable under its old name."
         ) from error
     except (RuntimeError, *_BROKEN_PICKLE) as error:
         if "explicit pickle_module" in str(error):

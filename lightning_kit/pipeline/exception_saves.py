@@ -51,7 +51,8 @@ class ExceptionSaves:
         exception = current_failure()
         if exception and self._skips_collectives() and storage_of(self._trainer).needs_all_ranks:
             exception.add_note(
-                "No checkpoint was saved on this exception: other ranks hold shards, and went on."
+                "No checkpoint was saved on this exception: other ranks hold shards, and went on. "
+                "Resume from the last regular checkpoint."
             )
             raise exception
         return True

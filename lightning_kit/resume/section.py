@@ -137,4 +137,7 @@ def _changes(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
 
 def _warn_inexact(path: str, reasons: list[str]) -> None:
     if reasons:
-        warn(f"The run continues from {path}, but not exactly as it would have: {'; '.join(reasons)}.")
+        warn(
+            f"The run continues from {path}, but not exactly as it would have: {'; '.join(reasons)}. "
+            "For a bit-identical run, undo the change or resume from another file."
+        )

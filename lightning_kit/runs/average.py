@@ -138,7 +138,9 @@ def average_files(
         needed = count or 1
         if len(mean.paths) < needed:
             raise ConfigError(
-                f"Too few distinct checkpoints qualify: {len(mean.paths)}, and {needed} are needed."
+                f"Too few distinct checkpoints qualify: {len(mean.paths)}, and {needed} are needed. "
+                "Copies, links, earlier means, marked files and, for --best, files without a score "
+                "do not count. Ask for fewer."
             )
         checkpoint = as_checkpoint(mean, weights)
     if marks:
@@ -187,7 +189,8 @@ def as_checkpoint(mean: Mean, weights: str | None) -> Checkpoint:
     if left := [str(key) for key in kept if key in holders and kept[key] is not state]:
         warn(
             f"The average under {first_names(left)} is that of {reader.path} alone, and no mean. A module "
-            "that restores and evaluates it would not be evaluating the mean."
+            "that restores and evaluates it would not be evaluating the mean. "
+            "Evaluate the module's own weights: --weights ema makes them the mean of those averages."
         )
     return {**kept, KEY: ours}
 

@@ -128,7 +128,10 @@ class Mean:
         built_so = newest.reader.checkpoint.get(KEY, {}).get("constant_nan", ())
         floats = (key for key in state if newest.has_floats(key) and not newest.is_quantized(key))
         if nans := [key for key in floats if key not in built_so and state[key].isnan().any()]:
-            warn(f"The average has NaN in {first_names(nans)}, as {newest.path} has.")
+            warn(
+                f"The average has NaN in {first_names(nans)}, as {newest.path} has. "
+                "If that run diverged, leave its file out."
+            )
         return state
 
     def _check_base(self, file: FileWeights) -> None:

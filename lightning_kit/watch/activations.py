@@ -49,7 +49,8 @@ class Activations(Collector):
             self._has_warned = True
             warn(
                 "log='activations' saw no watched module run. It cannot see inside torch.compile: compile "
-                "the model's blocks one by one to see their outputs. modules= must name modules."
+                "the model's blocks one by one to see their outputs. modules= must name modules "
+                "that training_step calls."
             )
 
     def scalars(self) -> dict[str, float]:

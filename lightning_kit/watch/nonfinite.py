@@ -57,5 +57,8 @@ class NonfiniteCounts(Collector):
     def warn_of(self, kind: str, counts: dict[str, int]) -> None:
         if counts and not self.has_warned:
             self.has_warned = True
-            advice = "The nonfinite/ keys count them. on_nonfinite='raise' stops at the first bad gradient."
+            advice = (
+                "The nonfinite/ keys count them. on_nonfinite='raise' stops at the first bad gradient. "
+                "Trainer(detect_anomaly=True) finds the operation that makes a NaN."
+            )
             warn(f"{self.describe(kind, counts)} {advice}")

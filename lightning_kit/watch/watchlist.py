@@ -59,7 +59,10 @@ class Watchlist:
             if self._names is None or matching([pattern], self._watched(self._names)):
                 self._dropped.append(pattern)
             else:
-                warn(f"unwatch({pattern!r}) changes nothing: nothing of that name is being watched.")
+                warn(
+                    f"unwatch({pattern!r}) changes nothing: nothing of that name is being watched. "
+                    "Check the name."
+                )
 
     def parameters(self, model: nn.Module, backend: Backend) -> dict[str, nn.Parameter]:
         """Each watched parameter once, under the first of its watched names."""

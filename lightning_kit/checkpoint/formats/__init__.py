@@ -55,7 +55,9 @@ def read_outline(path: PathLike) -> Iterator[Outline]:
         except (CheckpointError, OSError):
             raise
         except Exception as error:
-            raise CheckpointError(f"{path} is not a checkpoint, or is damaged ({error!r:.100}).") from error
+            raise CheckpointError(
+                f"{path} is not a checkpoint, or is damaged ({error!r:.100}). {USE_ANOTHER}"
+            ) from error
 
 
 def local_checkpoint(path: PathLike) -> AbstractContextManager[Path]:
@@ -111,7 +113,8 @@ def _whole_folder(folder: PathLike, shown: PathLike) -> type[FolderContainer]:
     if container is None:
         names = " or ".join(each.last_file for each in _formats(FolderContainer))
         raise CheckpointError(
-            f"{shown} is a folder, but no whole sharded checkpoint: it has no file called {names}."
+            f"{shown} is a folder, but no whole sharded checkpoint: it has no file called {names}. "
+            "Check the path, and copy the shards from every node."
         )
     return container
 

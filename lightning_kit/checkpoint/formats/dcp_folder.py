@@ -14,7 +14,7 @@ from lightning_kit.checkpoint.formats.rank_files import add_rank_files, sharded_
 from lightning_kit.checkpoint.sections import Checkpoint
 from lightning_kit.core.messages import first_names
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.conventions import KEY, check_size
+from lightning_kit.io.conventions import KEY, USE_ANOTHER, check_size
 from lightning_kit.io.storage import PathLike
 from lightning_kit.io.torch_file import load_file
 from lightning_kit.io.zips import has_checksums, verify_archive
@@ -57,7 +57,9 @@ def read_index(file: Path, shown: PathLike, *, trusted: bool) -> Any:
         index = _IndexUnpickler(io.BytesIO(file.read_bytes())).load()
         size = sum(piece.length for where, piece in index.storage_data.items() if where.offset is None)
     except Exception as error:  # Damaged bytes can fail in any way.
-        raise CheckpointError(f"{shown} is damaged: its .metadata cannot be read ({error}).") from error
+        raise CheckpointError(
+            f"{shown} is damaged: its .metadata cannot be read ({error}). {USE_ANOTHER}"
+        ) from error
     check_size(size, shown, trusted=trusted)
     return index
 

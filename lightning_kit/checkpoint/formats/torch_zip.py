@@ -11,7 +11,7 @@ from lightning_kit.checkpoint.formats.container import FileContainer, Load, Othe
 from lightning_kit.checkpoint.formats.outline import Outline, OutlineUnpickler
 from lightning_kit.core.versions import record_size
 from lightning_kit.errors import CheckpointError
-from lightning_kit.io.conventions import check_size
+from lightning_kit.io.conventions import USE_ANOTHER, check_size
 from lightning_kit.io.storage import PathLike
 from lightning_kit.io.zips import has_checksums, is_folder, name_within, refuse_other_compression
 
@@ -51,7 +51,7 @@ class TorchZip(TorchFile):
         if records and not starts_as_torchs:
             return Outline(None)  # An executable.
         error = CheckpointError if starts_as_torchs else OtherFormat
-        raise error(f"{shown} is truncated, or its directory is damaged.")
+        raise error(f"{shown} is truncated, or its directory is damaged. {USE_ANOTHER}")
 
     def has_checksums(self) -> bool:
         return has_checksums(self.path)
@@ -94,7 +94,7 @@ def _read_pickle(records: Any, file: IO[bytes], shown: PathLike) -> Any:
     data = records.get_record(_PICKLE)
     is_checked = isinstance(records, _Records)
     if not (is_checked or _has_its_checksum(data, file, records.get_record_offset(_PICKLE))):
-        raise CheckpointError(f"{shown} is damaged: the record {_PICKLE} fails its checksum.")
+        raise CheckpointError(f"{shown} is damaged: the record {_PICKLE} fails its checksum. {USE_ANOTHER}")
     return OutlineUnpickler(io.BufferedReader(io.BytesIO(data), 2**16)).load()  # It is faster with `peek`.
 
 

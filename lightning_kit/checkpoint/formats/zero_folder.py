@@ -77,7 +77,11 @@ class ZeroFolder(FolderContainer):
                 "cannot put together. Load it with DeepSpeed."
             )
         if read_tensors and KEY not in first and _excludes_frozen(first):
-            warn(f"{self.shown} was saved with exclude_frozen_parameters, and lacks any frozen parameters.")
+            warn(
+                f"{self.shown} was saved with exclude_frozen_parameters, and lacks any frozen parameters. "
+                "Export an adapter or a trained submodule, or load it into a module that has its base, "
+                "with `strict_loading = False`."
+            )
 
         shapes = {name: shape for group in first["param_shapes"] or () for name, shape in group.items()}
         if self._is_split:
@@ -150,7 +154,10 @@ def _subfolder(folder: str) -> str:
     with filesystem.open(inner, "rb") as file:
         name = str(file.read(256).decode(errors="replace").strip())
     if name not in names_in(folder):
-        raise CheckpointError(f"{folder} is incomplete: the subfolder that {LATEST_FILE!r} names is missing.")
+        raise CheckpointError(
+            f"{folder} is incomplete: the subfolder that {LATEST_FILE!r} names is missing. "
+            "Copy it from where it was written."
+        )
     return name
 
 

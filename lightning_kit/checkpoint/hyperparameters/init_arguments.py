@@ -102,6 +102,7 @@ def lightnings_hyperparameters(reader: CheckpointReader, *, with_optimizers: boo
         block_other_loaders(entries, lacking, reader.checkpoint["pytorch-lightning_version"])
         warn(
             f"The export has only stand-ins for {first_names([*map(dotted, lacking)])}, so Lightning's "
-            "load_from_checkpoint will refuse it. Pickled objects come along with trusted=True (--trusted)."
+            "load_from_checkpoint will refuse it. Pickled objects come along with trusted=True (--trusted). "
+            "Or load the export with lightning_kit's load_from_checkpoint and init_args."
         )
     return entries

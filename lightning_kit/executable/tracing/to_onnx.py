@@ -42,13 +42,16 @@ def write_onnx(
     _name_sizes(model, comparison.sizes)
     data = _save(model, file, path)
     described = _describe(outputs)
-    remedy = f"On the CPU it lacks many operators in bfloat16 and float64. {_OTHERWISE}"
+    remedy = (
+        f"On the CPU it lacks many operators in bfloat16 and float64. {_OTHERWISE} "
+        "After a run in bf16-true, export from a checkpoint."
+    )
     with explained(ConfigError, f"ONNX Runtime cannot open the export of {record.model}", remedy):
         saved = OnnxProgram(file.name, list(call.arguments), described)
     if limits := comparison.check_unguarded(saved, program):
         warn(
             f"The export of {record.model} holds only if {' and '.join(limits)}. ONNX Runtime does not "
-            "check that, so whoever calls it must."
+            "check that, so whoever calls it must. Or remove the branch on that size."
         )
     versions = record.versions | runtime_version()
     record = record.model_copy(

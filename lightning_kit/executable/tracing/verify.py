@@ -115,7 +115,11 @@ class Comparison:
             difference = self._difference_at(saved, base)
         except Exception:  # Cutting an example can spoil it, as it does a graph's edge list.
             base = example
-            with explained(ConfigError, f"{self.name} does not run on the CPU with the example inputs"):
+            with explained(
+                ConfigError,
+                f"{self.name} does not run on the CPU with the example inputs",
+                "Change its forward or the example, or export a part of the model.",
+            ):
                 difference = self._difference_at(saved, base)
         if difference:
             raise self._refusal(advice, difference)

@@ -107,7 +107,9 @@ def write_executable(
     """
     _refuse_objects(call.arguments, "Input", "Pass tensors, or set export_module to a part that takes them.")
     if not tensors_in(call.arguments):
-        raise ConfigError("The example inputs hold no tensor, so there is nothing to export.")
+        raise ConfigError(
+            "The example inputs hold no tensor, so there is nothing to export. Give a real batch."
+        )
     with plain_execution():
         sizes = DynamicSizes(call, dynamic_shapes)
         call = sizes.traceable(call.map(lambda _, tensor: tensor.detach().cpu()))
@@ -125,7 +127,11 @@ def write_executable(
 
 
 def _write_pt2(file: IO[bytes], program: ExportedProgram, comparison: Comparison, record: Record) -> Record:
-    with explained(CheckpointError, f"The program of {record.model} could not be saved and read back"):
+    with explained(
+        CheckpointError,
+        f"The program of {record.model} could not be saved and read back",
+        "Torch cannot serialise something in it. Export a part of the model without that.",
+    ):
         torch.export.save(program, file)
         file.seek(0)
         saved = load_program(file).module()

@@ -124,7 +124,8 @@ class GoodCopy:
             return target, file, end_digest(target)
         except Exception as error:  # Each kind of server has its own errors, and none may end the run.
             warn(
-                f"DivergenceGuard could not copy {source}, the last checkpoint before the loss rose: {error}"
+                f"DivergenceGuard could not copy {source}, the last checkpoint before the loss rose: "
+                f"{error}. Copy it yourself, if it is still there."
             )
             return None
 

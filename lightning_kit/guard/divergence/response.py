@@ -151,7 +151,11 @@ class DivergenceResponse:
 
     def _stop_judging(self, cause: str) -> None:
         if self._judges and self._policy != "warn":  # The default asks for nothing.
-            warn(f"DivergenceGuard cannot notice a divergence in this run: {cause}.")
+            warn(
+                f"DivergenceGuard cannot notice a divergence in this run: {cause}. "
+                "It needs one optimizer, from configure_optimizers, and in manual optimization "
+                "a loss that goes to manual_backward."
+            )
         self._judges = False
 
     def _answer(self, rise: Rise, facts: str) -> None:
@@ -209,7 +213,10 @@ class DivergenceResponse:
         state.rollbacks += 1
         state.last_rollback = logger_step(trainer)
         self._log({"guard/rollbacks": state.rollbacks})
-        warn(f"{message} This was rollback {state.rollbacks} of {self._max_rollbacks} at most.")
+        warn(
+            f"{message} This was rollback {state.rollbacks} of {self._max_rollbacks} at most. "
+            "Look at the data and the learning rate near that step."
+        )
 
     def _save_for_a_fresh_start(self) -> str:
         """Who resumes from that file has mended the cause, and needs the full rate and every rollback."""
