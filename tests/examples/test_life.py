@@ -101,7 +101,7 @@ def test_runs_without_a_name_never_continue_each_other():
 
 
 def test_a_name_that_hydra_reads_as_a_fraction_is_refused():
-    with pytest.raises(InterpolationResolutionError, match=r"read as the number 1\.1\. Quote it"):
+    with pytest.raises(InterpolationResolutionError, match=r"read as the number 1\.1, .* Quote it"):
         run_here("run_name=1.10")
 
 

@@ -202,7 +202,10 @@ class DivergenceResponse:
                 f"step {generation.step} are in the module, and in {self._save_for_a_fresh_start()}. Mend "
                 "the cause, and resume from there."
             )
-        message = f"DivergenceGuard rolled the run back to the weights of step {generation.step}: {facts}"
+        message = (
+            f"DivergenceGuard rolled the run back to the weights of step {generation.step}: {facts} "
+            "Look for the cause in the data and the optimizer's settings at that time."
+        )
         if is_soon:
             state.lr_factor = factor
             self._apply_lr_factor()
@@ -213,10 +216,7 @@ class DivergenceResponse:
         state.rollbacks += 1
         state.last_rollback = logger_step(trainer)
         self._log({"guard/rollbacks": state.rollbacks})
-        warn(
-            f"{message} This was rollback {state.rollbacks} of {self._max_rollbacks} at most. "
-            "Look at the data and the learning rate near that step."
-        )
+        warn(f"{message} This was rollback {state.rollbacks} of {self._max_rollbacks} at most.")
 
     def _save_for_a_fresh_start(self) -> str:
         """Who resumes from that file has mended the cause, and needs the full rate and every rollback."""
