@@ -1,49 +1,52 @@
-"""Each message on docs/errors.md is one that the package has."""
+"""docs/errors.md has the package's exceptions, and the exit codes that its commands give."""
 
-import ast
 import re
 
+import pytest
+import torch
+from click.testing import CliRunner
+
+import lightning_kit as kit
+from lightning_kit.cli import main
 from tests.helpers import ROOT
 
-HOLE = "\0"  # In place of an f-string's field.
+PAGE = (ROOT / "docs/errors.md").read_text(encoding="utf-8")
+FIXTURES = ROOT / "tests/fixtures"
 
 
-def texts_in(node):
-    if isinstance(node, ast.JoinedStr):
-        yield "".join(part.value if isinstance(part, ast.Constant) else HOLE for part in node.values)
-    elif isinstance(node, ast.Constant):
-        yield str(node.value)
-    elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):  # A docstring.
-        for child in ast.iter_child_nodes(node):
-            yield from texts_in(child)
+def test_the_page_has_each_public_exception_with_its_other_base():
+    rows = dict(re.findall(r"^\| `(\w+)` \| (.*) \|$", PAGE, re.MULTILINE))
+    public = {name: getattr(kit, name) for name in kit.__all__}
+    classes = {name: each for name, each in public.items() if isinstance(each, type)}
+    assert set(rows) == {name for name, each in classes.items() if issubclass(each, Exception)}
+    for name, meaning in rows.items():
+        bases = {base.__name__ for base in classes[name].__bases__}
+        told = set(re.findall(r"It is also a `(\w+)`", meaning))
+        assert told == bases - {"LightningKitError", "Exception", "UserWarning"}
+        assert issubclass(classes[name], kit.LightningKitError) == name.endswith("Error")
 
 
-def texts():
-    files = [*ROOT.glob("lightning_kit/**/*.py"), *ROOT.glob("configs/**/*.py")]
-    return {text for file in files for text in texts_in(ast.parse(file.read_text(encoding="utf-8")))}
-
-
-def documented():
-    page = (ROOT / "docs/errors.md").read_text(encoding="utf-8")
-    cells = re.findall(r"^\|([^|]*)\|[^|]*\|[^|]*\|$", page, re.MULTILINE)
-    return [start for cell in cells for start in re.findall(r"`(.*?)`", cell)]
-
-
-def pattern(start):
-    """A leading `…` may be another string of the source, and so may the space after it."""
-    return ".*".join(map(re.escape, start.replace("… ", "…", start.startswith("… ")).split("…")))
-
-
-def missing(starts):
-    known = texts()
-    return [start for start in starts if not any(re.match(pattern(start), text) for text in known)]
-
-
-def test_each_message_starts_as_the_page_says():
-    assert len(documented()) > 100
-    assert not missing(documented())
-
-
-def test_a_message_that_starts_otherwise_is_noticed():
-    wrong = ["Two averages are named", "averages are called", "… is schedule-bound"]
-    assert missing(["Two averages are called", "… is schedule-free", *wrong]) == wrong
+@pytest.mark.parametrize(
+    ("meaning", "arguments"),
+    [
+        ("succeeded", ["verify", FIXTURES / "format1/full.ckpt"]),
+        ("lists a damaged file", ["ls", "."]),
+        ("A file is missing", ["verify", "absent.ckpt"]),
+        ("damaged, too new", ["verify", "cut.ckpt"]),
+        ("damaged, too new", ["verify", "new.ckpt"]),
+        ("an export met NaN", ["export", FIXTURES / "nonfinite1/last.ckpt", "out.safetensors"]),
+        ("arguments are wrong", ["export", FIXTURES / "format1/full.ckpt", "out.gguf"]),
+        ("The base file is missing", ["verify", "alone.ckpt"]),
+        ("went to NaN", ["verify", FIXTURES / "nonfinite1/last.ckpt"]),
+    ],
+)
+def test_a_command_ends_with_the_code_that_the_page_gives(meaning, arguments, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    small = (FIXTURES / "format1/full.ckpt").read_bytes()
+    (tmp_path / "alone.ckpt").write_bytes(small)
+    (tmp_path / "cut.ckpt").write_bytes(small[:-100])
+    torch.save({"state_dict": {}, "lightning_kit": {"format": 2}}, "new.ckpt")
+    (code,) = re.findall(rf"^\| (\d) \| .*{meaning}", PAGE, re.MULTILINE)
+    result = CliRunner().invoke(main, list(map(str, arguments)))
+    assert result.exit_code == int(code), result.output
+    assert not isinstance(result.exception, Exception)  # A crash would give 1 too.
