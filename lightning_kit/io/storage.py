@@ -350,7 +350,9 @@ def _copy_over(source: str, target: Path) -> None:
             copy.flush()
             os.fsync(copy.fileno())
     except BaseException as error:
-        error.add_note(f"{target} may be cut short, as it was copied in place. The whole file is {source}.")
+        error.add_note(
+            f"{target} may be cut short, as it was copied in place. Replace it: the whole file is {source}."
+        )
         raise
 
 

@@ -122,7 +122,10 @@ class GoodFiles:
                 storage.copy(path, _free_name(folder))
         except Exception as error:  # Each kind of server has its own errors, and none may end the run.
             if is_precious:
-                warn(f"{path} is left as it is: its weights are finite, and no copy could be made ({error}).")
+                warn(
+                    f"{path} is left as it is: its weights are finite, and no copy could be made ({error}). "
+                    "Resume from that file."
+                )
                 return False
         return True
 

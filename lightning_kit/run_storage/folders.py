@@ -46,7 +46,10 @@ def _move_into_place(new: Path, target: Path) -> None:
     old = Path(old_name(target.as_posix()))
     if target.is_dir() and not target.is_symlink():
         if any(target.iterdir()) and not last_written(target.as_posix()):
-            raise CheckpointError(f"{target} is a folder with other files in it. The checkpoint is in {new}.")
+            raise CheckpointError(
+                f"{target} is a folder with other files in it. The checkpoint is in {new}. Take it from "
+                "there, and save under another name."
+            )
         copy_permissions(target, new)
         _remove_old(old, target)
         shutil.move(target, old)  # It copies on a mount that renames no folders.
