@@ -151,7 +151,11 @@ class DivergenceResponse:
 
     def _stop_judging(self, cause: str) -> None:
         if self._judges and self._policy != "warn":  # The default asks for nothing.
-            warn(f"DivergenceGuard cannot notice a divergence in this run: {cause}.")
+            warn(
+                f"DivergenceGuard cannot notice a divergence in this run: {cause}. "
+                "It needs one optimizer, from configure_optimizers, and in manual optimization "
+                "a loss that goes to manual_backward."
+            )
         self._judges = False
 
     def _answer(self, rise: Rise, facts: str) -> None:
@@ -198,7 +202,10 @@ class DivergenceResponse:
                 f"step {generation.step} are in the module, and in {self._save_for_a_fresh_start()}. Mend "
                 "the cause, and resume from there."
             )
-        message = f"DivergenceGuard rolled the run back to the weights of step {generation.step}: {facts}"
+        message = (
+            f"DivergenceGuard rolled the run back to the weights of step {generation.step}: {facts} "
+            "Look for the cause in the data and the optimizer's settings at that time."
+        )
         if is_soon:
             state.lr_factor = factor
             self._apply_lr_factor()
