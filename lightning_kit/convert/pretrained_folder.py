@@ -218,4 +218,4 @@ def _tie_if_equal(model: Any) -> None:
 
 def _copy(source: Path, file: IO[bytes]) -> None:
     with source.open("rb") as whole:
-        shutil.copyfileobj(whole, file, 2**24)
+        shutil.copyfileobj(whole, file, 2**20)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 
+import torch
 from torch import Tensor
 
 from lightning_kit.core.norms import block_size
@@ -22,6 +23,7 @@ class Combination:
     def __init__(self, wanted: Profile | Exponential) -> None:
         self._wanted = wanted
         self._fit = lru_cache(partial(fit_between, wanted=wanted))  # Most tensors have the same shares.
+        self._scratch: dict[torch.dtype, Tensor] = {}  # A new block each time would fragment the heap.
         self._sums: dict[str, _Sum] = {}
 
     def add(self, step: int, averages: Mapping[float, Mapping[str, Tensor]]) -> None:
@@ -34,7 +36,12 @@ class Combination:
             if key in self._sums:
                 self._sums[key].go_back_to(stored)
             else:
-                self._sums[key] = _Sum(stored, self._fit)
+                self._sums[key] = _Sum(stored, self._fit, self._scratch_for(next(iter(stored.values()))))
+
+    def _scratch_for(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype not in self._scratch:
+            self._scratch[tensor.dtype] = tensor.new_empty(block_size(tensor))
+        return self._scratch[tensor.dtype]
 
     def result(self) -> tuple[dict[str, Tensor], float]:
         """The average, and the relative error of its worst profile."""
@@ -49,8 +56,9 @@ class _Sum:
     Those are small, and need no wider dtype.
     """
 
-    def __init__(self, newest: Stored, fit: Fitter) -> None:
+    def __init__(self, newest: Stored, fit: Fitter, scratch: Tensor) -> None:
         self._fit = fit
+        self._scratch = scratch
         self._origin = next(iter(newest.values()))
         self._distance = self._origin.new_zeros(self._origin.shape)
         self._waiting = newest
@@ -88,8 +96,9 @@ class _Sum:
             self._distance.mul_(self._unit / abs(share))
             self._unit = abs(share)
         self._all_shares += share
-        size = block_size(tensor)
+        size = len(self._scratch)
         blocks = (each.reshape(-1).split(size) for each in (self._distance, tensor, self._origin))
         for running, block, start in zip(*blocks, strict=True):
-            distance = (block - start).nan_to_num_(0, 0, 0)  # A mask's -inf is no distance from itself.
+            distance = torch.sub(block, start, out=self._scratch[: len(block)])
+            distance.nan_to_num_(0, 0, 0)  # A mask's -inf is no distance from itself.
             running.add_(distance, alpha=share / self._unit)
