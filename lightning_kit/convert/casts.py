@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.core.content import is_inexact
-from lightning_kit.io.storage import PathLike, absolute, folder_of, is_local, kind_of, scratch_folder
+from lightning_kit.io.outputs import scratch_near
+from lightning_kit.io.storage import PathLike
 from lightning_kit.io.tensor_file import aligned, is_native, load_tensors, stream_tensors
 
 
@@ -27,11 +28,7 @@ def cast_on_disk(reader: CheckpointReader, weights: str | None, out: PathLike) -
     if not to_cast:
         yield
         return
-    # The system's temporary folder may be in memory.
-    near = [
-        each for each in (absolute(out), folder_of(out)) if is_local(out) and kind_of(each) == "directory"
-    ]
-    with scratch_folder(near[0] if near else None) as folder:
+    with scratch_near(out) as folder:
         with (path := folder / "casts").open("wb") as file:
             _write_casts(file, to_cast, dtypes)
         tensors.update(load_tensors(path, path))

@@ -1,6 +1,7 @@
 """Putting a model's recorded adapters into it, and merging them by PEFT's own code, one layer at a time."""
 
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from lightning_kit.checkpoint.descriptions.pretrained import (
     from_json,
 )
 from lightning_kit.core.messages import progress
+from lightning_kit.io.torch_file import load_file, write_file
 
 _TOLERANCE = 1e-4  # of a layer's output, relative to its norm. Rounding in fp32 stays near 1e-6.
 
@@ -28,11 +30,17 @@ def inject_adapters(model: nn.Module, record: Pretrained) -> None:
         peft.PEFT_TYPE_TO_TUNER_MAPPING[peft.PeftType(config.peft_type)](model, config, name)
 
 
-def merge_adapters(model: nn.Module, record: Pretrained) -> None:
+def merge_adapters(model: nn.Module, record: Pretrained, scratch: Path) -> None:
+    """Each merged layer moves to a mapped file in the `scratch` folder, so that memory holds only one."""
     # The caller may have asked for fast and rough products.
     with torch.autocast("cpu", enabled=False), torch.backends.mkldnn.flags(enabled=False):
-        for name in progress([name for name, _ in adapted_layers(model)], "Merging"):
-            model.set_submodule(name, _merged(name, model.get_submodule(name), record.layers[name]))
+        names = [name for name, _ in adapted_layers(model)]
+        for number, name in enumerate(progress(names, "Merging")):
+            merged = _merged(name, model.get_submodule(name), record.layers[name])
+            path = scratch / str(number)
+            write_file(merged.state_dict(), path)
+            merged.load_state_dict(load_file(path, path, trusted=False, verify=False), assign=True)
+            model.set_submodule(name, merged)
 
 
 def _merged(name: str, layer: Any, state: AdaptedLayer) -> nn.Module:

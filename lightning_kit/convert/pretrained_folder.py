@@ -26,7 +26,7 @@ from lightning_kit.core.state import State, misfits
 from lightning_kit.core.versions import require
 from lightning_kit.errors import BaseMismatchError, ConfigError
 from lightning_kit.io.conventions import FORMAT, KEY, validated
-from lightning_kit.io.outputs import check_folder, write_folder
+from lightning_kit.io.outputs import check_folder, scratch_near, write_folder
 from lightning_kit.io.storage import (
     PathLike,
     absolute,
@@ -134,8 +134,12 @@ class PretrainedExport:
                 "overwrite=True (--overwrite)."
             )
         check_folder(out, [_CONFIG], (), overwrite=overwrite)  # Before the work.
+        with scratch_near(out) as scratch:
+            self._write(state, scratch, out, overwrite=overwrite)
+
+    def _write(self, state: State, scratch: Path, out: PathLike, *, overwrite: bool) -> None:
         with self._library_at_work():
-            model = self._build(state)
+            model = self._build(state, scratch)
             expected = model.state_dict()
             if self.record.config_kind:
                 _tie_if_equal(model)
@@ -151,7 +155,7 @@ class PretrainedExport:
             check_folder(out, files, _RIVALS, overwrite=overwrite)
             write_folder(out, files, config=_CONFIG)
 
-    def _build(self, state: State) -> Any:
+    def _build(self, state: State, scratch: Path) -> Any:
         """The model with these tensors, and its adapters merged."""
         kind = _find_class(self.record.kind)
         config = from_json(self.record.config)
@@ -176,7 +180,7 @@ class PretrainedExport:
         apart = {k: v if first[v.untyped_storage().data_ptr()] == k else v.clone() for k, v in state.items()}
         model.requires_grad_(False).load_state_dict(apart, strict=False, assign=True)
         if self.record.adapters:
-            merge_adapters(model, self.record)
+            merge_adapters(model, self.record, scratch)
             vars(model).pop("peft_config")
         if changed := sorted(bare ^ model.state_dict().keys()):
             raise ValueError(f"its adapter adds or removes {first_names(changed)}")

@@ -11,7 +11,7 @@ import struct
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import IO
 
@@ -34,6 +34,7 @@ from lightning_kit.io.storage import (
     names_in,
     real_path,
     refuse_special_file,
+    scratch_folder,
 )
 
 OUTPUT_MARK = "lightning-kit output"
@@ -177,6 +178,12 @@ def write_folder(out: PathLike, files: Mapping[str, Writer], config: str) -> Non
         _write_manifest(folder, lines.union(_listed(out)))  # An export that is cut short can be repeated.
         discard(posixpath.join(folder, config))
     _write_manifest(folder, lines)
+
+
+def scratch_near(out: PathLike) -> AbstractContextManager[Path]:
+    """A temporary folder on the disk of an output, if it has one. The system's own may be in memory."""
+    places = [absolute(out), *map(str, Path(absolute(out)).parents)] if is_local(out) else []
+    return scratch_folder(next(filter(os.path.isdir, places), None))
 
 
 def check_writable(path: PathLike) -> None:
