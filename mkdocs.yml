@@ -3,31 +3,33 @@ theme: readthedocs
 validation:
   anchors: warn
 nav:
-  - index.md
-  - tutorial.md
-  - recipes.md
-  - libraries.md
-  - ema.md
-  - importing.md
-  - checkpoints.md
-  - watch.md
-  - guard.md
-  - hparams.md
-  - executable.md
-  - serving.md
-  - resume.md
-  - hydra.md
-  - examples.md
-  - cli.md
-  - comparing.md
-  - distributed.md
-  - versions.md
-  - systems.md
-  - errors.md
-  - benchmarks.md
-  - api.md
-  - formats.md
-  - architecture.md
+  - Guide:
+      - index.md
+      - tutorial.md
+      - ema.md
+      - checkpoints.md
+      - watch.md
+      - hparams.md
+      - executable.md
+      - resume.md
+      - guard.md
+  - How-to:
+      - how-to/projects.md
+      - how-to/training.md
+      - how-to/runs.md
+      - how-to/lora.md
+      - how-to/serving.md
+      - how-to/libraries.md
+      - how-to/examples.md
+  - Reference:
+      - api.md
+      - cli.md
+      - distributed.md
+      - versions.md
+      - errors.md
+      - formats.md
+      - benchmarks.md
+      - architecture.md
 plugins:
   - search
   - mkdocstrings:
@@ -40,3 +42,6 @@ plugins:
             show_source: false
             show_bases: false
             merge_init_into_class: true
+            separate_signature: true
+            docstring_section_style: list
+            members: false  # api.md names those that are public.

@@ -1,4 +1,4 @@
-"""Train the experiment that conf/train.yaml describes. docs/examples.md lists things to try."""
+"""Train the experiment that conf/train.yaml describes. docs/how-to/examples.md lists things to try."""
 
 import gc
 from pathlib import Path

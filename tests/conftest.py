@@ -29,7 +29,7 @@ from hypothesis import settings
 from lightning_kit.core.versions import is_at_least
 from tests.systems import CANNOT_RUN
 
-# Python 3.14 needs both: the line of docs/hydra.md, and workers that do not each import torch anew.
+# Python 3.14 needs both: the line of docs/how-to/projects.md, and workers that do not each import torch anew.
 argparse.ArgumentParser._check_help = lambda *_: None
 multiprocessing.set_forkserver_preload(
     ["pytest", "tests.resume_helpers", "lightning_kit.callbacks.exact_resume"]

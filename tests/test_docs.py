@@ -7,7 +7,7 @@
 | `python`, `bash` | run; a page's Python samples share one namespace, which starts empty |
 | `text` | looked for, line by line, in what was printed since the last one; `...` stands for anything |
 
-tests/cli/ and tests/examples/ run the commands of docs/cli.md, docs/hydra.md and docs/examples.md.
+tests/cli/ runs the commands of docs/cli.md, and test_docs_recipes.py says what follows the how-to pages.
 """
 
 import inspect
@@ -24,7 +24,6 @@ import warnings
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
-import hydra
 import pytest
 from pytorch_lightning.utilities.rank_zero import rank_zero_module
 
@@ -33,16 +32,8 @@ from lightning_kit.cli import main as command_line
 from tests.helpers import ROOT, Model, loader
 from tests.versions import needs
 
-FEATURES = {
-    "ema.md": [kit.EMACallback, kit.PostHocEMACallback],
-    "checkpoints.md": [kit.TrainableOnlyCheckpoint],
-    "watch.md": [kit.WatchCallback],
-    "guard.md": [kit.DivergenceGuard],
-    "hparams.md": [kit.HparamLogger],
-    "executable.md": [kit.ExecutableMetadataCallback],
-    "resume.md": [kit.ExactResume],
-}
-FOLLOWED = [*FEATURES, "hydra.md", "distributed.md", "importing.md", "comparing.md"]
+GUIDE = ["ema.md", "checkpoints.md", "watch.md", "hparams.md", "executable.md", "resume.md", "guard.md"]
+FOLLOWED = [*GUIDE, "how-to/runs.md", "distributed.md"]
 MARK = "# Add each step's lines above this one.\n"
 DECIMAL = r"\d+\.\d+"
 
@@ -53,6 +44,13 @@ def read(page):
 
 def blocks(text):
     return re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def recipe(page, heading):
+    """The blocks under one heading of a how-to page."""
+    _, found, rest = read(f"how-to/{page}").partition(f"\n## {heading}\n")
+    assert found, f"{page} has no heading {heading!r}"
+    return blocks(rest.partition("\n## ")[0])
 
 
 def matches(shown, real):
@@ -179,22 +177,11 @@ def reader(*, with_model):
             kit.close_loggers()
 
 
-def readme(language):
-    (body,) = (body for kind, body in blocks(read("../README.md")) if kind == language)
-    return body
-
-
 def test_the_readmes_sample_runs_as_pasted():
+    (sample,) = (block for block in blocks(read("../README.md")) if block[0] == "python")
     with reader(with_model=False) as person:
-        person.follow([("python", readme("python")), ("text", "torch.Size([3, 1])")])
+        person.follow([sample, ("text", "torch.Size([3, 1])")])
     assert len(list(Path().rglob("base-*.safetensors"))) == 1
-
-
-def test_the_readmes_yaml_adds_the_five_callbacks():
-    Path("config.yaml").write_text(readme("yaml"))
-    with hydra.initialize_config_dir(str(Path.cwd()), version_base="1.3"):
-        trainer = kit.build_trainer({"trainer": {}, "callbacks": hydra.compose("config").callbacks})
-    assert sum(type(callback).__name__ in kit.__all__ for callback in trainer.callbacks) == 5
 
 
 @needs("pytorch-lightning", "2.6")  # It ends with ExactResume.
@@ -212,14 +199,13 @@ def test_the_tutorial_goes_as_told():
     [pytest.param(page, marks=pytest.mark.matrix if page == "distributed.md" else ()) for page in FOLLOWED],
 )
 def test_a_page_goes_as_told(page):
-    with reader(with_model="(tutorial.md)'s `model.py`" in read(page)) as person:
+    with reader(with_model="tutorial.md)'s `model.py`" in read(page)) as person:
         person.follow(blocks(read(page)))
 
 
 def test_the_other_pages_samples_run():
     """Pages for contributors may take a module and its loaders for granted."""
-    tested_elsewhere = {*FOLLOWED, "tutorial.md", "recipes.md", "libraries.md", "serving.md"}
-    for page in {path.name for path in ROOT.glob("docs/*.md")} - tested_elsewhere:
+    for page in {path.name for path in ROOT.glob("docs/*.md")} - {*FOLLOWED, "tutorial.md"}:
         with reader(with_model=False) as person:
             person.namespace.update(model=Model(), train_loader=loader(), val_loader=loader(1))
             person.follow(block for block in blocks(read(page)) if block[0] == "python")
@@ -234,12 +220,24 @@ def test_other_output_is_noticed(real):
         assert_shown("val_loss 0.1043 at .../b", real)
 
 
-@pytest.mark.parametrize("page", FEATURES)
-def test_a_feature_page_lists_every_argument(page):
-    tables = re.findall(r"^\| Argument .*\n((?:\|.*\n)+)", read(page), re.MULTILINE)
-    for callback, table in zip(FEATURES[page], tables, strict=True):
-        listed = re.findall(r"`(\w+)`", "".join(row.split("|")[1] for row in table.splitlines()))
-        assert sorted(listed) == sorted(inspect.signature(callback).parameters)
+def documented_callables():
+    """Each public function and class but the exceptions, and the methods that the reference shows."""
+    for name in kit.__all__:
+        public = getattr(kit, name)
+        if not (inspect.isclass(public) and issubclass(public, Exception)):
+            yield public
+    for name, members in re.findall(
+        r"^::: lightning_kit\.(\w+)\n.*\n +members: \[(.*)]", read("api.md"), re.M
+    ):
+        shown = (getattr(getattr(kit, name), member) for member in members.split(", "))
+        yield from filter(inspect.isfunction, shown)
+
+
+@pytest.mark.parametrize("public", list(documented_callables()), ids=lambda each: each.__qualname__)
+def test_a_docstring_explains_every_argument(public):
+    section = inspect.cleandoc(public.__doc__).partition("\nArgs:\n")[2].partition("\n\n")[0]
+    explained = re.findall(r"^    \**(\w+): \S", section, re.MULTILINE)
+    assert explained == [name for name in inspect.signature(public).parameters if name != "self"]
 
 
 def test_api_reference_lists_every_public_name():

@@ -1,4 +1,8 @@
-"""docs/recipes.md, with stand-ins for the template, the cluster and the bucket."""
+"""The how-to pages, with stand-ins for the template, the cluster, the bucket and the pretrained model.
+
+The rest is followed by test_docs.py (runs.md), test_docs_serving.py (what needs ONNX or diffusers),
+tests/examples/ (examples.md and the Hydra app), tests/downstream/ and tests/callbacks/test_momentum_teacher.py.
+"""
 
 import os
 import shutil
@@ -14,13 +18,10 @@ import yaml
 
 import lightning_kit as kit
 from tests import servers
+from tests.examples.script import example
 from tests.helpers import ROOT, assert_identical
-from tests.test_docs import blocks, finish, put_on_path, read, reader, shell
+from tests.test_docs import finish, put_on_path, reader, recipe, shell
 from tests.versions import weights_only
-
-
-def recipe(heading):
-    return blocks(read("recipes.md").partition(f"\n## {heading}\n")[2].partition("\n## ")[0])
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def person():
 
 
 def test_lightning_hydra_template(person, monkeypatch):
-    (_, added), command, evaluation = recipe("lightning-hydra-template")
+    (_, added), command, evaluation = recipe("projects.md", "Add it to lightning-hydra-template")
     shutil.copytree(ROOT / "tests/projects/template", ".", dirs_exist_ok=True)
     monkeypatch.syspath_prepend("src")
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
@@ -64,14 +65,24 @@ def test_lightning_hydra_template(person, monkeypatch):
 
 
 def test_lightnings_cli(person):
-    person.follow(recipe("Lightning's CLI"))
+    person.follow(recipe("projects.md", "Add it to LightningCLI"))
     facts = kit.read_metadata("run/last.ckpt")
     assert (facts["averages"], list(facts["omitted"])) == ({"ema": 200}, ["base.0.weight"])
     assert kit.read_metadata("run/model.pt2")["step"] == 200
 
 
+def test_the_same_command_starts_a_run_and_continues_it(person):
+    script, command = recipe("training.md", "Resume after a kill")
+    stopped_early = (script[0], script[1].replace("max_epochs=5", "max_steps=130"))
+    person.follow([stopped_early, command])
+    person.follow([script, command, ("text", "Restoring states from .../runs/first/last.ckpt")])
+    person.follow([("bash", "python train.py runs/whole")])
+    continued, whole = (torch.load(f"runs/{run}/last.ckpt") for run in ("first", "whole"))
+    assert_identical(continued["state_dict"], whole["state_dict"])
+
+
 def test_slurm_requeues_the_job_which_ends_as_if_it_had_not_stopped(person):
-    person.follow(recipe("SLURM"))
+    person.follow(recipe("training.md", "Resume on SLURM"))
     put_on_path("srun", 'echo $$ > task.pid; exec "$@"')
     put_on_path("scontrol", 'echo "$@" > requeued; kill -TERM "$(cat task.pid)"')
     sizes = dict.fromkeys(["SLURM_NNODES", "SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"], "1")
@@ -100,15 +111,32 @@ def test_slurm_requeues_the_job_which_ends_as_if_it_had_not_stopped(person):
 
 @pytest.mark.parametrize("server", [servers.memory, servers.s3])
 def test_s3(person, server):
+    script, _ = recipe("training.md", "Resume after a kill")
+    steps = [script, *recipe("training.md", "Keep checkpoints on S3")]
     with server(None) as bucket:
-        person.follow([(language, body.replace("s3://my-bucket", bucket)) for language, body in recipe("S3")])
-        Path("train.py").write_text(Path("train.py").read_text().replace("max_epochs=1", "max_epochs=2"))
-        person.follow([("bash", "python train.py"), ("text", "Restoring states from .../first/last.ckpt")])
-        assert kit.read_metadata(f"{bucket}/first/last.ckpt")["averages"] == {"ema": 200}
+        person.follow([(language, body.replace("s3://my-bucket", bucket)) for language, body in steps])
+        Path("train.py").write_text(Path("train.py").read_text().replace("max_epochs=5", "max_epochs=6"))
+        command = f"python train.py {bucket}/first"
+        person.follow([("bash", command), ("text", "Restoring states from .../first/last.ckpt")])
+        assert kit.read_metadata(f"{bucket}/first/last.ckpt")["averages"] == {"ema": 600}
 
 
-def test_a_folder_for_from_pretrained(person):
-    person.follow(recipe("A folder for from_pretrained"))
+def test_the_adapter_and_the_merged_model_give_the_averages_results(person):
+    example("random_gpt2").save_random_gpt2("tiny", vocab_size=257, n_embd=64, n_layer=1, n_head=2)
+    steps = recipe("lora.md", "Fine-tune a language model and publish the adapter")
+    steps += recipe("lora.md", "Publish a merged model")
+    person.follow([(language, body.replace("distilbert/distilgpt2", "tiny")) for language, body in steps])
+
     model, tokens = person.namespace["model"].eval(), torch.arange(8)[None]
-    with kit.use_weights(model, "ema"):
-        torch.testing.assert_close(person.namespace["merged"](tokens).logits, model.net(tokens).logits)
+    with kit.use_weights(model, "ema"), torch.no_grad():
+        averaged = model.net(tokens).logits
+    with kit.use_weights(model, "training"), torch.no_grad():
+        assert not torch.allclose(model.net(tokens).logits, averaged, atol=1e-4)
+    for name in ("loaded", "merged"):
+        torch.testing.assert_close(person.namespace[name](tokens).logits, averaged)
+
+
+def test_another_librarys_average_goes_on(person):
+    person.follow(recipe("libraries.md", "Keep the average of a run that is under way"))
+    assert kit.read_metadata("theirs.ckpt")["layout"] == "ema-pytorch"
+    assert person.namespace["average"].num_updates > kit.read_metadata("ours.ckpt")["averages"]["ema"] > 0

@@ -20,7 +20,8 @@ def get_optimizer(parameters: Iterable[Any], config: Any) -> Optimizer:
     Args:
         parameters: Parameters or parameter groups.
         config: `{type: AdamW, args: {lr: 1e-3}}` or `{_target_: torch.optim.AdamW, lr: 1e-3}`, as a dict,
-            DictConfig or dataclass; or the partial that Hydra has made of the latter.
+            DictConfig or dataclass; or the partial that Hydra has made of the latter. `type` is a class of
+            `torch.optim`, or a dotted path. Values are read as the class declares them, so "1e-3" works.
     """
     key = _key_of(config, "optimizer")
     optimizer: Optimizer = call(*_choose(key, read(key, config), torch.optim, Optimizer), parameters)
@@ -28,9 +29,13 @@ def get_optimizer(parameters: Iterable[Any], config: Any) -> Optimizer:
 
 
 def get_scheduler(optimizer: Optimizer, config: Any) -> Any:
-    """Build a learning-rate scheduler from a config like `get_optimizer`'s. A null config gives None.
+    """Build a learning-rate scheduler.
 
-    The `schedulers` of a SequentialLR or a ChainedScheduler are such configs in turn.
+    Args:
+        optimizer: The optimizer to schedule.
+        config: A config like `get_optimizer`'s, whose `type` may name a class of `torch.optim.lr_scheduler`.
+            The `schedulers` of a SequentialLR or a ChainedScheduler are such configs in turn. None gives
+            None.
     """
     key = _key_of(config, "scheduler")
     spec = read(key, config)

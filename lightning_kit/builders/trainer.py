@@ -15,12 +15,15 @@ _GROUPS = ("callbacks", "logger", "loggers")
 
 
 def build_trainer(config: Any) -> pl.Trainer:
-    """Build a Trainer, with its callbacks and loggers. A null callback or logger is skipped.
+    """Build a Trainer, with its callbacks and loggers.
 
     Args:
         config: An app's config, of which `trainer`, `callbacks` and `logger` (or `loggers`) are read; or the
             Trainer's arguments alone. `_target_: lightning.pytorch.Trainer` among the Trainer's arguments
             chooses that namespace, for Lightning's own callbacks and loggers as well.
+
+    Callbacks and loggers may be one entry, a list or a mapping. A null entry is skipped, and a `logger`
+    section with no entries turns logging off.
     """
     sections = config if isinstance(config, Mapping) else read("config", config)
     if not isinstance(sections, Mapping):

@@ -29,28 +29,72 @@ from lightning_kit.trainer.wrapping import Original, Wrapper, around
 
 
 class EMACallback(AveragingCallback):
-    """Averages the trainable weights after each optimizer step. Validation, test and predict use the average.
+    """Average the trainable weights after each optimizer step. Validation, test and predict use the average.
 
     Args:
-        decay: The most that a step keeps of the average, from 0 up to but excluding 1. By default 0.999, and
-            no cap on a function given as `warmup`.
-        warmup: A warm-up's name, such as "ratio" for (1 + n) / (10 + n), "debias", "none" or "inverse_power";
-            or a function from the step's number (1, 2, ...) to its decay.
-        inv_gamma: With `power`, shapes "inverse_power": 1 - (1 + n / inv_gamma) ** -power.
-        power: See `inv_gamma`.
+        decay: The most that a step keeps of the average, from 0 up to but excluding 1. The average then spans
+            about 1 / (1 - decay) steps. By default 0.999, and no cap on a function given as `warmup`.
+        warmup: How the decay rises at first: "ratio", "debias", "none", "inverse_power", "ema_pytorch", or a
+            function from the step's number (1, 2, ...) to its decay.
+        inv_gamma: The time scale of "inverse_power" and "ema_pytorch".
+        power: Their exponent.
         start_step: Steps to wait before averaging. Until then, evaluation sees the training weights.
         every_n_steps: Update every n steps with the decay raised to the power n: less cost, the same horizon.
-        include: Patterns for the tensors to average; by default all that train.
-        exclude: Patterns for tensors to leave out.
-        buffers: Patterns for the buffers to average, or `[]` for none. By default, the running statistics of
-            normalisation layers. With "own" these follow the average's own forward passes, as a teacher's do.
+        include: Name patterns for the tensors to average. By default, all that train.
+        exclude: Name patterns for tensors to leave out.
+        buffers: Name patterns for the buffers to average, or `[]` for none. By default, `running_mean` and
+            `running_var` of normalisation layers. With "own" these follow the average's own forward passes in
+            train mode, as a teacher's do. Integer buffers are never averaged.
         device: Where to keep the average, such as "cpu". By default, beside the weights.
-        evaluate: Whether evaluation, and so a checkpoint's `state_dict`, uses this average.
+        evaluate: Whether evaluation, and so a checkpoint's `state_dict`, uses this average. Of several
+            averages, only one may be evaluated.
         apply_on_fit_end: Leave the evaluated average in the module after `fit`, `validate`, `test` and
             `predict`. False leaves the training weights. Saves and later fits get those in either case.
         compare: Run each validation on the other set of weights too: the training weights or, with
             `evaluate=False`, this average. Its metrics get that set's name as a suffix: "val/loss_training".
-        name: The average's name in `use_weights`, in checkpoints and in logs.
+        name: The average's name in `use_weights`, in checkpoints and in logs. Each average needs its own.
+
+    **Logs.** Each logger gets `ema/decay`, and `ema/distance`, which is |average - weights| / |weights|.
+
+    **The decay.** With d for `decay`, the n-th step after `start_step` takes the smaller of d and:
+
+    - "ratio": (1 + n) / (10 + n).
+    - "debias": `d (1 - d**(n - 1)) / (1 - d**n)`, as in Adam. The initial weights have no share.
+    - "none": d, starting from the weights before the first averaged step.
+    - "inverse_power": `1 - (1 + n / inv_gamma) ** -power`.
+    - "ema_pytorch": the same, counted as that library does. Updates come at the run's steps 1, k + 1, ... for
+      `every_n_steps=k`. Their decay is not raised to the power k, and up to `start_step` they copy.
+
+    **What is averaged.** A parameter joins when it first trains, and stays in if it is frozen later. Sparse
+    ones are left out. The average is at least fp32, and is the only extra memory during a run. One more copy
+    holds the training weights between runs, and during a swap if the average has another dtype or device.
+
+    **Which weights the module holds.** It has the training weights through `on_train_end`, and after a fit
+    that failed. It has the evaluated average from `on_validation_start` through its own `on_validation_end`,
+    inside `on_save_checkpoint`, and from its `on_fit_end` on. A weights-only checkpoint has that set alone.
+    The average belongs to the module object. If you change an averaged parameter between runs, the module's
+    weights become the training weights, and the average is dropped. Within a fit, `load_weights` is noticed,
+    but a bare `load_state_dict` is not.
+
+    **What evaluation writes.** What a forward pass derives from the average stays with the average, as in a
+    deep copy: recomputed statistics, an observer's range, a cached `weight`. A buffer over 1 MiB, or one that
+    changes shape, is shared. Training sees what a hook writes to a buffer or an attribute. A hook that
+    changes an averaged parameter is refused in a fit, but a write through `.data` or to a sharded weight
+    between the batches is taken for a layer's own. Pruning inside a validation ranks the average.
+
+    **With `compare`,** the loader must give the same batches twice. In the second pass `logger.experiment`
+    and `save_checkpoint` do nothing, and no trace is left. Only arrays over 1 MiB outside metrics, and
+    objects that hold more than plain data, are shared: reset those in `on_validation_epoch_start`. A
+    checkpoint's `state_dict` is the evaluated set, whichever metric chose the file.
+
+    **Layers that merge in `eval()`,** as loralib's do, are taken to train mode around each swap, and saved
+    unmerged. Lightning calls no `train()` after a validation, so call it in `on_validation_model_train`. Each
+    merge rounds the frozen weight, which then stays in every checkpoint: `merge_weights=False` avoids that.
+
+    **Resuming.** The stored average goes on, also under another `decay` or `warmup`, and so does that of
+    Lightning's `WeightAveraging`. A file with an average that this Trainer does not keep is refused.
+    `StochasticWeightAveraging`, `WeightAveraging` and schedule-free optimizers are refused beside this
+    callback.
     """
 
     _not_pickled = (*AveragingCallback._not_pickled, "_evaluation", "_comparison", "_end_hook")
@@ -104,9 +148,11 @@ class EMACallback(AveragingCallback):
         return sum(average.progress.num_updates for average in self._averages())
 
     def copy_to(self, module: nn.Module) -> None:
-        """Give `module` the averaged model's state: the average, and all that is not averaged.
+        """Give a module the averaged model's state: the average, and all that is not averaged.
 
-        The trained module itself keeps its training weights aside, for later saves and fits.
+        Args:
+            module: The trained module, which keeps its training weights aside for later saves and fits, or
+                another of the same architecture.
         """
         if self._module is None or not self._averages():
             raise LightningKitError(

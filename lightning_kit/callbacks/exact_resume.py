@@ -18,16 +18,56 @@ from lightning_kit.trainer.lightning import refuse_duplicate
 
 
 class ExactResume(PlainPickle, CheckpointSection):
-    """Makes a run that is stopped at any optimizer step and resumed equal to one that never stopped.
-
-    The fit's random numbers, the order of the data included, are derived from the seed, the epoch and the
-    batch. Loaders and ranks that were seeded alike stay alike. SIGTERM and Ctrl-C let the step finish, and
-    each `ModelCheckpoint(save_last=True)` then writes its `last.ckpt`. A resume that cannot be exact warns,
-    with the reason.
+    """Make a run that is stopped at any optimizer step and resumed equal to one that never stopped.
 
     Args:
         seed: Decides the random numbers. By default a resume takes the checkpoint's, and a new run draws one
-            from torch, so that it follows `seed_everything`.
+            from torch, so that it follows `seed_everything`. Another seed on a resume is used, with a
+            warning.
+
+    **Signals.** SIGTERM and Ctrl-C to any rank let the optimizer step or the validation batch finish. Each
+    `ModelCheckpoint(save_last=True)` then writes `last.ckpt`, and the process ends with status 0 or 1, as in
+    Lightning. A second Ctrl-C stops without saving. An unmonitored `last.ckpt` is also written at the fit's
+    end.
+
+    **Random numbers.** The global generators are reseeded from the seed, the epoch and the batch, and put
+    back after the fit. Validating or saving more often changes no training batch. A run keeps the seeding
+    rules that it began with, also after an upgrade. Your own seeds keep their meaning:
+
+    - A training loader's `generator` decides the order together with the run's seed, so loaders that were
+      seeded alike stay paired. A validation loader's starts each validation from the state that you gave it.
+    - A seed in a validation hook or a stream's `__iter__` holds until that pass ends.
+    - Ranks that were seeded alike draw alike in hooks, validation, samplers and streams. They always draw
+      differently in a training step and in loading a map-style batch. `train_dataloader` and `val_dataloader`
+      always start from the same seed on all ranks, so a `random_split` there agrees.
+
+    **Data.** A `DataLoader` over a map-style dataset skips the consumed indices. Any other loader is read
+    again from the epoch's start, and so are several loaders that each have a `worker_init_fn`. A
+    `StatefulDataLoader`'s place within the epoch is not used, because it leaves out augmentation's random
+    numbers and a shuffle buffer. For a stream that outlasts an epoch, the dataset, sampler or loader that
+    holds the place needs `state_dict` and `load_state_dict`, with tensors and primitives. A dataset in
+    persistent workers also needs `StatefulDataLoader`. A resume reads the first item of four passes, to see
+    whether a stream goes on. Call a Hugging Face stream's `set_epoch` in `on_train_start` too.
+
+    **Hooks.** A resume first does what the saved step still owed: validation, plateau schedulers and the
+    epoch's end. Epoch means and torchmetrics go on, and layers that the run thawed or froze stay so. A run
+    that `EarlyStopping` ended stays ended. The end hooks run twice for an epoch that `max_steps` cut short.
+    Checkpoint callbacks get `on_train_batch_end` after the module, and only in batches that end with a step.
+
+    **A resume that cannot be exact warns,** with the reason: the file is from within a step, the seed, the
+    Trainer's options or the data have changed, a loader has `in_order=False`, or another fit ran in the same
+    process. These cannot be detected:
+
+    - Kernels that are not deterministic, and other threads that draw from the global generators.
+    - State that no checkpoint holds: a dataset's own generator, a module's plain attributes, buffers that
+      differ between ranks, or the place of a validation stream.
+    - Random choices made before the fit, and validation by the clock if training reacts to it.
+    - The work of the module's `on_validation_end`, which comes after `ModelCheckpoint` has saved.
+    - A stop within the epoch in which `StochasticWeightAveraging` measures BatchNorm's statistics.
+
+    DDP on three or more ranks may add up the first resumed step's gradients in another order, which changes
+    the last bits. A `training_step` that takes `dataloader_iter` is refused, and so are devices other than
+    CPU, CUDA and MPS.
     """
 
     section = "resume"

@@ -34,17 +34,33 @@ _LEAST_DRAWN_SEED = 2**46
 
 
 class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
-    """Records what each checkpoint was made with, compares that on load, and exports the trained model.
+    """Record what each checkpoint was made with, compare that on load, and export the trained model.
 
     Args:
-        export_path: A `.pt2` or `.onnx` path or URL. The end of fit writes the evaluated weights there, as a
-            program that `load_executable` runs. The export is tried after the first batch, too.
+        export_path: A `.pt2` or `.onnx` path or URL, whose folder is created. The end of fit writes the
+            evaluated weights there, as `export_executable` does. The export is tried after the first batch,
+            too.
         export_module: The dotted name of the part to describe and export. By default, the whole module.
-        export_best: Export the weights of `ModelCheckpoint`'s best file, instead of the last ones.
-        dynamic_shapes: The sizes that may vary besides the batch, such as `{"input_ids": {1: "length"}}`.
+        export_best: Export the best file of the first `ModelCheckpoint` with a `monitor`, and not the last
+            weights.
+        dynamic_shapes: The sizes that may vary besides the batch, as for `export_executable`.
         on_mismatch: "warn", "error" or "ignore", for a checkpoint from other versions or Trainer options.
-        restore_rng: When a fit resumes, give each rank the random state that it had at the save, unless
-            the program has set another seed since.
+        restore_rng: When a fit resumes, give each rank the random state that it had at the save. A new seed
+            is left alone, since that is the usual way round a bad stretch of data.
+
+    **What is compared.** Every load compares `precision` and the versions of the kit, Python, torch and
+    Lightning, patch releases aside. A resumed fit also compares `accelerator`, `world_size`,
+    `accumulate_grad_batches`, `gradient_clip_val`, `gradient_clip_algorithm`, `deterministic`, `benchmark`
+    and `tf32`. No option is ever applied to your Trainer.
+
+    **The inputs** are the exported part's `example_input_array`, or else those of its first call. Set an
+    example if `forward` reads a string or a number from the batch, which would be built into the file, or if
+    the module is compiled, where watching the call costs a compilation. A checkpoint records only the inputs'
+    structure, dtypes, shapes and flags.
+
+    **A fit that returns has written its export,** unless it was interrupted or a `fast_dev_run`. If the
+    export fails or the weights are not finite, `fit` saves `export-failed-<id>.ckpt` in `default_root_dir`,
+    and raises a `CheckpointError`. An earlier file at `export_path` stays as it is.
     """
 
     section = "metadata"

@@ -29,26 +29,60 @@ _NEW_STATE = {"skipped": 0, "in_a_row": 0, "windows": {}}
 
 
 class DivergenceGuard(PlainPickle, CheckpointSection):
-    """Skip a step whose loss or gradient is NaN or inf, as if its batch had never come.
-
-    Weights, optimizer state, normalisation statistics and averages stay as they were. Schedulers and
-    `global_step` advance, as they do when a GradScaler skips a step.
-
-    It also notices a divergence: a loss that stands far above its own earlier level, and stays there.
+    """Skip a step whose loss or gradient is NaN or inf, and notice a loss that rises and stays high.
 
     Args:
         on_nonfinite: "skip" such a step, or "raise" at the first, with the weights as they were before it.
         spike_sigmas: Also skip a step whose loss or gradient norm stands this many standard deviations above
-            the mean of the recent steps.
-        window: How many steps are recent, for a spike and for a divergence.
-        max_skips: Stop with an error after so many skipped steps in a row.
-        diagnose: For the first few bad steps, save the batch beside the logs and find the first NaN or inf.
+            the mean of the recent steps. 6 is usual. Leave it off if the loss is high by design in some
+            steps.
+        window: How many steps are recent, for a spike and for a divergence. The latter takes at least 32.
+        max_skips: Stop with a `DivergenceError` after so many skipped steps in a row.
+        diagnose: Run the step again to find the cause, and save its batch to `guard/` in the log folder, for
+            a fit's first three NaN steps, its first three spikes, and a step that stops it. This keeps the
+            step's batches, up to 1 GiB, and the last healthy one in memory.
         on_divergence: "warn", "raise", "ignore", or "rollback" to a copy of the run's state from before the
             rise, which is kept on the host. A rollback also answers NaN weights and `max_skips`.
-        max_rollbacks: Stop with a `DivergenceError`, and with the last good weights, when more are needed.
+        max_rollbacks: When more are needed, go back once more, save `rolled-back.ckpt`, and raise a
+            `DivergenceError`. That file resumes with the full learning rate and a count of 0.
 
     Attributes:
         skipped: The number of skipped steps. It is saved in checkpoints, and logged as `guard/skipped`.
+
+    **A step is judged** after its backward pass and before clipping, for all ranks together. That costs one
+    read of the gradients and one wait for the device. A step that takes a `running_var` to NaN or inf is bad
+    too. A GradScaler's overflow under a finite loss is no alarm until the scale has fallen to 1.
+
+    **A skip puts back** buffers, logged values, torchmetrics, the module's lists and dicts, and its small
+    attributes that are no longer finite. Averages count no step. Random generators, other attributes and what
+    `on_train_batch_end` writes stay as the batch left them. So may a write to a parameter or to a very large
+    buffer that no earlier step has changed, so keep a queue that fills later in a buffer. In a GAN, an
+    optimizer that stepped before the bad pass keeps its step. Under manual optimization `training_step` runs
+    to its end, and its calls of `step` do nothing.
+
+    **An exception that a NaN causes,** as in `torch.distributions`, is skipped too. It is raised where going
+    on is not safe: between a backward pass and its step, under sharding, and under DDP with a collective
+    still to come. There, let the NaN reach the loss, as with `validate_args=False`. On a GPU,
+    `binary_cross_entropy` ends the process, so use `binary_cross_entropy_with_logits`.
+
+    **Spikes** are tested after 16 steps, and stay out of the mean. When 5 of the last 10 steps were spikes,
+    the level has changed, and the step is taken.
+
+    **A divergence** is when three quarters of the latest window stand far above the lowest median that a
+    window has had. "Far" is twice the loss's interquartile range, or 30% of its fall since the first half
+    window if that is more. Nothing is noticed in the first half window, in the last three quarters of one,
+    while the fall is small beside the noise, or with several optimizers. The step at which the rise began is
+    logged as `guard/diverged_at`. Checkpoints are marked with `suspect_from` during a rise and `diverged_at`
+    after one, and their export warns. `before-divergence.ckpt` is deleted if the rise passes by itself.
+
+    **A rollback** goes to one or two windows before the rise. It puts back what trains, buffers, the
+    optimizer's and the scaler's state, and the averages. Frozen parameters and buffers over 1 MiB are copied
+    only once they have changed. `global_step`, schedulers, random generators and metrics go on, and
+    checkpoints from the bad stretch stay. If the next rise begins within two windows, the learning rate also
+    falls to a quarter, which is logged as `guard/lr_factor` and kept on a resume. The copies are in no
+    checkpoint, so a resumed run goes back no further than its own start. Rollbacks are refused under
+    `FSDPStrategy` and DeepSpeed, and with several optimizers, `ZeroRedundancyOptimizer` or Lightning's own
+    weight averaging.
     """
 
     section = "divergence"

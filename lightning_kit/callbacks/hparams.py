@@ -34,15 +34,48 @@ _loggers_of_fits: WeakSet[Any] = WeakSet()
 class HparamLogger(PlainPickle, CheckpointSection):
     """Send the config, the parameter counts and the run's provenance to every logger, with secrets masked.
 
-    During a run, the secrets among all other hyperparameters that the loggers get are masked too.
-    The config is also stored in each checkpoint. A resume prints the keys that changed, and warns where
-    the restored optimizer overrides a newly configured setting.
+    The config is also stored in each checkpoint. A resume prints the keys that changed, and warns where the
+    restored optimizer or scheduler overrides a newly configured setting.
 
     Args:
-        config: Any mapping, record or object with attributes. By default, Hydra's or LightningCLI's config.
+        config: Any mapping, record or object with attributes. By default, the config of the running Hydra
+            job, with the job's own changes, or else that of the LightningCLI that built the Trainer.
         key_prefix: What stands before each key, to keep it apart from the module's own hyperparameters.
         extras: More values to log: `{"fold": 3}` is logged as `_fold`.
         extra_secret_keys: Words, dotted keys or glob patterns to mask, beside the built-in rule.
+
+    | Key | Value |
+    |---|---|
+    | `_config` | The resolved config |
+    | `_num_params/total`, `/trainable`, `/non_trainable` | Counts. A tied weight counts once. |
+    | `_datamodule` | The datamodule's `hparams`, unless it has `save_hyperparameters(logger=False)` |
+    | `_origin` | `command`; `hydra` with `overrides` and `choices`; `git` with `commit` and `dirty` |
+
+    **Secrets** become three asterisks in the config, and in all that a logger's `log_hyperparams` gets during
+    the run, the module's own hyperparameters included. The rule masks:
+
+    - All beneath a key such as `password`, `secret`, `credentials`, `auth`, `api_key`, `access_key`,
+      `private_key`, `wandb_key`, `token` or `hf_token`, in any spelling, also on the command line. Any other
+      `*_token` or `*_key` is masked if its value looks random. `tokenizer` and `max_tokens` are left alone.
+    - A URL's password or token, and its parameters that are named like a secret or have 16 characters or
+      more.
+    - Within a text: `password=...`, `Bearer ...`, private keys, and tokens with a known prefix such as `hf_`.
+    - Any copy of a secret of 8 characters or more. An unpickled callback knows these only in the process that
+      pickled it, and in the ranks which that one spawns.
+
+    An interpolation that could bring in a secret stays as written. `${oc.env:NAME}` resolves only if the name
+    looks innocent and the value is a number, a boolean, a path or a URL. Text from a resolver of your own
+    stays unresolved. Since `hparams.yaml` may be masked, build a module again from its checkpoint. That keeps
+    the hyperparameters unmasked, and so do its means, imports and exports in Lightning's format.
+
+    **Plain data.** Records and mappings become dicts, and other objects within the config their class's name.
+    An array of over 100 elements becomes its shape. `<cut>` replaces a cycle, and whatever lies past 20
+    levels, 1,000 entries in one container, 10,000 characters in one text, or 10,000 values in all.
+
+    **Loggers.** Only rank zero logs, and a logger that fails gives a warning. W&B's `run.config.keys()` hides
+    keys that start with `_`, but `run.config["_config"]` works. MLflow gets parameters such as
+    `_config/optimizer/lr`, cut at 6,000 characters, and a value that changes on a resume gets the suffix
+    ` v2`.
     """
 
     section = "config"

@@ -37,12 +37,18 @@ log = KitLogger(__name__)
 
 
 class PostHocEMACallback(AveragingCallback):
-    """Keeps power-function averages and writes snapshots of them, for `reconstruct_ema`.
+    """Keep power-function averages and write snapshots of them, for `reconstruct_ema`.
 
     Args:
-        sigma_rels: The widths of the averages to keep, relative to the length of the run.
+        sigma_rels: The widths of the averages to keep, relative to the length of the run. Each costs one fp32
+            copy of the trainable tensors: in memory, in each checkpoint and in each snapshot.
         snapshot_every_n_steps: How often to write a snapshot. One more is written when training ends.
-        dirpath: The snapshots' folder. By default, "posthoc" in the folder of the run's checkpoints.
+        dirpath: The snapshots' folder. By default, "posthoc" in the folder of the run's checkpoints, or
+            without any in the logger's. A resumed run stays in its first folder. Snapshots are plain files,
+            so this is required beside a `CheckpointIO` that writes in its own way.
+
+    No snapshot is overwritten. After a resume from an earlier checkpoint, the abandoned ones stay on disk and
+    are ignored. Averages that are not finite get no snapshot.
     """
 
     _not_pickled = (*AveragingCallback._not_pickled, "_folder")

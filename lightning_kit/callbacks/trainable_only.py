@@ -19,18 +19,26 @@ from lightning_kit.trainer.ranks import on_rank_zero
 
 
 class TrainableOnlyCheckpoint(PlainPickle, FrozenFilterCallback):
-    """Leaves the frozen base out of every checkpoint that the Trainer saves, and checks it on each load.
-
-    It decides what a checkpoint holds; `ModelCheckpoint` still decides when and where one is saved.
+    """Leave the frozen base out of every checkpoint that the Trainer saves, and check it on each load.
 
     Args:
-        keep: Patterns for frozen tensors to keep in every checkpoint.
+        keep: Name patterns for frozen tensors to keep in every checkpoint.
         save_base: True writes the base once, beside the checkpoints. A folder's name writes it there, so that
             a sweep shares one copy. False writes none, which suits a pretrained base.
         on_base_mismatch: When the base can be had neither from the module nor from a base file: "error", or
-            "warn" to go on with the module's own frozen weights.
+            "warn" to go on with the module's own frozen weights, such as a cast or quantised copy.
         pickle_hyperparameters: Store even a hyperparameter that holds omitted tensors, such as a captured
-            network, as Lightning does. It then brings its base into every checkpoint.
+            network, as Lightning does. It then brings its base into every checkpoint. By default it leaves a
+            stand-in, which only the kit's `load_from_checkpoint` can build again.
+
+    **What is left out.** The base is what the module's tensors held when the callback first saw it, after
+    `configure_model`. A parameter or buffer is left out if it is frozen, has 64 KiB or more, and still has
+    that content. So a layer that was trained and then frozen stays in. Quantised layers work, as in QLoRA.
+
+    **Writes** are atomic and synced: a kill or a full disk leaves the previous file whole. A `CheckpointIO`
+    of your own is used as it is, and its files are not verified. One with its own `save_checkpoint`, which
+    may encrypt, also gets the base, as `base-<digest>.pt`. If it does not give that back unchanged, the base
+    stays in every checkpoint.
     """
 
     _not_pickled = ("frozen_filter",)

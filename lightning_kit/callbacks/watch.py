@@ -35,16 +35,50 @@ class WatchCallback(PlainPickle, Callback):
     """Log the gradients that the optimizer uses, the parameters, their updates, and modules' outputs.
 
     Args:
-        log: "gradients", "parameters" (with the update ratios), "activations", or a list of these.
-            "all" is the first two, and None is none.
-        log_freq: Watch every so many steps. A step is a batch in which an optimizer really stepped.
-        modules: Name patterns for parts of the model, or a mapping from names to networks, which may be
-            kept outside it. None watches the whole model.
+        log: "gradients", "parameters" (with the update ratios), "activations", or a list of these. "all" is
+            the first two, and None is none.
+        log_freq: Watch every so many steps. Rows share the x-axis of `self.log`, so the first is at 99.
+        modules: Name patterns for parts of the model, or a mapping from names to networks, which may be kept
+            outside it. None watches the whole model.
         criterion: A loss module to add to the graph.
-        log_graph: Send W&B the modules that ran in the first batch.
-        histograms: Send histograms to the loggers that take them, beside the scalars.
+        log_graph: Put the watched modules that ran in the first batch in W&B's summary, as `graph_0`.
+        histograms: Send histograms to W&B and TensorBoard, beside the scalars that every logger gets.
         on_nonfinite: "warn" names the first NaN or inf on a watched step. "raise" checks the gradients of
-            every step, and stops before the optimizer uses bad ones.
+            every step, and stops before the optimizer uses bad ones. That costs a wait for the device.
+
+    | Key | Value |
+    |---|---|
+    | `gradients/<name>`, `parameters/<name>` | Histograms. Parameters are read before the update. |
+    | `grad_norm/<name>`, `param_norm/<name>` | L2 norms |
+    | `grad_norm/total` | The L2 norm of all the gradients in that row |
+    | `update_ratio/<name>` | The update's norm over the parameter's, unless that is zero |
+    | `activation_rms/<name>` | The root mean square of the module's output |
+    | `activation_max/<name>` | Its largest magnitude |
+    | `activation_zeros/<name>` | The share of its elements that are exactly zero |
+    | `nonfinite/<name>` | The count of NaN and inf in the gradient, or else in the parameter |
+
+    **Gradients** are read before `on_before_optimizer_step` and the Trainer's clipping. What `training_step`
+    does to them shows, and so does what an optimizer such as Opacus's does within its `step`. Each
+    optimizer's are read as it first steps. A GradScaler's overflow is no alarm, unless the loss is not finite
+    or the scale has fallen to 1. Trainable parameters without a gradient or an optimizer are named once.
+
+    **Frozen parameters** are logged on the first watched step only, unless nothing trains in their entry of
+    `modules`, as in a teacher. Of quantised weights, only those of bitsandbytes are read.
+
+    **Histograms** have 64 bins. Past 65,536 elements they come from a sample, so a lone outlier may show only
+    in the range. From about 4,000 histograms on, W&B gets fewer bins. Norms always cover every element.
+
+    **Activations** cover a module's calls in `training_step`, over all the batches of a step. Of a tuple, a
+    dict or a dataclass, the first floating-point tensor that is no scalar is read. Nothing inside compiled
+    code or `torch.vmap` is seen, nor inside a `TransformerEncoderLayer` that takes its fused path. A compiled
+    function may be compiled again if a module in it has a hook of yours, or if it has a graph break.
+
+    **Several ranks.** Only rank zero logs. Gradients and parameters describe the whole tensor, and
+    activations its own batch and shard.
+
+    **Cost.** An unwatched step does not wait for the device. Update ratios take a copy of the trained
+    parameters during a watched step. `CSVLogger` rewrites its file for each new key and gives every row a
+    cell for every key, so narrow `modules` if there are thousands of tensors.
     """
 
     _not_pickled = ("_watchlist", "_watcher", "_recorder")
@@ -85,7 +119,11 @@ class WatchCallback(PlainPickle, Callback):
         return Watchlist(self._watched, self._unwatched)
 
     def unwatch(self, modules: str | Iterable[str] | None = None) -> None:
-        """Stop watching the parts that these patterns name, or everything. Call it on every rank."""
+        """Stop watching some parts, or everything. Call it on every rank.
+
+        Args:
+            modules: Name patterns for the parts. None stops all watching.
+        """
         dropped = patterns("modules", modules)
         if self._stopped:
             warn("unwatch() changes nothing: nothing is being watched any more.")

@@ -40,15 +40,20 @@ def load_weights(
     """Load a checkpoint's weights into a module, strictly, with the base checked.
 
     Args:
-        module: Any module. A LightningModule's `on_load_checkpoint` and `strict_loading` are respected.
+        module: Any module, plain, compiled or wrapped. A LightningModule's `on_load_checkpoint` and
+            `strict_loading` are respected.
         path: A checkpoint of ours or of plain Lightning, a sharded folder, a `save_model_checkpoint` file, or
-            safetensors.
+            safetensors, which has only one set of weights.
         weights: None for the weights that were evaluated, "training", or an average's name. Another library's
             average is called "ema".
         submodule: Load only the part with this dotted name, with the prefix stripped.
         on_base_mismatch: "error", or "warn" to go on with the module's own frozen weights.
-        averages: Bring the file's averages and training weights along, for `use_weights` and a new fit.
+        averages: Bring the file's averages and training weights along, for `use_weights`. A new fit goes on
+            from the training weights, and continues the averages of the same names with no new warm-up.
         trusted: Open the file's pickled objects, which can run code as they load. The weights need none.
+
+    The file is mapped, so it needs no second copy of the weights in memory, unless it is compressed or the
+    module has load hooks of its own.
     """
     choice("on_base_mismatch", on_base_mismatch, ("error", "warn"))
     averages = flag("averages", averages)
@@ -68,11 +73,21 @@ def load_from_checkpoint(
     averages: bool = False,
     trusted: bool = False,
 ) -> M:
-    """Build a module from a checkpoint's hyperparameters, load its weights, and move it to `map_location`.
+    """Build a module from a checkpoint's hyperparameters, and load its weights as `load_weights` does.
 
-    `init_args` overrides hyperparameters, and supplies those that could not be stored.
-    `trusted` opens those that are no plain values. `cls` may also be a LightningDataModule, which gets its
-    saved state. `weights` and `averages` are those of `load_weights`.
+    Args:
+        cls: The module's class. It may also be a LightningDataModule, which gets its saved state.
+        path: The checkpoint.
+        weights: None for the weights that were evaluated, "training", or an average's name.
+        init_args: Arguments that override the hyperparameters, or supply those that the file cannot give.
+        map_location: The device to move the module to.
+        averages: Bring the file's averages and training weights along.
+        trusted: Open hyperparameters that are no plain values, which can run code as they load.
+
+    Plain values are numbers, texts, tensors, paths, dates and the like, their containers, NumPy's arrays, and
+    enums and named tuples whose class has been imported. A config comes back with its values and
+    interpolations. Its dataclass and any resolver but `oc.env` and `oc.select` need `trusted`, as do
+    LightningCLI's import paths.
     """
     averages = flag("averages", averages)
     reader = _open(path, trusted=trusted)

@@ -29,8 +29,10 @@ from lightning_kit.trainer.ranks import gather_from_ranks
 def get_state_dict(model: nn.Module, drop_untrained_params: bool = True) -> State:
     """Return the model's state dict with no wrapper prefixes and, by default, no frozen parameters.
 
-    A frozen parameter goes under all its tied names. Buffers stay, and so do DTensors. What FSDP's first
-    version or ZeRO 3 has split is gathered on the host of every rank, so all ranks must call this.
+    Args:
+        model: The model. What FSDP's first version or ZeRO 3 has split is gathered on the host of every rank,
+            so all ranks must call this. DTensors stay as they are.
+        drop_untrained_params: Leave out frozen parameters, under all their tied names. Buffers stay.
     """
     backend = supported_backend(model, "get_state_dict")
     state, _ = _kept_and_dropped(model, backend, drop_untrained_params)
@@ -44,10 +46,13 @@ def get_state_dict(model: nn.Module, drop_untrained_params: bool = True) -> Stat
 def save_model_checkpoint(
     model: nn.Module, save_path: PathLike, *, drop_untrained_params: bool = False, **objects_to_save: Any
 ) -> None:
-    """Write `{"model": state_dict, **objects_to_save}` atomically. The folder must exist.
+    """Write `{"model": state_dict, **objects_to_save}` atomically.
 
-    With `drop_untrained_params`, frozen parameters are left out and `load_weights` checks them by digest.
-    For a sharded model all ranks must call this, and one of them writes the whole tensors.
+    Args:
+        model: The model. If it is sharded, all ranks must call this, and one writes the whole tensors.
+        save_path: The file to write. Its folder must exist.
+        drop_untrained_params: Leave out frozen parameters. `load_weights` checks them by digest.
+        **objects_to_save: More entries, such as `epoch=3`.
     """
     check_suffix(save_path, "lightning")
     backend = supported_backend(model, "save_model_checkpoint")

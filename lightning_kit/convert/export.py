@@ -42,20 +42,43 @@ def export_weights(
     trusted: bool = False,
     allow_nonfinite: bool = False,
 ) -> None:
-    """Write one set of a checkpoint's weights to `out`.
+    """Write one set of a checkpoint's weights in a format that needs no kit.
 
     Args:
         path: A checkpoint or a sharded folder.
         out: The file to write; for "peft", "diffusers" and "pretrained", the folder.
         weights: None for the weights that were evaluated, "training", or an average's name.
-        submodule: Write only the part with this dotted name, with the prefix stripped.
-        format: "safetensors", "peft" for an adapter, "diffusers" for a pipeline's `load_lora_weights`,
-            "pretrained" for the `from_pretrained` of transformers or diffusers, with adapters merged in, or
-            "lightning" for a full, ordinary checkpoint. That of an average has no optimizer's state.
-            By default `out` says which: .safetensors or .ckpt.
+        submodule: Write only the part with this dotted name, with the prefix stripped. A folder holds one
+            model, so name it here if the module has several, or if other parts trained too.
+        format: "safetensors", "lightning", "peft", "pretrained" or "diffusers". By default `out` says which:
+            .safetensors or .ckpt.
         overwrite: Replace whatever is at `out`. Otherwise only an earlier export or mean is replaced.
         trusted: Allow a file with pickled objects, which can run code as they load.
         allow_nonfinite: Export weights that went to NaN or inf, too.
+
+    **"safetensors"** has every tensor, tied ones under each name. It needs the base file, unless `submodule`
+    avoids the base.
+
+    **"lightning"** is a full, ordinary checkpoint, and needs the base file too. That of an average has no
+    optimizer's state, so to resume from it, choose `weights="training"`.
+
+    **"peft"** is an adapter for `PeftModel.from_pretrained` or `load_adapter`, from a model with
+    `get_peft_model` or `add_adapter`. Base weights that trained, running statistics, and resized or targeted
+    embeddings are added. With `save_base=False`, such embeddings stay in each checkpoint. Prompt learning is
+    refused.
+
+    **"pretrained"** is a folder for the `from_pretrained` of transformers or diffusers, which must be
+    installed. The adapters that were active at the save are merged in fp32 and rounded once, and each merged
+    layer's output is checked. Without a base file, the base is read from the folder or the cache that it was
+    loaded from. Import a model class of your own first. Changes made in code that the config does not
+    describe are lost, as with `save_pretrained`. A quantised base, prompt learning, aLoRA, mixed kinds of
+    adapter on one layer, and a save with the adapter merged are refused.
+
+    **"diffusers"** writes `pytorch_lora_weights.safetensors`, for a pipeline's `load_lora_weights`. It takes
+    one active LoRA in each of diffusers' UNets and transformers, and in CLIP text encoders called
+    `text_encoder` or `text_encoder_2` (also `text_encoder_1`, `text_encoder_one` and `text_encoder_two`).
+    What a pipeline would load wrongly is refused, such as trained base weights, `modules_to_save` or PiSSA.
+    Use "pretrained" for those.
     """
     export = Export.checked(out, format, submodule, overwrite, allow_nonfinite)
     export.write(CheckpointReader(path, trusted=trusted), weights)

@@ -33,7 +33,11 @@ def is_metric(module: nn.Module) -> bool:
 
 
 def unwrap_model(model: nn.Module) -> nn.Module:
-    """Return the module inside any nesting of `torch.compile`, DDP, DataParallel, DeepSpeed and Fabric."""
+    """Return the module inside any nesting of `torch.compile`, DDP, DataParallel, DeepSpeed and Fabric.
+
+    Args:
+        model: A module, wrapped or not.
+    """
     if type(model).__name__ == "_FabricModule":  # Each of Lightning's two namespaces has its own class.
         return unwrap_model(model.get_submodule("_original_module"))
     children = registries(model)[0]

@@ -1,4 +1,4 @@
-"""Whether a setting is a secret, judged by its key. docs/hparams.md states the rule."""
+"""Whether a setting is a secret, judged by its key. `HparamLogger` states the rule."""
 
 import re
 from typing import Any

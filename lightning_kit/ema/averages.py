@@ -257,9 +257,15 @@ class Averages:
 
 @contextmanager
 def use_weights(module: nn.Module, weights: str) -> Iterator[None]:
-    """Inside the block the module holds these weights: "training", or the name of an average.
+    """Let the module hold one set of its weights inside a `with` block.
 
-    It nests, and works in any hook and between runs. Around `trainer.test` it decides what is scored.
+    Args:
+        module: A module that was trained with an average, or loaded with `averages=True`.
+        weights: "training", or the name of an average.
+
+    It nests, and works in any hook and between runs. Around `trainer.test` it decides what is scored. A write
+    to an averaged parameter inside the block changes that set, but is discarded before the average's first
+    update. Do not backpropagate a graph from inside the block after it has ended.
     """
     averages = attached(module, Averages)
     averages.drop_stale()

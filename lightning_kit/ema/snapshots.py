@@ -151,16 +151,22 @@ def reconstruct_ema(
     step: int | None = None,
     model: nn.Module | None = None,
 ) -> dict[str, Tensor]:
-    """Return an average at `step` (by default the last), from name to tensor.
+    """Make an average of any width from the snapshots of `PostHocEMACallback`.
 
-    Give one of `sigma_rel`, the width relative to the run, and `decay`, for the classic exponential average.
-    The initial weights have no share in that, as with `warmup="debias"`.
+    Args:
+        dirpath: The snapshots' folder. Of several runs in it, the one that wrote last is read, with a
+            warning. To choose another, pass the path of its last snapshot.
+        sigma_rel: The width, relative to the length of the run. Give this or `decay`.
+        decay: The decay of a classic exponential average. The initial weights have no share in it, as with
+            `warmup="debias"`.
+        step: The step at which the average ends. By default, the last.
+        model: A module to check the names against, and to spell them as it does, compiled or wrapped.
 
-    Of a folder with several runs it reads the one that wrote last, with a warning. A snapshot's path, as
-    `dirpath`, chooses the run that led up to it.
+    Returns:
+        The averaged tensors alone, by name. Load them with `load_state_dict(..., strict=False)`.
 
-    The result has the averaged tensors alone, so load it with `load_state_dict(..., strict=False)`. Give the
-    `model` to have the names spelled as it does, wherever it is compiled or wrapped, and checked against it.
+    With 16 snapshots or more and a width from 0.04 to 0.25, the tests hold the error under 5% of the distance
+    between the true average and the last weights. A request whose profile is over 10% off warns.
     """
     width = Width.of(sigma_rel, decay)
     snapshots = Snapshots(dirpath)

@@ -24,7 +24,21 @@ from lightning_kit.trainer.ranks import gather_from_ranks
 
 
 class EMA:
-    """Averages a model's trainable weights. The arguments are those of `EMACallback`."""
+    """Average a model's trainable weights in a loop of your own, by the rules of `EMACallback`.
+
+    Args:
+        model: The model. If it is sharded, pass the wrapper, and call every method on every rank.
+        decay: The most that a step keeps of the average. By default 0.999.
+        warmup: How the decay rises at first.
+        inv_gamma: The time scale of "inverse_power" and "ema_pytorch".
+        power: Their exponent.
+        start_step: Calls of `update` to wait before averaging.
+        every_n_steps: Update at every n-th call, with the same horizon.
+        include: Name patterns for the tensors to average. By default, all that train.
+        exclude: Name patterns for tensors to leave out.
+        buffers: Name patterns for the buffers to average. By default, normalisation statistics.
+        device: Where to keep the average. By default, beside the weights.
+    """
 
     __module__ = "lightning_kit"  # Pickles find it there, wherever this file is.
 
@@ -111,7 +125,11 @@ class EMA:
         return {"shadow": shadow, **self._average.progress.to_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue a saved average."""
+        """Continue a saved average.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._refuse_if_applied("load_state_dict()")
         saved = {clean_key(name): tensor for name, tensor in state["shadow"].items()}
         backend = backend_of(self._average.model)

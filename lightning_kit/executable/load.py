@@ -62,12 +62,17 @@ def load_executable(
 ) -> Executable:
     """Load an exported model, without its source and without Lightning.
 
-    An executable is code: loading one can run anything. Load it only from a source that you trust.
+    An executable is code: loading one can run anything. Load it only from a source that you trust. Its
+    checksums find damage, not tampering, and fail for a file that another tool has changed.
 
     Args:
         path: The `.pt2` or `.onnx` file, as a path or URL.
         device: Where the model runs, the CPU by default. Inputs are moved there. ONNX runs on the CPU.
         on_mismatch: "warn", "error" or "ignore", for a file from other versions of the kit or its runtime.
+
+    Returns:
+        A callable that takes the arguments of `forward`, and raises `ConfigError` for a wrong dtype or shape.
+        Its `metadata` is the file's record, and printing it shows its inputs.
     """
     choice("on_mismatch", on_mismatch, MISMATCH_POLICIES)
     target = _usable_device(device)

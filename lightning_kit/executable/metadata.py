@@ -21,7 +21,15 @@ from lightning_kit.nonfinite.mark import mark_of
 def read_metadata(path: PathLike, *, trusted: bool = False) -> dict[str, Any]:
     """Describe a checkpoint or an executable, without reading its weights.
 
-    No code from the file runs, unless `trusted` allows a checkpoint with pickled objects.
+    Args:
+        path: The file or sharded folder.
+        trusted: Open a checkpoint's pickled objects. Without it, no code from the file runs.
+
+    Returns:
+        The fields of the file's record. A checkpoint also has `step`, `epoch`, `config`, `evaluated` (the set
+        in its `state_dict`), `averages` (the count of updates for each), `layout` (another library's
+        average), `sizes`, `omitted`, `base_size`, `base_file` and `nonfinite`, whose `last_finite` names the
+        last good file.
     """
     with local_checkpoint(path) as local_path:
         reader = _open(local_path, path, trusted=trusted, check_bytes=False)

@@ -1,4 +1,4 @@
-"""The record of what a checkpoint or an executable was made with. docs/executable.md defines it."""
+"""The record of what a checkpoint or an executable was made with. docs/formats.md defines it."""
 
 import platform
 from collections.abc import Mapping

@@ -29,9 +29,10 @@ def log_hyperparameters(
     extra_secret_keys: str | Iterable[str] = (),
     **extras: Any,
 ) -> None:
-    """Log a config, parameter counts and extras from rank zero, as plain data with secrets masked.
+    """Log a config, parameter counts and extras from rank zero, as `HparamLogger` does.
 
-    The loggers also mask the hyperparameters that they are sent afterwards.
+    Call it before `fit`, since TensorBoard shows only the first call. The loggers also mask the
+    hyperparameters that they are sent afterwards.
 
     Args:
         logger: One Lightning logger or several.

@@ -1,4 +1,4 @@
-"""Plain data without secrets. docs/hparams.md states the rule and its limits."""
+"""Plain data without secrets. `HparamLogger` states the rule and its limits."""
 
 import hashlib
 import multiprocessing

@@ -36,10 +36,17 @@ def import_checkpoint(
 
     Args:
         path: A checkpoint with an average of another library's. It is not changed.
-        out: The file to write, for a module without the old average's code.
-        model: That module, where the file alone does not say which tensors were averaged. It is only read.
+        out: The file to write, for a module without the old average's code. That module must give its
+            optimizers the parameters in the old order.
+        model: That module, where the file alone does not say which tensors were averaged. Only the averaged
+            parameters may have `requires_grad`. It is only read, and makes the printed `buffers=` exact.
         overwrite: Replace whatever is at `out`. Otherwise only an earlier import, export or mean is replaced.
         trusted: Allow a file with pickled objects, which can run code as they load.
+
+    The average is found in a submodule, under a key that a hook added, or in a callback's state, which is
+    dropped. One is called "ema". Several are called after where they stand, and only the first is evaluated.
+    A list without names is taken to follow the order of `parameters()`. After the import of a file that no
+    Trainer wrote, start a new fit with `load_weights(..., averages=True)`.
     """
     reader = CheckpointReader(path, trusted=trusted)
     model = None if model is None else unwrap_model(model)

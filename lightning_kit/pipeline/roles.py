@@ -114,11 +114,23 @@ class CheckpointSection(PipelineCallback):
         super().setup(trainer, pl_module, stage)
 
     def describe(self, trainer: pl.Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Return the section, as tensors and primitives. All ranks are asked; rank zero's answer is kept."""
+        """Return the section, as tensors and primitives. All ranks are asked; rank zero's answer is kept.
+
+        Args:
+            trainer: The Trainer that saves.
+            checkpoint: The checkpoint that is being saved.
+        """
         raise NotImplementedError
 
     def review(self, trainer: pl.Trainer, saved: Any, checkpoint: Checkpoint, path: str) -> None:
-        """Look at the section of a file being loaded (None if it has none), before any weight is touched."""
+        """Look at the section of a file that is being loaded, before any weight is touched.
+
+        Args:
+            trainer: The Trainer that loads.
+            saved: What `describe` returned, or None if the file has no such section.
+            checkpoint: The whole checkpoint.
+            path: Where it was read from.
+        """
 
     def _add_to_request(self, request: Request) -> None:
         super()._add_to_request(request)

@@ -48,15 +48,22 @@ def average_checkpoints(
 ) -> None:
     """Write the uniform mean of checkpoints' weights as a weights-only checkpoint, with its base beside it.
 
-    Sums are taken in float64, one tensor at a time, and wait in a temporary file. What is no weight, such as
-    an integer buffer, comes from the file with the highest step. The same weights never count twice.
-
     Args:
-        paths: Checkpoints or sharded folders of one architecture and one base.
+        paths: Checkpoints or sharded folders of one architecture and one base. The same weights never count
+            twice.
         out: The checkpoint to write.
         weights: None for the weights that were evaluated, "training", or an average's name.
         overwrite: Replace whatever is at `out`. Otherwise only an earlier export or mean is replaced.
         trusted: Allow files with pickled objects, which can run code as they load.
+
+    Floating-point weights and normalisation statistics are summed in float64, and stored in the widest dtype
+    among the inputs. LoRA's two matrices are averaged each by itself. Quantised and sparse entries must be
+    equal in all files. Hyperparameters, integers and other buffers come from the file with the highest step,
+    unless the buffer was averaged in the run. Files saved without the kit do not tell floating-point buffers
+    from weights, so there those get the mean too.
+
+    Memory holds about the result's size, however many files there are. The sums wait under `TMPDIR`, in at
+    most 12 bytes for each fp32 weight. Sharded folders are read whole, two at a time.
     """
     average_files(
         [*map(str, one_or_several(paths))], out, weights=weights, overwrite=overwrite, trusted=trusted

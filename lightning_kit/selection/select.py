@@ -33,16 +33,13 @@ def select_weights(
     max_trials: int = 24,
     out: PathLike | None = None,
 ) -> list[Trial]:
-    """Score the weights that a folder can give, leave the best in the module, and return all, best first.
-
-    The candidates are each set of weights in each checkpoint, those of a module that has just been fitted,
-    post-hoc averages, the means of the best and of the last few, and a greedy soup. The last training weights
-    are always scored. Each row of the result has a `name` and a `score`. Under DDP, call it on every rank.
+    """Score the weights that a folder can give, print the table, and leave the best in the module.
 
     Args:
         trainer: Runs the validations, each with the same random numbers. Its loggers get nothing.
         module: Holds the winner afterwards, and no average. After an error it is as it was.
-        folder: A run's or a sweep's, searched at every depth. Nothing in it is changed.
+        folder: A run's or a sweep's, searched at every depth. Nothing in it is changed. Files that are
+            damaged or have another architecture or base are passed over, with a warning.
         monitor: A metric that a validation logs.
         mode: "min" or "max".
         dataloaders: As for `trainer.validate`.
@@ -51,6 +48,20 @@ def select_weights(
             recomputed on it first, except in layers whose parameters are frozen.
         max_trials: The most candidates to score.
         out: Where to write the winner, as a weights-only checkpoint that says how it was made.
+
+    Returns:
+        A row with a `name` and a `score` for each candidate, best first.
+
+    The candidates come in this order, each kind until the given share of the trials is used:
+
+    1. The last training weights, so the winner is never worse, and the sets of a module that was just fitted.
+    2. Each checkpoint's evaluated weights, first by their stored scores (45%).
+    3. Post-hoc averages of the best run with snapshots, for `sigma_rel` from 0.01 to 0.28 (70%).
+    4. The means of the best 2, 3 and 5, and of as many last checkpoints of the best run (85%).
+    5. A greedy soup (Wortsman et al., arXiv 2203.05482), and then every other set in every checkpoint.
+
+    Memory holds about two copies of what trains, and the rest waits under `TMPDIR`. Under DDP, call it on
+    every rank; `batchnorm` needs `strategy="ddp"`. After a sharded run, select in one process.
     """
     if not isinstance(monitor, str):
         raise invalid("monitor", monitor, "the name of a logged metric")

@@ -12,7 +12,11 @@ class _RankZeroAdapter(logging.LoggerAdapter[logging.Logger]):
 
 
 def get_pylogger(name: str) -> logging.LoggerAdapter[logging.Logger]:
-    """Return a logger that speaks on rank zero only. The rank is looked up at each call."""
+    """Return a logger that speaks on rank zero only. The rank is looked up at each call.
+
+    Args:
+        name: The name for `logging.getLogger`, usually `__name__`.
+    """
     return _RankZeroAdapter(logging.getLogger(name))
 
 

@@ -1,4 +1,4 @@
-"""The momentum teacher of docs/recipes.md, against one that is a copy of the student, updated by hand."""
+"""The momentum teacher of docs/how-to/training.md, against a copy of the student that is updated by hand."""
 
 import math
 from copy import deepcopy
@@ -11,12 +11,11 @@ from torch import nn
 import lightning_kit as kit
 from tests.averaging import Trajectory, assert_close, averaged, recursive, training
 from tests.helpers import Model, assert_identical, fit, make_trainer, weights
-from tests.test_docs import reader
-from tests.test_docs_recipes import recipe
+from tests.test_docs import reader, recipe
 
 
 def follow(change=lambda sample: sample):
-    ((language, sample),) = recipe("A momentum teacher")
+    ((language, sample),) = recipe("training.md", "Train with a momentum teacher")
     with reader(with_model=False) as person:
         person.follow([(language, change(sample))])
     return person.namespace

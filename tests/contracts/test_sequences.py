@@ -1,4 +1,4 @@
-"""Random sequences of what a user does, against a float64 model of docs/ema.md and docs/checkpoints.md."""
+"""Random sequences of what a user does, against a float64 model of the rules in docs/api.md."""
 
 import copy
 import itertools

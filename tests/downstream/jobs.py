@@ -8,7 +8,7 @@ import lightning_kit as kit
 from lightning_kit.trainer.callback import Callback
 from tests.averaging import Trajectory, ratio, recursive
 from tests.helpers import assert_identical
-from tests.test_docs import blocks, read, reader
+from tests.test_docs import reader, recipe
 
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -55,7 +55,6 @@ def assert_averaged(actual, *, average, training):
 
 def follow(library):
     """Run the samples of the library's section in the docs, and return their variables."""
-    section = read("libraries.md").partition(f"\n## {library}\n")[2].partition("\n## ")[0]
     with reader(with_model=False) as person:
-        person.follow(blocks(section))
+        person.follow(recipe("libraries.md", library))
     return person.namespace

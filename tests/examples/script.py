@@ -1,4 +1,4 @@
-"""Two ways to run examples/train.py, and the commands of docs/examples.md."""
+"""Two ways to run examples/train.py, and the commands of docs/how-to/examples.md."""
 
 import os
 import re
@@ -13,7 +13,7 @@ import torch
 from tests.helpers import ROOT, run_python
 
 EXAMPLES = ROOT / "examples"
-PAGE = (ROOT / "docs/examples.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/how-to/examples.md").read_text(encoding="utf-8")
 QUICK = ["trainer.max_epochs=1", "model.features=64", "callbacks.executable.export_path=null"]
 
 

@@ -1,4 +1,4 @@
-"""The app, the YAML and the commands of docs/hydra.md, in a user's own project."""
+"""The app, the YAML and the commands of docs/how-to/projects.md, in a user's own project."""
 
 import re
 import runpy
@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from lightning_kit import ConfigError, build_trainer, read_metadata
 from tests.helpers import ROOT
 
-PAGE = (ROOT / "docs/hydra.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/how-to/projects.md").read_text(encoding="utf-8")
 FIVE = {"ema", "trainable_only", "watch", "hparams", "executable"}
 CHANGE, DROP, CHOOSE, ADD, NAMED = map(shlex.split, re.findall(r"`python (app\.py .*?)`", PAGE))
 

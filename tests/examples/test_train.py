@@ -1,4 +1,4 @@
-"""examples/train.py, run as its users run it. The commands come from docs/examples.md."""
+"""examples/train.py, run as its users run it. The commands come from docs/how-to/examples.md."""
 
 import csv
 import os
@@ -17,7 +17,7 @@ from lightning_kit.core.versions import is_at_least
 from tests import wandb_log
 from tests.examples.script import QUICK, documented, run_here, run_in_new_process
 from tests.helpers import run_python
-from tests.test_docs import assert_shown, readme
+from tests.test_docs import assert_shown, recipe
 
 DEFAULT, SHORT, BRANCH, SWEEP, DDP = documented("Digits")
 
@@ -58,9 +58,9 @@ def test_the_default_run_is_accurate_small_and_quiet(default):
     assert read_metadata(output / "checkpoints/last.ckpt")["averages"] == {"ema": 360}
 
 
-def test_the_readme_shows_what_the_default_run_prints(default):
+def test_the_docs_show_what_the_default_run_prints(default):
     printed, _ = default
-    assert_shown(readme("text"), printed)
+    assert_shown(dict(recipe("examples.md", "Digits"))["text"], printed)
 
 
 def test_wandb_and_csv_hold_the_run(default):
@@ -135,7 +135,8 @@ def test_overriding_dropping_and_beginning_from_another_run(caplog):
 
 
 def test_each_job_of_a_multirun_has_its_own_run_and_a_true_summary_without_callbacks(capsys):
-    form = "callbacks.{}=null" if is_at_least("hydra-core", "1.4") else "~callbacks.{}"  # See docs/hydra.md.
+    # docs/how-to/projects.md has this fault of Hydra's.
+    form = "callbacks.{}=null" if is_at_least("hydra-core", "1.4") else "~callbacks.{}"
     dropped = [form.format(name) for name in ("ema", "trainable_only", "watch", "executable")]
     returned = run_here(*SWEEP, *QUICK, *dropped)
     printed, jobs = capsys.readouterr().out, sorted(Path().glob("outputs/*/*/[0-9]-*"))

@@ -377,7 +377,7 @@ def test_timms_wait_counts_without_its_warmup(waited, capsys):
     advice = capsys.readouterr().out.split("update, pass ")[1].split(". ")[0]
     imported = printed_callbacks(f"    EMACallback(0.9, {advice})", update_after_step=waited)
     train(new := Plain(), *imported, ckpt_path="ours.ckpt")
-    train(fresh := Plain(), EMACallback(0.9, warmup="none", start_step=waited + 1))  # as docs/ema.md has it
+    train(fresh := Plain(), EMACallback(0.9, warmup="none", start_step=waited + 1))  # as the docs have it
     for module in (new, fresh):
         torch.testing.assert_close(averaged(module)["net.2.weight"], old.ema.module[2].weight)
 

@@ -16,4 +16,6 @@ _is_met = RequirementCache.__bool__
 RequirementCache.__bool__ = lambda self: "transformers" not in str(self.requirement) and _is_met(self)
 
 if sys.version_info >= (3, 14):
-    argparse.ArgumentParser._check_help = lambda *_: None  # The line of docs/hydra.md, for Hydra 1.3.
+    argparse.ArgumentParser._check_help = lambda *_: (
+        None
+    )  # The line of docs/how-to/projects.md, for Hydra 1.3.

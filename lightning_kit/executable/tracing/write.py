@@ -43,14 +43,36 @@ _CONSTANTS = (bool, int, float, str, type(None))
 def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic_shapes: Any = None) -> None:
     """Write the module, as it runs in eval mode, to a `.pt2` or ONNX file that runs without its source.
 
-    The file is checked against the module before it replaces anything, and the module is left as it was.
-    For a sharded module every rank must call this, and rank zero writes.
-
     Args:
-        module: The model. `torch.compile` and DDP wrappers are removed.
-        path: A path or URL that ends in `.pt2` or `.onnx`.
+        module: The model, which is left as it was. `torch.compile` and DDP wrappers are removed. If it is
+            sharded, call this on every rank. Tensor parallelism is refused.
+        path: A path or URL that ends in `.pt2` or `.onnx`. Its folder must exist.
         inputs: An example: one tensor, a tuple of positional arguments or a dict of keyword arguments.
         dynamic_shapes: The sizes that may vary besides the batch, such as `{"input_ids": {1: "length"}}`.
+            Dimensions with one name must be equal in a call. None fixes a size, and a `torch.export.Dim`
+            gives it bounds. Nested inputs take dotted names. By default the batch varies: dimension 0 of the
+            first tensor, and of every other of that length.
+
+    **The method.** A copy on the CPU is traced, in the weights' dtype and without autocast. That needs host
+    memory for two copies. Tensors that no result depends on are left out, and strings and numbers that
+    `forward` reads are built in. The file is read back and compared with the copy, on the example and with
+    each free size at one. It replaces `path` only if the outputs agree to half of their dtype's digits.
+
+    **Limits.**
+
+    - Only `forward` is exported. It must run on the CPU, and neither branch on a tensor's values nor call
+      TorchScript. Under true half or double precision, give the tensors that it creates their dtype.
+    - Inputs and outputs are tensors, numbers, strings, None and containers of them. Dataclasses become dicts.
+      A key-value cache is none of these, so set `model.config.use_cache = False`.
+    - The copy shares attributes of your own classes, so a `forward` that writes to one does so here too.
+    - Tracing changes torch in the whole process, and may disturb a model in another thread. Give parallel
+      trials a process each.
+
+    **ONNX** takes and returns only tensors, and no complex ones. ONNX Runtime's results are also compared at
+    other sizes, and up to 1,024 wherever `forward` takes another branch. If the export holds only for some
+    sizes, a warning gives the condition, which ONNX Runtime does not check. `nn.RNN` with a free length is
+    refused, and so is a dtype that ONNX Runtime lacks on the CPU. Weights over 2 GB go to a data file beside
+    the model, and the path's earlier data files are deleted unless a copy in that folder needs them.
     """
     check_export_path("path", path)
     full_tensors = gather_shards(module, backend_of(module))
