@@ -1,7 +1,8 @@
 """The how-to pages, with stand-ins for the template, the cluster, the bucket and the pretrained model.
 
 The rest is followed by test_docs.py (runs.md), test_docs_serving.py (what needs ONNX or diffusers),
-tests/examples/ (examples.md and the Hydra app), tests/downstream/ and tests/callbacks/test_momentum_teacher.py.
+tests/examples/ (examples.md and the Hydra app), tests/downstream/ (the libraries' samples) and
+tests/callbacks/test_momentum_teacher.py.
 """
 
 import os
