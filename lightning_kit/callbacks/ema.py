@@ -82,10 +82,11 @@ class EMACallback(AveragingCallback):
     changes an averaged parameter is refused in a fit, but a write through `.data` or to a sharded weight
     between the batches is taken for a layer's own. Pruning inside a validation ranks the average.
 
-    **With `compare`,** the loader must give the same batches twice. In the second pass `logger.experiment`
-    and `save_checkpoint` do nothing, and no trace is left. Only arrays over 1 MiB outside metrics, and
-    objects that hold more than plain data, are shared: reset those in `on_validation_epoch_start`. A
-    checkpoint's `state_dict` is the evaluated set, whichever metric chose the file.
+    **With `compare`,** the loader must give the same batches twice. With several loaders, a metric's name is
+    as in `val_loss_training/dataloader_idx_0`. In the second pass `logger.experiment` and `save_checkpoint`
+    do nothing, and no trace is left. Only arrays over 1 MiB outside metrics, and objects that hold more than
+    plain data, are shared: reset those in `on_validation_epoch_start`. A checkpoint's `state_dict` is the
+    evaluated set, whichever metric chose the file.
 
     **Layers that merge in `eval()`,** as loralib's do, are taken to train mode around each swap, and saved
     unmerged. Lightning calls no `train()` after a validation, so call it in `on_validation_model_train`. Each

@@ -31,23 +31,26 @@ class ExactResume(PlainPickle, CheckpointSection):
     end.
 
     **Random numbers.** The global generators are reseeded from the seed, the epoch and the batch, and put
-    back after the fit. Validating or saving more often changes no training batch. A run keeps the seeding
-    rules that it began with, also after an upgrade. Your own seeds keep their meaning:
+    back after the fit. Validating or saving more often changes no training batch, and nor does `num_workers`,
+    for one map-style loader. A run keeps the seeding rules that it began with, also after an upgrade. Your
+    own seeds keep their meaning:
 
     - A training loader's `generator` decides the order together with the run's seed, so loaders that were
       seeded alike stay paired. A validation loader's starts each validation from the state that you gave it.
     - A seed in a validation hook or a stream's `__iter__` holds until that pass ends.
     - Ranks that were seeded alike draw alike in hooks, validation, samplers and streams. They always draw
       differently in a training step and in loading a map-style batch. `train_dataloader` and `val_dataloader`
-      always start from the same seed on all ranks, so a `random_split` there agrees.
+      always start from the same seed on all ranks, so a `random_split` there agrees. So does the order of a
+      `DistributedSampler`.
 
     **Data.** A `DataLoader` over a map-style dataset skips the consumed indices. Any other loader is read
     again from the epoch's start, and so are several loaders that each have a `worker_init_fn`. A
     `StatefulDataLoader`'s place within the epoch is not used, because it leaves out augmentation's random
     numbers and a shuffle buffer. For a stream that outlasts an epoch, the dataset, sampler or loader that
-    holds the place needs `state_dict` and `load_state_dict`, with tensors and primitives. A dataset in
-    persistent workers also needs `StatefulDataLoader`. A resume reads the first item of four passes, to see
-    whether a stream goes on. Call a Hugging Face stream's `set_epoch` in `on_train_start` too.
+    holds the place needs `state_dict` and `load_state_dict`, with tensors and primitives. torchdata's
+    `nodes.Loader` and litdata's `StreamingDataLoader` have them. A dataset in persistent workers also needs
+    `StatefulDataLoader`. A resume reads the first item of four passes, to see whether a stream goes on. Call
+    a Hugging Face stream's `set_epoch` in `on_train_start` too.
 
     **Hooks.** A resume first does what the saved step still owed: validation, plateau schedulers and the
     epoch's end. Epoch means and torchmetrics go on, and layers that the run thawed or froze stay so. A run

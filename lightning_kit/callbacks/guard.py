@@ -55,10 +55,12 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
 
     **A skip puts back** buffers, logged values, torchmetrics, the module's lists and dicts, and its small
     attributes that are no longer finite. Averages count no step. Random generators, other attributes and what
-    `on_train_batch_end` writes stay as the batch left them. So may a write to a parameter or to a very large
-    buffer that no earlier step has changed, so keep a queue that fills later in a buffer. In a GAN, an
-    optimizer that stepped before the bad pass keeps its step. Under manual optimization `training_step` runs
-    to its end, and its calls of `step` do nothing.
+    `on_train_batch_end` writes stay as the batch left them. So does a write to a tensor of which the guard
+    has no copy. It copies a parameter only if the fit's first step wrote to it directly, so keep a queue that
+    fills later in a buffer. In a GAN, an optimizer that stepped before the bad pass keeps its step. Under
+    manual optimization the loss is what `manual_backward` gets, `training_step` runs to its end, and its
+    calls of `step` do nothing. A line search is judged by its first evaluation. Buffers are copied before
+    each step, those over 1 MiB from their first change on. Until then up to 256 MiB of them wait on the CPU.
 
     **An exception that a NaN causes,** as in `torch.distributions`, is skipped too. It is raised where going
     on is not safe: between a backward pass and its step, under sharding, and under DDP with a collective
@@ -71,18 +73,19 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
     **A divergence** is when three quarters of the latest window stand far above the lowest median that a
     window has had. "Far" is twice the loss's interquartile range, or 30% of its fall since the first half
     window if that is more. Nothing is noticed in the first half window, in the last three quarters of one,
-    while the fall is small beside the noise, or with several optimizers. The step at which the rise began is
-    logged as `guard/diverged_at`. Checkpoints are marked with `suspect_from` during a rise and `diverged_at`
-    after one, and their export warns. `before-divergence.ckpt` is deleted if the rise passes by itself.
+    while the fall is small beside the noise, or with several optimizers. A loss that began thousands of times
+    too high hides a small rise. The step at which the rise began is logged as `guard/diverged_at`.
+    Checkpoints are marked with `suspect_from` during a rise and `diverged_at` after one, and their export
+    warns. `before-divergence.ckpt` is deleted if the rise passes by itself.
 
     **A rollback** goes to one or two windows before the rise. It puts back what trains, buffers, the
     optimizer's and the scaler's state, and the averages. Frozen parameters and buffers over 1 MiB are copied
-    only once they have changed. `global_step`, schedulers, random generators and metrics go on, and
-    checkpoints from the bad stretch stay. If the next rise begins within two windows, the learning rate also
-    falls to a quarter, which is logged as `guard/lr_factor` and kept on a resume. The copies are in no
-    checkpoint, so a resumed run goes back no further than its own start. Rollbacks are refused under
-    `FSDPStrategy` and DeepSpeed, and with several optimizers, `ZeroRedundancyOptimizer` or Lightning's own
-    weight averaging.
+    only once they have changed. `global_step`, schedulers, each group's `lr`, `momentum`, `betas` and
+    `weight_decay`, random generators and metrics go on, and checkpoints from the bad stretch stay. If the
+    next rise begins within two windows, the learning rate also falls to a quarter, which is logged as
+    `guard/lr_factor` and kept on a resume. The copies are in no checkpoint, so a resumed run goes back no
+    further than its own start, even with `ExactResume`. Rollbacks are refused under `FSDPStrategy` and
+    DeepSpeed, and with several optimizers, `ZeroRedundancyOptimizer` or Lightning's own weight averaging.
     """
 
     section = "divergence"

@@ -42,13 +42,13 @@ class HparamLogger(PlainPickle, CheckpointSection):
             job, with the job's own changes, or else that of the LightningCLI that built the Trainer.
         key_prefix: What stands before each key, to keep it apart from the module's own hyperparameters.
         extras: More values to log: `{"fold": 3}` is logged as `_fold`.
-        extra_secret_keys: Words, dotted keys or glob patterns to mask, beside the built-in rule.
+        extra_secret_keys: Words ("patient"), dotted keys ("db.host") or glob patterns to mask as well.
 
     | Key | Value |
     |---|---|
     | `_config` | The resolved config |
     | `_num_params/total`, `/trainable`, `/non_trainable` | Counts. A tied weight counts once. |
-    | `_datamodule` | The datamodule's `hparams`, unless it has `save_hyperparameters(logger=False)` |
+    | `_datamodule` | The datamodule's `hparams`, unless `logger=False` or `enable_autolog_hparams=False` |
     | `_origin` | `command`; `hydra` with `overrides` and `choices`; `git` with `commit` and `dirty` |
 
     **Secrets** become three asterisks in the config, and in all that a logger's `log_hyperparams` gets during
@@ -68,9 +68,10 @@ class HparamLogger(PlainPickle, CheckpointSection):
     stays unresolved. Since `hparams.yaml` may be masked, build a module again from its checkpoint. That keeps
     the hyperparameters unmasked, and so do its means, imports and exports in Lightning's format.
 
-    **Plain data.** Records and mappings become dicts, and other objects within the config their class's name.
-    An array of over 100 elements becomes its shape. `<cut>` replaces a cycle, and whatever lies past 20
-    levels, 1,000 entries in one container, 10,000 characters in one text, or 10,000 values in all.
+    **Plain data.** Records, mappings and what has `to_dict` or `as_dict` become dicts, and other objects
+    within the config their class's name. An array of over 100 elements becomes its shape. `<cut>` replaces a
+    cycle, and whatever lies past 20 levels, 1,000 entries in one container, 10,000 characters in one text, or
+    10,000 values in all.
 
     **Loggers.** Only rank zero logs, and a logger that fails gives a warning. W&B's `run.config.keys()` hides
     keys that start with `_`, but `run.config["_config"]` works. MLflow gets parameters such as

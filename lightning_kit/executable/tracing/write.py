@@ -50,8 +50,8 @@ def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic
         inputs: An example: one tensor, a tuple of positional arguments or a dict of keyword arguments.
         dynamic_shapes: The sizes that may vary besides the batch, such as `{"input_ids": {1: "length"}}`.
             Dimensions with one name must be equal in a call. None fixes a size, and a `torch.export.Dim`
-            gives it bounds. Nested inputs take dotted names. By default the batch varies: dimension 0 of the
-            first tensor, and of every other of that length.
+            gives it bounds. Nested inputs take dotted names, such as "batch.image". By default the batch
+            varies: dimension 0 of the first tensor, and of every other of that length.
 
     **The method.** A copy on the CPU is traced, in the weights' dtype and without autocast. That needs host
     memory for two copies. Tensors that no result depends on are left out, and strings and numbers that
