@@ -54,7 +54,7 @@ class Bench(pl.LightningModule):
         return -1
 
 
-def within_fit(net, measure, callbacks, logger, device, optimizer):
+def within_fit(net, measure, callbacks, logger, device, optimizer=Foreign):
     module = Bench(net, measure, optimizer)
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
     trainer = pl.Trainer(
@@ -121,7 +121,7 @@ def unwatched(net, device, folder):
         def measure(module):
             return seconds({"steps": steps(callback, module, REPEATS)})["steps"]
 
-        return within_fit(net, measure, [callback], CSVLogger(folder), device, Foreign) / REPEATS
+        return within_fit(net, measure, [callback], CSVLogger(folder), device) / REPEATS
 
     # In a fit of its own, as a watcher sees every optimizer's step.
     return cost(callback) - cost(pl.Callback())
