@@ -67,6 +67,7 @@ def serving(session):
         *("tests/convert/test_diffusers_lora.py", "tests/test_docs_serving.py"),
     ]
     session.run(*PYTEST, "-rs", *files, *session.posargs)
+    session.run("lightning-kit", "check", "--only", "ONNX")
 
 
 @nox.session
@@ -139,6 +140,8 @@ def installed(session, source):
             for command in ("inspect", "verify"):
                 session.run("lightning-kit", command, "run/epoch=0.ckpt")
             session.run("lightning-kit", "export", "run/epoch=0.ckpt", "model.safetensors")
+            if source == "wheel":
+                session.run("lightning-kit", "check")
 
 
 @nox.session

@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 from common import options
 
+from lightning_kit.cli import main
+
 if __name__ == "__main__":
     device = options(__doc__).device
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -30,7 +32,6 @@ if __name__ == "__main__":
         "sharding",
         "job",
         "job --full",
-        *(["step"] if device.type == "cuda" else []),
     ]
     for name in names:
         script, *flags = name.split()
@@ -38,3 +39,5 @@ if __name__ == "__main__":
         subprocess.run(
             [sys.executable, Path(__file__).with_name(f"{script}.py"), *flags, *sys.argv[1:]], check=True
         )
+    print("## lightning-kit check --only speed", end="\n\n", flush=True)
+    main(["check", "--only", "speed", "--device", str(device)])

@@ -14,6 +14,7 @@ import click
 
 from lightning_kit import __version__
 from lightning_kit.cli.average import average
+from lightning_kit.cli.check import check
 from lightning_kit.cli.diff import diff
 from lightning_kit.cli.export import export
 from lightning_kit.cli.import_ import import_
@@ -88,7 +89,9 @@ class _Commands(click.Group):
             return super().invoke(ctx)
 
 
-@click.group(cls=_Commands, commands=[inspect, verify, ls, diff, average, export, import_, posthoc, plot])
+@click.group(
+    cls=_Commands, commands=[inspect, verify, ls, diff, average, export, import_, posthoc, plot, check]
+)
 @click.option(
     "--version",
     is_flag=True,
@@ -101,5 +104,5 @@ def main() -> None:
     """Look inside checkpoints, check and compare them, and get the weights out.
 
     Exit codes: 0 done, 1 a file is missing or damaged, 2 wrong arguments, 3 the base cannot be had,
-    4 `verify` found weights that are not finite.
+    4 `verify` found weights that are not finite, 5 a case of `check` failed.
     """

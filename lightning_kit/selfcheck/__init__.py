@@ -1,0 +1,1 @@
+"""What `lightning-kit check` runs: small jobs with every callback, against independent answers."""
