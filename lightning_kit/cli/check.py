@@ -23,7 +23,7 @@ def _environment(folder: str) -> dict[str, str]:
         "WANDB_MODE": "offline",
         "WANDB_ERROR_REPORTING": "false",
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # cuBLAS repeats its results only with this set from the start.
-        "OMP_NUM_THREADS": "1",  # On a busy machine, threads that wait for each other take many times as long.
+        "OMP_NUM_THREADS": "1",  # On a busy machine, threads that wait for each other are many times slower.
         "PYTHONIOENCODING": "utf-8",
     }
 

@@ -2,6 +2,9 @@
 
 Ranks that the user seeded alike draw alike, since they may shuffle one stream and then each take a share.
 Only in a training step, and in loading the samples that it was dealt, does every rank draw its own numbers.
+
+cuDNN's recurrent layers keep a dropout state that no checkpoint holds, and build it anew after each seeding.
+That is what makes them exact, and it costs them a wait for the device in each step.
 """
 
 from collections.abc import Iterator

@@ -16,7 +16,7 @@ from lightning_kit.errors import ConfigError
 from lightning_kit.selfcheck.job import Job
 from lightning_kit.selfcheck.oracles import Oracles
 from lightning_kit.selfcheck.outcomes import Outcome, outcome_of
-from lightning_kit.selfcheck.speed import step_cost, update_cost
+from lightning_kit.selfcheck.speed import reseeding_cost, step_cost, update_cost
 
 JOBS = {
     "fp32, .pt2": Job(executable="model.pt2"),
@@ -52,6 +52,7 @@ def check_job(job: Job, device: torch.device) -> Outcome:
 CASES: dict[str, Callable[[torch.device], Outcome]] = {
     **{name: partial(check_job, job) for name, job in JOBS.items()},
     "speed of an EMA update": update_cost,
+    "speed of ExactResume's seeding": reseeding_cost,
     "speed of a step with five callbacks": step_cost,
 }
 

@@ -21,8 +21,8 @@ class Block(nn.Module):
         query, key, value = self.attention_in(x).unflatten(2, (3, -1, 64)).permute(2, 0, 3, 1, 4).unbind()
         attended = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
-        x = x + self.dropout(self.mlp(x))
-        return x
+        output: Tensor = x + self.dropout(self.mlp(x))
+        return output
 
 
 class Convolution(nn.Sequential):

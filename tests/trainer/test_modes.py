@@ -1,11 +1,14 @@
 """Layers that act on train() and eval(). The oracle is the same tensors in a layer that does not."""
 
+from unittest import mock
+
 import pytest
 import torch
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 
 import lightning_kit as kit
+from lightning_kit.trainer.modes import unmerged
 from tests.averaging import assert_close, debiased, training
 from tests.helpers import assert_identical, make_trainer, weights
 from tests.zoo import (
@@ -228,3 +231,28 @@ def test_frozen_weights_that_are_loaded_beside_a_merged_average_stay():
     task, _, _ = trained(MergesInPlace, average())
     task.net.weight.data.fill_(1)
     assert training(task)["net.weight"].eq(1).all()
+
+
+def test_what_train_draws_on_the_device_is_put_back():
+    """A generator stands in for the device, which a parameter only claims."""
+    generator = torch.Generator()
+    accelerator = mock.Mock()
+    accelerator.get_rng_state.side_effect = lambda _: generator.get_state()
+    accelerator.set_rng_state.side_effect = lambda state, _: generator.set_state(state)
+    drawn = []
+
+    class OnDevice(nn.Module):
+        def parameters(self):
+            return [mock.Mock(is_cpu=False, is_meta=False, device=torch.device("cuda:1"))]
+
+        def train(self, mode=True):
+            drawn.append(torch.rand(1, generator=generator))
+            return super().train(mode)
+
+    model = OnDevice().eval()
+    before = generator.get_state()
+    with mock.patch("torch.get_device_module", return_value=accelerator), unmerged(model):
+        pass
+    assert len(drawn) > 1
+    assert generator.get_state().equal(before)
+    accelerator.set_rng_state.assert_called_with(mock.ANY, torch.device("cuda:1"))

@@ -107,13 +107,15 @@ class DTensorBackend(Backend):
     def as_dtensor(self, part: Tensor, model_tensor: Any) -> Tensor:
         if not is_dtensor(model_tensor):
             return part
-        sharded: Tensor = type(model_tensor).from_local(
-            part.to(model_tensor.device),
+        # `from_local` moves all but a meta tensor to the mesh's device, where an average may not fit.
+        outline = type(model_tensor).from_local(
+            part.to("meta"),
             model_tensor.device_mesh,
             model_tensor.placements,
             shape=model_tensor.shape,
             stride=model_tensor.stride(),
         )
+        sharded: Tensor = type(model_tensor)(part.detach(), private(outline, "_spec"), requires_grad=False)
         return sharded
 
     def sharded_state(self, module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:

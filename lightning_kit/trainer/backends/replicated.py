@@ -173,7 +173,7 @@ class Backend:
         return tensor
 
     def as_dtensor(self, part: Tensor, model_tensor: Any) -> Tensor:
-        """Treat `part` as this rank's part of a tensor that is laid out as `model_tensor` is."""
+        """Treat `part`, where it lies, as this rank's part of a tensor laid out as `model_tensor` is."""
         return part
 
     def whole_view(self, model_tensor: Tensor) -> Tensor:
