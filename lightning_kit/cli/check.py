@@ -10,7 +10,7 @@ import click
 # Where the libraries keep their files, which they would otherwise do in the user's home.
 _FOLDERS = (
     *("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "XDG_CACHE_HOME"),
-    *("WANDB_DIR", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"),
+    *("WANDB_DIR", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "MPLCONFIGDIR"),
 )
 
 
@@ -24,7 +24,6 @@ def _environment(folder: str) -> dict[str, str]:
         "WANDB_ERROR_REPORTING": "false",
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # cuBLAS repeats its results only with this set from the start.
         "OMP_NUM_THREADS": "1",  # On a busy machine, threads that wait for each other are many times slower.
-        "PYTHONIOENCODING": "utf-8",
     }
 
 

@@ -1,14 +1,14 @@
 """The cases, and the table of their outcomes."""
 
 import platform
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import chdir, redirect_stdout
+from contextlib import chdir
 from functools import partial
+from importlib.metadata import version
+from typing import TextIO
 
-import pytorch_lightning as pl
 import torch
 
 from lightning_kit import __version__
@@ -60,7 +60,7 @@ CASES: dict[str, Callable[[torch.device], Outcome]] = {
 def run_case(name: str, device: torch.device) -> Outcome:
     # W&B may still have its files open, which Windows would not let go.
     folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-    with folder, chdir(folder.name), redirect_stdout(sys.stderr):
+    with folder, chdir(folder.name):
         try:
             return CASES[name](device)
         except Exception as error:
@@ -81,21 +81,21 @@ def _header(device: torch.device) -> str:
         cudnn = torch.backends.cudnn.version()
         hardware = f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}, cuDNN {cudnn}"
     return (
-        f"lightning-kit {__version__}, torch {torch.__version__}, Lightning {pl.__version__}, "
+        f"lightning-kit {__version__}, torch {torch.__version__}, Lightning {version('pytorch-lightning')}, "
         f"Python {platform.python_version()}, {platform.system()}, {hardware}"
     )
 
 
-def print_table(device: torch.device, words: Sequence[str]) -> bool:
+def print_table(device: torch.device, words: Sequence[str], out: TextIO) -> bool:
     """Run the cases with one of these words in their names, or all. Return whether none failed."""
     names = [name for name in CASES if not words or any(word.lower() in name.lower() for word in words)]
     if not names:
         raise ConfigError(f"--only matches no case. Give a part of one of these: {'; '.join(CASES)}.")
-    print(f"{_header(device)}\n\n| Case | Result | Seconds | Details |\n|---|---|---|---|", flush=True)
+    print(f"{_header(device)}\n\n| Case | Result | Seconds | Details |\n|---|---|---|---|", file=out)
     results = []
     for name in names:
         start = time.perf_counter()
         result, details = run_case(name, device)
-        print(f"| {name} | {result} | {time.perf_counter() - start:.0f} | {details} |", flush=True)
+        print(f"| {name} | {result} | {time.perf_counter() - start:.0f} | {details} |", file=out)
         results.append(result)
     return "FAILED" not in results

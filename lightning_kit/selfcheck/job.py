@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lightning_kit.selfcheck.networks import VOCABULARY, next_token_loss, small_network
+from lightning_kit.trainer.loggers import close_loggers
 
 EPOCHS = 2
 BATCHES = 4
@@ -142,4 +143,5 @@ def fit(
         trainer.fit(module, training, DataLoader(tokens, len(tokens)), ckpt_path=ckpt_path)
     finally:
         torch.use_deterministic_algorithms(False)
+        close_loggers(loggers)
     return module

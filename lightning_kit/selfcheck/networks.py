@@ -25,13 +25,14 @@ class Block(nn.Module):
         return output
 
 
-class Convolution(nn.Sequential):
+class Convolution(nn.Module):
     def __init__(self, width: int) -> None:
-        super().__init__(nn.Conv1d(width, width, 3, padding=1, bias=False), nn.BatchNorm1d(width))
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv1d(width, width, 3, padding=1, bias=False), nn.BatchNorm1d(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = super().forward(x.transpose(1, 2))
-        return x.transpose(1, 2)
+        channels_first: Tensor = self.layers(x.transpose(1, 2))
+        return channels_first.transpose(1, 2)
 
 
 class Recurrent(nn.Module):
@@ -40,8 +41,8 @@ class Recurrent(nn.Module):
         self.lstm = nn.LSTM(width, width, num_layers=2, dropout=0.3, batch_first=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        x, _ = self.lstm(x)
-        return x
+        output: Tensor = self.lstm(x)[0]
+        return output
 
 
 def small_network(is_recurrent: bool) -> nn.Module:

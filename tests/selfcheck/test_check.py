@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,7 +51,7 @@ def test_a_wrong_average_fails_its_case_and_stops_no_other(monkeypatch, capsys):
     lerp = Pairs.lerp
     monkeypatch.setattr(Pairs, "lerp", lambda pairs, share: lerp(pairs, share * 0.99))
     monkeypatch.setattr(cases, "CASES", {**cases.CASES, "later": lambda _: ("passed", "")})
-    assert not cases.print_table(CPU, ["background", "later"])
+    assert not cases.print_table(CPU, ["background", "later"], sys.stdout)
     *_, broken, later = capsys.readouterr().out.splitlines()
     assert broken.startswith("| background save | FAILED |")
     assert re.search(
@@ -116,4 +117,4 @@ def test_an_unknown_device_or_case_is_refused():
     with pytest.raises(kit.ConfigError, match="Choose from: cpu"):
         cases.choose_device("cuda:99")
     with pytest.raises(kit.ConfigError, match="bf16-mixed"):
-        cases.print_table(CPU, ["fp8"])
+        cases.print_table(CPU, ["fp8"], sys.stdout)
