@@ -11,8 +11,9 @@ def check_rest_of_module(model: str, trained: Collection[str], keys: Iterable[st
     """For a folder that holds one model, which the user has not named. `trained` are the names outside it."""
     if trained:
         raise ConfigError(
-            f"The folder can hold only {model}, and {first_names(trained)} trained outside it. Export to a "
-            f".safetensors file, which has every weight, or pass submodule={model!r} for that part alone."
+            f"The folder can hold only {model}, and {first_names(trained)} trained outside it. Pass "
+            f"submodule={model!r} for that part alone, and export the others to .safetensors files, each "
+            "with its own submodule=."
         )
     if rest := outside(model, keys):
         warn(

@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_kit.checkpoint.hyperparameters.init_arguments import init_arguments
+from lightning_kit.checkpoint.hyperparameters.plain_values import NEEDS_TRUST
 from lightning_kit.checkpoint.loaders import build, load_built
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.core.arguments import coerced
@@ -139,6 +140,8 @@ def _build(cls: type[nn.Module], reader: CheckpointReader, init_args: Mapping[st
         arguments = init_arguments(cls, reader, init_args)
     except ConfigError as error:
         error.add_note("""On the command line: --init-args '{"name": value}'""")
+        if NEEDS_TRUST in str(error):
+            error.add_note("If you trust the file, --trusted builds its objects.")
         raise
     if unknown := [name for name in _optional_arguments(cls) if name not in arguments]:
         warn(

@@ -16,10 +16,7 @@ OUTPUT = "output"
 
 def require_onnx(*packages: str) -> None:
     if missing := [name for name in packages if find_spec(name) is None]:
-        raise ConfigError(
-            f"An ONNX file needs {' and '.join(missing)}. Install the kit's extra: "
-            'pip install ".[onnx]" in a clone.'
-        )
+        raise ConfigError(f"An ONNX file needs the kit's `onnx` extra: pip install {' '.join(missing)}")
 
 
 def runtime_version() -> dict[str, str]:

@@ -38,6 +38,12 @@ class Unsaved(Scaled):
         self.head.example_input_array = torch.zeros(1, width)
 
 
+class Configured(Model):
+    def __init__(self, optimizer):
+        super().__init__()
+        self.save_hyperparameters()
+
+
 class Tagger(nn.Module):
     def __init__(self):
         super().__init__()
@@ -102,10 +108,19 @@ def test_a_mean_a_selection_and_a_posthoc_average_are_named_in_the_record():
     assert kit.read_metadata("wide.ckpt")["machine"] == {}
 
 
+def test_a_pickled_argument_points_to_the_flag_that_builds_it():
+    model = Configured(functools.partial(torch.optim.SGD, lr=0.1))
+    fit(model, kit.ExecutableMetadataCallback(), max_epochs=1).save_checkpoint("objects.ckpt")
+    assert "--trusted builds" in export("objects.ckpt", model="Configured", code=2)
+    export("objects.ckpt", "--trusted", model="Configured")
+    assert_exported(model, "training")
+
+
 def test_what_is_missing_is_asked_for_by_name(model):
     printed = export(model="Unsaved", code=2)
     assert "cannot supply width" in printed
     assert "--init-args" in printed
+    assert "--trusted" not in printed
     assert "Set self.head.example_input_array" in export(options="--submodule head", code=2)
     fit(Scaled(), max_epochs=1).save_checkpoint("plain.ckpt")
     assert "records no inputs" in export("plain.ckpt", code=2)

@@ -70,9 +70,8 @@ def test_what_is_no_export_of_ours_is_called_so():
 
 @needs("torch", "2.9")
 def test_without_the_extra_a_run_is_refused_before_it_starts():
-    install = r'pip install "\.\[onnx\]" in a clone'
-    with pytest.raises(kit.ConfigError, match=f"needs onnxscript and onnxruntime.*{install}"):
+    with pytest.raises(kit.ConfigError, match="`onnx` extra: pip install onnxscript onnxruntime"):
         kit.ExecutableMetadataCallback(export_path="new.onnx")
-    with pytest.raises(kit.ConfigError, match=install):
+    with pytest.raises(kit.ConfigError, match="`onnx` extra: pip install onnxruntime"):
         kit.load_executable("model.onnx")
     assert "pip install" in run("export last.ckpt new.onnx --model a:B", code=2)

@@ -216,7 +216,7 @@ def test_bad_input_names_its_cause(files, out, message):
 
 def test_missing_matplotlib_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
-    with pytest.raises(LightningKitError, match=r'pip install "\.\[plots\]"'):
+    with pytest.raises(LightningKitError, match="`plots` extra: pip install matplotlib"):
         plot_run(".")
 
 

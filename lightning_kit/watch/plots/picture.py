@@ -31,7 +31,7 @@ def plot_run(run_dir: PathLike, out: PathLike | None = None, history: History | 
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError as error:
-        raise ConfigError('Plotting needs matplotlib: pip install ".[plots]" in a clone.') from error
+        raise ConfigError("Plotting needs the kit's `plots` extra: pip install matplotlib") from error
     source = Path(run_dir).expanduser()
     if history is None:
         history = read_history(source)
