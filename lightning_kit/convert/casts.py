@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -45,7 +45,7 @@ def _write_casts(file: IO[bytes], tensors: dict[str, Tensor], dtypes: dict[str, 
 def _dtypes_by_name(reader: CheckpointReader) -> dict[str, torch.dtype]:
     """That of each averaged tensor's entries in the state dict, where they agree."""
     state = reader.stored().state
-    entries = defaultdict(list)
+    entries: dict[str, list[Any]] = defaultdict(list)
     for key, name in reader.averages.names.items() if reader.averages else ():
         entries[name].append(state.get(key))
     return {
