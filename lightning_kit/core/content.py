@@ -95,7 +95,11 @@ def holds(value: Any, tensor: Tensor) -> bool:
     """Whether the value equals the tensor, once that is cast to the value's dtype."""
     if value is tensor or address(value) == address(tensor):
         return True
-    return is_dense(value) and value.shape == tensor.shape and torch.equal(value, tensor.detach().to(value))
+    if not (is_dense(value) and value.shape == tensor.shape):
+        return False
+    # An average is kept on the CPU to spare the device, so the comparison goes there.
+    device = tensor.device if tensor.is_cpu else value.device
+    return torch.equal(value.detach().to(device), tensor.detach().to(device, value.dtype))
 
 
 def is_rounded_from(tensor: Tensor, exact: Tensor) -> bool:

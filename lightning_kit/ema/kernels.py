@@ -57,6 +57,14 @@ def exchange(first: Tensor, second: Tensor) -> None:
         other.copy_(spare)
 
 
+def _norms(blocks: list[Tensor]) -> Tensor:
+    if not blocks[0].is_cpu:
+        return torch.stack(torch._foreach_norm(blocks))
+    # A CPU's norm takes one thread and several times as long.
+    flats = [block.reshape(-1) for block in blocks]
+    return torch.stack([torch.vdot(flat, flat) for flat in flats]).real.sqrt()
+
+
 class _Group:
     """Pairs whose averages and weights are of one dtype and on one device."""
 
@@ -130,7 +138,7 @@ class Pairs:
             for run in _runs(pairs, _block_size(*pairs[0])):
                 averages = [a for a, _ in run]
                 weights = [w for _, w in run]
-                norms = torch._foreach_norm([*torch._foreach_sub(averages, weights), *weights])
-                sums[norms[0].device].append(torch.stack(norms).view(2, -1))
+                norms = _norms([*torch._foreach_sub(averages, weights), *weights])
+                sums[norms.device].append(norms.view(2, -1))
         on_host = [torch.cat(parts, dim=1).cpu().double() for parts in sums.values()]
         return torch.cat([torch.zeros(2, 0, dtype=torch.float64), *on_host], dim=1).square().sum(dim=1)

@@ -54,7 +54,7 @@ class Oracles:
         self.job = job
         self.device = device
         if job.executable == "model.onnx" and not (find_spec("onnxscript") and find_spec("onnxruntime")):
-            raise Skipped("the extra is not installed: pip install 'lightning-kit[onnx]'")
+            raise Skipped("the extra is not installed: pip install onnxscript onnxruntime")
         with skipping_on_error("Lightning alone cannot run it"):
             self.alone = fit(Recorded(job, has_guard=False), device, "alone")
         self.module = fit(Recorded(job, has_guard=True), device, "run", *self._callbacks("run"))

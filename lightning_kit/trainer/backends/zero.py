@@ -114,7 +114,10 @@ class ZeroBackend(FlatBackend):
     def publish(self, module: nn.Module, written: Iterable[Any]) -> None:
         exception = current_failure()
         if exception and not all_ranks_failed():
-            exception.add_note("The module's weights are a mixture: other ranks hold parts, and went on.")
+            exception.add_note(
+                "The module's weights are a mixture: other ranks hold parts, and went on. "
+                "Resume from the last checkpoint."
+            )
             raise exception
         for tensor in written:
             layout = None if hasattr(tensor, "ds_tensor") else self.layout(tensor)
