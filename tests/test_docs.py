@@ -47,10 +47,10 @@ def blocks(text):
 
 
 def recipe(page, heading):
-    """The blocks under one heading of a how-to page."""
-    _, found, rest = read(f"how-to/{page}").partition(f"\n## {heading}\n")
-    assert found, f"{page} has no heading {heading!r}"
-    return blocks(rest.partition("\n## ")[0])
+    """The blocks under the one heading of a how-to page that ends in these words."""
+    _, *found = re.split(rf"\n## (?:.* )?{re.escape(heading)}\n", read(f"how-to/{page}"))
+    assert len(found) == 1, f"{page} has {len(found)} headings that end in {heading!r}"
+    return blocks(found[0].partition("\n## ")[0])
 
 
 def matches(shown, real):

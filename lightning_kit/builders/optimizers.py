@@ -20,8 +20,9 @@ def get_optimizer(parameters: Iterable[Any], config: Any) -> Optimizer:
     Args:
         parameters: Parameters or parameter groups.
         config: `{type: AdamW, args: {lr: 1e-3}}` or `{_target_: torch.optim.AdamW, lr: 1e-3}`, as a dict,
-            DictConfig or dataclass; or the partial that Hydra has made of the latter. `type` is a class of
-            `torch.optim`, or a dotted path. Values are read as the class declares them, so "1e-3" works.
+            DictConfig or dataclass; or what Hydra has made of the latter with `_partial_: true`. `type` is a
+            class of `torch.optim`, or a dotted path. Values are read as the class declares them, so "1e-3"
+            works.
     """
     key = _key_of(config, "optimizer")
     optimizer: Optimizer = call(*_choose(key, read(key, config), torch.optim, Optimizer), parameters)

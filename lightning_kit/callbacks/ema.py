@@ -42,14 +42,16 @@ class EMACallback(AveragingCallback):
         every_n_steps: Update every n steps with the decay raised to the power n: less cost, the same horizon.
         include: Name patterns for the tensors to average. By default, all that train.
         exclude: Name patterns for tensors to leave out.
-        buffers: Name patterns for the buffers to average, or `[]` for none. By default, `running_mean` and
-            `running_var` of normalisation layers. With "own" these follow the average's own forward passes in
-            train mode, as a teacher's do. Integer buffers are never averaged.
+        buffers: Name patterns for the buffers to average, or `[]` for none. They replace the default, which
+            is `running_mean` and `running_var` of normalisation layers: add "*.running_*" to keep those. With
+            "own" the average has statistics of its own, as a teacher does, which only forward passes in train
+            mode inside `use_weights` move. Integer buffers are never averaged.
         device: Where to keep the average, such as "cpu". By default, beside the weights.
         evaluate: Whether evaluation, and so a checkpoint's `state_dict`, uses this average. Of several
             averages, only one may be evaluated.
         apply_on_fit_end: Leave the evaluated average in the module after `fit`, `validate`, `test` and
-            `predict`. False leaves the training weights. Saves and later fits get those in either case.
+            `predict`. False leaves the training weights. In either case, full checkpoints and later fits
+            still get the training weights.
         compare: Run each validation on the other set of weights too: the training weights or, with
             `evaluate=False`, this average. Its metrics get that set's name as a suffix: "val/loss_training".
         name: The average's name in `use_weights`, in checkpoints and in logs. Each average needs its own.
@@ -67,33 +69,41 @@ class EMACallback(AveragingCallback):
 
     **What is averaged.** A parameter joins when it first trains, and stays in if it is frozen later. Sparse
     ones are left out. The average is at least fp32, and is the only extra memory during a run. One more copy
-    holds the training weights between runs, and during a swap if the average has another dtype or device.
+    holds the training weights between runs, and during an evaluation if the average has another dtype or
+    device. Under manual optimization that calls no `step` at all, a step is a batch that changed the weights,
+    which costs three reads of them.
 
     **Which weights the module holds.** It has the training weights through `on_train_end`, and after a fit
     that failed. It has the evaluated average from `on_validation_start` through its own `on_validation_end`,
-    inside `on_save_checkpoint`, and from its `on_fit_end` on. A weights-only checkpoint has that set alone.
-    The average belongs to the module object. If you change an averaged parameter between runs, the module's
-    weights become the training weights, and the average is dropped. Within a fit, `load_weights` is noticed,
-    but a bare `load_state_dict` is not.
+    inside `on_save_checkpoint`, and from its `on_fit_end` on. A weights-only checkpoint has the average
+    alone, so the training weights cannot be had from it. The average belongs to the module object. If you
+    change an averaged parameter between runs, the module's weights become the training weights, and the
+    average is dropped. To edit the training weights instead, do it inside `use_weights(module, "training")`.
+    Running statistics that you reset between runs change in both sets. Within a fit, `load_weights` starts
+    the average afresh, but after a bare `load_state_dict` the old average goes on.
 
     **What evaluation writes.** What a forward pass derives from the average stays with the average, as in a
-    deep copy: recomputed statistics, an observer's range, a cached `weight`. A buffer over 1 MiB, or one that
-    changes shape, is shared. Training sees what a hook writes to a buffer or an attribute. A hook that
-    changes an averaged parameter is refused in a fit, but a write through `.data` or to a sharded weight
-    between the batches is taken for a layer's own. Pruning inside a validation ranks the average.
+    deep copy: recomputed statistics, an observer's range, a cached `weight`. Only a buffer over 1 MiB, or one
+    that changes shape, is shared with training. Training sees what a hook writes to a buffer or an attribute.
+    A hook that changes an averaged parameter is refused in a fit. Between the first and the last validation
+    batch, a write through `.data` or to a sharded weight is not noticed: it changes only the average. Pruning
+    inside a validation, as by `ModelPruning(prune_on_train_epoch_end=False)`, ranks the average's weights.
 
     **With `compare`,** the loader must give the same batches twice. With several loaders, a metric's name is
     as in `val_loss_training/dataloader_idx_0`. In the second pass `logger.experiment` and `save_checkpoint`
-    do nothing, and no trace is left. Only arrays over 1 MiB outside metrics, and objects that hold more than
-    plain data, are shared: reset those in `on_validation_epoch_start`. A checkpoint's `state_dict` is the
-    evaluated set, whichever metric chose the file.
+    do nothing, and no trace is left. That pass keeps torchmetrics and numbers of its own, such as a best
+    score, but a `MetricTracker`'s past entries are the first pass's. The passes do share arrays over 1 MiB
+    outside metrics, and objects that hold more than plain data: reset those in `on_validation_epoch_start`. A
+    checkpoint's `state_dict` is the evaluated set, whichever metric chose the file.
 
     **Layers that merge in `eval()`,** as loralib's do, are taken to train mode around each swap, and saved
     unmerged. Lightning calls no `train()` after a validation, so call it in `on_validation_model_train`. Each
-    merge rounds the frozen weight, which then stays in every checkpoint: `merge_weights=False` avoids that.
+    merge rounds the frozen weight, which then stays in every checkpoint, and an earlier checkpoint needs its
+    base file. loralib's `merge_weights=False` avoids that.
 
     **Resuming.** The stored average goes on, also under another `decay` or `warmup`, and so does that of
-    Lightning's `WeightAveraging`. A file with an average that this Trainer does not keep is refused.
+    Lightning's `WeightAveraging`. A file with an average that this Trainer does not keep is refused. A
+    Trainer with none of the kit's callbacks cannot know, and trains on from the averaged weights.
     `StochasticWeightAveraging`, `WeightAveraging` and schedule-free optimizers are refused beside this
     callback.
     """

@@ -28,7 +28,8 @@ class ExactResume(PlainPickle, CheckpointSection):
     **Signals.** SIGTERM and Ctrl-C to any rank let the optimizer step or the validation batch finish. Each
     `ModelCheckpoint(save_last=True)` then writes `last.ckpt`, and the process ends with status 0 or 1, as in
     Lightning. A second Ctrl-C stops without saving. An unmonitored `last.ckpt` is also written at the fit's
-    end.
+    end. On several ranks, listening for a signal costs an all-reduce of one number in each batch. There a
+    signal waits for the end of a validation over an iterable dataset, and for the next step.
 
     **Random numbers.** The global generators are reseeded from the seed, the epoch and the batch, and put
     back after the fit. Validating or saving more often changes no training batch, and nor does `num_workers`,
@@ -40,8 +41,8 @@ class ExactResume(PlainPickle, CheckpointSection):
     - A seed in a validation hook or a stream's `__iter__` holds until that pass ends.
     - Ranks that were seeded alike draw alike in hooks, validation, samplers and streams. They always draw
       differently in a training step and in loading a map-style batch. `train_dataloader` and `val_dataloader`
-      always start from the same seed on all ranks, so a `random_split` there agrees. So does the order of a
-      `DistributedSampler`.
+      always start from the same seed on all ranks, so a `random_split` there agrees, and a seed that you set
+      in them ends with the call. The order of a `DistributedSampler` agrees too.
 
     **Data.** A `DataLoader` over a map-style dataset skips the consumed indices. Any other loader is read
     again from the epoch's start, and so are several loaders that each have a `worker_init_fn`. A
@@ -49,13 +50,18 @@ class ExactResume(PlainPickle, CheckpointSection):
     numbers and a shuffle buffer. For a stream that outlasts an epoch, the dataset, sampler or loader that
     holds the place needs `state_dict` and `load_state_dict`, with tensors and primitives. torchdata's
     `nodes.Loader` and litdata's `StreamingDataLoader` have them. A dataset in persistent workers also needs
-    `StatefulDataLoader`. A resume reads the first item of four passes, to see whether a stream goes on. Call
-    a Hugging Face stream's `set_epoch` in `on_train_start` too.
+    `StatefulDataLoader`, whose workers then report their state with every batch. A resume reads the first
+    item of four passes, to see whether a stream goes on. Call a Hugging Face stream's `set_epoch` in
+    `on_train_start` too. As in Lightning alone, batches that were fetched ahead are lost when
+    `limit_train_batches` ends an epoch.
 
     **Hooks.** A resume first does what the saved step still owed: validation, plateau schedulers and the
-    epoch's end. Epoch means and torchmetrics go on, and layers that the run thawed or froze stay so. A run
-    that `EarlyStopping` ended stays ended. The end hooks run twice for an epoch that `max_steps` cut short.
-    Checkpoint callbacks get `on_train_batch_end` after the module, and only in batches that end with a step.
+    epoch's end. Epoch means and torchmetrics go on, so a metric that is never reset is saved with all that it
+    has gathered. Layers that the run thawed, froze or put in eval mode stay so. `on_train_epoch_start` does
+    not run again in a resumed epoch, except in Lightning's progress bars, `GradientAccumulationScheduler` and
+    `StochasticWeightAveraging`. A run that `EarlyStopping` ended stays ended. The end hooks run twice for an
+    epoch that `max_steps` cut short. Checkpoint callbacks get `on_train_batch_end` after the module, and only
+    in batches that end with a step.
 
     **A resume that cannot be exact warns,** with the reason: the file is from within a step, the seed, the
     Trainer's options or the data have changed, a loader has `in_order=False`, or another fit ran in the same

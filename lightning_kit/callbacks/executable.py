@@ -60,7 +60,8 @@ class ExecutableMetadataCallback(PlainPickle, CheckpointSection):
 
     **A fit that returns has written its export,** unless it was interrupted or a `fast_dev_run`. If the
     export fails or the weights are not finite, `fit` saves `export-failed-<id>.ckpt` in `default_root_dir`,
-    and raises a `CheckpointError`. An earlier file at `export_path` stays as it is.
+    and raises a `CheckpointError`. An earlier file at `export_path` stays as it is. With `export_best`, a
+    best checkpoint from before the NaN is exported as usual.
     """
 
     section = "metadata"

@@ -54,18 +54,25 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
     too. A GradScaler's overflow under a finite loss is no alarm until the scale has fallen to 1.
 
     **A skip puts back** buffers, logged values, torchmetrics, the module's lists and dicts, and its small
-    attributes that are no longer finite. Averages count no step. Random generators, other attributes and what
-    `on_train_batch_end` writes stay as the batch left them. So does a write to a tensor of which the guard
-    has no copy. It copies a parameter only if the fit's first step wrote to it directly, so keep a queue that
-    fills later in a buffer. In a GAN, an optimizer that stepped before the bad pass keeps its step. Under
-    manual optimization the loss is what `manual_backward` gets, `training_step` runs to its end, and its
-    calls of `step` do nothing. A line search is judged by its first evaluation. Buffers are copied before
-    each step, those over 1 MiB from their first change on. Until then up to 256 MiB of them wait on the CPU.
+    attributes that are no longer finite. A list or dict of over 1,024 members only loses what was added at
+    its end. Averages count no step. Random generators, other attributes and the buffers that
+    `on_train_batch_end` writes stay as the batch left them. So does a parameter that your own code writes,
+    unless the fit's first step wrote to it too. Keep a queue that fills later in a buffer, not in a
+    parameter.
+
+    **Other optimizers.** In a GAN, an optimizer that stepped before the bad pass keeps its step. Under manual
+    optimization the loss is what `manual_backward` gets, `training_step` runs to its end, and its calls of
+    `step` do nothing. A line search is judged by its first evaluation.
+
+    **Copies.** Buffers of up to 1 MiB are copied before each step, and larger ones from their first change
+    on. Until then the guard keeps one copy of the larger ones on the CPU, up to 256 MiB in all. What a
+    skipped step wrote to a buffer without a copy stays.
 
     **An exception that a NaN causes,** as in `torch.distributions`, is skipped too. It is raised where going
     on is not safe: between a backward pass and its step, under sharding, and under DDP with a collective
-    still to come. There, let the NaN reach the loss, as with `validate_args=False`. On a GPU,
-    `binary_cross_entropy` ends the process, so use `binary_cross_entropy_with_logits`.
+    still to come, such as a `SyncBatchNorm`'s. There, let the NaN reach the loss, as with
+    `validate_args=False`. On a GPU, `binary_cross_entropy` ends the process, so use
+    `binary_cross_entropy_with_logits`.
 
     **Spikes** are tested after 16 steps, and stay out of the mean. When 5 of the last 10 steps were spikes,
     the level has changed, and the step is taken.
@@ -74,18 +81,21 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
     window has had. "Far" is twice the loss's interquartile range, or 30% of its fall since the first half
     window if that is more. Nothing is noticed in the first half window, in the last three quarters of one,
     while the fall is small beside the noise, or with several optimizers. A loss that began thousands of times
-    too high hides a small rise. The step at which the rise began is logged as `guard/diverged_at`.
-    Checkpoints are marked with `suspect_from` during a rise and `diverged_at` after one, and their export
-    warns. `before-divergence.ckpt` is deleted if the rise passes by itself.
+    too high hides a small rise. A resume keeps the earlier level, and a new fit finds its own. The step at
+    which the rise began is logged as `guard/diverged_at`. Checkpoints are marked with `suspect_from` during a
+    rise and `diverged_at` after one, and their export warns, which `export_executable` cannot do.
+    `before-divergence.ckpt` is deleted if the rise passes by itself, or if training ends before it counts as
+    a divergence. A later rise replaces it with a later good checkpoint.
 
     **A rollback** goes to one or two windows before the rise. It puts back what trains, buffers, the
     optimizer's and the scaler's state, and the averages. Frozen parameters and buffers over 1 MiB are copied
     only once they have changed. `global_step`, schedulers, each group's `lr`, `momentum`, `betas` and
     `weight_decay`, random generators and metrics go on, and checkpoints from the bad stretch stay. If the
-    next rise begins within two windows, the learning rate also falls to a quarter, which is logged as
-    `guard/lr_factor` and kept on a resume. The copies are in no checkpoint, so a resumed run goes back no
-    further than its own start, even with `ExactResume`. Rollbacks are refused under `FSDPStrategy` and
-    DeepSpeed, and with several optimizers, `ZeroRedundancyOptimizer` or Lightning's own weight averaging.
+    next rise begins within two windows, its rollback also divides the learning rate by four, each time. The
+    factor is logged as `guard/lr_factor` and kept on a resume. The copies are in no checkpoint, so a resumed
+    run goes back no further than its own start, even with `ExactResume`. If it is resumed within a rise that
+    proves a divergence, it stops. Rollbacks are refused under `FSDPStrategy` and DeepSpeed, and with several
+    optimizers, `ZeroRedundancyOptimizer` or Lightning's own weight averaging.
     """
 
     section = "divergence"

@@ -56,7 +56,9 @@ class HparamLogger(PlainPickle, CheckpointSection):
 
     - All beneath a key such as `password`, `secret`, `credentials`, `auth`, `api_key`, `access_key`,
       `private_key`, `wandb_key`, `token` or `hf_token`, in any spelling, also on the command line. Any other
-      `*_token` or `*_key` is masked if its value looks random. `tokenizer` and `max_tokens` are left alone.
+      `*_token` or `*_key` is masked if its value looks random. `tokenizer` and `max_tokens` are left alone,
+      and so is a key whose last word only describes a secret, such as `password_file`, `secret_name` or
+      `api_key_env`.
     - A URL's password or token, and its parameters that are named like a secret or have 16 characters or
       more.
     - Within a text: `password=...`, `Bearer ...`, private keys, and tokens with a known prefix such as `hf_`.
@@ -67,11 +69,16 @@ class HparamLogger(PlainPickle, CheckpointSection):
     looks innocent and the value is a number, a boolean, a path or a URL. Text from a resolver of your own
     stays unresolved. Since `hparams.yaml` may be masked, build a module again from its checkpoint. That keeps
     the hyperparameters unmasked, and so do its means, imports and exports in Lightning's format.
+    `ModelCheckpoint` also stores its paths there, with any credentials of a URL.
 
     **Plain data.** Records, mappings and what has `to_dict` or `as_dict` become dicts, and other objects
     within the config their class's name. An array of over 100 elements becomes its shape. `<cut>` replaces a
     cycle, and whatever lies past 20 levels, 1,000 entries in one container, 10,000 characters in one text, or
     10,000 values in all.
+
+    **Counts and provenance.** bitsandbytes' 4-bit weights count in full, and other packed weights as they are
+    stored. `dirty` means that a tracked file has changed. The repository is the script's, or else the working
+    folder's.
 
     **Loggers.** Only rank zero logs, and a logger that fails gives a warning. W&B's `run.config.keys()` hides
     keys that start with `_`, but `run.config["_config"]` works. MLflow gets parameters such as

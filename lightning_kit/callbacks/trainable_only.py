@@ -24,7 +24,8 @@ class TrainableOnlyCheckpoint(PlainPickle, FrozenFilterCallback):
     Args:
         keep: Name patterns for frozen tensors to keep in every checkpoint.
         save_base: True writes the base once, beside the checkpoints. A folder's name writes it there, so that
-            a sweep shares one copy. False writes none, which suits a pretrained base.
+            a sweep shares one copy. False writes none. Pass that only if you can build the same frozen
+            weights again, bit for bit, as with a pretrained model.
         on_base_mismatch: When the base can be had neither from the module nor from a base file: "error", or
             "warn" to go on with the module's own frozen weights, such as a cast or quantised copy.
         pickle_hyperparameters: Store even a hyperparameter that holds omitted tensors, such as a captured
@@ -35,10 +36,11 @@ class TrainableOnlyCheckpoint(PlainPickle, FrozenFilterCallback):
     `configure_model`. A parameter or buffer is left out if it is frozen, has 64 KiB or more, and still has
     that content. So a layer that was trained and then frozen stays in. Quantised layers work, as in QLoRA.
 
-    **Writes** are atomic and synced: a kill or a full disk leaves the previous file whole. A `CheckpointIO`
-    of your own is used as it is, and its files are not verified. One with its own `save_checkpoint`, which
-    may encrypt, also gets the base, as `base-<digest>.pt`. If it does not give that back unchanged, the base
-    stays in every checkpoint.
+    **Writes** are atomic and synced: a kill or a full disk leaves the previous file whole. The exceptions are
+    a mount that cannot rename, and a file that another Windows program holds open, which are copied over in
+    place. A `CheckpointIO` of your own is used as it is, and its files are not verified. One with its own
+    `save_checkpoint`, which may encrypt, also gets the base, as `base-<digest>.pt`. If it does not give that
+    back unchanged, the base stays in every checkpoint.
     """
 
     _not_pickled = ("frozen_filter",)

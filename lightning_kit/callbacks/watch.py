@@ -43,8 +43,9 @@ class WatchCallback(PlainPickle, Callback):
         criterion: A loss module to add to the graph.
         log_graph: Put the watched modules that ran in the first batch in W&B's summary, as `graph_0`.
         histograms: Send histograms to W&B and TensorBoard, beside the scalars that every logger gets.
-        on_nonfinite: "warn" names the first NaN or inf on a watched step. "raise" checks the gradients of
-            every step, and stops before the optimizer uses bad ones. That costs a wait for the device.
+        on_nonfinite: "warn" names the first NaN or inf on a watched step. "raise" checks the watched
+            gradients in every step, and stops before the optimizer uses bad ones. That costs a wait for the
+            device.
 
     | Key | Value |
     |---|---|
@@ -58,12 +59,16 @@ class WatchCallback(PlainPickle, Callback):
     | `nonfinite/<name>` | The count of NaN and inf in the gradient, or else in the parameter |
 
     **Gradients** are read before `on_before_optimizer_step` and the Trainer's clipping. What `training_step`
-    does to them shows, and so does what an optimizer such as Opacus's does within its `step`. Each
-    optimizer's are read as it first steps. A GradScaler's overflow is no alarm, unless the loss is not finite
-    or the scale has fallen to 1. Trainable parameters without a gradient or an optimizer are named once.
+    does to them shows, and so does what an optimizer such as Opacus's does within its `step`. Activations
+    carry none of its privacy noise. Each optimizer's gradients are read as it first steps. One that sits out
+    a watched step is read at its next, in a row without `grad_norm/total`. With optimizers that step in
+    backward, some may have stepped before "raise" stops the run. A GradScaler's overflow is no alarm, unless
+    the loss is not finite or the scale has fallen to 1. Trainable parameters without a gradient or an
+    optimizer are named once.
 
     **Frozen parameters** are logged on the first watched step only, unless nothing trains in their entry of
-    `modules`, as in a teacher. Of quantised weights, only those of bitsandbytes are read.
+    `modules`, as in a teacher. A tied parameter is logged under its first name. Of quantised weights, only
+    those of bitsandbytes are read.
 
     **Histograms** have 64 bins. Past 65,536 elements they come from a sample, so a lone outlier may show only
     in the range. From about 4,000 histograms on, W&B gets fewer bins. Norms always cover every element.

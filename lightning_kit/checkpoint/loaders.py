@@ -43,13 +43,14 @@ def load_weights(
         module: Any module, plain, compiled or wrapped. A LightningModule's `on_load_checkpoint` and
             `strict_loading` are respected.
         path: A checkpoint of ours or of plain Lightning, a sharded folder, a `save_model_checkpoint` file, or
-            safetensors, which has only one set of weights.
+            safetensors, which has only one set of weights and calls no `on_load_checkpoint`.
         weights: None for the weights that were evaluated, "training", or an average's name. Another library's
             average is called "ema".
         submodule: Load only the part with this dotted name, with the prefix stripped.
         on_base_mismatch: "error", or "warn" to go on with the module's own frozen weights.
         averages: Bring the file's averages and training weights along, for `use_weights`. A new fit goes on
-            from the training weights, and continues the averages of the same names with no new warm-up.
+            from the training weights with a fresh optimizer, and continues the averages of the same names
+            with no new warm-up.
         trusted: Open the file's pickled objects, which can run code as they load. The weights need none.
 
     The file is mapped, so it needs no second copy of the weights in memory, unless it is compressed or the

@@ -32,7 +32,8 @@ def get_state_dict(model: nn.Module, drop_untrained_params: bool = True) -> Stat
     Args:
         model: The model. What FSDP's first version or ZeRO 3 has split is gathered on the host of every rank,
             so all ranks must call this. DTensors stay as they are.
-        drop_untrained_params: Leave out frozen parameters, under all their tied names. Buffers stay.
+        drop_untrained_params: Leave out frozen parameters, under all their tied names, even those that
+            trained before they were frozen. Buffers stay.
     """
     backend = supported_backend(model, "get_state_dict")
     state, _ = _kept_and_dropped(model, backend, drop_untrained_params)
@@ -51,7 +52,9 @@ def save_model_checkpoint(
     Args:
         model: The model. If it is sharded, all ranks must call this, and one writes the whole tensors.
         save_path: The file to write. Its folder must exist.
-        drop_untrained_params: Leave out frozen parameters. `load_weights` checks them by digest.
+        drop_untrained_params: Leave out frozen parameters, even those that trained before they were frozen.
+            No base file is written, so `load_weights` needs a module that has them, and checks that by
+            digest.
         **objects_to_save: More entries, such as `epoch=3`.
     """
     check_suffix(save_path, "lightning")

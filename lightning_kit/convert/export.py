@@ -60,25 +60,29 @@ def export_weights(
     avoids the base.
 
     **"lightning"** is a full, ordinary checkpoint, and needs the base file too. That of an average has no
-    optimizer's state, so to resume from it, choose `weights="training"`.
+    optimizer's state, so to resume from it, choose `weights="training"`. The hyperparameters come along
+    unmasked.
 
     **"peft"** is an adapter for `PeftModel.from_pretrained` or `load_adapter`, from a model with
     `get_peft_model` or `add_adapter`. Base weights that trained, running statistics, and resized or targeted
-    embeddings are added. With `save_base=False`, such embeddings stay in each checkpoint. Prompt learning is
-    refused.
+    embeddings are added. With `save_base=False`, such embeddings stay in each checkpoint. The adapter's
+    config names the base as it was loaded, which may be a local path. Prompt learning is refused.
 
     **"pretrained"** is a folder for the `from_pretrained` of transformers or diffusers, which must be
-    installed. The adapters that were active at the save are merged in fp32 and rounded once, and each merged
-    layer's output is checked. Without a base file, the base is read from the folder or the cache that it was
-    loaded from. Import a model class of your own first. Changes made in code that the config does not
-    describe are lost, as with `save_pretrained`. A quantised base, prompt learning, aLoRA, mixed kinds of
-    adapter on one layer, and a save with the adapter merged are refused.
+    installed. The adapters that were active at the save are merged in fp32 and rounded once, so a bf16 or
+    fp16 base loses a change below its precision. Each merged layer's output is checked. An adapter on one of
+    two tied weights unties them, and the config says so, except for an encoder-decoder. The folder has no
+    tokenizer, and leaves out the path that the model was loaded from and any setting whose key looks secret.
+    Without a base file, the base is read from the folder or the cache that it was loaded from. Import a model
+    class of your own first. Changes made in code that the config does not describe are lost, as with
+    `save_pretrained`. A quantised base, prompt learning, aLoRA, mixed kinds of adapter on one layer, and a
+    save with the adapter merged are refused.
 
     **"diffusers"** writes `pytorch_lora_weights.safetensors`, for a pipeline's `load_lora_weights`. It takes
     one active LoRA in each of diffusers' UNets and transformers, and in CLIP text encoders called
-    `text_encoder` or `text_encoder_2` (also `text_encoder_1`, `text_encoder_one` and `text_encoder_two`).
-    What a pipeline would load wrongly is refused, such as trained base weights, `modules_to_save` or PiSSA.
-    Use "pretrained" for those.
+    `text_encoder` or `text_encoder_2` (also `text_encoder_1`, `text_encoder_one` and `text_encoder_two`). Not
+    every pipeline loads a LoRA into its text encoder. What a pipeline would load wrongly is refused, such as
+    trained base weights, `modules_to_save` or PiSSA. Use "pretrained" for those.
     """
     export = Export.checked(out, format, submodule, overwrite, allow_nonfinite)
     export.write(CheckpointReader(path, trusted=trusted), weights)

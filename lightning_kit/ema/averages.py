@@ -265,8 +265,8 @@ def use_weights(module: nn.Module, weights: str) -> Iterator[None]:
         weights: "training", or the name of an average.
 
     It nests, and works in any hook and between runs. Around `trainer.test` it decides what is scored. A write
-    to an averaged parameter inside the block changes that set, but is discarded before the average's first
-    update. Do not backpropagate a graph from inside the block after it has ended.
+    to an averaged parameter inside the block changes that set. While the average has had no update yet, such
+    a write is discarded. Do not backpropagate a graph from inside the block after it has ended.
     """
     averages = attached(module, Averages)
     averages.drop_stale()

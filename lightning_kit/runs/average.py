@@ -58,9 +58,10 @@ def average_checkpoints(
 
     Floating-point weights and normalisation statistics are summed in float64, and stored in the widest dtype
     among the inputs. LoRA's two matrices are averaged each by itself. Quantised and sparse entries must be
-    equal in all files. Hyperparameters, integers and other buffers come from the file with the highest step,
-    unless the buffer was averaged in the run. Files saved without the kit do not tell floating-point buffers
-    from weights, so there those get the mean too.
+    equal in all files. Different frozen weights are refused only where a file omits them, and are otherwise
+    averaged. Hyperparameters, integers and other buffers come from the file with the highest step, unless the
+    buffer was averaged in the run. Files saved without the kit do not tell floating-point buffers from
+    weights, so there those get the mean too.
 
     Memory holds about the result's size, however many files there are. The sums wait under `TMPDIR`, in at
     most 12 bytes for each fp32 weight. Sharded folders are read whole, two at a time.

@@ -37,9 +37,11 @@ def select_weights(
 
     Args:
         trainer: Runs the validations, each with the same random numbers. Its loggers get nothing.
-        module: Holds the winner afterwards, and no average. After an error it is as it was.
+        module: Holds the winner afterwards, in place of its training weights and its averages. After an error
+            it is as it was, except that a precision such as "bf16-true" has cast it, as in any `validate`.
         folder: A run's or a sweep's, searched at every depth. Nothing in it is changed. Files that are
-            damaged or have another architecture or base are passed over, with a warning.
+            damaged or have another architecture or base are passed over, with a warning. Earlier means are no
+            candidates. All are scored in `module`, also those of a run with other hyperparameters.
         monitor: A metric that a validation logs.
         mode: "min" or "max".
         dataloaders: As for `trainer.validate`.
@@ -47,7 +49,8 @@ def select_weights(
         batchnorm: A loader of training data that `validation_step` can take. Each candidate's statistics are
             recomputed on it first, except in layers whose parameters are frozen.
         max_trials: The most candidates to score.
-        out: Where to write the winner, as a weights-only checkpoint that says how it was made.
+        out: Where to write the winner, as a weights-only checkpoint that says how it was made, with its base
+            beside it. It replaces only an earlier export or mean.
 
     Returns:
         A row with a `name` and a `score` for each candidate, best first.

@@ -60,19 +60,21 @@ def export_executable(module: nn.Module, path: PathLike, inputs: Any, *, dynamic
 
     **Limits.**
 
-    - Only `forward` is exported. It must run on the CPU, and neither branch on a tensor's values nor call
-      TorchScript. Under true half or double precision, give the tensors that it creates their dtype.
+    - Only `forward` is exported, and no other method such as `generate`. It must run on the CPU, and neither
+      branch on a tensor's values nor call TorchScript. Under true half or double precision, give the tensors
+      that it creates their dtype.
     - Inputs and outputs are tensors, numbers, strings, None and containers of them. Dataclasses become dicts.
       A key-value cache is none of these, so set `model.config.use_cache = False`.
     - The copy shares attributes of your own classes, so a `forward` that writes to one does so here too.
     - Tracing changes torch in the whole process, and may disturb a model in another thread. Give parallel
       trials a process each.
 
-    **ONNX** takes and returns only tensors, and no complex ones. ONNX Runtime's results are also compared at
-    other sizes, and up to 1,024 wherever `forward` takes another branch. If the export holds only for some
-    sizes, a warning gives the condition, which ONNX Runtime does not check. `nn.RNN` with a free length is
-    refused, and so is a dtype that ONNX Runtime lacks on the CPU. Weights over 2 GB go to a data file beside
-    the model, and the path's earlier data files are deleted unless a copy in that folder needs them.
+    **ONNX** takes and returns only tensors, and no complex ones. Other arguments are built in, and nested
+    inputs get dotted names. ONNX Runtime's results are also compared at other sizes, and up to 1,024 wherever
+    `forward` takes another branch. If the export holds only for some sizes, a warning gives the condition,
+    which ONNX Runtime does not check. `nn.RNN` with a free length is refused, and so is a dtype that ONNX
+    Runtime lacks on the CPU. Weights over 2 GB go to a data file beside the model, and the path's earlier
+    data files are deleted unless a copy in that folder needs them.
     """
     check_export_path("path", path)
     full_tensors = gather_shards(module, backend_of(module))
