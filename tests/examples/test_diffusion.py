@@ -12,7 +12,7 @@ from lightning_kit.watch.plots.history import read_history
 from tests.examples.script import documented, example, run_here
 from tests.helpers import make_trainer
 
-(COMMAND,) = documented("Diffusion")
+(COMMAND,) = documented("Train a diffusion model")
 diffusion = example("diffusion")
 
 

@@ -12,7 +12,7 @@ from lightning_kit import ConfigError, read_metadata
 from tests import wandb_log
 from tests.examples.script import EXAMPLES, QUICK, assert_same_end, documented, run_here
 
-FIRST, EVALUATE = documented("The life of a run")
+FIRST, EVALUATE = documented("Stop, continue and score a run")
 # The loss falls, so the first epoch stays the best only if its score is remembered.
 THREE_EPOCHS = [*QUICK, "trainer.max_epochs=3", "callbacks.best.mode=max"]
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from lightning_kit import ConfigError, read_metadata
 from tests.examples.script import documented, example, run_here, run_in_new_process
 
-TOPICS, OWN_FILE = documented("LoRA")
+TOPICS, OWN_FILE = documented("Fine-tune distilgpt2 with LoRA")
 NOTES = "Today the café was naïve.\nIt cost 5 €.\n" * 40
 lora = example("lora")
 

@@ -19,7 +19,7 @@ from tests.examples.script import QUICK, documented, run_here, run_in_new_proces
 from tests.helpers import run_python
 from tests.test_docs import assert_shown, recipe
 
-DEFAULT, SHORT, BRANCH, SWEEP, DDP = documented("Digits")
+DEFAULT, SHORT, BRANCH, SWEEP, DDP = documented("Train the digits classifier")
 
 
 def accuracies(printed):
@@ -60,7 +60,7 @@ def test_the_default_run_is_accurate_small_and_quiet(default):
 
 def test_the_docs_show_what_the_default_run_prints(default):
     printed, _ = default
-    assert_shown(dict(recipe("examples.md", "Digits"))["text"], printed)
+    assert_shown(dict(recipe("examples.md", "Train the digits classifier"))["text"], printed)
 
 
 def test_wandb_and_csv_hold_the_run(default):
@@ -162,7 +162,7 @@ def test_a_ddp_multirun_writes_into_one_folder():
 
 
 def test_a_corrupt_sample_ruins_a_run_without_the_guard_and_not_one_with_it(default, capsys):
-    ruined, guarded = documented("A corrupt sample")
+    ruined, guarded = documented("See what a corrupt sample does")
     with pytest.warns(LightningKitWarning) as caught, pytest.raises(CheckpointError, match="has NaN or inf"):
         run_here(*ruined, "trainer.max_epochs=4")
     assert any("last-finite.ckpt" in str(each.message) for each in caught)
