@@ -24,6 +24,7 @@ if __name__ == "__main__":
         "ema",
         "checkpoint",
         "folder",
+        "memory",
         "watch",
         "guard",
         "divergence",
@@ -32,6 +33,7 @@ if __name__ == "__main__":
         "sharding",
         "job",
         "job --full",
+        "job --full --background",
     ]
     for name in names:
         script, *flags = name.split()
