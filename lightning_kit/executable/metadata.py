@@ -52,7 +52,9 @@ def verify(path: PathLike, *, trusted: bool) -> tuple[str, NonfiniteSection | No
             return "included", None, is_onnx(path) or has_checksums(local_path)
         with open_checkpoint(local_path, trusted=trusted) as container:
             is_checked = container.has_checksums()
-    return _verify_base(reader), mark_of(reader), is_checked
+    mark = mark_of(reader)
+    reader.check_unchanged()
+    return _verify_base(reader), mark, is_checked
 
 
 def _verify_base(reader: CheckpointReader) -> str:
@@ -72,7 +74,9 @@ def _open(local_path: Path, path: PathLike, *, trusted: bool, check_bytes: bool)
         return onnx_record
     record = read_record(local_path, path) if zipfile.is_zipfile(local_path) else None
     if record is None:
-        return CheckpointReader(path, trusted=trusted, read_tensors=check_bytes, downloaded=local_path)
+        return CheckpointReader(
+            path, trusted=trusted, read_tensors=check_bytes, mapped=True, downloaded=local_path
+        )
     if check_bytes:
         verify_archive(local_path, path)
     return record

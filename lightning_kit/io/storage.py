@@ -178,8 +178,11 @@ def _discard(filesystem: Any, inner: str) -> None:
 def names_in(folder: PathLike) -> list[str]:
     """The names in a folder as it is now, or none if it is missing."""
     filesystem, inner = locate(folder)
-    found = filesystem.ls(inner, detail=False) if kind_of(folder) == "directory" else []
-    return [name for each in found if (name := posixpath.basename(each))]
+    if kind_of(folder) != "directory":
+        return []
+    if isinstance(filesystem, LocalFileSystem):  # Its `ls` takes seven times as long.
+        return os.listdir(inner)
+    return [name for each in filesystem.ls(inner, detail=False) if (name := posixpath.basename(each))]
 
 
 @contextmanager

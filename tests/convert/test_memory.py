@@ -62,6 +62,11 @@ def test_an_export_holds_a_few_tensors(precision):
     assert not list(Path().glob(".*"))
 
 
+def test_verify_holds_a_few_tensors():
+    train()
+    assert most_allocated("verify last.ckpt") <= 3 * LARGEST
+
+
 @pytest.mark.parametrize("checkpoint", ["", "--checkpoint last.ckpt"])
 def test_posthoc_holds_one_average(checkpoint):
     train()
