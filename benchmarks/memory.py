@@ -24,6 +24,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import lightning_kit as kit
 from lightning_kit.cli import main as command_line
+from lightning_kit.core.content import checksums
 from lightning_kit.ema.schedule import Progress
 from lightning_kit.ema.snapshots import write_snapshot
 
@@ -209,12 +210,24 @@ def command_memory(folder):
     table(["Own memory", "Of the largest tensor", "Of the model"], rows)
 
 
+def change_check():
+    """The checksums that tell whether a hook or a forward pass has written a tensor."""
+    weights = [each.detach() for each in Language().bfloat16().parameters()]
+    size = sum(each.nbytes for each in weights)
+    job = partial(checksums, weights)
+    memory = peak_own_memory(job)
+    times = seconds({"check": job, "read": lambda: [each.view(torch.float32).sum() for each in weights]})
+    row = "bf16 weights", f"{memory / size:.2f}x", f"{times['check'] / times['read']:.1f}x"
+    table(["A check for changes", "Own memory, of the tensors'", "Time, of one read"], [row])
+
+
 def main():
     options(__doc__)
     os.environ["TQDM_DISABLE"] = "1"  # for transformers, in the commands' processes
     multiprocessing.set_forkserver_preload(IMPORTS)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
+    change_check()
     for part in (loads, snapshot_costs, posthoc_memory, command_memory):
         with tempfile.TemporaryDirectory() as folder:
             part(Path(folder))
