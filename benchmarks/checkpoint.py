@@ -128,7 +128,7 @@ def asynchronous(folder, stock, ours):
     for name, trainer in {"stock": stock, "kit": ours}.items():
         jobs[name] = partial(trainer.save_checkpoint, folder / f"{name}.ckpt")
         jobs[f"{name} finishes"] = partial(finish, trainer)
-    times = seconds(jobs, 9)
+    times = seconds(jobs, 7)
     return (
         "GPT-2, all trained, with an average",
         *milliseconds(times["stock"], times["kit"]),
@@ -142,6 +142,8 @@ def finish(trainer):
     os.sync()
     for average in attached(trainer.lightning_module, Averages).by_name.values():
         average.step()
+    # A virtual machine returns idle memory to its host, and the next copy would mostly time its way back.
+    torch.ones(3 * 2**30, dtype=torch.uint8)
 
 
 def main():
