@@ -55,6 +55,11 @@ def _run_resume(name: object) -> str | None:
     return "allow" if _run_name(name) else None
 
 
+def _package(trainer: object) -> str:
+    """That of the Trainer's class, which would not take the other one's `ModelCheckpoint` for its own."""
+    return "lightning.pytorch" if str(trainer).startswith("lightning.") else "pytorch_lightning"
+
+
 def _digest(overrides: str) -> str:
     """Without their secrets: a log shows this digest and all the rest, which would let a guess be checked."""
     masked = Secrets().mask_arguments(overrides.split(","))
@@ -70,5 +75,5 @@ def _job_name(overrides: ListConfig) -> str:
 
 
 provide_override_dirname()
-for _resolver in (_run_name, _run_folder, _run_id, _run_resume, _digest, _job_name):
+for _resolver in (_run_name, _run_folder, _run_id, _run_resume, _package, _digest, _job_name):
     register_resolver(f"lightning_kit.{_resolver.__name__[1:]}", _resolver)

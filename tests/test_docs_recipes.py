@@ -32,7 +32,7 @@ def person():
 
 
 def test_lightning_hydra_template(person, monkeypatch):
-    (_, added), command, evaluation = recipe("projects.md", "Add it to lightning-hydra-template")
+    (_, added), command, evaluation, resumable = recipe("projects.md", "Add it to lightning-hydra-template")
     shutil.copytree(ROOT / "tests/projects/template", ".", dirs_exist_ok=True)
     monkeypatch.syspath_prepend("src")
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
@@ -63,6 +63,9 @@ def test_lightning_hydra_template(person, monkeypatch):
     assert_identical(
         model.net[2].bias, torch.load("run/epoch=0.ckpt", weights_only=False)["state_dict"]["net.2.bias"]
     )
+
+    person.follow([resumable])
+    assert sorted(path.name for path in Path("outputs/first").rglob("*.ckpt")) == ["best.ckpt", "last.ckpt"]
 
 
 def test_lightnings_cli(person):

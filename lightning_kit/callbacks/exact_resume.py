@@ -14,7 +14,7 @@ from lightning_kit.resume.fit import ResumableFit
 from lightning_kit.resume.section import resume, section_of
 from lightning_kit.trainer.backends import refuse_unsupported
 from lightning_kit.trainer.callback import PlainPickle
-from lightning_kit.trainer.lightning import refuse_duplicate
+from lightning_kit.trainer.lightning import among, namespace, private, refuse_duplicate
 
 
 class ExactResume(PlainPickle, CheckpointSection):
@@ -95,6 +95,7 @@ class ExactResume(PlainPickle, CheckpointSection):
         self.teardown()  # In case another callback's error got in its way.
         refuse_duplicate(trainer, ExactResume, "Remove the other.")
         _refuse_what_cannot_be_replayed(trainer)
+        _refuse_unrecognised_checkpoints(trainer)
         refuse_unsupported(trainer, type(self).__name__)
         seed = int(torch.randint(2**48, (), device="cpu")) if self.seed is None else self.seed
         self._fit = ResumableFit(trainer, trainer.strategy.broadcast(seed))
@@ -130,3 +131,14 @@ def _refuse_what_cannot_be_replayed(trainer: pl.Trainer) -> None:
             "ExactResume cannot count the batches that training_step takes from `dataloader_iter`. "
             "Take `batch` instead, or remove the callback."
         )
+
+
+def _refuse_unrecognised_checkpoints(trainer: pl.Trainer) -> None:
+    own = namespace(trainer).__name__
+    for callback in among(private(trainer, "callbacks"), "ModelCheckpoint"):
+        if callback not in trainer.checkpoint_callbacks:
+            raise ConfigError(
+                f"This Trainer is from {own}, and its {type(callback).__name__} from Lightning's other "
+                'package, so ckpt_path="last" and "best" would miss its files. '
+                f"Use {own}.callbacks.ModelCheckpoint."
+            )

@@ -1,6 +1,7 @@
 """Writing a checkpoint's weights in formats that need no kit."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any, Self
@@ -21,7 +22,7 @@ from lightning_kit.core.messages import first_names
 from lightning_kit.core.parallel_keys import with_parallel
 from lightning_kit.core.state import renamed
 from lightning_kit.ema.averages import TRAINING
-from lightning_kit.errors import ConfigError
+from lightning_kit.errors import BaseMismatchError, ConfigError
 from lightning_kit.io.conventions import FORMAT, KEY
 from lightning_kit.io.outputs import OUTPUT_MARK, check_file, check_suffix, format_of, refuse_inputs
 from lightning_kit.io.storage import PathLike, atomic_write
@@ -56,6 +57,9 @@ def export_weights(
         overwrite: Replace whatever is at `out`. Otherwise only an earlier export or mean is replaced.
         trusted: Allow a file with pickled objects, which can run code as they load.
         allow_nonfinite: Export weights that went to NaN or inf, too.
+
+    The checkpoint is mapped, not read into memory. If a run without `TrainableOnlyCheckpoint` may overwrite
+    it meanwhile, export a copy: a file that is cut short can end the process, though no output is replaced.
 
     **"safetensors"** has every tensor, tied ones under each name. It needs the base file, unless `submodule`
     avoids the base.
@@ -115,7 +119,8 @@ class Export:
     def write(self, reader: CheckpointReader, weights: str | None) -> None:
         refuse_inputs(self.out, reader.files)
         if self.format in ("safetensors", "lightning"):
-            check_file(self.out, self.format, overwrite=self.overwrite)
+            with _suggesting_peft(reader, ConfigError):
+                check_file(self.out, self.format, overwrite=self.overwrite)
         with cast_on_disk(reader, weights, self.out):
             self._write(reader, weights)
 
@@ -135,7 +140,20 @@ class Export:
             checkpoint = _ordinary_checkpoint(reader, weights, notes)
             write_file(checkpoint, out, is_output=True, last_check=reader.check_unchanged)
         else:
-            _write_safetensors(reader.state(weights, submodule), out, reader.check_unchanged)
+            with _suggesting_peft(reader, BaseMismatchError):
+                state = reader.state(weights, submodule)
+            _write_safetensors(state, out, reader.check_unchanged)
+
+
+@contextmanager
+def _suggesting_peft(reader: CheckpointReader, kind: type[Exception]) -> Iterator[None]:
+    """Whoever meets these errors with an adapter's checkpoint has mostly forgotten to name its format."""
+    try:
+        yield
+    except kind as error:
+        if reader.checkpoint.get(KEY, {}).get("adapters"):
+            error.add_note("For the adapter's own folder, pass format='peft' (--format peft).")
+        raise
 
 
 def _write_safetensors(state: Mapping[str, Any], out: PathLike, last_check: Callable[[], None]) -> None:

@@ -136,7 +136,9 @@ def check_folder(out: PathLike, names: Iterable[str], rivals: tuple[str, ...], *
     listed = _listed(out)
     replaced = [] if overwrite else sorted(present.intersection(names))
     if taken := [name for name in replaced if _line(posixpath.join(absolute(out), name), name) not in listed]:
-        raise ConfigError(f"{out} has {first_names(taken)}, and not from an earlier export. {_OVERWRITE}")
+        raise ConfigError(
+            f"{out} has {first_names(taken)}, edited or not from an earlier export. {_OVERWRITE}"
+        )
     if stale := sorted(name for name in present.difference(names) if name.startswith(rivals)):
         raise ConfigError(
             f"{out} already holds {first_names(stale)}, which from_pretrained would load too. "

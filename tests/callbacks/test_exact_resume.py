@@ -536,6 +536,17 @@ def test_with_the_average_and_restored_generators_in_either_order(order):
         assert_identical(resumed_average, average)
 
 
+def test_a_checkpoint_callback_that_the_trainer_overlooks_is_refused():
+    class Unified(NoisySteps, lightning.pytorch.LightningModule):
+        pass
+
+    trainer = lightning.pytorch.Trainer(
+        callbacks=[ExactResume(), ModelCheckpoint(monitor="loss")], logger=False
+    )
+    with pytest.raises(ConfigError, match=r"Use lightning\.pytorch\.callbacks\.ModelCheckpoint"):
+        trainer.fit(Unified(), [0])
+
+
 def test_unified_namespace():
     class Unified(NoisySteps, lightning.pytorch.LightningModule):
         pass

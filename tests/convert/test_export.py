@@ -283,6 +283,17 @@ def test_an_adapter_carries_the_statistics_that_a_frozen_base_gathered():
     assert_identical(served(x), model.head.eval()(x))
 
 
+@pytest.mark.parametrize("out", ["adapter", "adapter/"])
+def test_a_forgotten_format_is_suggested(out):
+    train_adapter(Lora())
+    for path in Path().glob("base-*"):
+        path.unlink()
+    with pytest.raises((BaseMismatchError, ConfigError)) as caught:
+        export_weights("one.ckpt", out)
+    assert "format='peft'" in caught.value.__notes__[0]
+    export_weights("one.ckpt", out, format="peft")
+
+
 def test_an_adapter_leaves_the_rest_of_a_trained_module_behind_only_on_request():
     model = Lora()
     model.head = torch.nn.Linear(2, 2)

@@ -12,14 +12,14 @@ callbacks:
   trainable_only:  # Its atomic writes survive kill -9.
     _target_: lightning_kit.TrainableOnlyCheckpoint
   best:
-    _target_: pytorch_lightning.callbacks.ModelCheckpoint
+    _target_: ${lightning_kit.package:${oc.select:trainer._target_,null}}.callbacks.ModelCheckpoint
     dirpath: ${hydra:runtime.output_dir}/checkpoints
     filename: best
     monitor: ???
     mode: min
     enable_version_counter: false
   last:  # Unmonitored, or it would be rewritten only when the score improves.
-    _target_: pytorch_lightning.callbacks.ModelCheckpoint
+    _target_: ${lightning_kit.package:${oc.select:trainer._target_,null}}.callbacks.ModelCheckpoint
     dirpath: ${hydra:runtime.output_dir}/checkpoints
     save_last: true
     save_top_k: 0
