@@ -1,8 +1,10 @@
 """`torch.load` and `torch.save`, verified, atomic and with clear errors."""
 
+import os
 import pickle
 import struct
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +44,12 @@ def load_file(
         source.seek(0)
     try:
         if not trusted and has_objects(source):
-            return load_around_objects(source, mmap=mmap)
-        if plain_load:
+            load = partial(load_around_objects, source)
+        elif plain_load:
             return plain_load(source)
-        return torch.load(source, map_location="cpu", weights_only=not trusted, mmap=mmap)
+        else:
+            load = partial(torch.load, source, map_location="cpu", weights_only=not trusted)
+        return _mapped_unless_replaced(source, load) if mmap else load(mmap=False)
     except pickle.UnpicklingError as error:
         raise CheckpointError(
             f"{shown} is damaged, or holds pickled objects that cannot be stepped over, and can run code as "
@@ -66,6 +70,17 @@ def load_file(
         raise CheckpointError(
             f"{shown} is not a checkpoint, or is damaged ({reason}). {USE_ANOTHER}"
         ) from error
+
+
+def _mapped_unless_replaced(path: Path, load: Callable[..., Any]) -> Any:
+    """torch opens a file twice to map it. After a save in between, it would seek the tensors in another."""
+    with path.open("rb") as file:  # While it is open, no other file gets its number.
+        contents = load(mmap=True)
+        try:
+            is_replaced = not os.path.samestat(os.fstat(file.fileno()), path.stat())
+        except FileNotFoundError:  # A mapping outlasts a deletion.
+            is_replaced = False
+    return load(mmap=False) if is_replaced else contents
 
 
 def write_file(

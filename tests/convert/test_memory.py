@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -101,3 +102,22 @@ def test_a_checkpoint_may_be_replaced_during_an_export_but_not_written_to(out, m
     with pytest.raises(kit.CheckpointError, match="was written to while it was read"):
         kit.export_weights("last.ckpt", out)
     assert Path(out).read_bytes() == before
+
+
+@pytest.mark.parametrize("settings", [None, Fraction(1, 3)], ids=["plain", "with objects"])
+def test_a_save_while_the_file_is_opened_does_not_mix_the_two_files(settings, monkeypatch):
+    def save(path, value):
+        state = {"weight": torch.full((256,), float(value))}
+        torch.save({"state_dict": state, "best": "x" * 64 * value, "settings": settings}, path)
+
+    def replace_then_map(*args):
+        os.replace("next.ckpt", "last.ckpt")
+        return from_file(*args)
+
+    save("last.ckpt", 1)
+    save("next.ckpt", 2)
+    from_file = torch.UntypedStorage.from_file
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", replace_then_map)
+    kit.export_weights("last.ckpt", "out.ckpt")
+    exported = torch.load("out.ckpt", weights_only=False)["state_dict"]
+    assert torch.equal(exported["weight"], torch.full((256,), 2.0))
