@@ -64,9 +64,8 @@ class _Sum:
         self._waiting = newest
         self._owed = [0.0] * len(newest)  # its shares in the interval after it
         self._all_shares = 0.0
-        self._unit = (
-            0.0  # of the shares in `_distance`. Long before a first snapshot, all are too small for fp32.
-        )
+        # `_distance` counts shares in this unit. Long before a first snapshot, all are too small for fp32.
+        self._unit = 0.0
         self._norm = 0.0
 
     def go_back_to(self, earlier: Stored) -> None:
