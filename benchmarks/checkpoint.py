@@ -3,12 +3,15 @@
 import gc
 import logging
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytorch_lightning as pl
 import torch
@@ -71,7 +74,7 @@ def both(build, *, ema):
 
 
 def milliseconds(*times):
-    return [f"{time * 1e3:,.0f} ms" for time in times]
+    return [f"{each * 1e3:,.0f} ms" for each in times]
 
 
 def megabytes(*sizes):
@@ -123,17 +126,39 @@ def inspection(path):
 
 
 def asynchronous(folder, stock, ours):
-    """How long training waits. The writer's thread finishes between the timed jobs."""
+    """How long training waits, and how much of that is not Lightning's copy of the state.
+
+    The writer's thread finishes between the timed jobs.
+    """
     jobs = {}
+    besides = {"stock": [], "kit": []}
     for name, trainer in {"stock": stock, "kit": ours}.items():
-        jobs[name] = partial(trainer.save_checkpoint, folder / f"{name}.ckpt")
+        jobs[name] = partial(save_noting_the_rest, trainer, folder / f"{name}.ckpt", besides[name])
         jobs[f"{name} finishes"] = partial(finish, trainer)
     times = seconds(jobs, 7)
     return (
         "GPT-2, all trained, with an average",
         *milliseconds(times["stock"], times["kit"]),
         f"{times['kit'] / times['stock']:.2f}x",
+        " / ".join(milliseconds(*map(statistics.median, besides.values()))),
     )
+
+
+def save_noting_the_rest(trainer, path, besides):
+    plugin = trainer.strategy.checkpoint_io
+    hand_over = plugin.save_checkpoint
+    copying = 0
+
+    def timed(*args, **kwargs):
+        nonlocal copying
+        start = time.perf_counter()
+        hand_over(*args, **kwargs)
+        copying = time.perf_counter() - start
+
+    with mock.patch.object(plugin, "save_checkpoint", timed):
+        start = time.perf_counter()
+        trainer.save_checkpoint(path)
+        besides.append(time.perf_counter() - start - copying)
 
 
 def finish(trainer):
@@ -168,7 +193,10 @@ def main():
         )
     memory = "Extra host MB, stock / kit"
     table(["Save", "Stock and fsync", "Kit", "Faster by", "File MB, stock / kit", memory], saved)
-    table(["Save with `AsyncCheckpointIO`", "Stock", "Kit", "Of stock's wait"], [waited])
+    table(
+        ["Save with `AsyncCheckpointIO`", "Stock", "Kit", "Of stock's wait", "Besides the copy, stock / kit"],
+        [waited],
+    )
     table(["Load", "`torch.load` and `load_state_dict`", "`load_weights`", "Of stock's time", memory], loaded)
     table(["From the shell", "`import torch`", "`lightning-kit inspect`"], inspected)
 
