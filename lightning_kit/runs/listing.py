@@ -18,7 +18,7 @@ from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.sections import is_lightnings, sections_of
 from lightning_kit.checkpoint.summary import divergence_marks
 from lightning_kit.core.arguments import suggest
-from lightning_kit.core.messages import progress
+from lightning_kit.core.messages import progress, warn
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.errors import CheckpointError, ConfigError, LightningKitError
 from lightning_kit.frozen.base import BaseSection
@@ -26,7 +26,7 @@ from lightning_kit.frozen.base_file import base_paths
 from lightning_kit.io.conventions import FORMAT, KEY, sibling_of, state_key_of
 from lightning_kit.io.storage import PathLike, real_path
 from lightning_kit.runs.finding import Found, size_of
-from lightning_kit.runs.scores import Score, scores_in
+from lightning_kit.runs.scores import Score, modes_in, scores_in
 from lightning_kit.runs.settings import Settings
 
 AVERAGED_FROM = "averaged_from"  # The section that marks a result of `average`.
@@ -45,6 +45,7 @@ class Entry:
     problem: str | None = None
     step: int | None = None
     scores: list[Score] = field(default_factory=list)
+    modes: set[tuple[str, str]] = field(default_factory=set)  # Each monitor of its run, with its mode.
     averages: list[str] = field(default_factory=list)
     base: str | None = None  # Whether it is there.
     base_file: str | None = None
@@ -55,6 +56,10 @@ class Entry:
     is_selected: bool = False
     is_companion: bool = False  # NeMo keeps the average of `a.ckpt` in `a-EMA.ckpt`.
     settings: Settings = field(default_factory=Settings)
+
+    def score(self, monitor: str) -> float | None:
+        found = (each.value for each in self.scores if each.monitor == monitor)
+        return next(filter(math.isfinite, found), None)
 
     def rank(self, monitor: str | None) -> float:
         """Lower is better, and infinity is unranked."""
@@ -93,6 +98,12 @@ class Listing:
 
     def best_first(self, monitor: str | None = None) -> list[Entry]:
         monitors = self.monitors(monitor)
+        modes = {each.mode for entry in self.entries for each in entry.scores if each.monitor in monitors[:1]}
+        if modes >= {"min", "max"}:
+            warn(
+                f"Some checkpoints were ranked by the highest {monitors[0]} and some by the lowest, so the "
+                "first row need not be the best. List each run's folder by itself."
+            )
 
         def order(entry: Entry) -> tuple[Any, ...]:
             ranks = [*map(entry.rank, monitors)]
@@ -136,6 +147,7 @@ class Listing:
             size,
             step=step if isinstance(step, int) else None,
             scores=scores_in(outline, path),
+            modes=modes_in(outline),
             averages=[str(name) for name in self._averages_in(checkpoint) if name != TRAINING],
             base=None if outline.has_only_weights else self._look_for(base, path),
             base_file=base.file and posixpath.basename(base.file),

@@ -40,8 +40,7 @@ def scores_in(outline: Outline, path: PathLike, *, ask_others: bool = True) -> l
         value = outline.number(state.get("current_score"))
         if not ranked or value is None:
             continue
-        mode: Any = next((each for each in ("min", "max") if f"'mode': '{each}'" in key), None)
-        score = Score(str(state["monitor"]), mode, value)
+        score = Score(str(state["monitor"]), _mode_in(key), value)
         scored = written_as if written_as in ranked else next(reversed(ranked))
         if score in scores or outline.number(ranked[scored]) != value:
             continue
@@ -55,6 +54,19 @@ def scores_in(outline: Outline, path: PathLike, *, ask_others: bool = True) -> l
         if is_own:
             scores.append(score)
     return scores
+
+
+def modes_in(outline: Outline) -> set[tuple[str, str]]:
+    """Each monitor with its mode, also those that did not rank this file."""
+    noted = outline.contents.get(KEY, {}).get(SECTION) or ()
+    found = {(each["monitor"], each["mode"]) for each in noted}
+    for key, state in _saver_states(outline.contents).items():
+        found.add((str(state.get("monitor")), _mode_in(key)))
+    return {(monitor, mode) for monitor, mode in found if mode}
+
+
+def _mode_in(key: str) -> Any:
+    return next((each for each in ("min", "max") if f"'mode': '{each}'" in key), None)
 
 
 def _saver_states(checkpoint: dict[str, Any]) -> dict[str, dict[str, Any]]:

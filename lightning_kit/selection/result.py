@@ -55,11 +55,11 @@ def write_result(module: Any, search: Search, out: PathLike) -> None:
     }
     if not members:
         ours[AVERAGED_FROM] = []
-    # A sweep may vary what no tensor shows, such as an activation. The score is that of this module's.
-    stored = checkpoint.get("hyper_parameters", {})
-    for name, value in module.hparams.items():
-        if isinstance(stored, MutableMapping) and name in stored and _is_plain(value):
-            stored[name] = value
+        # The module's own weights won, and the newest file may be another run's.
+        stored = checkpoint.get("hyper_parameters", {})
+        for name, value in module.hparams.items():
+            if isinstance(stored, MutableMapping) and name in stored and _is_plain(value):
+                stored[name] = value
     with unmerged(module):
         checkpoint.update(_saved_by_module(module, checkpoint))
         state = canonical(checkpoint["state_dict"])

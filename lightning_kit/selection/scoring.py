@@ -1,6 +1,7 @@
 """Scoring the weights in a module with the user's Trainer, in the same way each time and without a trace."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_kit.core.internals import registries
 from lightning_kit.core.names import unwrap_model
+from lightning_kit.core.nested import tensors_in
 from lightning_kit.core.rng import CPU, isolated_rng
 from lightning_kit.errors import ConfigError
 from lightning_kit.pipeline.spawn import is_spawned
@@ -28,6 +30,7 @@ from lightning_kit.trainer.wrapping import Original, around, overridden, wrappin
 # Like the kit's own, these log no metric, and would write files or fill the screen.
 _LEFT_OUT = ("Checkpoint", "ProgressBar")
 _SCORE = "lightning_kit/score"
+_OUTPUT = "lightning_kit/output/"
 
 
 class Scorer:
@@ -91,6 +94,16 @@ class Scorer:
             stack.enter_context(overridden(module, configure_model=do_nothing))
             yield
 
+    @contextmanager
+    def for_another(self, module: pl.LightningModule) -> Iterator["Scorer"]:
+        """Within `set_up`: a scorer of a second module, on the same data."""
+        other = Scorer(self.trainer, module, self.monitor, **self._data, batchnorm=None)
+        try:
+            with other.set_up():
+                yield other
+        finally:
+            self.trainer.strategy.connect(self._given)
+
     def recompute_statistics(self) -> None:
         if self.batchnorm is None:
             return
@@ -105,17 +118,28 @@ class Scorer:
             self._validate([_Statistics()], run, dataloaders=self.batchnorm)
 
     def score(self, name: str) -> float:
+        return float(self._metrics(name)[_SCORE])
+
+    def fingerprint(self, name: str) -> dict[str, float]:
+        """The score, and the size of each layer's outputs: two functions may well have one accuracy."""
+        with overridden(self, _given=self._module):  # Compiled layers show no outputs, and round otherwise.
+            metrics = self._metrics(name, _Outputs())
+        outputs = {key: float(value) for key, value in metrics.items() if key.startswith(_OUTPUT)}
+        return {self.monitor: float(metrics[_SCORE]), **outputs}
+
+    def _metrics(self, name: str, *watchers: Callback) -> dict[str, Any]:
         callbacks = private(self.trainer, "callbacks")
         kept = [each for each in callbacks if not (isinstance(each, Callback) or is_a(each, *_LEFT_OUT))]
         scoring = _Scoring(self.monitor, name)
         refusal = f"select_weights validates each candidate, and the loader {OTHER_BATCHES}."
-        metrics = self._validate([*kept, scoring], partial(self._run, self._scores, refusal), **self._data)
+        run = partial(self._run, self._scores, refusal)
+        metrics = self._validate([*kept, scoring, *watchers], run, **self._data)
         if _SCORE not in metrics:
             raise ConfigError(
                 "select_weights has nothing to validate. It needs a validation_step, a loader with "
                 "batches, and a Trainer whose limit_val_batches is not 0."
             )
-        return float(metrics[_SCORE])
+        return metrics
 
     def _run(self, replay: Replay, refusal: str, run: Original, *, keeps_statistics: bool = False) -> Any:
         """Each candidate finds the module's metrics, counters and generators as the first did."""
@@ -191,6 +215,33 @@ class _Scoring(Callback):
             )
         # Without `sync_dist`, each rank has scored a share of the data.
         metrics[_SCORE] = torch.tensor(statistics.mean(logged), dtype=torch.float64)
+
+
+class _Outputs(Callback):
+    """Leaves among the metrics the sum of the absolute outputs of each layer that has weights."""
+
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._sums: dict[str, float] = defaultdict(float)
+        self._hooks = ExitStack()
+        for name, layer in pl_module.named_modules():
+            if list(layer.parameters(recurse=False)) and not isinstance(layer, torch.jit.ScriptModule):
+                self._hooks.enter_context(layer.register_forward_hook(partial(self._add, name)))
+
+    def _add(self, name: str, _layer: nn.Module, _inputs: Any, output: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        for tensor in tensors_in(output).values():
+            if tensor.is_floating_point() and tensor.layout == torch.strided and not tensor.is_nested:
+                self._sums[name] += float(tensor.detach().abs().sum(dtype=torch.float32))
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._hooks.close()
+        for name, total in self._sums.items():
+            trainer.callback_metrics[_OUTPUT + name] = torch.tensor(total, dtype=torch.float64)
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
+        if hasattr(self, "_hooks"):
+            self._hooks.close()
 
 
 class _Statistics(Callback):

@@ -10,6 +10,7 @@ from itertools import islice
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from lightning_kit.core.paths import path_parts, shared_length
 from lightning_kit.ema.averages import TRAINING
 from lightning_kit.ema.posthoc import Width
 from lightning_kit.ema.snapshots import Snapshots, last_snapshots
@@ -19,6 +20,7 @@ from lightning_kit.runs.finding import Found
 from lightning_kit.runs.listing import Entry
 from lightning_kit.selection.files import Files
 from lightning_kit.selection.loading import Candidate, Loader, Member
+from lightning_kit.selection.same_model import ROUNDING
 from lightning_kit.selection.scoring import Scorer
 from lightning_kit.trainer.ranks import from_each_rank
 
@@ -26,6 +28,7 @@ _MEANS_OF = (2, 3, 5)
 _FIRST_WIDTH = 0.1
 _WIDTHS = (0.01, 0.28)  # The search stays between these.
 _NEAR = 1.35  # Widths within this ratio score alike.
+_OTHER_SCORE = 0.01  # Relative. Mixed precision may change a score by less.
 
 
 @dataclass(frozen=True)
@@ -38,15 +41,16 @@ class Trial:
 class Search:
     """`trials` is always in order, best first. Among equal scores, the earlier and simpler candidate wins."""
 
-    def __init__(self, files: Files, loader: Loader, scorer: Scorer, mode: str, max_trials: int) -> None:
+    def __init__(self, files: Files, loader: Loader, scorer: Scorer, max_trials: int) -> None:
         self.trials: list[Trial] = []
         self.files = files
         self.loader = loader
         self.scorer = scorer
-        self.mode = mode
+        self.mode = files.mode
         self._max_trials = max_trials
         self._by_content: dict[str, Trial] = {}
         self._by_candidate: dict[Candidate, Trial | None] = {}
+        self._evaluated: dict[str, Trial] = {}  # By path, that of the weights which a stored score is of.
 
     def run(self) -> None:
         is_quiet = not (self.scorer.trainer.progress_bar_callback and self.scorer.trainer.is_global_zero)
@@ -69,7 +73,7 @@ class Search:
         self.scorer.recompute_statistics()
 
     def _try(self, candidate: Candidate) -> None:
-        if candidate in self._by_candidate:
+        if candidate in self._by_candidate or not self._is_allowed(candidate):
             return
         self._by_candidate[candidate] = None
         try:
@@ -85,6 +89,38 @@ class Search:
             self._bar.set_postfix_str(f"best {self.trials[0].score:.6g}", refresh=False)
             self._bar.update()
         self._by_candidate[candidate] = self._by_content[content]
+        if len(candidate.members) == 1 and not candidate.changes:
+            (member,) = candidate.members
+            if member == self.files.sets_in(member.path)[0]:
+                self._evaluated[member.path] = self._by_content[content]
+                self._drop_other_models()
+
+    def _is_allowed(self, candidate: Candidate) -> bool:
+        return all(member.path in self.files.entries for member in candidate.members)
+
+    def _drop_other_models(self) -> None:
+        """Where hyperparameters do not tell, stored scores do, once one shows that the data is the same."""
+        confirmed = set()
+        doubted = {}
+        for path, entry in self.files.entries.items():
+            stored = entry.score(self.scorer.monitor)
+            trial = self._evaluated.get(path)
+            if stored is None or trial is None:
+                continue
+            if math.isclose(trial.score, stored, rel_tol=ROUNDING):
+                confirmed.add(folder_of(path))
+            is_missed = not math.isclose(trial.score, stored, rel_tol=_OTHER_SCORE)
+            if is_missed and not self.files.same_model.is_described(entry):
+                doubted[folder_of(path)] = f"{path} stored {stored:.6g} and scores {trial.score:.6g} here"
+        for folder, finding in doubted.items():
+            if confirmed and folder not in confirmed:
+                self.files.pass_over_run(folder, f"{finding}, while another run's score is as stored")
+                self._by_content = {
+                    content: trial
+                    for content, trial in self._by_content.items()
+                    if self._is_allowed(trial.candidate)
+                }
+                self.trials = sorted(self._by_content.values(), key=self._rank)
 
     def _rank(self, trial: Trial | None) -> float:
         """Lower is better."""
@@ -129,17 +165,19 @@ class Search:
         """Those that scored best in their runs first, then each run's last, then others spread over time."""
         files = list(self.files.entries.values())
         ends = {folder_of(entry.path): entry.path for entry in reversed(files)}.values()
-        for entry in sorted(
-            _spread(files), key=lambda each: (each.rank(self.scorer.monitor), each.path not in ends)
-        ):
+        for entry in sorted(_spread(files), key=lambda each: (self.files.rank(each), each.path not in ends)):
             yield from self._singles(self.files.sets_in(entry.path)[:1])
 
     def _posthoc_averages(self) -> Iterator[Candidate]:
         """Of the best run that has snapshots. They hold what was averaged, and a checkpoint has the rest."""
         runs = last_snapshots(Found(self.files.folder).candidates)
-        pairs = [(run, member) for member in self._best_sets() for run in runs]
+        best = self._best_sets()
+        scored = {folder_of(member.path) for member in best}
+        owners = {run: _nearest(run, self.files.run_folders) for run in runs}
+        runs = [run for run in runs if owners[run] <= scored]  # Any other may be of another model.
+        pairs = [(run, member) for member in best for run in runs if folder_of(member.path) in owners[run]]
         if pairs:
-            run, member = max(pairs, key=lambda pair: _is_beside(pair[0], pair[1].path))
+            run, member = pairs[0]
             try:
                 snapshots = Snapshots(run)
             except (CheckpointError, OSError) as error:
@@ -209,9 +247,15 @@ def _spread(files: list[Entry]) -> list[Entry]:
     return [files[index] for index in sorted(range(len(files)), key=lambda index: f"{index:032b}"[::-1])]
 
 
-def _is_beside(snapshot: str, checkpoint: str) -> bool:
-    """Whether the checkpoint is in or beneath the folder that holds the snapshots' folder."""
-    return f"{folder_of(checkpoint)}/".startswith(f"{folder_of(folder_of(snapshot))}/")
+def _nearest(snapshot: str, folders: set[str]) -> set[str]:
+    """The folders that share the most of its path, and of those the least deep."""
+
+    def distance(folder: str) -> tuple[int, int]:
+        parts = path_parts(folder)
+        return -shared_length(parts, path_parts(snapshot)), len(parts)
+
+    least = min(map(distance, folders))
+    return {folder for folder in folders if distance(folder) == least}
 
 
 def _reconstructed(snapshots: Snapshots, width: float, step: int) -> dict[str, Tensor]:

@@ -26,7 +26,7 @@ def select_weights(
     folder: PathLike,
     *,
     monitor: str,
-    mode: str = "min",
+    mode: str | None = None,
     dataloaders: Any = None,
     datamodule: pl.LightningDataModule | None = None,
     batchnorm: Iterable[Any] | None = None,
@@ -40,17 +40,19 @@ def select_weights(
         module: Holds the winner afterwards, in place of its training weights and its averages. After an error
             it is as it was, except that a precision such as "bf16-true" has cast it, as in any `validate`.
         folder: A run's or a sweep's, searched at every depth. Nothing in it is changed. Files that are
-            damaged or have another architecture or base are passed over, with a warning. Earlier means are no
-            candidates. All are scored in `module`, also those of a run with other hyperparameters.
+            damaged or are of another model or base are passed over, with a warning. Earlier means are no
+            candidates.
         monitor: A metric that a validation logs.
-        mode: "min" or "max".
+        mode: "min" or "max". By default the one that the checkpoints store for `monitor`, or else "min". One
+            that contradicts them all is refused.
         dataloaders: As for `trainer.validate`.
         datamodule: As for `trainer.validate`.
         batchnorm: A loader of training data that `validation_step` can take. Each candidate's statistics are
             recomputed on it first, except in layers whose parameters are frozen.
         max_trials: The most candidates to score.
         out: Where to write the winner, as a weights-only checkpoint that says how it was made, with its base
-            beside it. It replaces only an earlier export or mean.
+            beside it. It has the hyperparameters of the winner's newest file, and replaces only an earlier
+            export or mean.
 
     Returns:
         A row with a `name` and a `score` for each candidate, best first.
@@ -63,12 +65,20 @@ def select_weights(
     4. The means of the best 2, 3 and 5, and of as many last checkpoints of the best run (85%).
     5. A greedy soup (Wortsman et al., arXiv 2203.05482), and then every other set in every checkpoint.
 
-    Memory holds about two copies of what trains, and the rest waits under `TMPDIR`. Under DDP, call it on
-    every rank; `batchnorm` needs `strategy="ddp"`. After a sharded run, select in one process.
+    Every candidate is scored in `module`. A run with other hyperparameters takes part only if a module built
+    with them gives the same score and layer outputs, which takes two more validations. If none can be built
+    without running code from the file, its stored score must come out instead. A run whose hyperparameters do
+    not show how its module was built is passed over if its stored score is missed by over 1% while another
+    run's comes out. On other data or with `batchnorm` none does, so keep such models in separate folders.
+
+    Memory holds about two copies of what trains, and a second module during such a comparison. The rest waits
+    under `TMPDIR`. Under DDP, call it on every rank; `batchnorm` needs `strategy="ddp"`. After a sharded run,
+    select in one process.
     """
     if not isinstance(monitor, str):
         raise invalid("monitor", monitor, "the name of a logged metric")
-    choice("mode", mode, ("min", "max"))
+    if mode is not None:
+        choice("mode", mode, ("min", "max"))
     max_trials = whole_number("max_trials", max_trials, 1)
     if out is not None:
         check_file(out, "lightning", overwrite=None)
@@ -82,11 +92,11 @@ def select_weights(
         with set_aside(model, Averages), scorer.set_up(), Loader(model, averages, own_step) as loader:
             if out is not None:
                 check_save_hook(model)
-            files = Files(str(folder), loader)
-            search = Search(files, loader, scorer, mode, max_trials)
+            files = Files(str(folder), loader, scorer, mode)
+            search = Search(files, loader, scorer, max_trials)
             search.run()
             if files.passed_over:
-                warn(f"select_weights passed over: {printable(' '.join(files.passed_over))}")
+                warn(f"select_weights passed over: {printable(files.report())}")
             if trainer.is_global_zero:
                 _print_table(monitor, search.trials)
             search.load_winner()

@@ -444,7 +444,7 @@ def test_a_load_that_is_not_strict_takes_no_file_that_lacks_a_trained_layer(run)
     assert score(model) == rows[0].score
 
 
-def test_the_result_has_the_hyperparameters_with_which_it_was_scored():
+def test_a_module_that_computes_something_else_than_every_file_is_refused():
     class Scaled(Model):
         def __init__(self, scale):
             super().__init__()
@@ -454,8 +454,8 @@ def test_the_result_has_the_hyperparameters_with_which_it_was_scored():
             return super().forward(x) * self.hparams.scale
 
     train("run", Scaled(2.0), max_epochs=1)
-    rows = select("run", Scaled(0.5), out="best.ckpt")
-    assert score(load_from_checkpoint(Scaled, "best.ckpt")) == rows[0].score
+    with pytest.raises(ConfigError, match=r"another scale, .*load_from_checkpoint\(Scaled, path\)"):
+        select("run", Scaled(0.5))
 
 
 def test_a_save_hook_that_needs_a_fit_is_refused_before_the_search(run):
