@@ -36,9 +36,10 @@ class SameModel:
     def __init__(self, loader: Loader, scorer: Scorer) -> None:
         self._loader = loader
         self._scorer = scorer
-        self._module: Any = loader.module
-        self._parameters = inspect.signature(type(self._module)).parameters
-        own = Settings.of({"hyper_parameters": dict(self._module.hparams)}, "")
+        module: Any = loader.module
+        self._module = module
+        self._parameters = inspect.signature(type(module)).parameters
+        own = Settings.of({"hyper_parameters": dict(module.hparams)}, "")
         self._own = from_each_rank(scorer.trainer, _hyperparameters(own))[0]
         self._objections: dict[str, str | None] = {}
 
@@ -55,6 +56,7 @@ class SameModel:
         saved = _hyperparameters(entry.settings)
         if not (saved and self._own):
             return []
+        inside_objects = tuple(f"{key}." for key, value in saved.items() if _class_of(value))
         found = []
         for key in saved | self._own:
             theirs = saved.get(key, ...)
@@ -62,10 +64,7 @@ class SameModel:
             if _class_of(theirs):
                 differs = _class_of(ours) not in (None, _class_of(theirs))
             else:
-                is_inside_object = any(
-                    key.startswith(f"{each}.") and _class_of(saved[each]) for each in saved
-                )
-                differs = repr(theirs) != repr(ours) and not is_inside_object
+                differs = repr(theirs) != repr(ours) and not key.startswith(inside_objects)
             if differs:
                 found.append(key)
         return found
