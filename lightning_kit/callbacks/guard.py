@@ -11,7 +11,7 @@ from lightning_kit.checkpoint.sections import Checkpoint, sections_of
 from lightning_kit.core.arguments import checked, choice, flag, number, whole_number
 from lightning_kit.core.messages import warn
 from lightning_kit.errors import DivergenceError
-from lightning_kit.guard.divergence.good_checkpoint import GoodCopy, way_back
+from lightning_kit.guard.divergence.good_checkpoint import GoodCopy
 from lightning_kit.guard.divergence.response import DivergenceResponse, Divergences
 from lightning_kit.guard.divergence.rollback import refuse_rollback
 from lightning_kit.guard.fit import GuardedFit
@@ -79,13 +79,15 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
 
     **A divergence** is when three quarters of the latest window stand far above the lowest median that a
     window has had. "Far" is twice the loss's interquartile range, or 30% of its fall since the first half
-    window if that is more. Nothing is noticed in the first half window, in the last three quarters of one,
+    window if that is more. None is noticed in the first half window, in the last three quarters of one,
     while the fall is small beside the noise, or with several optimizers. A loss that began thousands of times
     too high hides a small rise. A resume keeps the earlier level, and a new fit finds its own. The step at
     which the rise began is logged as `guard/diverged_at`. Checkpoints are marked with `suspect_from` during a
     rise and `diverged_at` after one, and their export warns, which `export_executable` cannot do.
-    `before-divergence.ckpt` is deleted if the rise passes by itself, or if training ends before it counts as
-    a divergence. A later rise replaces it with a later good checkpoint.
+    A fit that ends in a rise warns if 12 of its last 16 steps stand far above. `before-divergence.ckpt` is
+    deleted if the rise passes by itself, or if training ends in it with no such warning. A later rise
+    replaces it with a later good checkpoint. The messages give the learning rate if it has more than tripled
+    since the window before the rise.
 
     **A rollback** goes to one or two windows before the rise. It puts back what trains, buffers, the
     optimizer's and the scaler's state, and the averages. Frozen parameters and buffers over 1 MiB are copied
@@ -250,6 +252,8 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
         report = f"{step}: {bad.reason}."
         if self._diagnoses:
             report += f" {fit.diagnose(bad)}"
+        if goes_back or is_stuck or raises:
+            report += self._divergences.rates.remark()
         if goes_back:
             self._in_a_row = 0
             what = (
@@ -261,7 +265,8 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
             what = f"after {in_a_row} bad steps in a row. The last was" if is_stuck else "at"
             curve = self._divergences.curve
             faint_until = curve.suspect_since and int(min(bad.last_good_step, curve.suspect_since))
-            advice = way_back(trainer, min(bad.last_good_step, curve.last_good_step), faint_until)
+            last_good_step = min(bad.last_good_step, curve.last_good_step)
+            advice = self._good_copy.way_back(trainer, last_good_step, faint_until)
             raise DivergenceError(f"DivergenceGuard stopped the run {what} {report} {advice}")
         if self._reports[kind] == _REPORTS:
             report += " Further ones are only counted, in guard/skipped."
@@ -283,7 +288,10 @@ class DivergenceGuard(PlainPickle, CheckpointSection):
         self._response = None
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        response = self._response
         self._release()
+        if response:
+            response.end_training()
         self._good_copy.end_training(trainer)
 
     on_exception = _release

@@ -116,6 +116,13 @@ def is_lightnings(checkpoint: object) -> bool:
     return isinstance(checkpoint, dict) and "pytorch-lightning_version" in checkpoint
 
 
+# It follows each advice to resume a run that went bad, whose cause may lie in those settings.
+RESUME_RESTORES_RATE = (
+    "A resume restores the old learning rate and schedule. To change those, load the file with load_weights "
+    "and start a new fit."
+)
+
+
 def warn_if_diverged(diverged_at: int | None, what: str, remedy: str) -> None:
     if diverged_at is not None:
         warn(

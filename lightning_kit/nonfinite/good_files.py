@@ -15,7 +15,7 @@ import pytorch_lightning as pl
 
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.run_folder import run_folder_of
-from lightning_kit.checkpoint.sections import Checkpoint
+from lightning_kit.checkpoint.sections import RESUME_RESTORES_RATE, Checkpoint
 from lightning_kit.checkpoint.summary import divergence_marks
 from lightning_kit.core.messages import warn
 from lightning_kit.errors import CheckpointError
@@ -124,7 +124,7 @@ class GoodFiles:
             if is_precious:
                 warn(
                     f"{path} is left as it is: its weights are finite, and no copy could be made ({error}). "
-                    "Resume from that file."
+                    f"Resume from that file. {RESUME_RESTORES_RATE}"
                 )
                 return False
         return True

@@ -16,6 +16,7 @@ import xxhash
 from lightning_kit.checkpoint.formats import folder_format
 from lightning_kit.checkpoint.run_folder import run_folder_of
 from lightning_kit.checkpoint.sections import (
+    RESUME_RESTORES_RATE,
     Checkpoint,
     ExplodedSection,
     NonfiniteSection,
@@ -40,6 +41,7 @@ from lightning_kit.nonfinite.check import FiniteCheck, Growth, entries_of
 from lightning_kit.nonfinite.good_files import COPY_NAME, FiniteFile, GoodFiles
 from lightning_kit.run_storage import Storage, storage_of
 from lightning_kit.trainer.backends import trainer_backend
+from lightning_kit.trainer.lightning import among, private
 from lightning_kit.trainer.ranks import on_rank_zero
 from lightning_kit.trainer.wrapping import Original, Wrappers
 
@@ -89,7 +91,7 @@ class LastFinite:
             self._unchecked = None if mark else real_path(path)
             self._growth = Growth(sections.exploded.sizes if sections.exploded else None)
         if mark:
-            warn(f"{path} is marked: it has {describe_mark(mark)}. {_advice(good)}")
+            warn(f"{path} is marked: it has {describe_mark(mark)}. {_advice(self._trainer, good)}")
 
     def begin_training(self) -> None:
         """Note the weights before a run's first batch."""
@@ -98,7 +100,10 @@ class LastFinite:
         dead = [] if trainer_backend(self._trainer).why_unsupported else self._check.record(self._trainer)
         if resumed and dead:  # Lightning alone writes no mark.
             self.good_files.note(resumed, None)
-            warn(f"{resumed} has NaN in {first_names(dead)}. Resume from an earlier checkpoint.")
+            warn(
+                f"{resumed} has NaN in {first_names(dead)}. Resume from an earlier checkpoint. "
+                f"{RESUME_RESTORES_RATE}"
+            )
         elif resumed:
             self._growth.resume(self._trainer.global_step, self._check.sizes)
 
@@ -134,7 +139,8 @@ class LastFinite:
         if verdict.mark and not self._first_mark:
             self._first_mark = verdict.mark
             found = describe_mark(verdict.mark)
-            warn(f"The weights are no longer finite: they have {found}. {_advice(verdict.good)}")
+            advice = _advice(self._trainer, verdict.good)
+            warn(f"The weights are no longer finite: they have {found}. {advice}")
         if self._is_failing or not verdict.file:
             return
         # A weights-only file has one set of weights, and the others may still be bad.
@@ -170,8 +176,15 @@ class LastFinite:
             original(filepath, *args, **kwargs)
 
 
-def _advice(good: str | None) -> str:
-    return f"The last good checkpoint is {good}." if good else "No finite checkpoint is known."
+def _advice(trainer: pl.Trainer, good: str | None) -> str:
+    if good:
+        return f"The last good checkpoint is {good}."
+    if among(private(trainer, "callbacks"), "DivergenceGuard"):
+        return "No finite checkpoint is known. Start the run again, and save more often."
+    return (
+        "No finite checkpoint is known. Start the run again with DivergenceGuard, which skips a bad step and "
+        "names its cause."
+    )
 
 
 def _replaced_by_a_save(path: PathLike) -> str:

@@ -5,7 +5,12 @@ from typing import Any
 from torch import nn
 
 from lightning_kit.checkpoint.reader import CheckpointReader
-from lightning_kit.checkpoint.sections import NonfiniteSection, describe_mark, warn_if_diverged
+from lightning_kit.checkpoint.sections import (
+    RESUME_RESTORES_RATE,
+    NonfiniteSection,
+    describe_mark,
+    warn_if_diverged,
+)
 from lightning_kit.checkpoint.summary import divergence_marks
 from lightning_kit.core.content import address
 from lightning_kit.core.extremes import nonfinite_values
@@ -84,6 +89,6 @@ def refuse_nonfinite(mark: NonfiniteSection, path: str, last_finite: str | None,
     remedy = f"Resume from {last_finite}, the last good checkpoint"
     raise CheckpointError(
         f"{path} is marked: it has {describe_mark(mark)}. "
-        f"{remedy if last_finite else 'No finite checkpoint is known. Resume from an earlier one'}. To go on "
-        "from these weights all the same, load them with load_weights and start a new fit."
+        f"{remedy if last_finite else 'No finite checkpoint is known. Resume from an earlier one'}. "
+        f"{RESUME_RESTORES_RATE} That also works for the marked file, if you want its weights all the same."
     )

@@ -303,3 +303,23 @@ def test_a_transformer_with_a_broken_embedding_and_a_batch_without_labels():
     _, (embedding, labels) = run(Language(), data, DivergenceGuard())
     assert "The first inf arose in the forward of net.transformer.wte (Embedding)" in embedding
     assert "The first NaN arose in the loss, net (GPT2LMHeadModel)" in labels
+
+
+def test_weights_that_overflow_only_a_running_variance_have_diverged():
+    def diverge(trainer, module, outputs, batch, index):
+        if index == 1:
+            module.head[0].weight.data.mul_(1e25)
+
+    _, (message,) = run(Model(), batches(3), LambdaCallback(on_train_batch_end=diverge), DivergenceGuard())
+    assert "its normalisation statistics have NaN or inf. The weights have diverged" in message
+    assert "the activations overflow the running variance of head.1 (BatchNorm1d)" in message
+
+
+def test_a_variance_that_was_spoiled_from_the_start_does_not_blame_the_weights():
+    class Spoils(Model):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) * (torch.nan if batch_idx == 2 else 1)
+
+    model = Spoils()
+    model.head[1].running_var[0] = torch.inf
+    assert "The first NaN arose in the loss" in report(model, batches(3))

@@ -241,3 +241,59 @@ def test_each_message_names_the_remedy_for_a_rise_by_design(policy, allowed):
     except DivergenceError as error:
         message = str(error)
     assert "If it rises by design, pass on_divergence='ignore'." in message
+
+
+def test_a_fit_that_ends_high_in_a_rise_warns_and_keeps_the_good_file():
+    data = dying(40, range(22, 40))
+    _, (message,) = run(Model(), data, DivergenceGuard(window=WINDOW), saver())
+    good = Path("run/before-divergence.ckpt").resolve()
+    assert "may have been diverging as it ended: its loss began to rise at step 22," in message
+    assert f"The last good checkpoint is {good.as_posix()}." in message
+    assert "learning rate rose" not in message
+    run(before := Model(), data[:20])
+    assert_identical(torch.load(good)["state_dict"], weights(before))
+
+
+@pytest.mark.parametrize(("high", "warnings"), [(11, 0), (12, 1)])
+def test_a_few_high_steps_at_the_end_are_no_alarm(high, warnings):
+    _, messages = run(Level(), levels((1, 20), (9, high)), DivergenceGuard(window=WINDOW), saver())
+    assert len(messages) == warnings
+    assert files().count("before-divergence.ckpt") == warnings
+
+
+class Scheduled(Model):
+    """Its rate is multiplied by `gamma` after 40 steps."""
+
+    def __init__(self, gamma):
+        super().__init__()
+        self.gamma = gamma
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.head.parameters(), lr=0.001)
+        scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [40], self.gamma)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+def test_a_typo_in_the_schedule_is_named_and_the_remedy_works():
+    def fit(model, **options):
+        return run(model, batches(70), DivergenceGuard(window=WINDOW), saver(), **options)
+
+    _, (message,) = fit(Scheduled(gamma=1e5))
+    assert "The learning rate rose from 0.001 to 100." in message
+    assert "A resume restores the old learning rate and schedule" in message
+    assert "with load_weights and start a new fit" in message
+    assert "last-finite.ckpt" in files()  # The weights have exploded, so it holds the same step.
+    good = re.search(r"last good checkpoint is (\S+/before-divergence\.ckpt)", message)[1]
+
+    _, messages = fit(Scheduled(gamma=0.1), ckpt_path=good, max_epochs=2)
+    assert "The learning rate rose from 0.001 to 100." in messages[-1]
+
+    kit.load_weights(model := Scheduled(gamma=0.1), good, weights="training")
+    trainer, messages = fit(model)
+    assert messages == []
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(1e-4)
+
+
+def test_a_stop_after_bad_steps_gives_the_rate_too():
+    with pytest.raises(DivergenceError, match=r"bad steps in a row.*rate rose from 0.001 to 1e\+30\."):
+        run(Scheduled(gamma=1e33), batches(50), DivergenceGuard(window=WINDOW, max_skips=2))

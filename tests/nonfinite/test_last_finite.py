@@ -260,8 +260,13 @@ def test_a_good_file_in_another_folder_is_named_and_not_copied():
 
 def test_a_run_that_fails_before_its_first_save():
     trainer, (warning,) = run(Spoiled(1), section(), saver())
-    assert "No finite checkpoint is known" in warning
+    assert "No finite checkpoint is known. Start the run again with DivergenceGuard" in warning
     assert (last_finite(trainer), os.listdir("run"), mark()["step"]) == (None, ["last.ckpt"], 2)
+
+
+def test_a_run_that_has_the_guard_is_not_told_to_add_it():
+    _, warnings = run(Spoiled(1), section(), kit.DivergenceGuard(), saver())
+    assert "No finite checkpoint is known. Start the run again, and save more often." in warnings[-1]
 
 
 def test_it_keeps_the_file_of_another_run_that_it_would_overwrite():
@@ -277,7 +282,7 @@ def test_the_copy_of_another_run_makes_way_and_each_marked_file_finds_its_own():
     assert_holds_step(GOOD, 4, seed=1)
     assert_holds_step("run/last-finite-v1.ckpt", 4, seed=0)
     for marked, good in (("last.ckpt", "last-finite-v1.ckpt"), ("last-v1.ckpt", "last-finite.ckpt")):
-        with pytest.raises(kit.CheckpointError, match=rf"Resume from \S*run/{good},"):
+        with pytest.raises(kit.CheckpointError, match=rf"Resume from \S*run/{good},.*restores the old"):
             run(Model(), section(), ckpt_path=f"run/{marked}")
 
 

@@ -26,7 +26,7 @@ from lightning_kit.core.names import named_parameters
 from lightning_kit.core.rng import isolated_rng, set_rng_state
 from lightning_kit.errors import CheckpointError
 from lightning_kit.guard.diagnosis.batches import Call, KeptCalls, nonfinite_fields, nonfinite_kind, plain
-from lightning_kit.guard.diagnosis.trace import LOSS, Sighting, Trace
+from lightning_kit.guard.diagnosis.trace import LOSS, STATISTICS, Sighting, Trace
 from lightning_kit.io.storage import folder_of, make_folder
 from lightning_kit.io.torch_file import write_file
 from lightning_kit.trainer.backends import Backend
@@ -135,6 +135,13 @@ class Diagnosis:
             return Finding(
                 _Cause.DIVERGED_WEIGHTS,
                 f"The weights have diverged, as the last healthy batch now fails as well: {kind} in {where}",
+            )
+        # A normalisation layer keeps the loss finite, however large the weights before it are.
+        if overflowed := [each.where for each in seen if each in usual and each.where.startswith(STATISTICS)]:
+            return Finding(
+                _Cause.DIVERGED_WEIGHTS,
+                "The weights have diverged, as the last healthy batch now fails as well: the activations "
+                f"overflow {overflowed[0]}",
             )
         if not new:
             return None

@@ -15,6 +15,7 @@ from lightning_kit.guard.buffers import VARIANCE
 from lightning_kit.guard.diagnosis.batches import nonfinite_kind
 
 LOSS = "the loss"
+STATISTICS = "the running variance"
 
 
 class Sighting(NamedTuple):
@@ -31,9 +32,12 @@ class Trace(ExitStack):
         self._local = local
         self._running: list[str] = []
         self._nodes: set[Any] = set()
+        self._spoiled_before: set[str] = set()  # These layers' statistics say nothing of this pass.
         for name, module in untied(dict(named_modules(model))).items():
             if not (isinstance(module, torch.jit.ScriptModule) or _is_metric(module)):
                 label = f"{name or 'the module'} ({own_class(module).__name__})"
+                if any(nonfinite_kind(local(each)) for each in tensors_in(_variance_of(module)).values()):
+                    self._spoiled_before.add(label)
                 before = module.register_forward_pre_hook(partial(self._enter, label), with_kwargs=True)
                 after = module.register_forward_hook(partial(self._leave, label), always_call=True)
                 self.callback(before.remove)
@@ -57,8 +61,8 @@ class Trace(ExitStack):
         for name, each in sorted(tensors_in(output).items(), key=lambda item: item[0].endswith("loss")):
             where = f"{LOSS}, {label}" if is_loss or name.endswith("loss") else f"the forward of {label}"
             self._note(where, each)
-        *_, buffers = registries(module)
-        self._note(f"the running variance of {label}", buffers.get(VARIANCE))
+        if label not in self._spoiled_before:
+            self._note(f"{STATISTICS} of {label}", _variance_of(module))
         self._follow(label, output)
 
     def _note(self, where: str, value: Any) -> None:
@@ -78,6 +82,11 @@ class Trace(ExitStack):
 
     def _note_gradients(self, where: str, of_inputs: Any, of_outputs: Any) -> None:
         self._note(where, of_inputs)
+
+
+def _variance_of(module: nn.Module) -> Any:
+    *_, buffers = registries(module)
+    return buffers.get(VARIANCE)
 
 
 def _is_metric(module: nn.Module) -> bool:

@@ -10,7 +10,7 @@ import pytorch_lightning as pl
 
 from lightning_kit.checkpoint.reader import CheckpointReader
 from lightning_kit.checkpoint.run_folder import run_folder_of
-from lightning_kit.checkpoint.sections import DivergenceSection
+from lightning_kit.checkpoint.sections import RESUME_RESTORES_RATE, DivergenceSection
 from lightning_kit.core.messages import warn
 from lightning_kit.errors import CheckpointError
 from lightning_kit.guard.divergence.loss_curve import LossCurve
@@ -23,12 +23,14 @@ from lightning_kit.run_storage import storage_of
 from lightning_kit.trainer.ranks import on_rank_zero
 
 _STEM = "before-divergence"
+MEND_AND_RESUME = f"Mend the cause, and resume from there. {RESUME_RESTORES_RATE}"
 
 
 class GoodCopy:
     """The run's one `before-divergence.ckpt`. All ranks must make the same calls.
 
-    A later rise replaces it with a later good file. It stays once any rise has been a divergence.
+    A later rise replaces it with a later good file. It stays once any rise has been a divergence, or
+    training has ended high in one.
     """
 
     def __init__(self) -> None:
@@ -52,7 +54,7 @@ class GoodCopy:
             self._is_settled = True
 
     def keep(self) -> None:
-        """The rise was a divergence."""
+        """The rise was a divergence, or training has ended high in it."""
         self._is_kept = True
 
     def end_rise(self, trainer: pl.Trainer) -> None:
@@ -70,6 +72,18 @@ class GoodCopy:
         """No step is left that could confirm a rise, so the saves that follow make no copy either."""
         self.end_rise(trainer)
         self._is_settled = True
+
+    def way_back(self, trainer: pl.Trainer, last_good_step: float, suspect_since: int | None) -> str:
+        if path := self._file_to_name(trainer, last_good_step):
+            return f"The last good checkpoint is {path}. {MEND_AND_RESUME}"
+        if suspect_since is not None and (path := self._file_to_name(trainer, suspect_since)):
+            return (
+                f"No checkpoint from before the rise is left, but {path} is from before it stood out from "
+                f"the noise. {MEND_AND_RESUME}"
+            )
+        if path := last_finite(trainer):
+            return f"The last checkpoint, {path}, has the diverged weights, and no earlier one is left."
+        return "The run has no checkpoint yet to go back to."
 
     def link(self) -> dict[str, Any]:
         """For a checkpoint. It gets no path, which may be private, and may move."""
@@ -93,6 +107,13 @@ class GoodCopy:
             if file.step == section.good_step and section.good_digest in (None, end_digest(path)):
                 self._take(trainer, path, file, section.good_digest)
                 self._is_kept = section.good_is_kept
+
+    def _file_to_name(self, trainer: pl.Trainer, max_step: float) -> str | None:
+        """Of the good files of one step, the copy is the one that no later save replaces."""
+        path = _last_good(trainer, max_step)
+        if path and self._path and _good_files(trainer).step_of(path) == self.step and kind_of(self._path):
+            return self._path
+        return path
 
     def _take(self, trainer: pl.Trainer, path: str, file: FiniteFile, digest: str | None) -> None:
         _good_files(trainer).note(path, file)
@@ -128,19 +149,6 @@ class GoodCopy:
                 f"{error}. Copy it yourself, if it is still there."
             )
             return None
-
-
-def way_back(trainer: pl.Trainer, last_good_step: float, suspect_since: int | None) -> str:
-    if path := _last_good(trainer, last_good_step):
-        return f"The last good checkpoint is {path}. Mend the cause, and resume from there."
-    if suspect_since is not None and (path := _last_good(trainer, suspect_since)):
-        return (
-            f"No checkpoint from before the rise is left, but {path} is from before it stood out from the "
-            "noise. Mend the cause, and resume from there."
-        )
-    if path := last_finite(trainer):
-        return f"The last checkpoint, {path}, has the diverged weights, and no earlier one is left."
-    return "The run has no checkpoint yet to go back to."
 
 
 def forget_later_files(trainer: pl.Trainer, last_good_step: int) -> None:

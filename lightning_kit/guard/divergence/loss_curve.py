@@ -19,6 +19,7 @@ _HIGH = 1 / 3  # A loss counts towards a rise from this share of "far" on.
 _STAYS = 0.75  # the share of a window that must be far above
 _SUSPECT = 4  # From this excess on, a rise is more than noise.
 _LONGEST_RISE = 8  # in windows, unless it is a divergence
+_LAST_STEPS = 16  # Healthy runs often end in a suspect rise, but hardly with so many steps far above.
 
 
 class Rise(NamedTuple):
@@ -74,6 +75,14 @@ class LossCurve(BaseModel):
             self._update_normal()
         return self.has_diverged
 
+    def final_level(self, step: int) -> float | None:
+        """The loss of the last steps, if they stand far above in a rise that is not yet a divergence."""
+        if not (self.normal and self.suspect_rise) or self.has_diverged:
+            return None
+        far = self._far(self.normal, step)
+        last = self.recent[-_LAST_STEPS:]
+        return median(last) if sum(each > far for each in last) >= _STAYS * _LAST_STEPS else None
+
     def latest_level(self) -> float:
         return median(self.recent[len(self.recent) // 2 :])
 
@@ -83,17 +92,25 @@ class LossCurve(BaseModel):
         self.setback = (median(their_losses), caught_up) if their_losses else None
         self._end_rise()
 
-    def _follow_rise(self, normal: Level, now: Rise, window: int) -> None:
-        margin = max(
+    def _margin(self, normal: Level) -> float:
+        return max(
             _SPREADS * normal.spread,
             _SHARE_OF_PROGRESS * (self.first - normal.median),
             _SHARE_OF_LEVEL * abs(normal.median),
         )
-        far = normal.median + margin
+
+    def _far(self, normal: Level, step: int) -> float:
+        level = normal.median
+        if self.setback and step < self.setback[1]:
+            level = max(level, self.setback[0])
+        return level + self._margin(normal)
+
+    def _follow_rise(self, normal: Level, now: Rise, window: int) -> None:
+        margin = self._margin(normal)
         loss = self.recent[-1]
         if loss > normal.highest + margin:  # One such step may ruin the weights that the next save gets.
             self.excess += _SUSPECT
-        elif loss > min(self.floor + _HIGH * margin, far):
+        elif loss > min(self.floor + _HIGH * margin, normal.median + margin):
             self.excess += 1
         else:
             self.excess -= 1
@@ -102,8 +119,7 @@ class LossCurve(BaseModel):
             self._end_rise()
             return
         self.rise = self.rise or now
-        if self.setback and now.step < self.setback[1]:
-            far = max(far, self.setback[0] + margin)
+        far = self._far(normal, now.step)
         if sum(each > far for each in self.recent) >= _STAYS * window:
             self.has_diverged = True
         if not self.has_diverged and now.step - self.rise.step >= _LONGEST_RISE * window:

@@ -7,13 +7,14 @@ from torch.optim import Optimizer
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.errors import DivergenceError
 from lightning_kit.guard.divergence.good_checkpoint import (
+    MEND_AND_RESUME,
     GoodCopy,
     forget_later_files,
     save_rolled_back,
-    way_back,
 )
 from lightning_kit.guard.divergence.loss_curve import SHORTEST_WINDOW, LossCurve, Rise
 from lightning_kit.guard.divergence.lowered_rate import LoweredRate
+from lightning_kit.guard.divergence.rates import Rates
 from lightning_kit.guard.divergence.rollback import Rollback, cannot_roll_back
 from lightning_kit.trainer.lightning import logger_step
 from lightning_kit.trainer.log import KitLogger
@@ -28,6 +29,7 @@ class Divergences(BaseModel):
     """What a run knows of them. Checkpoints hold it."""
 
     curve: LossCurve = LossCurve()
+    rates: Rates = Rates()
     rollbacks: int = 0
     last_rollback: int | None = None  # its step
     lr_factor: float = 1.0
@@ -36,6 +38,7 @@ class Divergences(BaseModel):
 
     def forget_curve(self) -> None:
         self.curve = LossCurve()
+        self.rates = Rates()
         self.suspect_from = None
 
 
@@ -104,6 +107,7 @@ class DivergenceResponse:
             self._stop_judging(cause)
         if self._judges:
             self._add_loss(loss)
+            self._state.rates.add(optimizer, self._window, is_rising=bool(self._state.curve.rise))
         if self._rollback:
             self._rollback.before_update(loss, is_normal=not self._state.curve.rise)
         return self._has_news and self._policy != "warn"
@@ -114,13 +118,16 @@ class DivergenceResponse:
         if not (curve.rise and curve.normal):
             self._good_copy.end_rise(self._trainer)
         elif self._has_news:
-            level = curve.latest_level()
-            self._answer(
-                curve.rise,
-                f"its loss began to rise at step {curve.rise.step}, from {curve.normal.median:.4g}, "
-                f"and stands at {level:.4g} at step {logger_step(self._trainer)}. "
-                "If it rises by design, pass on_divergence='ignore'.",
-            )
+            self._answer(curve.rise, self._describe(curve.rise, curve.normal.median, curve.latest_level()))
+
+    def end_training(self) -> None:
+        """No step is left to show whether a rise is a divergence, so one that stands high is reported."""
+        curve = self._state.curve
+        level = curve.final_level(logger_step(self._trainer))
+        if curve.rise and curve.normal and level is not None:
+            facts = self._describe(curve.rise, curve.normal.median, level)
+            advice = self._keep_way_back(curve.rise)
+            warn(f"DivergenceGuard finds that the run may have been diverging as it ended: {facts} {advice}")
 
     def can_answer_skips(self, *, is_stuck: bool) -> bool:
         """After a skipped step: whether more skips cannot save the run, and a rollback may."""
@@ -158,8 +165,25 @@ class DivergenceResponse:
             )
         self._judges = False
 
+    def _describe(self, rise: Rise, normal: float, level: float) -> str:
+        return (
+            f"its loss began to rise at step {rise.step}, from {normal:.4g}, and stands at {level:.4g} at "
+            f"step {logger_step(self._trainer)}. If it rises by design, pass on_divergence='ignore'."
+            f"{self._state.rates.remark()}"
+        )
+
+    def _keep_way_back(self, rise: Rise) -> str:
+        """Keep the last good checkpoint, and return the advice that names it."""
+        self._good_copy.make(self._trainer, self._state.curve)
+        self._good_copy.keep()
+        advice = self._good_copy.way_back(self._trainer, rise.global_step, self._state.curve.suspect_since)
+        if self._good_copy.step == rise.global_step:
+            advice += (
+                " Its weights gave the first high loss, so unless data was to blame, take an earlier one."
+            )
+        return advice
+
     def _answer(self, rise: Rise, facts: str) -> None:
-        trainer = self._trainer
         self._log({"guard/diverged_at": rise.step})
         if self._rollback and self._rollback.is_possible:
             self._good_copy.keep()  # The checkpoints from within the rise name it.
@@ -167,13 +191,7 @@ class DivergenceResponse:
             return
         if self._state.diverged_at is None:
             self._state.diverged_at = rise.step
-        self._good_copy.make(trainer, self._state.curve)
-        self._good_copy.keep()
-        advice = way_back(trainer, rise.global_step, self._state.curve.suspect_since)
-        if self._good_copy.step == rise.global_step:
-            advice += (
-                " Its weights gave the first high loss, so unless data was to blame, take an earlier one."
-            )
+        advice = self._keep_way_back(rise)
         if self._policy == "warn":
             if not self._has_warned:
                 warn(f"DivergenceGuard finds that the run has diverged: {facts} {advice}")
@@ -192,6 +210,7 @@ class DivergenceResponse:
         steps_to_catch_up = round((rise.step - generation.step) / factor)
         state.curve.go_back(generation.losses, logger_step(trainer) + steps_to_catch_up)
         state.suspect_from = None
+        state.rates = Rates()
         self._good_copy.end_rise(trainer)
         forget_later_files(trainer, max(rise.global_step, generation.global_step))
         if left:
@@ -199,8 +218,8 @@ class DivergenceResponse:
         if state.rollbacks >= self._max_rollbacks:
             raise DivergenceError(
                 f"DivergenceGuard stopped the run after {state.rollbacks} rollbacks: {facts} The weights of "
-                f"step {generation.step} are in the module, and in {self._save_for_a_fresh_start()}. Mend "
-                "the cause, and resume from there."
+                f"step {generation.step} are in the module, and in {self._save_for_a_fresh_start()}. "
+                f"{MEND_AND_RESUME}"
             )
         message = (
             f"DivergenceGuard rolled the run back to the weights of step {generation.step}: {facts} "
