@@ -25,7 +25,7 @@ from lightning_kit import (
 )
 from lightning_kit.guard import lockstep
 from tests.distributed.models import Uneven, local, whole
-from tests.guard.runs import KEPT, NOTICED, RISE, batches, dying, rolling_back, run, without
+from tests.guard.runs import KEPT, NOTICED, RISE, WINDOW, batches, dying, rolling_back, run, without
 from tests.guard.test_raised import likelihood, with_loss
 from tests.guard.test_tallies import ManualTallies, Tallies
 from tests.helpers import Model, assert_identical
@@ -250,3 +250,13 @@ def check_an_optimizer_whose_state_is_spread_is_refused_a_rollback(make_trainer,
     if not sharded:
         with pytest.raises(ConfigError, match="ZeroRedundancyOptimizer gives no rank its own state"):
             run(Spread(), batches(), rolling_back(), build=make_trainer)
+
+
+def check_a_fit_that_ends_in_a_rise_on_one_rank_keeps_the_good_file(make_trainer, sharded):
+    data = dying(80, range(45, 80, 2))[dist.get_rank() :: 2]
+    saver = ModelCheckpoint("ends-high", "{step}", every_n_train_steps=10)
+    guard = DivergenceGuard(window=WINDOW)
+    model = Uneven(shard=True) if sharded else Model()
+    trainer, messages = run(model, data, guard, saver, build=make_trainer)
+    assert ["diverging as it ended" in each for each in messages] == [True] * trainer.is_global_zero
+    assert read_metadata("ends-high/before-divergence.ckpt")["step"] == 20

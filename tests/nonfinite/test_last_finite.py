@@ -265,8 +265,10 @@ def test_a_run_that_fails_before_its_first_save():
 
 
 def test_a_run_that_has_the_guard_is_not_told_to_add_it():
-    _, warnings = run(Spoiled(1), section(), kit.DivergenceGuard(), saver())
-    assert "No finite checkpoint is known. Start the run again, and save more often." in warnings[-1]
+    spoiler = After({1: lambda module: module.head[0].weight.fill_(math.nan)})
+    _, messages = run(Model(), section(), kit.DivergenceGuard(), spoiler, saver(), max_epochs=1)
+    (warning,) = (each for each in messages if "no longer finite" in each)
+    assert "No finite checkpoint is known. Start the run again, and save more often." in warning
 
 
 def test_it_keeps_the_file_of_another_run_that_it_would_overwrite():
