@@ -10,7 +10,7 @@ from typing import Any
 import pytorch_lightning as pl
 from torch import Tensor, nn
 
-from lightning_kit.checkpoint.sections import warn_if_diverged
+from lightning_kit.checkpoint.sections import RESUME_RESTORES_RATE, warn_if_diverged
 from lightning_kit.core.attached import attached
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import class_name, clean_key, join
@@ -106,7 +106,7 @@ class Exporter:
             raise CheckpointError(
                 f"The model has NaN or inf in {first_names(nonfinite.tensors[TRAINING])}. Any file at that "
                 "path is an earlier one. Resume from a checkpoint before the failure, or set "
-                "export_best=True."
+                f"export_best=True. {RESUME_RESTORES_RATE}"
             )
 
     def _write(self, trainer: pl.Trainer, call: Call | None, record: Record, *, keep: bool) -> None:

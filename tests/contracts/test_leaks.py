@@ -158,7 +158,7 @@ def commands():
     working = [f"{command} {option}" for command in readers for option in ("", "--json")]
     working += [f"export {a} out/a.safetensors", f"export {a} out/a.ckpt --format lightning"]
     working += [f"posthoc {elsewhere}/posthoc out/posthoc.safetensors --sigma-rel 0.1"]
-    working += ["import foreign.pt out/imported.ckpt"]
+    working += ["import foreign.pt out/imported.ckpt", "check --only seeding"]
     failing = [f"{name} {missing}" for name in ("inspect", "verify", "ls")]
     failing += [f"{name} {missing} out/none.safetensors" for name in ("export", "diff")]
     return dict.fromkeys(working, 0) | dict.fromkeys(failing, 1) | {f"verify {a} {b}": 2}
