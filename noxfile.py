@@ -153,7 +153,7 @@ def soak(session):
 
 @nox.session
 def benchmarks(session):
-    """Print the tables of docs/benchmarks.md. `-- --device cuda` runs them on a GPU."""
+    """Print the tables behind docs/benchmarks.md. `-- --device cuda` runs them on a GPU."""
     session.install(*PINNED, *EVERYTHING, "torch-ema", "ema-pytorch")
     session.run("python", "benchmarks/all.py", *session.posargs)
 

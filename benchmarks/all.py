@@ -1,4 +1,8 @@
-"""Run every benchmark in a process of its own, and print the tables of docs/benchmarks.md."""
+"""Run every benchmark in a process of its own, and print the tables behind docs/benchmarks.md.
+
+A time is the median of jobs that take turns in one process. For GPUs, tests/callbacks/test_device_work.py
+counts each kind of step's kernel launches and waits for the device.
+"""
 
 import platform
 import re

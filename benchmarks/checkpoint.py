@@ -1,4 +1,9 @@
-"""Time saves, loads and `inspect` beside what Lightning and torch do alone, and measure their memory."""
+"""Time saves, loads and `inspect` beside what Lightning and torch do alone, and measure their memory.
+
+A save is made in the middle of a fit with Adam, once the base file is written. Where the row has an average,
+stock has `EMAWeightAveraging`. With small tensors the kit pays for each one's finite check and description.
+torch's time to load depends on how quickly the system hands out fresh memory.
+"""
 
 import gc
 import logging

@@ -1,6 +1,8 @@
 """Whether `DivergenceGuard` notices dying runs and no healthy ones, what a rollback saves, and its cost.
 
 The jobs are in divergence_jobs.py. They are tiny, and run on the CPU whatever the device.
+A dying job is a digits classifier of 1,500 steps, scored on 397 held-out images. A sudden cause comes at step
+500. A generation is timed beside a step of only 2 sequences of 128 tokens, so larger batches lower its share.
 """
 
 import logging

@@ -1,4 +1,8 @@
-"""Time one EMA update beside the installed peers and the limit: one `lerp_` over a flat fp32 tensor."""
+"""Time one EMA update beside the installed peers and the limit: one `lerp_` over a flat fp32 tensor.
+
+The tensor is as large as the average. From bf16, the peers that are faster keep a bf16 average, which stalls
+at high decays. With small tensors, much of our time is the check that no weight has moved to other memory.
+"""
 
 from importlib.util import find_spec
 

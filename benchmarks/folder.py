@@ -1,4 +1,7 @@
-"""Time `lightning-kit ls` on 1,000 checkpoints, and measure the memory of `average` for more and more."""
+"""Time `lightning-kit ls` on 1,000 checkpoints, and measure the memory of `average` for more and more.
+
+The files are in the page cache, so the processor decides.
+"""
 
 import logging
 import multiprocessing

@@ -106,7 +106,7 @@ def measure(ways, overrides, root):
     finally:
         for process in running.values():
             if process.returncode is None:
-                os.killpg(process.pid, signal.SIGKILL)  # With W&B's helper, which is stopped too.
+                os.killpg(process.pid, signal.SIGKILL)
 
     def seconds(way, first=0, last=math.inf):
         return sum(max(0, min(end, last) - max(start, first)) for start, end in turns[way])

@@ -1,4 +1,8 @@
-"""ExactResume: the time to resume at batch 10,000, and what the callback adds to each step."""
+"""ExactResume: the time to resume at batch 10,000, and what the callback adds to each step.
+
+Most of that is seeding. A cheaper way would give other random numbers, so runs under way would not resume
+exactly.
+"""
 
 import logging
 import tempfile

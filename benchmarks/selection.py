@@ -1,4 +1,8 @@
-"""What `select_weights` gains on a dozen small real jobs, on test data that the search did not see."""
+"""What `select_weights` gains on a dozen small real jobs, on test data that the search did not see.
+
+Each job has three seeds, ten checkpoints and twenty snapshots. The search has its default 24 trials and a
+fifth of the data, and the losses are from another fifth.
+"""
 
 import contextlib
 import ctypes

@@ -1,6 +1,6 @@
 """What watching adds to a step, beside wandb.watch. Both send to a real offline W&B run.
 
-Only the watchers' own hooks are timed, on gradients that are already in place.
+Only the watchers' own hooks are timed, on gradients that are already in place. One read is a `sum` of each.
 """
 
 import logging
