@@ -19,7 +19,7 @@ from lightning_kit.cli import main
 from tests.fixtures.diverged import Level
 from tests.guard.runs import NOTICED, RISE, WINDOW, batches, dying, rolling_back, run, state
 from tests.helpers import Model, assert_identical, weights
-from tests.versions import needs
+from tests.versions import needs, resumes_after_its_batch
 
 
 class Logs(Model):
@@ -98,6 +98,7 @@ def test_an_executable_says_that_it_is_from_after_a_divergence():
     assert kit.read_metadata("model.pt2")["diverged_at"] == 20
 
 
+@resumes_after_its_batch
 def test_raise_stops_and_a_resume_within_the_rise_knows_the_normal_level():
     data = dying(60, range(20, 60))
     facts = "began to rise at step 20, .* at step 43.* last good checkpoint is .*/before-divergence.ckpt"
