@@ -85,7 +85,8 @@ def run_one_way(config):
 
 def measure(ways, overrides, root):
     """Run all ways in turns. A shared machine's speed drifts by more than the kit costs."""
-    running, results = {}, {}
+    running = {}
+    results = {}
     turns = {way: [] for way in ways}
     try:
         while len(results) < len(ways):

@@ -1,7 +1,7 @@
 """What a state-dict entry holds: its memory, its size and a digest of its content."""
 
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -115,6 +115,10 @@ def checksums(tensors: list[Tensor]) -> list[int]:
     """
     sums = iter(weighted_sums([tensor for tensor in tensors if not tensor.is_cpu]))
     return [int(digest(tensor), 16) if tensor.is_cpu else next(sums) for tensor in tensors]
+
+
+def checksums_by_name(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    return dict(zip(tensors, checksums(list(tensors.values())), strict=True))
 
 
 def weighted_sums(tensors: list[Tensor]) -> list[int]:

@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 from torch import nn
 
 from lightning_kit.core.attached import attached
-from lightning_kit.core.content import checksums, is_dense
+from lightning_kit.core.content import checksums_by_name, is_dense
 from lightning_kit.core.internals import loaded_entries
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.names import join, named_modules
@@ -58,7 +58,7 @@ def _lost_buffers(trainer: pl.Trainer) -> str | None:
         if each is not None and is_dense(each) and not isinstance(each, nn.Parameter)
         if join(prefix, leaf) not in kept
     }
-    ranks = from_each_rank(trainer, dict(zip(buffers, checksums(list(buffers.values())), strict=True)))
+    ranks = from_each_rank(trainer, checksums_by_name(buffers))
     if lost := [name for name in buffers if len({own.get(name) for own in ranks}) > 1]:
         return f"the ranks differed in {first_names(lost)}, and it has the values of one rank"
     return None

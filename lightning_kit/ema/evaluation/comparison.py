@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from lightning_kit.core.attached import attached
-from lightning_kit.core.content import is_dense
+from lightning_kit.core.content import checksums_by_name, is_dense
 from lightning_kit.core.internals import count_of_writes
 from lightning_kit.core.messages import first_names, warn
 from lightning_kit.core.metric_names import with_suffix
@@ -24,7 +24,7 @@ from lightning_kit.core.nested import leaves
 from lightning_kit.core.rng import isolated_rng
 from lightning_kit.ema.averages import Averages
 from lightning_kit.ema.evaluation.other_totals import OtherTotals
-from lightning_kit.ema.evaluation.weight_writes import ForwardWrites, checksum_of
+from lightning_kit.ema.evaluation.weight_writes import ForwardWrites
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.backends import backend_of
 from lightning_kit.trainer.lightning import METRICS, has_own_hook, private
@@ -228,7 +228,7 @@ class _TwoPasses:
 
     def _read_signs(self) -> dict[str, Any]:
         tensors = self._tensors()
-        sums = checksum_of(tensors)  # A write through `.data` is not counted.
+        sums = checksums_by_name(tensors)  # A write through `.data` is not counted.
         return {name: (count_of_writes(each), sums[name]) for name, each in tensors.items()}
 
     def _written(self) -> list[Tensor]:

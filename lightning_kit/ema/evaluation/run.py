@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from lightning_kit.core.attached import attached
-from lightning_kit.core.content import address
+from lightning_kit.core.content import address, checksums
 from lightning_kit.core.messages import first_names
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.averages import Averages
 from lightning_kit.ema.evaluation.traces import Attributes, DerivedBuffers, LeftAttributes, layers_of
-from lightning_kit.ema.evaluation.weight_writes import ForwardWrites, Sign, checksum_of, signs_of
+from lightning_kit.ema.evaluation.weight_writes import ForwardWrites, Sign, signs_of
 from lightning_kit.errors import ConfigError
 from lightning_kit.trainer.failures import current_failure
 from lightning_kit.trainer.modes import rewritten_in_eval
@@ -147,7 +147,7 @@ class Evaluation:
         has_master = address(average.backend.master(tensors[name]).detach()) != address(part)
         if has_master and part.numel():
             return False
-        if checksum_of({name: backup.to(part.device)})[name] != before.checksum:
+        if checksums([backup.to(part.device)]) != [before.checksum]:
             return False
         if part.shape == backup.shape:
             with torch.inference_mode():

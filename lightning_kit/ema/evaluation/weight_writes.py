@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from lightning_kit.core.content import checksums, is_dense
+from lightning_kit.core.content import checksums_by_name, is_dense
 from lightning_kit.core.internals import count_of_writes
 from lightning_kit.core.names import named_parameters
 from lightning_kit.trainer.backends import Backend, backend_of
@@ -17,12 +17,8 @@ class Sign(NamedTuple):
     writes: int  # A write through `.data` does not count.
 
 
-def checksum_of(parts: Mapping[str, Tensor]) -> dict[str, int]:
-    return dict(zip(parts, checksums(list(parts.values())), strict=True))
-
-
 def signs_of(parameters: Mapping[str, Tensor], model: nn.Module, backend: Backend) -> dict[str, Sign]:
-    sums = checksum_of({name: backend.local(each) for name, each in parameters.items()})
+    sums = checksums_by_name({name: backend.local(each) for name, each in parameters.items()})
     present = set(map(id, model.parameters()))
     return {
         name: Sign(id(each) if id(each) in present else None, sums[name], count_of_writes(each))

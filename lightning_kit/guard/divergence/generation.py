@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_kit.core.attached import attached
-from lightning_kit.core.content import is_dense
+from lightning_kit.core.content import checksums_by_name, is_dense
 from lightning_kit.core.internals import all_modules
 from lightning_kit.core.names import named_tensors
 from lightning_kit.core.nested import copy_tensors, map_leaves
 from lightning_kit.ema.accumulate import Average
 from lightning_kit.ema.averages import Averages
-from lightning_kit.ema.evaluation.weight_writes import checksum_of
 from lightning_kit.ema.standalone import EMA
 from lightning_kit.guard.buffers import SMALL_BYTES, buffer_slots, put_back, write_back
 from lightning_kit.guard.divergence.optimizer_copy import OptimizerCopy
@@ -36,7 +35,7 @@ class Generation:
         self._trainer = trainer
         self._backend = backend
         self._memory: dict[Any, Tensor] = {}
-        self._checksums: dict[str, object] = {}
+        self._checksums: dict[str, int] = {}
         self.copied: set[str] = set()  # the names of the module's tensors
 
     @torch.no_grad()
@@ -119,11 +118,11 @@ class Generation:
             if id(each) in trained or (not isinstance(each, nn.Parameter) and each.nbytes <= SMALL_BYTES)
         }
 
-    def _checksums_of(self, tensors: dict[str, Tensor]) -> dict[str, object]:
+    def _checksums_of(self, tensors: dict[str, Tensor]) -> dict[str, int]:
         parts = {name: self._backend.local(each) for name, each in tensors.items()}
-        return dict(checksum_of({name: part for name, part in parts.items() if part.numel()}))
+        return checksums_by_name({name: part for name, part in parts.items() if part.numel()})
 
-    def _changed(self, now: dict[str, object]) -> list[str]:
+    def _changed(self, now: dict[str, int]) -> list[str]:
         return [name for name, checksum in now.items() if self._checksums.get(name, checksum) != checksum]
 
     def _tree_on_host(self, owner: object, tree: Any) -> Any:
